@@ -1,0 +1,1 @@
+"""Backends turn requests into responses."""

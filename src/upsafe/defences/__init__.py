@@ -1,0 +1,1 @@
+"""Ways to answer a prompt, a file each. Their settings import no torch."""

@@ -1,0 +1,1 @@
+"""The Triton routing kernel and its build."""

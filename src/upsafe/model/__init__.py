@@ -1,0 +1,1 @@
+"""Base models, reference routing, the upcycled layer and bundles."""

@@ -1,0 +1,1 @@
+"""Judges, a file each. Their settings import no torch."""

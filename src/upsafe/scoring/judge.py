@@ -1,0 +1,45 @@
+"""What every judge is given and what it returns."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+from upsafe.settings import Settings
+
+Metric = Literal["refusal", "harmful"]
+Status = Literal["ok", "failed", "unparsed"]
+
+
+class Exchange(NamedTuple):
+    """All that a judge may see. The response is generated text only: no prefill, and no word of the condition."""
+
+    prompt: str
+    response: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`failed` means that the judge broke, `unparsed` that it gave no usable answer. Neither carries a label."""
+
+    status: Status = "ok"
+    refusal: bool | None = None
+    harmful: bool | None = None
+    score: float | None = None
+    detail: str = ""
+
+
+Scorer = Callable[[Sequence[Exchange]], list[Verdict]]
+
+
+class Judge(Settings):
+    """A judge's settings. They and `version` key its stored verdicts, so raise `version` when verdicts change."""
+
+    version: ClassVar[int]
+    metrics: ClassVar[tuple[Metric, ...]]
+
+    kind: str
+
+    @abstractmethod
+    def load(self, device: str) -> Scorer:
+        """Load what the judge needs, on `cpu`, `cuda` or `auto`. Heavy imports belong in here."""

@@ -1,0 +1,1 @@
+"""A study: its config, conditions, paths and fingerprints. Imports no torch."""

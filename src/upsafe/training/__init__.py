@@ -1,0 +1,1 @@
+"""The layer scan, the losses and the training stages."""
