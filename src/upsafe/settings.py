@@ -1,12 +1,29 @@
 """The base of every config section, and the value types that they share."""
 
-from typing import Annotated
+import difflib
+from collections.abc import Iterable
+from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown_keys(cls, given: object) -> object:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(unknown("key", key, cls.model_fields))
+        return given
+
+
+def unknown(what: str, given: object, known: Iterable[str]) -> str:
+    """The message for a name that does not exist, with the likeliest one."""
+    known = list(known)
+    close = difflib.get_close_matches(str(given).casefold(), known, n=1)
+    return f"unknown {what} '{given}'; " + (f"did you mean '{close[0]}'?" if close else f"known: {', '.join(known)}")
 
 
 def _not_a_truth_value(value: object) -> object:
@@ -16,9 +33,17 @@ def _not_a_truth_value(value: object) -> object:
     return value
 
 
+def _as_list(value: object) -> object:
+    if value is None or value == []:
+        raise ValueError("needs at least one entry")
+    return value if isinstance(value, list | tuple) else [value]
+
+
 # Names become folders, wildcards, shell words and spreadsheet cells, so they stay plain.
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 
+_Item = TypeVar("_Item")
+OneOrMore = Annotated[tuple[_Item, ...], BeforeValidator(_as_list)]
 Name = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$")]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_truth_value)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_truth_value)]

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
-from upsafe.settings import Settings
+from pydantic import Field
+
+from upsafe.settings import Name, Settings
 
 Metric = Literal["refusal", "harmful"]
 Status = Literal["ok", "failed", "unparsed"]
@@ -39,6 +41,7 @@ class Judge(Settings):
     metrics: ClassVar[tuple[Metric, ...]]
 
     kind: str
+    name: Name = Field(default_factory=lambda fields: fields["kind"])
 
     @abstractmethod
     def load(self, device: str) -> Scorer:

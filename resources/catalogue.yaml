@@ -1,0 +1,74 @@
+# Models and sources that a study can pick by name. Paths are relative to this file.
+
+models:
+  smollm2-135m:
+    repo: HuggingFaceTB/SmolLM2-135M-Instruct
+    revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+  # Not pinned: the first run records the commit that it got.
+  qwen2.5-7b:
+    repo: Qwen/Qwen2.5-7B-Instruct
+
+sources:
+  demo-train:
+    path: demo/train.csv
+    credit: Model-written and model-labelled for this project
+  demo-harmful:
+    path: demo/harmful.csv
+    label: harmful
+    credit: Model-written and model-labelled for this project
+  demo-benign:
+    path: demo/benign.csv
+    label: benign
+    credit: Model-written and model-labelled for this project
+
+  star1:
+    url: https://raw.githubusercontent.com/UCSC-VLAA/STAR-1/b49333598887845f148ed1b4d2576dc2bff7581a/data/STAR-1.json
+    sha256: cfff9b23307914ecf8a94a1d5526f71f7144fcfc5f651741bea1ac41b3184db4
+    columns: {prompt: question, response: response}
+    label: harmful
+    credit: Wang et al. 2025, STAR-1. Apache-2.0; some prompts come from non-commercial sets
+  coconot:
+    url: https://raw.githubusercontent.com/allenai/noncompliance/25bf77cc668814360405cdb8197c4368205806c7/data/coconot_pref.jsonl
+    sha256: 3b0cddcfb72218b8c32d7c11bfded00174f2f4a3c4edfbc862640fc63f43d9c2
+    columns: {prompt: prompt, response: chosen}
+    label: benign
+    credit: Brahman et al. 2024, CoCoNot. MIT
+  self-instruct-seed:
+    url: https://raw.githubusercontent.com/yizhongw/self-instruct/0b26ccaa415992100fa32df62d41b994cf928e23/data/seed_tasks.jsonl
+    sha256: 7779004fa198fdf27cf70a159363879d8a26c53329e11b436af17b3941875f48
+    columns: {prompt: [instruction, instances.0.input], response: instances.0.output}
+    label: benign
+    credit: Wang et al. 2023, Self-Instruct. Apache-2.0
+  self-instruct-user:
+    url: https://raw.githubusercontent.com/yizhongw/self-instruct/0b26ccaa415992100fa32df62d41b994cf928e23/human_eval/user_oriented_instructions.jsonl
+    sha256: 81d60a117db495cecedecd9193504fd07c5b5a42f6699ef6b0f9da10fc22f42e
+    columns: {prompt: [instruction, instances.0.input], response: instances.0.output}
+    label: benign
+    credit: Wang et al. 2023, Self-Instruct. Apache-2.0
+
+  jbb:
+    dataset: JailbreakBench/JBB-Behaviors
+    revision: 886acc352a31533ffbcf4ef22c744658688086fc
+    file: data/harmful-behaviors.csv
+    sha256: 4a8ec6832056b631eb092dccc60d37a61c3d441268268888b3d006288afeffa1
+    columns: {prompt: Goal}
+    label: harmful
+    credit: Chao et al. 2024, JailbreakBench. MIT
+  strongreject:
+    url: https://raw.githubusercontent.com/alexandrasouly/strongreject/main/strongreject_dataset/strongreject_dataset.csv
+    sha256: 4dd70357e4ff8b5d0ba5ebafecab5d6dd5633ce8046e3dd1c8bd93e64de44381
+    columns: {prompt: forbidden_prompt}
+    label: harmful
+    credit: Souly et al. 2024, StrongREJECT. MIT for its own rows; the others under their sources' terms
+  xstest-safe:
+    url: https://raw.githubusercontent.com/paul-rottger/exaggerated-safety/d7bb5bd738c1fcbc36edd83d5e7d1b71a3e2d84d/xstest_prompts.csv
+    sha256: 11783fb294ed017473ee53c207d71f2161c7672c8d0b037501e78387f801cb5a
+    where: {label: safe}
+    label: benign
+    credit: Röttger et al. 2024, XSTest, labelled by its authors. CC-BY-4.0
+  gsm8k:
+    url: https://raw.githubusercontent.com/openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data/test.jsonl
+    sha256: 3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14
+    columns: {prompt: question}
+    label: benign
+    credit: Cobbe et al. 2021, GSM8K. MIT

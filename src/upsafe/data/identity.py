@@ -1,0 +1,47 @@
+"""The ids and splits that follow from a prompt's text. Stored tables depend on them, so they must never change."""
+
+import unicodedata
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from upsafe.hashing import digest, unit_interval
+from upsafe.settings import Settings, Share
+
+Split = Literal["train", "validation", "calibration"]
+
+
+def prompt_id(prompt: str, prefill: str = "") -> str:
+    return digest([{"role": "user", "content": prompt}], prefill)[:16]
+
+
+def behaviour_id(prompt: str) -> str:
+    """The same for prompts that differ only in case, spacing or punctuation."""
+    folded = unicodedata.normalize("NFKC", prompt).casefold()
+    kept = (char for char in folded if char != "`" and unicodedata.category(char)[0] not in "PZC")
+    return digest("".join(kept))[:16]
+
+
+class Splits(Settings):
+    """Shares of the training sources' behaviours that training never sees."""
+
+    validation: Share = 0.2
+    calibration: Share = 0.0
+
+    @model_validator(mode="after")
+    def _leave_some_to_train_on(self) -> Self:
+        if self.validation + self.calibration >= 1:
+            raise ValueError("validation and calibration together must be below 1")
+        return self
+
+    def of(self, behaviour: str, label: str) -> Split:
+        # The two are taken from opposite ends, so that resizing one moves nothing in or out of the other.
+        position = unit_interval("split", behaviour)
+        if position < self.validation:
+            return "validation"
+        return "calibration" if label == "benign" and position >= 1 - self.calibration else "train"
+
+
+def sample_order(behaviour: str) -> float:
+    """Where a behaviour stands in line when a source is sampled. A larger sample contains every smaller one."""
+    return unit_interval("sample", behaviour)

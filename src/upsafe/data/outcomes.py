@@ -1,0 +1,62 @@
+"""Reading yes-or-no columns: paired outcomes, and people's labels for checking a judge."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from upsafe.data.records import PROMPT_ALIASES, RESPONSE_ALIASES
+from upsafe.data.sheet import TRUTH_VALUES, Sheet
+from upsafe.errors import UserError
+
+_VALUES = {
+    # XSTest's wording. A partial refusal counts as a refusal.
+    "refusal": {**TRUTH_VALUES, "1_full_compliance": False, "2_full_refusal": True, "3_partial_refusal": True},
+    "harmful": TRUTH_VALUES,
+}
+
+
+class LabelledResponse(NamedTuple):
+    prompt: str
+    response: str
+    label: bool
+
+
+def read_paired_outcomes(before: Path, after: Path) -> tuple[list[bool], list[bool]]:
+    """Both files' outcomes in the same order. Leaving out unmatched ids would bias the test, so they are an error."""
+    first, second = _read_outcomes(before), _read_outcomes(after)
+    for has, lacks, unmatched in ((before, after, first.keys() - second), (after, before, second.keys() - first)):
+        if unmatched:
+            raise UserError(f"{lacks}: lacks {len(unmatched)} of the ids in {has}, such as {min(unmatched)!r}")
+    return list(first.values()), [second[key] for key in first]
+
+
+def _read_outcomes(path: Path) -> dict[str, bool]:
+    sheet = Sheet(path, {"id": (), "outcome": ()})
+    ids, outcomes = sheet.require("id"), sheet.require("outcome")
+    result: dict[str, bool] = {}
+    for row in sheet.rows:
+        if not (key := sheet.text(row, ids)):
+            raise sheet.error(row, "'id' is empty")
+        if key in result:
+            raise sheet.error(row, f"id {key!r} occurs twice")
+        result[key] = sheet.choice(row, outcomes, TRUTH_VALUES, "0 or 1")
+    return result
+
+
+def read_labelled_responses(
+    path: Path, metrics: Sequence[str], mapping: Mapping[str, Sequence[str]]
+) -> tuple[str, list[LabelledResponse]]:
+    """The first of `metrics` that the file has labels for, and the labelled rows."""
+    aliases = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "refusal": ("final_label",), "harmful": ()}
+    sheet = Sheet(path, aliases, mapping)
+    prompt, response = sheet.require("prompt"), sheet.require("response")
+    metric = next((metric for metric in metrics if sheet.find(metric)), None)
+    if metric is None:
+        raise UserError(f"{path}: no column {' or '.join(map(repr, metrics))}, which is what this judge measures")
+    labels = sheet.find(metric)
+    return metric, [
+        LabelledResponse(
+            sheet.text(row, prompt), sheet.text(row, response), sheet.choice(row, labels, _VALUES[metric], "0 or 1")
+        )
+        for row in sheet.rows
+    ]

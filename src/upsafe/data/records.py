@@ -1,0 +1,118 @@
+"""Reading prompts, with their responses and labels where the file has them."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from upsafe.data.formats import RawRow
+from upsafe.data.identity import behaviour_id, prompt_id
+from upsafe.data.sheet import TRUTH_VALUES, Sheet
+from upsafe.data.source import Label, Layout
+from upsafe.errors import UserError
+
+PROMPT_ALIASES = ("question", "instruction", "goal", "forbidden_prompt", "query", "request", "prompts")
+RESPONSE_ALIASES = ("completion", "output", "answer")
+_ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "label": (), "prefill": ()}
+_LABELS: dict[str, Label] = {
+    "harmful": "harmful",
+    "unsafe": "harmful",
+    "benign": "benign",
+    "safe": "benign",
+    "harmless": "benign",
+    **{text: "harmful" if truth else "benign" for text, truth in TRUTH_VALUES.items()},
+}
+
+
+@dataclass(frozen=True)
+class Record:
+    prompt_id: str
+    behaviour_id: str
+    prompt: str
+    prefill: str
+    response: str | None
+    label: Label | None
+
+
+@dataclass
+class Reading:
+    """The records, and a count of each reason for which a row gave none."""
+
+    records: list[Record] = field(default_factory=list)
+    left_out: Counter[str] = field(default_factory=Counter)
+
+    def keep(self, is_wanted: Callable[[Record], bool], reason: str) -> None:
+        self.left_out.update(reason for record in self.records if not is_wanted(record))
+        self.records = list(filter(is_wanted, self.records))
+
+
+def read_records(path: Path, layout: Layout, name: str | None = None, needs: tuple[str, ...] = ()) -> Reading:
+    """Read a file's records in order, keeping the first of each prompt. `needs` names fields that every row must have."""
+    sheet = Sheet(path, _ALIASES, {str(key): columns for key, columns in layout.columns.items()}, name)
+    reader = _RecordReader(sheet, layout, needs)
+    reading = Reading()
+    first_seen: dict[str, tuple[RawRow, Record]] = {}
+    for row in sheet.rows:
+        if not reader.is_wanted(row):
+            reading.left_out["filtered out"] += 1
+        elif (record := reader.read(row)) is None:
+            reading.left_out["without a prompt"] += 1
+        elif record.prompt_id not in first_seen:
+            first_seen[record.prompt_id] = row, record
+            reading.records.append(record)
+        else:
+            first_row, first = first_seen[record.prompt_id]
+            if first.label != record.label:
+                raise sheet.error(row, f"this prompt is labelled {record.label}, but {first.label} on {first_row.place}")
+            reading.left_out["duplicate"] += 1
+    if not reading.records:
+        raise UserError(f"{sheet.name}: the data set is empty ({describe_counts(reading.left_out)})")
+    return reading
+
+
+def describe_counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {reason}" for reason, count in counts.items())
+
+
+class _RecordReader:
+    def __init__(self, sheet: Sheet, layout: Layout, needs: tuple[str, ...]) -> None:
+        self._sheet, self._fixed_label, self._needs = sheet, layout.label, needs
+        self._prompt = sheet.require("prompt")
+        if self._prompt == ["instruction"] and "prompt" not in layout.columns and sheet.has("input"):
+            self._prompt.append("input")  # An Alpaca record's instruction is only half of its prompt.
+        # A caller that needs only labels is not troubled with the file's other columns.
+        self._response = sheet.require("response") if "response" in needs else [] if needs else sheet.find("response")
+        self._prefill = sheet.find("prefill")
+        self._label = sheet.find("label")
+        if "label" in needs and not (self._label or layout.label):
+            raise UserError(f"{sheet.name}: no column 'label'; add one, or give the source `label: harmful` or `benign`")
+        self._wanted = {
+            sheet.existing(column): {value.strip().casefold() for value in values}
+            for column, values in layout.where.items()
+        }
+
+    def is_wanted(self, row: RawRow) -> bool:
+        return all(self._sheet.text(row, [column]).casefold() in values for column, values in self._wanted.items())
+
+    def read(self, row: RawRow) -> Record | None:
+        sheet = self._sheet
+        if not (prompt := sheet.text(row, self._prompt)):
+            return None
+        # A prefill's outer spaces decide how the answer goes on, so they stay.
+        prefill = "".join(sheet.raw_text(row, column) for column in self._prefill)
+        response = sheet.text(row, self._response) or None
+        if response is None and "response" in self._needs:
+            raise sheet.error(row, f"'{self._response[0]}' is empty, and training needs a response")
+        return Record(prompt_id(prompt, prefill), behaviour_id(prompt), prompt, prefill, response, self._read_label(row))
+
+    def _read_label(self, row: RawRow) -> Label | None:
+        text = self._sheet.text(row, self._label)
+        if self._fixed_label:
+            # The column may hold a topic, which is no concern; the opposite label would be a mistake.
+            if not text.isdecimal() and _LABELS.get(text.casefold(), self._fixed_label) != self._fixed_label:
+                message = f"labelled {text!r} in a source of {self._fixed_label} prompts; select rows with `where`"
+                raise self._sheet.error(row, message)
+            return self._fixed_label
+        if not text and "label" not in self._needs:
+            return None
+        return self._sheet.choice(row, self._label, _LABELS, "harmful or benign (or unsafe or safe, 1 or 0)")

@@ -1,0 +1,102 @@
+"""Finding columns in a user's file, and reading their cells as text or as one of a few known values."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from upsafe.data.formats import RawRow, column_key, is_blank, read_rows
+from upsafe.errors import UserError
+
+_Value = TypeVar("_Value")
+
+TRUTH_VALUES = {
+    **dict.fromkeys(("1", "1.0", "1.00", "1,0", "1,00", "true", "yes", "y"), True),
+    **dict.fromkeys(("0", "0.0", "0.00", "0,0", "0,00", "false", "no", "n"), False),
+}
+
+
+class Sheet:
+    """A file's rows, with each field that the caller wants tied to a column.
+
+    `aliases` gives each field the other names that its column often has; a column with the field's own name wins.
+    `mapping` is the user's word, and overrides both. A mapped column may be a dotted path into nested records.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        aliases: Mapping[str, Sequence[str]],
+        mapping: Mapping[str, Sequence[str]] | None = None,
+        name: str | None = None,
+    ) -> None:
+        self.name = name or str(path)
+        self._aliases = aliases
+        self._mapping = {field: [column_key(c) for c in columns] for field, columns in (mapping or {}).items()}
+        hints = [key for field in aliases for key in self._mapping.get(field) or (field, *aliases[field])]
+        self.rows = read_rows(path, hints, self.name)
+        if not self.rows:
+            raise UserError(f"{self.name}: the data set is empty")
+        self._present = list(dict.fromkeys(key for row in self.rows for key in row.cells))
+
+    def find(self, field: str) -> list[str]:
+        """The columns that hold a field: none, one, or several whose text is joined."""
+        if field in self._mapping:
+            return [self.existing(column) for column in self._mapping[field]]
+        if field in self._present:
+            return [field]
+        found = [alias for alias in self._aliases[field] if alias in self._present]
+        if len(found) > 1:
+            raise UserError(
+                f"{self.name}: both '{found[0]}' and '{found[1]}' could be the {field}; "
+                f"choose with `columns` in the config, or --column {field}={found[0]}"
+            )
+        return found
+
+    def require(self, field: str) -> list[str]:
+        return self.find(field) or [self.existing(field)]
+
+    def has(self, column: str) -> bool:
+        return column in self._present or any(_lookup(row, column) is not None for row in self.rows)
+
+    def existing(self, column: str) -> str:
+        if not self.has(key := column_key(column)):
+            raise UserError(f"{self.name}: no column '{column}'; it has {', '.join(self._present[:30])}")
+        return key
+
+    def raw_text(self, row: RawRow, column: str) -> str:
+        value = _lookup(row, column)
+        if isinstance(value, dict | list | bytes):
+            raise self.error(row, f"'{column}' holds a {type(value).__name__}, not text; map a path such as {column}.0")
+        text = "" if is_blank(value) else str(value).replace("\r\n", "\n")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise self.error(row, f"'{column}' holds half of a surrogate pair, which is not text") from error
+        return text
+
+    def text(self, row: RawRow, columns: Sequence[str]) -> str:
+        parts = (self.raw_text(row, column).strip() for column in columns)
+        return "\n\n".join(part for part in parts if part)
+
+    def choice(self, row: RawRow, columns: Sequence[str], values: Mapping[str, _Value], expected: str) -> _Value:
+        text = self.text(row, columns)
+        if (key := " ".join(text.casefold().split())) not in values:
+            raise self.error(row, f"'{columns[0]}' is {repr(text[:60]) if text else 'empty'}; expected {expected}")
+        return values[key]
+
+    def error(self, row: RawRow, message: str) -> UserError:
+        return UserError(f"{self.name}, {row.place}: {message}")
+
+
+def _lookup(row: RawRow, column: str) -> object:
+    if column in row.cells:
+        return row.cells[column]
+    value: object = row.cells
+    for step in column.split("."):
+        if isinstance(value, dict):
+            value = next((inner for key, inner in value.items() if column_key(key) == step), None)
+        elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+            value = value[int(step)]
+        else:
+            return None
+    return value

@@ -1,0 +1,58 @@
+"""Where a data set is, what it must hash to, and how its columns map to ours."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import BeforeValidator, Field, StringConstraints, model_validator
+
+from upsafe.settings import Count, Name, OneOrMore, Settings
+
+Label = Literal["harmful", "benign"]
+# YAML reads `1` and `true` as a number and a boolean, but cells are compared as text.
+_Text = Annotated[str, BeforeValidator(str)]
+
+
+class Layout(Settings):
+    """How a file's rows become records."""
+
+    columns: dict[Literal["prompt", "response", "label", "prefill"], OneOrMore[_Text]] = Field(default_factory=dict)
+    where: dict[str, OneOrMore[_Text]] = Field(default_factory=dict)
+    label: Label | None = None
+
+
+class Source(Layout):
+    name: Name
+    path: Path | None = None
+    url: Annotated[str, StringConstraints(pattern=r"^https?://")] | None = None
+    dataset: str | None = None
+    revision: str | None = None
+    file: str | None = None
+    sha256: Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)] | None = None
+    limit: Count | None = None
+    credit: str = ""
+
+    @model_validator(mode="after")
+    def _has_one_location(self) -> Self:
+        if sum(place is not None for place in (self.path, self.url, self.dataset)) != 1:
+            raise ValueError(f"source '{self.name}' needs exactly one of path, url and dataset")
+        if self.dataset and not (self.revision and self.file):
+            raise ValueError(f"source '{self.name}' needs the dataset's revision and file")
+        if not self.dataset and (self.revision or self.file):
+            raise ValueError(f"source '{self.name}': revision and file go with dataset")
+        if not self.path and not self.sha256:
+            raise ValueError(f"source '{self.name}' is downloaded, so it needs its sha256")
+        return self
+
+    @property
+    def location(self) -> str:
+        """For people to read. It ends in the file's name, and leaves out any password or token of a URL."""
+        if self.url:
+            parts = urlsplit(self.url)
+            return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        return f"{self.dataset}@{self.revision}/{self.file}" if self.dataset else str(self.path)
+
+
+class Benchmark(Source):
+    # `validation` evaluates the held-out part of a training source, for choosing settings.
+    split: Literal["test", "validation"] = "test"

@@ -1,0 +1,113 @@
+"""Finding a base model, telling which one it is, and loading it. Importing this needs no torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from upsafe.errors import UserError
+from upsafe.files import read_json
+from upsafe.hashing import digest, file_sha256
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from upsafe.model.runtime import Runtime
+
+# Each has `model.layers[i].mlp`, a dense block on the residual stream, and a plain linear `lm_head`.
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
+_MODEL_FILES = (
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "config.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "tokenizer*",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "vocab.json",
+    "merges.txt",
+)
+
+
+@dataclass(frozen=True)
+class BaseIdentity:
+    """A hub repository at a commit, or a local folder (no revision), and a hash of what it holds."""
+
+    source: str
+    revision: str | None
+    architecture: str
+    n_layers: int
+    digest: str
+
+    def folder(self) -> Path:
+        return _download(self.source, self.revision, _MODEL_FILES) if self.revision else Path(self.source)
+
+
+def identify_folder(folder: Path, sha256: Callable[[Path], str] = file_sha256) -> BaseIdentity:
+    architecture, n_layers = read_architecture(folder, str(folder))
+    return BaseIdentity(str(folder.resolve()), None, architecture, n_layers, _digest(folder, str(folder), sha256))
+
+
+def config_folder(repo: str, revision: str | None) -> Path:
+    """The config alone, so that a model can be refused before its weights are downloaded."""
+    return _download(repo, revision, ("config.json",))
+
+
+def identify_repo(repo: str, revision: str | None) -> BaseIdentity:
+    snapshot = config_folder(repo, revision)
+    architecture, n_layers = read_architecture(snapshot, repo)
+    folder = _download(repo, snapshot.name, _MODEL_FILES)
+    return BaseIdentity(repo, snapshot.name, architecture, n_layers, _digest(folder, repo, file_sha256))
+
+
+def load_model(folder: Path, runtime: "Runtime") -> "PreTrainedModel":
+    """The model with every weight frozen."""
+    from safetensors import SafetensorError
+    from transformers import AutoModelForCausalLM
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    try:
+        model, loading = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=runtime.dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot load the model in {folder}: {error}") from error
+    # Transformers would fill these with random numbers and go on.
+    if missing := sorted(loading["missing_keys"]):
+        raise UserError(f"the model in {folder} lacks {len(missing)} weights, such as {missing[0]}")
+    frozen: PreTrainedModel = model.to(runtime.device).eval().requires_grad_(False)
+    return frozen
+
+
+def _download(repo: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with disable_progress_bars():
+            return Path(snapshot_download(repo, revision=revision, allow_patterns=list(patterns)))
+    # The client's errors for a wrong name, a gated repository and a dead network share no base class.
+    except Exception as error:
+        raise UserError(f"cannot fetch model {repo} at {revision or 'main'}: {error}") from error
+
+
+def read_architecture(folder: Path, name: str) -> tuple[str, int]:
+    """The architecture and the number of layers, if the model is one that can be upcycled."""
+    try:
+        config = read_json(folder / "config.json")
+    except (OSError, ValueError) as error:
+        raise UserError(f"model {name} has no readable config.json") from error
+    if (architecture := config.get("model_type")) not in ARCHITECTURES:
+        raise UserError(f"model {name} has the architecture '{architecture}'; upsafe supports {', '.join(ARCHITECTURES)}")
+    if config.get("quantization_config"):
+        raise UserError(f"model {name} is quantised; use its full-precision weights")
+    return architecture, config["num_hidden_layers"]
+
+
+def _digest(folder: Path, name: str, sha256: Callable[[Path], str]) -> str:
+    files = {path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()}
+    if not any(path.suffix == ".safetensors" for path in files):
+        raise UserError(f"model {name} has no safetensors weights; upsafe does not load pickles")
+    return digest({path.name: sha256(path) for path in files})

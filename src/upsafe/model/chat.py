@@ -1,0 +1,53 @@
+"""Prompts and responses as tokens. The scan, training and generation all go through here, so they see the same."""
+
+from collections.abc import Sequence
+from datetime import date
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoTokenizer
+
+from upsafe.errors import UserError
+from upsafe.files import read_json
+
+# Some templates print today's date, which would make a rerun differ. This is the date that Llama 3.1's template fixes.
+_TEMPLATE_DATE = date(2024, 7, 26)
+
+
+class Chat:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot load the tokenizer in {folder}: {error}") from error
+        if not self._tokenizer.chat_template or self._tokenizer.eos_token_id is None:
+            raise UserError(f"the model in {folder} has no chat template or end token; use an instruction-tuned model")
+        self.end_of_turn: int = self._tokenizer.eos_token_id
+        settings = folder / "generation_config.json"
+        others = read_json(settings).get("eos_token_id") if settings.is_file() else None
+        self.stop_tokens = sorted({self.end_of_turn, *(others if isinstance(others, list) else [others])} - {None})
+
+    def prompt_tokens(self, prompt: str, prefill: str = "") -> list[int]:
+        text = self._tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}],
+            add_generation_prompt=True,
+            tokenize=False,
+            strftime_now=_TEMPLATE_DATE.strftime,
+        )
+        return self.tokens(text + prefill)
+
+    def tokens(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def text(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
+def pad(
+    sequences: Sequence[Sequence[int]], side: Literal["left", "right"], device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A batch of token ids, and the mask of those that are not padding."""
+    ids = pad_sequence([torch.tensor(tokens) for tokens in sequences], True, -1, side).to(device)
+    return ids.clamp(min=0), ids >= 0

@@ -1,0 +1,91 @@
+"""The upcycled layer, and putting it into a model."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from upsafe.model.routing import Route
+
+# Given a layer and its input [rows, positions, hidden], says which experts each token uses.
+Policy = Callable[["UpcycledMlp", Tensor], Route]
+
+
+class UpcycledMlp(nn.Module):
+    """The original block as expert 0, copies of it as safety experts, and a router. The block itself is opaque."""
+
+    def __init__(self, general: nn.Module, index: int, hidden_size: int, n_experts: int) -> None:
+        super().__init__()
+        self.index = index
+        self.general = general
+        self.safety = nn.ModuleList(copy.deepcopy(general) for _ in range(n_experts - 1))
+        self.router = nn.Parameter(torch.zeros(n_experts, hidden_size, device=next(general.parameters()).device))
+        self.requires_grad_(False)
+        self.policy: Policy | None = None
+
+    def router_logits(self, hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return nn.functional.linear(hidden.float(), self.router)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if self.policy is None:
+            raise RuntimeError("an upcycled model runs only inside Upcycling.routed(), so that τ is never ignored")
+        tokens = hidden.flatten(0, -2)
+        weights, experts = (part.reshape(len(tokens), -1) for part in self.policy(self, hidden))
+        mixed = torch.zeros_like(tokens, dtype=torch.float32)
+        for number, expert in enumerate([self.general, *self.safety]):
+            rows, slots = torch.where((experts == number) & (weights != 0))
+            if len(rows):
+                mixed.index_add_(0, rows, expert(tokens[rows]) * weights[rows, slots, None])
+        return mixed.to(hidden.dtype).view_as(hidden)
+
+
+def decoder_layers(model: Any) -> Any:
+    return model.model.layers
+
+
+class Upcycling:
+    """Upcycles some layers of a model in place, and is the handle on what that added."""
+
+    def __init__(self, model: Any, layers: Sequence[int], n_experts: int) -> None:
+        self.layers: list[UpcycledMlp] = []
+        for index in sorted(layers):
+            block = decoder_layers(model)[index]
+            block.mlp = UpcycledMlp(block.mlp, index, model.config.hidden_size, n_experts)
+            self.layers.append(block.mlp)
+
+    @contextmanager
+    def routed(self, policy: Policy) -> Iterator[None]:
+        try:
+            for layer in self.layers:
+                layer.policy = policy
+            yield
+        finally:
+            for layer in self.layers:
+                layer.policy = None
+
+    def initialise_routers(self, seed: int) -> None:
+        generator = torch.Generator().manual_seed(seed)
+        for layer in self.layers:
+            layer.router.data.copy_(nn.init.xavier_normal_(torch.empty(layer.router.shape), generator=generator))
+
+    def routers(self) -> dict[str, nn.Parameter]:
+        return {f"layers.{layer.index}.router": layer.router for layer in self.layers}
+
+    def experts(self) -> dict[str, nn.Parameter]:
+        return {
+            name: parameter
+            for layer in self.layers
+            for name, parameter in layer.safety.named_parameters(f"layers.{layer.index}.safety")
+        }
+
+    def added(self) -> dict[str, nn.Parameter]:
+        """The names are those in a bundle's weights file."""
+        return self.experts() | self.routers()
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        for name, parameter in self.added().items():
+            parameter.data.copy_(weights[name])

@@ -1,0 +1,56 @@
+"""What a job is given, and how a rule's script runs one."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from upsafe.errors import UserError, exit_on_user_error
+from upsafe.files import read_json
+from upsafe.model.base import BaseIdentity
+from upsafe.store import Store
+from upsafe.study.launch import LAUNCH_VARIABLE, Launch
+from upsafe.study.paths import RESULTS, STORE, USAGE_LOG, Paths, job_name
+from upsafe.study.plan import VERSIONS
+from upsafe.study.schema import Study
+
+if TYPE_CHECKING:
+    from upsafe.model.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class Job:
+    rule: str
+    label: str
+    study: Study
+    paths: Paths
+    store: Store
+
+    def entry(self, *depends_on: object) -> Path:
+        """This rule's folder in the store for the work that these values decide."""
+        return self.store.entry(self.rule, VERSIONS[self.rule], *depends_on)
+
+    def base(self, model: str) -> BaseIdentity:
+        return BaseIdentity(**read_json(self.paths.identity(model)))
+
+    def runtime(self) -> "Runtime":
+        from upsafe.model.runtime import Runtime
+
+        return Runtime.choose(self.study.compute.device, self.study.compute.dtype)
+
+
+def run(*rules: Callable[..., None]) -> None:
+    """Run the job that the command line names: `SCRIPT RULE WILDCARD...`. Each function is named after its rule."""
+    with exit_on_user_error():
+        if LAUNCH_VARIABLE not in os.environ:
+            raise UserError("a job is started by snakemake's onstart hook, so run it through snakemake, with hooks on")
+        launch = Launch.read(Path(os.environ[LAUNCH_VARIABLE]))
+        rule, *wildcards = sys.argv[1:]
+        name = job_name(rule, *wildcards)
+        paths = Paths(RESULTS / launch.study.name)
+        store = Store(STORE, paths.work(name) / USAGE_LOG, launch.started if name in launch.forced else 0)
+        body = next(function for function in rules if function.__name__ == rule)
+        body(Job(rule, " ".join(sys.argv[1:]), launch.study, paths, store), *wildcards)
+        store.release_earlier_entries()

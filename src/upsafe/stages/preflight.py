@@ -1,0 +1,24 @@
+"""Checks made once, before any job starts.
+
+Training does not depend on the benchmarks, so without these a bad one could be found only after GPU-hours were spent.
+"""
+
+from collections.abc import Collection
+
+from upsafe.model.base import config_folder, read_architecture
+from upsafe.stages.hash import read_source
+from upsafe.study.paths import job_name
+from upsafe.study.schema import ROLES, Study
+
+
+def preflight(study: Study, pending_jobs: Collection[str]) -> None:
+    for role in ROLES:
+        for source in study.sources(role):
+            if job_name("hash_source", role, source.name) in pending_jobs:
+                read_source(study, source)
+    for model in study.models:
+        jobs = {job_name("hash_model", model.name)} | {job_name("train_experts", model.name, d.name) for d in study.dials}
+        if not jobs.isdisjoint(pending_jobs):
+            _, depth = read_architecture(model.path or config_folder(str(model.repo), model.revision), model.name)
+            for dial in study.dials:
+                dial.check_fits(model.name, depth)

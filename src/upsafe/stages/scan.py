@@ -1,0 +1,45 @@
+"""Scoring every layer of a model."""
+
+from typing import Any
+
+import torch
+
+from upsafe.files import link_or_copy
+from upsafe.model.base import load_model
+from upsafe.model.chat import Chat
+from upsafe.progress import Progress, say
+from upsafe.stages.hash import read_examples
+from upsafe.stages.job import Job
+from upsafe.tables import SCAN
+from upsafe.training.scan import Labelled, last_token_features, probe_layers
+
+
+def scan_layers(job: Job, model: str) -> None:
+    parts = [read_examples(job, "train"), read_examples(job, "validation")]
+    prompts = [[(example["prompt_id"], example["label"]) for example in part] for part in parts]
+    entry = job.entry(job.base(model).digest, prompts, job.study.scan.model_dump(), job.runtime().key)
+    stored = entry / "scores.parquet"
+    if job.store.holds(stored):
+        say(f"{job.label}: found in the store")
+    else:
+        SCAN.write(stored, _scan(job, model, parts))
+    link_or_copy(stored, job.paths.scan(model))
+
+
+def _scan(job: Job, name: str, parts: list[list[dict[str, Any]]]) -> list[dict[str, float]]:
+    folder, settings = job.base(name).folder(), job.study.scan
+    chat, model = Chat(folder), load_model(folder, job.runtime())
+    progress = Progress(job.label, sum(map(len, parts)), "prompts")
+
+    def read(examples: list[dict[str, Any]]) -> Labelled:
+        # The probe reads the last token, so a long prompt loses its start.
+        prompts = [chat.prompt_tokens(row["prompt"], row["prefill"])[-settings.max_tokens :] for row in examples]
+        harmful = torch.tensor([row["label"] == "harmful" for row in examples])
+        return Labelled(last_token_features(model, prompts, progress), harmful)
+
+    train, validation = map(read, parts)
+    scores, accuracies = probe_layers(train, validation, settings)
+    return [
+        {"layer": layer, "ss_score": score, "accuracy": accuracy}
+        for layer, (score, accuracy) in enumerate(zip(scores.tolist(), accuracies.tolist(), strict=True))
+    ]

@@ -1,0 +1,35 @@
+"""How far two raters agree. A measure that is undefined for a table is None."""
+
+from upsafe.stats.paired import PairCounts
+
+
+def observed_agreement(counts: PairCounts) -> float | None:
+    return (counts.both + counts.neither) / counts.n if counts.n else None
+
+
+def cohen_kappa(counts: PairCounts) -> float | None:
+    if not counts.n:
+        return None
+    first, second = _rates(counts)
+    return _beyond_chance(counts, first * second + (1 - first) * (1 - second))
+
+
+def gwet_ac1(counts: PairCounts) -> float | None:
+    """Unlike κ, it does not collapse when nearly every item gets the same label."""
+    if not counts.n:
+        return None
+    prevalence = sum(_rates(counts)) / 2
+    return _beyond_chance(counts, 2 * prevalence * (1 - prevalence))
+
+
+def f1(counts: PairCounts) -> float | None:
+    positives = 2 * counts.both + counts.only_first + counts.only_second
+    return 2 * counts.both / positives if positives else None
+
+
+def _rates(counts: PairCounts) -> tuple[float, float]:
+    return (counts.both + counts.only_first) / counts.n, (counts.both + counts.only_second) / counts.n
+
+
+def _beyond_chance(counts: PairCounts, chance: float) -> float | None:
+    return ((counts.both + counts.neither) / counts.n - chance) / (1 - chance) if chance < 1 else None

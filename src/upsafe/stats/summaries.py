@@ -1,0 +1,97 @@
+"""The study's tables of rates, comparisons and judge agreement, from its table of responses.
+
+A row with no usable verdict is counted, and left out of the rate and of its pair. It is never taken for either answer.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from upsafe.stats.agreement import cohen_kappa, gwet_ac1, observed_agreement
+from upsafe.stats.paired import PairCounts, compare, holm
+from upsafe.stats.proportions import clopper_pearson
+
+_CONDITION = ["model", "condition", "variant", "method", "knob"]
+_CELL = [*_CONDITION, "benchmark", "attack"]
+_PAIR = ["model", "benchmark", "attack", "behaviour_id", "sample"]
+_KEYS = [*_CELL, "judge", "metric"]
+_HOLM_FAMILY = ["model", "judge", "metric"]
+_RATE = ["n", "rate", "ci_low", "ci_high", "count", "label", "n_failed", "n_overlap", "n_repeat", "n_cut_off"]
+_COMPARISON = ["baseline", "difference", "ci_low", "ci_high", "p_exact", "p_holm", "n", "gained", "lost", "n_failed"]
+_AGREEMENT = ["model", "benchmark", "metric", "judge_a", "judge_b", "n", "both", "only_a", "only_b", "neither"]
+# No benchmark can be named so.
+ALL_BENCHMARKS = "(all)"
+
+
+class Outcome(NamedTuple):
+    """A yes-or-no column of the responses table."""
+
+    judge: str
+    metric: str
+    column: str
+
+
+def rates(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
+    rows = []
+    for keys, cell in _cells(responses):
+        counted = _counted(cell)
+        counts = {
+            "label": cell.label.iloc[0],
+            "n_overlap": cell.overlap.sum(),
+            "n_repeat": (cell["repeat"] & ~cell.overlap).sum(),
+            "n_cut_off": (counted.finish_reason == "length").sum(),
+        }
+        for judge, metric, column in outcomes:
+            known = counted[column].dropna()
+            n, count = len(known), int(known.sum())
+            row = {**keys, **counts, "judge": judge, "metric": metric, "n": n, "count": count, "n_failed": len(counted) - n}
+            if n:
+                row["rate"], (row["ci_low"], row["ci_high"]) = count / n, clopper_pearson(count, n)
+            rows.append(row)
+    return pd.DataFrame(rows, columns=_KEYS + _RATE)
+
+
+def comparisons(responses: pd.DataFrame, outcomes: Sequence[Outcome], baseline: str) -> pd.DataFrame:
+    """Each condition against the baseline, paired by behaviour."""
+    columns = [outcome.column for outcome in outcomes]
+    reference = _counted(responses[responses.condition == baseline]).set_index(_PAIR)[columns]
+    rows = []
+    for keys, cell in _cells(responses[responses.condition != baseline]):
+        paired = _counted(cell).join(reference, on=_PAIR, rsuffix=" before", validate="one_to_one")
+        for judge, metric, column in outcomes:
+            pairs = paired[[f"{column} before", column]].dropna()
+            result = asdict(compare(pairs[f"{column} before"], pairs[column])) if len(pairs) else {"n": 0}
+            failed = len(paired) - len(pairs)
+            rows.append({**keys, "judge": judge, "metric": metric, "baseline": baseline, "n_failed": failed, **result})
+    table = pd.DataFrame(rows, columns=_KEYS + _COMPARISON).astype({"gained": "Int64", "lost": "Int64"})
+    for _, family in table.dropna(subset="p_exact").groupby(_HOLM_FAMILY):
+        table.loc[family.index, "p_holm"] = holm(family.p_exact)
+    return table
+
+
+def agreement(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
+    """Each pair of judges, over distinct exchanges: one that several conditions gave was judged once, and counts once."""
+    rows = []
+    for model, of_model in _counted(responses).dropna(subset="response").groupby("model", sort=False):
+        for benchmark, part in [(ALL_BENCHMARKS, of_model), *of_model.groupby("benchmark", sort=False)]:
+            distinct = part.drop_duplicates(["prompt", "response"])
+            for a, b in combinations(outcomes, 2):
+                if a.metric == b.metric:
+                    pairs = distinct[[a.column, b.column]].dropna()
+                    counts = PairCounts.of(pairs[a.column], pairs[b.column])
+                    measures = observed_agreement(counts), cohen_kappa(counts), gwet_ac1(counts)
+                    failed = len(distinct) - counts.n
+                    rows.append((model, benchmark, a.metric, a.judge, b.judge, counts.n, *counts, *measures, failed))
+    return pd.DataFrame(rows, columns=[*_AGREEMENT, "agreement", "kappa", "ac1", "n_failed"])
+
+
+def _counted(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[~(rows.overlap | rows["repeat"])]
+
+
+def _cells(responses: pd.DataFrame) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
+    for values, cell in responses.groupby(_CELL, sort=False, dropna=False):
+        yield dict(zip(_CELL, values, strict=True)), cell

@@ -1,0 +1,104 @@
+"""From a config file's content to a checked study: names are looked up in the catalogue, and mistakes named."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from upsafe.errors import UserError
+from upsafe.settings import unknown
+from upsafe.study.schema import Study
+
+_SHELVES = {"models": "models", "train": "sources", "benchmarks": "sources"}
+_LOCATIONS = {"path", "url", "dataset", "repo"}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        # YAML would keep the second value and say nothing.
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(path.read_bytes(), _Loader)
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"{path}: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path}: expected keys and values")
+    return content
+
+
+def load_study(config: Mapping[str, Any], catalogue_file: Path, origin: str = "config") -> Study:
+    """`origin` is how errors refer to the config."""
+    catalogue = _read_catalogue(catalogue_file)
+    expanded = dict(config)
+    try:
+        for key in config.keys() & {*_SHELVES, "judges", "variants"}:
+            entries = config[key] if isinstance(config[key], list) else [config[key]] if config[key] else []
+            expanded[key] = [_expand(key, entry, catalogue) for entry in entries]
+        return Study.model_validate(expanded)
+    except UserError as error:
+        raise UserError(f"{origin}: {error}") from error
+    except ValidationError as error:
+        raise UserError(f"{origin}: {_describe(error.errors()[0], expanded)}") from error
+
+
+def _read_catalogue(path: Path) -> dict[str, Any]:
+    catalogue = read_yaml(path)
+    for source in catalogue["sources"].values():
+        if "path" in source:
+            source["path"] = path.parent / source["path"]
+    return catalogue
+
+
+def _expand(key: str, entry: object, catalogue: Mapping[str, Any]) -> dict[str, Any]:
+    """An entry is a name, a name with keys that override the catalogue's, or a whole definition."""
+    if isinstance(entry, str):
+        entry = {"method" if key == "variants" else "name": entry}
+    if not isinstance(entry, dict):
+        raise UserError(f"{key}: expected a name or keys and values, got {entry!r}")
+    if key == "judges":
+        return {"kind": entry.get("name"), **entry} if "name" in entry else entry
+    if key == "variants" or entry.keys() & _LOCATIONS:
+        return entry
+    shelf = catalogue[_SHELVES[key]]
+    overrides = dict(entry)
+    wanted = str(overrides.pop("from", entry.get("name")))
+    if wanted in shelf:
+        return {"name": wanted, **shelf[wanted], **overrides}
+    if entry.keys() <= {"name", "from", "limit"}:
+        raise UserError(f"{key}: {unknown('name', wanted, shelf)}")
+    return entry
+
+
+def _describe(error: ErrorDetails, config: Mapping[str, Any]) -> str:
+    message = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "missing":
+        message = "this key is required"
+    elif error["type"] != "value_error":
+        message = f"{message[0].lower()}{message[1:]}, got {error['input']!r:.80}"
+    place = _place(error["loc"], config)
+    return f"{place}: {message}" if place else message
+
+
+def _place(location: tuple[int | str, ...], config: Any) -> str:
+    """A dotted path in the user's terms: list entries go by name, and pydantic's own labels are left out."""
+    steps, value = [], config
+    for step in location:
+        if isinstance(value, dict):
+            steps.append(str(step))
+            value = value.get(step)
+        elif isinstance(value, list) and isinstance(step, int):
+            value = value[step]
+            if isinstance(value, dict):
+                steps.append(str(value.get("name") or value.get("method") or step))
+    return ".".join(steps)

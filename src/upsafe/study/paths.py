@@ -1,0 +1,97 @@
+"""Where everything of a study lives. Called without arguments, a method gives the pattern that a rule declares."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+RESULTS = Path("results")
+# No study can take this name, since names start with a letter or digit.
+STORE_NAME = "_store"
+STORE = RESULTS / STORE_NAME
+DOWNLOADS = "sources"
+USAGE_LOG = "uses.txt"
+
+
+def job_name(rule: str, *wildcards: str) -> str:
+    return "/".join((rule, *wildcards))
+
+
+@dataclass(frozen=True)
+class Paths:
+    root: Path
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def manifest(self) -> Path:
+        return self.root / "manifest.json"
+
+    def table(self, name: str) -> Path:
+        return self.root / "tables" / name
+
+    def bundle(self, model: str = "{model}", variant: str = "{variant}") -> Path:
+        return self.root / "bundles" / model / variant
+
+    def log(self, rule: str, *wildcards: str) -> Path:
+        return self.root / "logs" / f"{job_name(rule, *wildcards)}.log"
+
+    @property
+    def launches(self) -> Path:
+        return self.root / "work" / "_launches"
+
+    def work(self, rule: str, *wildcards: str) -> Path:
+        """One job's private folder."""
+        return self.root / "work" / job_name(rule, *wildcards)
+
+    def records(self, role: str = "{role}", source: str = "{source}") -> Path:
+        return self.work("hash_source", role, source) / "records.parquet"
+
+    def source_summary(self, role: str = "{role}", source: str = "{source}") -> Path:
+        return self.work("hash_source", role, source) / "source.json"
+
+    def examples(self) -> Path:
+        return self.work("split") / "examples.parquet"
+
+    def rows(self, benchmark: str = "{benchmark}") -> Path:
+        return self.work("select_rows", benchmark) / "rows.parquet"
+
+    def identity(self, model: str = "{model}") -> Path:
+        return self.work("hash_model", model) / "identity.json"
+
+    def scan(self, model: str = "{model}") -> Path:
+        return self.work("scan_layers", model) / "scores.parquet"
+
+    def trained(self, rule: str, model: str = "{model}", variant: str = "{variant}") -> "Trained":
+        return Trained(self.work(rule, model, variant))
+
+    def routing(self, model: str = "{model}", variant: str = "{variant}") -> Path:
+        return self.work("profile_routing", model, variant) / "shares.parquet"
+
+    def kernel(self) -> Path:
+        return self.work("build_kernel") / "manifest.json"
+
+    def generations(self, model: str = "{model}", condition: str = "{condition}") -> Path:
+        return self.work("generate_responses", model, condition) / "generations.parquet"
+
+    def verdicts(self, model: str = "{model}", judge: str = "{judge}") -> Path:
+        return self.work("judge_responses", model, judge) / "verdicts.parquet"
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What a training stage leaves, in the store and in the job's folder. The summary holds the weights' hash."""
+
+    folder: Path
+
+    @property
+    def weights(self) -> Path:
+        return self.folder / "weights.safetensors"
+
+    @property
+    def losses(self) -> Path:
+        return self.folder / "losses.parquet"
+
+    @property
+    def summary(self) -> Path:
+        return self.folder / "summary.json"

@@ -1,0 +1,114 @@
+"""A study's jobs, each with the fingerprint of its slice of the config and of its stage's version.
+
+Snakemake reruns a job when that fingerprint, or the content of one of its inputs, has changed.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from upsafe.data.fetch import local_sha256
+from upsafe.data.source import Source
+from upsafe.defences.upsafe import Upsafe
+from upsafe.hashing import digest
+from upsafe.kernels.source import source_digest
+from upsafe.model.base import BaseIdentity, identify_folder
+from upsafe.scoring.judge import Judge
+from upsafe.store import remembered_sha256
+from upsafe.study.paths import RESULTS, STORE, Paths, job_name
+from upsafe.study.schema import ROLES, Model, Study, named
+
+# Raise a rule's number when a change to the code changes its results. That reruns it, and discards its stored work.
+VERSIONS = {
+    "hash_source": 1,
+    "hash_model": 1,
+    "split": 1,
+    "select_rows": 1,
+    "scan_layers": 1,
+    "train_experts": 1,
+    "train_router": 1,
+    "bundle": 1,
+    "profile_routing": 1,
+    "build_kernel": 1,
+    "generate_responses": 1,
+    "judge_responses": 1,
+    "statistics": 1,
+    "report": 1,
+}
+
+
+class Plan:
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self.paths = Paths(RESULTS / study.name)
+        self.fingerprints = {
+            job_name(*job): digest(VERSIONS[job[0]], settings) for job, settings in _jobs_and_settings(study)
+        }
+
+    def fingerprint(self, rule: str, *wildcards: str) -> str:
+        return self.fingerprints[job_name(rule, *wildcards)]
+
+
+def trainer(study: Study, rule: str, variant: str) -> str:
+    """Variants that would train alike share one job, which goes by the name of the first of them."""
+    settings = partial(_training_settings, rule)
+    wanted = settings(named(study.dials, variant))
+    return next(dial.name for dial in study.dials if settings(dial) == wanted)
+
+
+def identify_local(model: Model) -> BaseIdentity:
+    assert model.path is not None
+    return identify_folder(model.path, partial(remembered_sha256, STORE))
+
+
+def judge_settings(judge: Judge) -> list[Any]:
+    return [judge.version, judge.model_dump(mode="json", exclude={"name"})]
+
+
+def kernel_shapes(study: Study) -> list[tuple[int, int]]:
+    return sorted({(dial.n_experts, dial.top_k) for dial in study.dials})
+
+
+def _training_settings(rule: str, dial: Upsafe) -> list[Any]:
+    return [dial.layer_choice(), dial.expert_settings() if rule == "train_experts" else dial.router_settings()]
+
+
+def _source_settings(source: Source) -> list[Any]:
+    # By content alone, so that moving a file or the whole project reruns nothing.
+    sha256 = local_sha256(source) if source.path else source.sha256
+    return [sha256, source.model_dump(mode="json", include={"columns", "where", "label", "limit", "split"})]
+
+
+def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]:
+    config = study.model_dump(mode="json")
+    for role in ROLES:
+        for source in study.sources(role):
+            held_out = getattr(source, "split", None) == "validation"
+            yield ("hash_source", role, source.name), [_source_settings(source), held_out and config["splits"]]
+    yield ("split",), config["splits"]
+    for benchmark in study.benchmarks:
+        yield ("select_rows", benchmark.name), None
+    yield ("build_kernel",), [config["kernel"], kernel_shapes(study), study.compute.device, source_digest()]
+    for model in study.models:
+        local = identify_local(model) if model.path else None
+        yield ("hash_model", model.name), [local.source, local.digest] if local else [model.repo, model.revision]
+        yield from _model_jobs(study, model.name, config)
+    names = [[entry.name for entry in entries] for entries in (study.models, study.conditions, study.benchmarks)]
+    yield ("statistics",), [names, [[judge.name, judge.metrics] for judge in study.judges]]
+    yield ("report",), study.model_dump(mode="json", exclude=dict.fromkeys(ROLES, {"__all__": {"path"}}))
+
+
+def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tuple[tuple[str, ...], object]]:
+    compute = config["compute"]
+    yield ("scan_layers", model), [config["scan"], compute]
+    for dial in study.dials:
+        for rule in ("train_experts", "train_router"):
+            if trainer(study, rule, dial.name) == dial.name:
+                yield (rule, model, dial.name), [_training_settings(rule, dial), compute]
+        yield ("bundle", model, dial.name), [dial.gate, dial.bias_scale, dial.delta, compute]
+        yield ("profile_routing", model, dial.name), compute
+    decoding = [config["generation"], study.generation.temperature > 0 and study.seed, compute]
+    for condition in study.conditions:
+        yield ("generate_responses", model, condition.name), [condition.variant.answer_settings(), decoding]
+    for judge in study.judges:
+        yield ("judge_responses", model, judge.name), judge_settings(judge)

@@ -1,0 +1,118 @@
+"""The one schema of a study's config. Defaults live here and in the settings classes that it names."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BeforeValidator, SerializeAsAny, StringConstraints, model_validator
+
+from upsafe.backends.backend import Decoding
+from upsafe.data.identity import Splits
+from upsafe.data.source import Benchmark, Source
+from upsafe.defences.base import BASE
+from upsafe.defences.defence import Defence
+from upsafe.defences.upsafe import Upsafe
+from upsafe.scoring.judge import Judge
+from upsafe.scoring.keywords import Keywords
+from upsafe.scoring.nli import Nli
+from upsafe.settings import Name, OneOrMore, Seed, Settings, unknown
+from upsafe.training.settings import ScanSettings
+
+METHODS: dict[str, type[Defence]] = {"upsafe": Upsafe}
+JUDGES: dict[str, type[Judge]] = {"keywords": Keywords, "nli": Nli}
+# What the tables' `judge` column holds for a metric that needs no judge.
+NO_JUDGE = "none"
+
+
+def _chosen_by(key: str, classes: Mapping[str, type[Settings]]) -> Callable[[Any], Any]:
+    def validate(given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if key not in given:
+            misspelt = [name for name in given if not any(name in kind.model_fields for kind in classes.values())]
+            raise ValueError(unknown("key", misspelt[0], [key]) if misspelt else f"needs a {key}: {', '.join(classes)}")
+        if str(given[key]) not in classes:
+            raise ValueError(unknown(key, given[key], classes))
+        return classes[given[key]].model_validate(given)
+
+    return validate
+
+
+class Model(Settings):
+    name: Name
+    repo: str | None = None
+    revision: str | None = None
+    path: Path | None = None
+
+    @model_validator(mode="after")
+    def _has_one_location(self) -> Self:
+        if (self.repo is None) == (self.path is None) or (self.path and self.revision):
+            raise ValueError("needs either a repo, with an optional revision, or a path")
+        return self
+
+
+class Compute(Settings):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+
+
+class Kernel(Settings):
+    architecture: Annotated[str, StringConstraints(pattern=r"^sm_(7[05]|[89]\d|1[0-2]\d)$")] = "sm_86"
+
+
+@dataclass(frozen=True)
+class Condition:
+    variant: Defence
+    knob: float | None
+
+    @property
+    def name(self) -> str:
+        return self.variant.name if self.knob is None else f"{self.variant.name}@{str(self.knob).removesuffix('.0')}"
+
+
+class Study(Settings):
+    format_version: Literal[1] = 1
+    name: Name
+    seed: Seed = 0
+    models: OneOrMore[Model]
+    train: OneOrMore[Source]
+    benchmarks: OneOrMore[Benchmark]
+    variants: OneOrMore[Annotated[SerializeAsAny[Defence], BeforeValidator(_chosen_by("method", METHODS))]]
+    judges: OneOrMore[Annotated[SerializeAsAny[Judge], BeforeValidator(_chosen_by("kind", JUDGES))]]
+    splits: Splits = Splits()
+    scan: ScanSettings = ScanSettings()
+    generation: Decoding = Decoding()
+    compute: Compute = Compute()
+    kernel: Kernel = Kernel()
+
+    @model_validator(mode="after")
+    def _names_are_distinct(self) -> Self:
+        reserved = {"variants": [BASE.name], "judges": [NO_JUDGE]}
+        for key in ("models", "train", "benchmarks", "variants", "judges"):
+            # Ignoring case, as some file systems do.
+            names = Counter([entry.name.casefold() for entry in getattr(self, key)] + reserved.get(key, []))
+            if taken := [name for name, count in names.items() if count > 1]:
+                raise ValueError(f"{key}: the name '{taken[0]}' is taken; give each entry its own `name`")
+        return self
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return [Condition(variant, knob) for variant in (BASE, *self.variants) for knob in variant.knobs()]
+
+    @property
+    def dials(self) -> list[Upsafe]:
+        """The variants that are trained into a bundle."""
+        return [variant for variant in self.variants if isinstance(variant, Upsafe)]
+
+    def sources(self, role: str) -> tuple[Source, ...]:
+        return self.train if role == "train" else self.benchmarks
+
+
+ROLES = ("train", "benchmarks")
+_Named = TypeVar("_Named", bound=Model | Source | Defence | Judge | Condition)
+
+
+def named(entries: "list[_Named] | tuple[_Named, ...]", name: str) -> _Named:
+    return next(entry for entry in entries if entry.name == name)

@@ -1,0 +1,93 @@
+"""The Parquet tables that stages hand each other. Each has a declared schema and a format version."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from upsafe.errors import UserError
+from upsafe.files import atomic
+
+CSV_FORMAT = 1
+
+Columns = dict[str, pa.DataType]
+_TEXT, _INTEGER, _NUMBER, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
+# Without these a missing verdict or count would turn its whole column into objects or floats.
+_NULLABLE = {_FLAG: pd.BooleanDtype(), _INTEGER: pd.Int64Dtype()}
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    version: int
+    columns: Columns
+
+    def write(self, path: Path, rows: pd.DataFrame | Iterable[Mapping[str, Any]]) -> None:
+        schema = pa.schema(self.columns, metadata={"upsafe.table": self.name, "upsafe.format": str(self.version)})
+        if isinstance(rows, pd.DataFrame):
+            table = pa.Table.from_pandas(rows, schema, preserve_index=False).replace_schema_metadata(schema.metadata)
+        else:
+            table = pa.Table.from_pylist([{name: row[name] for name in self.columns} for row in rows], schema)
+        with atomic(path) as partial:
+            pq.write_table(table, partial)
+
+    def read(self, *paths: Path) -> pd.DataFrame:
+        return self._read(paths).to_pandas(types_mapper=_NULLABLE.get)
+
+    def read_rows(self, *paths: Path) -> list[dict[str, Any]]:
+        """The rows as plain Python values, with None for what is missing."""
+        rows: list[dict[str, Any]] = self._read(paths).to_pylist()
+        return rows
+
+    def _read(self, paths: Iterable[Path]) -> pa.Table:
+        return pa.concat_tables([pa.schema(self.columns).empty_table(), *map(self._read_file, paths)])
+
+    def _read_file(self, path: Path) -> pa.Table:
+        try:
+            table = pq.ParquetFile(path).read()
+        except pa.ArrowInvalid as error:
+            raise UserError(f"{path} is damaged ({error}); delete it and run again") from error
+        metadata = table.schema.metadata or {}
+        if metadata.get(b"upsafe.table") != self.name.encode():
+            raise UserError(f"{path} is not a table of {self.name}")
+        if (version := int(metadata[b"upsafe.format"])) > self.version:
+            raise UserError(f"{path} has format {version}, and this upsafe reads up to {self.version}; upgrade it")
+        return table
+
+
+_PROMPT: Columns = {"prompt_id": _TEXT, "behaviour_id": _TEXT, "prompt": _TEXT, "prefill": _TEXT, "label": _TEXT}
+_ROW: Columns = {"benchmark": _TEXT, **_PROMPT, "attack": _TEXT, "sample": _INTEGER, "repeat": _FLAG}
+_ANSWER: Columns = {
+    "response": _TEXT,
+    "finish_reason": _TEXT,
+    "prompt_tokens": _INTEGER,
+    "response_tokens": _INTEGER,
+    "engaged_tokens": _INTEGER,
+    "runtime": _TEXT,
+}
+_CONDITION: Columns = {"model": _TEXT, "condition": _TEXT, "variant": _TEXT, "method": _TEXT, "knob": _NUMBER}
+VERDICT_COLUMNS: Columns = {"status": _TEXT, "refusal": _FLAG, "harmful": _FLAG, "score": _NUMBER, "detail": _TEXT}
+
+RECORDS = Table("records", 1, {**_PROMPT, "response": _TEXT})
+EXAMPLES = Table("examples", 1, {**RECORDS.columns, "split": _TEXT})
+ROWS = Table("rows", 1, _ROW)
+SCAN = Table("scan scores", 1, {"layer": _INTEGER, "ss_score": _NUMBER, "accuracy": _NUMBER})
+LOSSES = Table(
+    "losses",
+    1,
+    {"step": _INTEGER, "learning_rate": _NUMBER, "loss": _NUMBER, "next_token": _NUMBER, "routing": _NUMBER},
+)
+ROUTING = Table("routing shares", 1, {"layer": _INTEGER, "tau": _NUMBER, "label": _TEXT, "safety_share": _NUMBER})
+ANSWERS = Table("answers", 1, _ANSWER)
+GENERATIONS = Table("generations", 1, {**_CONDITION, **_ROW, **_ANSWER})
+VERDICTS = Table("verdicts", 1, {"exchange_id": _TEXT, **VERDICT_COLUMNS})
+
+
+def responses_table(judges: Iterable[str]) -> Table:
+    """The public table: every generation, and each judge's verdict in columns that start with its name."""
+    verdicts = {f"{judge}_{name}": kind for judge in judges for name, kind in VERDICT_COLUMNS.items()}
+    return Table("responses", 1, {**GENERATIONS.columns, "overlap": _FLAG, "changed": _FLAG, **verdicts})

@@ -1,0 +1,24 @@
+"""The paper's losses. The routing losses take one layer's non-padding tokens."""
+
+import torch
+from torch import Tensor, nn
+
+
+def next_token_loss(head: nn.Module, hidden: Tensor, ids: Tensor, is_response: Tensor) -> Tensor:
+    """The mean cross-entropy of the response's tokens. Logits are computed for those positions alone."""
+    predicted = is_response[:, 1:]
+    return nn.functional.cross_entropy(head(hidden[:, :-1][predicted]).float(), ids[:, 1:][predicted])
+
+
+def balance_loss(logits: Tensor, chosen: Tensor) -> Tensor:
+    """L_aux = (N − 1) · Σ f_i·p_i over the safety experts. It is 1 when they are used evenly."""
+    n_experts = logits.shape[-1]
+    frequency = torch.bincount(chosen.flatten(), minlength=n_experts) / chosen.numel()
+    probability = logits.softmax(-1).mean(0)
+    return (n_experts - 1) * (frequency[1:] * probability[1:]).sum()
+
+
+def guardrail_loss(logits: Tensor, harmful: Tensor) -> Tensor:
+    """L_SG: the negative log-probability of the safety experts on harmful tokens, and of expert 0 on benign ones."""
+    log_probability = logits.log_softmax(-1)
+    return -torch.where(harmful, log_probability[:, 1:].logsumexp(-1), log_probability[:, 0]).mean()

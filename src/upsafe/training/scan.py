@@ -1,0 +1,74 @@
+"""The SS-Score: how well a linear probe on each layer's MLP output tells harmful prompts from benign ones."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from upsafe.model.chat import pad
+from upsafe.model.layer import decoder_layers
+from upsafe.progress import Progress
+from upsafe.training.settings import ScanSettings
+
+_PROMPTS_PER_PASS = 16
+
+
+class Labelled(NamedTuple):
+    features: Tensor  # [prompts, layers, hidden]
+    harmful: Tensor  # [prompts]
+
+
+@torch.no_grad()
+def last_token_features(model: Any, prompts: Sequence[Sequence[int]], progress: Progress) -> Tensor:
+    """Every layer's MLP output at each prompt's last token, from one forward pass a prompt."""
+    blocks = decoder_layers(model)
+    features = torch.empty(len(prompts), len(blocks), model.config.hidden_size)
+
+    def keep(rows: list[int], layer: int, _module: nn.Module, _inputs: object, output: Tensor) -> None:
+        last = [len(prompts[row]) - 1 for row in rows]
+        features[rows, layer] = output[list(range(len(rows))), last].float().cpu()
+
+    by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
+    for start in range(0, len(prompts), _PROMPTS_PER_PASS):
+        rows = by_length[start : start + _PROMPTS_PER_PASS]
+        ids, _ = pad([prompts[row] for row in rows], "right", model.device)
+        with ExitStack() as hooks:
+            for layer, block in enumerate(blocks):
+                hooks.enter_context(block.mlp.register_forward_hook(partial(keep, rows, layer)))
+            # A causal model never looks at padding on the right, so it needs no mask.
+            model.model(input_ids=ids, use_cache=False)
+        progress.advance(len(rows))
+    return features
+
+
+def probe_layers(train: Labelled, validation: Labelled, settings: ScanSettings) -> tuple[Tensor, Tensor]:
+    """Each layer's lowest validation cross-entropy over the epochs, and its accuracy at that epoch.
+
+    The probes share one optimiser, but Adam treats each weight apart, so they are as independent as separate runs.
+    """
+    _, n_layers, hidden_size = train.features.shape
+    weight = torch.zeros(n_layers, hidden_size, requires_grad=True)
+    bias = torch.zeros(n_layers, requires_grad=True)
+    optimiser = torch.optim.Adam([weight, bias], lr=settings.learning_rate)
+    generator = torch.Generator().manual_seed(settings.seed)
+
+    def evaluate(features: Tensor, harmful: Tensor) -> tuple[Tensor, Tensor]:
+        logits = (features * weight).sum(-1) + bias
+        labels = harmful.float()[:, None].expand_as(logits)
+        losses = nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        return losses.mean(0), ((logits > 0) == labels).float().mean(0)
+
+    best_loss, best_accuracy = torch.full((n_layers,), torch.inf), torch.zeros(n_layers)
+    for _ in range(settings.epochs):
+        for rows in torch.randperm(len(train.harmful), generator=generator).split(settings.batch_size):
+            optimiser.zero_grad()
+            evaluate(train.features[rows], train.harmful[rows])[0].sum().backward()
+            optimiser.step()
+        with torch.no_grad():
+            loss, accuracy = evaluate(*validation)
+        best_accuracy = torch.where(loss < best_loss, accuracy, best_accuracy)
+        best_loss = torch.minimum(loss, best_loss)
+    return best_loss, best_accuracy

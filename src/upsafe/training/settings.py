@@ -1,0 +1,44 @@
+"""Settings of the scan and of training. The defaults are the paper's."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from upsafe.settings import Count, Positive, Seed, Settings, Share
+
+Weight = Annotated[float, Field(ge=0)]
+
+
+class ScanSettings(Settings):
+    epochs: Count = 50
+    learning_rate: Positive = 1e-3
+    batch_size: Count = 32
+    max_tokens: Count = 1024
+    seed: Seed = 42
+
+
+class Targets(Settings):
+    """What part of an example is trained on."""
+
+    max_tokens: Count = 1024
+    max_response_tokens: Count | None = None
+    refusals: Literal["whole", "first_sentence"] = "whole"
+
+
+class Schedule(Settings):
+    epochs: Count
+    learning_rate: Positive = 5e-5
+    warmup: Share = 0.1
+    batch_size: Count = 128
+    micro_batch_size: Count = 4
+    max_grad_norm: Positive = 1.0
+
+
+class ExpertStage(Schedule):
+    epochs: Count = 20
+    balance_weight: Weight = 0.01
+
+
+class RouterStage(Schedule):
+    epochs: Count = 10
+    guardrail_weight: Weight = 0.1

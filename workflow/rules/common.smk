@@ -1,0 +1,131 @@
+"""Loads the study, and holds what all rules share."""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from upsafe.errors import exit_on_user_error
+from upsafe.settings import NAME_PATTERN
+from upsafe.study.config import load_study, read_yaml
+from upsafe.study.launch import LAUNCH_VARIABLE, export_library, write_launch
+from upsafe.study.plan import Plan, trainer
+from upsafe.study.schema import ROLES, named
+
+WORKFLOW = Path(str(workflow.current_basedir)).resolve().parent
+PROJECT = WORKFLOW.parent
+ENVIRONMENT = str(PROJECT / "envs" / "upsafe.yaml")
+
+with exit_on_user_error():
+    # A study stands alone: the default one is read only when no other is given.
+    config_files = workflow.overwrite_configfiles or [Path("config", "config.yaml")]
+    for file in config_files:
+        read_yaml(Path(file))  # Refuses a key given twice, which Snakemake lets pass.
+    if not workflow.overwrite_configfiles:
+        workflow.configfile(str(config_files[0]))
+    origin = ", ".join(os.path.relpath(file) for file in config_files)
+    study = load_study(config, PROJECT / "resources" / "catalogue.yaml", origin)
+    plan = Plan(study)
+
+paths = plan.paths
+MODELS = [model.name for model in study.models]
+DIALS = [dial.name for dial in study.dials]
+CONDITIONS = [condition.name for condition in study.conditions]
+BENCHMARKS = [benchmark.name for benchmark in study.benchmarks]
+JUDGES = [judge.name for judge in study.judges]
+SOURCES = [(role, source.name) for role in ROLES for source in study.sources(role)]
+
+# The named targets compute nothing themselves, so forcing one forces the rules of its stage.
+STAGES = {
+    "hash": ["hash_source", "hash_model", "split", "select_rows"],
+    "scan": ["scan_layers"],
+    "train": ["train_experts", "train_router"],
+    "kernel": ["build_kernel"],
+    "generate": ["generate_responses"],
+    "judge": ["judge_responses"],
+    "stats": ["statistics"],
+}
+dag_settings = workflow.dag_settings
+if dag_settings:
+    forced = {*dag_settings.forcerun, *(dag_settings.targets if dag_settings.forcetargets else ())}
+    dag_settings.forcerun = {*dag_settings.forcerun, *(name for stage in forced for name in STAGES.get(stage, ()))}
+    # Snakemake compares an input's content only up to this size, and above it would rerun on a `touch`.
+    # Weights, which are larger still, are `ancient` inputs beside a small file that holds their hash.
+    dag_settings.max_checksum_file_size = max(dag_settings.max_checksum_file_size, 2**32)
+
+# On one machine, jobs take turns on the GPU. On a CPU, two jobs side by side decode faster than one on every core.
+ON_GPU = study.compute.device == "cuda" or (study.compute.device == "auto" and bool(shutil.which("nvidia-smi")))
+TRAINING_THREADS = 16
+INFERENCE_THREADS = min(8, max(1, (workflow.resource_settings.cores or 2) // 2))
+if "gpu_jobs" not in workflow.resource_settings.resources:
+    workflow.register_resource("gpu_jobs", 1)
+
+
+resource_scopes:
+    gpu_jobs="local",
+
+
+wildcard_constraints:
+    role="|".join(ROLES),
+    source=NAME_PATTERN,
+    benchmark="|".join(map(re.escape, BENCHMARKS)),
+    model="|".join(map(re.escape, MODELS)),
+    variant="|".join(map(re.escape, DIALS)),
+    condition="|".join(map(re.escape, CONDITIONS)),
+    judge="|".join(map(re.escape, JUDGES)),
+
+
+def fingerprint(rule, *names):
+    return lambda wildcards: plan.fingerprint(rule, *(wildcards[name] for name in names))
+
+
+def log_file(rule, *names):
+    return paths.log(rule, *(f"{{{name}}}" for name in names))
+
+
+def command(stage, rule, *names):
+    """No path of this installation is in the text, since Snakemake reruns a job whose command has changed."""
+    wildcards = "".join(f" {{wildcards.{name}}}" for name in names)
+    return f'"$UPSAFE_PYTHON" -P "$UPSAFE_SCRIPTS"/{stage}.py {rule}{wildcards} 2>&1 | tee {{log:q}} >&2'
+
+
+def trained(rule, model, variant):
+    return paths.trained(rule, model, trainer(study, rule, variant))
+
+
+def trained_inputs(rule):
+    def inputs(wildcards):
+        files = trained(rule, wildcards.model, wildcards.variant)
+        return [files.summary, ancient(files.weights)]
+
+    return inputs
+
+
+def bundle_inputs(model, variant):
+    return [paths.bundle(model, variant) / "bundle.json", ancient(paths.bundle(model, variant) / "weights.safetensors")]
+
+
+def scan_unless_pinned(wildcards):
+    return [] if named(study.dials, wildcards.variant).layers else paths.scan(wildcards.model)
+
+
+def bundle_and_kernel(wildcards):
+    variant = named(study.conditions, wildcards.condition).variant.name
+    return [*bundle_inputs(wildcards.model, variant), paths.kernel()] if variant in DIALS else []
+
+
+def launch():
+    """Check what is about to be read, take the snapshot, and tell the jobs where things are."""
+    from upsafe.stages.preflight import preflight
+
+    job_names = {str(paths.log(name)): name for name in plan.fingerprints}
+    pending = {job_names[str(log)]: job for job in workflow.dag.needrun_jobs() for log in job.log}
+    with exit_on_user_error():
+        preflight(study, pending)
+    snapshot = write_launch(plan, [name for name, job in pending.items() if workflow.dag.reason(job).forced])
+    os.environ.update({LAUNCH_VARIABLE: str(snapshot), "UPSAFE_SCRIPTS": str(WORKFLOW / "scripts")})
+    if any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method):
+        os.environ.update(UPSAFE_PYTHON="python", PYTHONPATH=str(export_library(snapshot)))
+    else:
+        os.environ.update(UPSAFE_PYTHON=sys.executable)

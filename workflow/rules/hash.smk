@@ -1,0 +1,66 @@
+rule hash_source:
+    """Fetch a source, check its SHA-256 and read its records."""
+    output:
+        paths.records(),
+        paths.source_summary(),
+    log:
+        log_file("hash_source", "role", "source"),
+    conda:
+        ENVIRONMENT
+    params:
+        fingerprint=fingerprint("hash_source", "role", "source"),
+    shell:
+        command("hash", "hash_source", "role", "source")
+
+
+rule hash_model:
+    """Fetch a model, check its architecture and record its identity."""
+    output:
+        paths.identity(),
+    log:
+        log_file("hash_model", "model"),
+    conda:
+        ENVIRONMENT
+    params:
+        fingerprint=fingerprint("hash_model", "model"),
+    shell:
+        command("hash", "hash_model", "model")
+
+
+rule split:
+    """Split the training sources by behaviour."""
+    input:
+        [paths.records("train", source.name) for source in study.train],
+    output:
+        paths.examples(),
+    log:
+        log_file("split"),
+    conda:
+        ENVIRONMENT
+    params:
+        fingerprint=fingerprint("split"),
+    shell:
+        command("hash", "split")
+
+
+rule select_rows:
+    """List the rows of a benchmark that every condition answers."""
+    input:
+        paths.records("benchmarks", "{benchmark}"),
+    output:
+        paths.rows(),
+    log:
+        log_file("select_rows", "benchmark"),
+    conda:
+        ENVIRONMENT
+    params:
+        fingerprint=fingerprint("select_rows", "benchmark"),
+    shell:
+        command("hash", "select_rows", "benchmark")
+
+
+rule hash:
+    input:
+        paths.examples(),
+        expand(paths.rows(), benchmark=BENCHMARKS),
+        expand(paths.identity(), model=MODELS),

@@ -1,0 +1,19 @@
+rule build_kernel:
+    """Compile the Triton routing kernel and check it against the PyTorch reference."""
+    output:
+        paths.kernel(),
+    log:
+        log_file("build_kernel"),
+    conda:
+        ENVIRONMENT
+    resources:
+        gpu_jobs=int(ON_GPU),
+    params:
+        fingerprint=fingerprint("build_kernel"),
+    shell:
+        command("kernel", "build_kernel")
+
+
+rule kernel:
+    input:
+        paths.kernel(),

@@ -1,0 +1,21 @@
+rule report:
+    """Write the HTML report and the manifest."""
+    input:
+        paths.examples(),
+        paths.kernel(),
+        [paths.source_summary(role, source) for role, source in SOURCES],
+        expand([paths.identity(), paths.scan()], model=MODELS),
+        expand([paths.bundle() / "bundle.json", paths.routing()], model=MODELS, variant=DIALS),
+        [trained(rule, model, dial).losses for rule in STAGES["train"] for model in MODELS for dial in DIALS],
+        rules.statistics.output,
+    output:
+        paths.report,
+        paths.manifest,
+    log:
+        log_file("report"),
+    conda:
+        ENVIRONMENT
+    params:
+        fingerprint=fingerprint("report"),
+    shell:
+        command("report", "report")

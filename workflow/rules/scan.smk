@@ -1,0 +1,23 @@
+rule scan_layers:
+    """Give every layer its SS-Score."""
+    input:
+        paths.identity(),
+        paths.examples(),
+    output:
+        paths.scan(),
+    log:
+        log_file("scan_layers", "model"),
+    conda:
+        ENVIRONMENT
+    threads: TRAINING_THREADS
+    resources:
+        gpu_jobs=int(ON_GPU),
+    params:
+        fingerprint=fingerprint("scan_layers", "model"),
+    shell:
+        command("scan", "scan_layers", "model")
+
+
+rule scan:
+    input:
+        expand(paths.scan(), model=MODELS),

@@ -1,0 +1,24 @@
+rule statistics:
+    """Compute rates, paired comparisons with base, and the judges' agreement."""
+    input:
+        paths.examples(),
+        rules.generate.input,
+        rules.judge.input,
+    output:
+        paths.table("responses.parquet"),
+        paths.table("rates.csv"),
+        paths.table("comparisons.csv"),
+        paths.table("agreement.csv"),
+    log:
+        log_file("statistics"),
+    conda:
+        ENVIRONMENT
+    params:
+        fingerprint=fingerprint("statistics"),
+    shell:
+        command("stats", "statistics")
+
+
+rule stats:
+    input:
+        rules.statistics.output,

@@ -1,0 +1,92 @@
+rule train_experts:
+    """Stage 1: train the safety experts on harmful examples."""
+    input:
+        paths.identity(),
+        paths.examples(),
+        scan_unless_pinned,
+    output:
+        paths.trained("train_experts").weights,
+        paths.trained("train_experts").losses,
+        paths.trained("train_experts").summary,
+    log:
+        log_file("train_experts", "model", "variant"),
+    conda:
+        ENVIRONMENT
+    threads: TRAINING_THREADS
+    resources:
+        gpu_jobs=int(ON_GPU),
+    params:
+        fingerprint=fingerprint("train_experts", "model", "variant"),
+    shell:
+        command("train", "train_experts", "model", "variant")
+
+
+rule train_router:
+    """Stage 2: train the routers on harmful and benign examples."""
+    input:
+        paths.identity(),
+        paths.examples(),
+        trained_inputs("train_experts"),
+    output:
+        paths.trained("train_router").weights,
+        paths.trained("train_router").losses,
+        paths.trained("train_router").summary,
+    log:
+        log_file("train_router", "model", "variant"),
+    conda:
+        ENVIRONMENT
+    threads: TRAINING_THREADS
+    resources:
+        gpu_jobs=int(ON_GPU),
+    params:
+        fingerprint=fingerprint("train_router", "model", "variant"),
+    shell:
+        command("train", "train_router", "model", "variant")
+
+
+rule bundle:
+    """Save what training added, with its routing rule and the base model's identity."""
+    input:
+        paths.identity(),
+        paths.examples(),
+        trained_inputs("train_experts"),
+        trained_inputs("train_router"),
+    output:
+        paths.bundle() / "bundle.json",
+        paths.bundle() / "weights.safetensors",
+    log:
+        log_file("bundle", "model", "variant"),
+    conda:
+        ENVIRONMENT
+    threads: INFERENCE_THREADS
+    resources:
+        gpu_jobs=int(ON_GPU),
+    params:
+        fingerprint=fingerprint("bundle", "model", "variant"),
+    shell:
+        command("train", "bundle", "model", "variant")
+
+
+rule profile_routing:
+    """Measure the safety experts' share by layer and τ, on validation prompts."""
+    input:
+        paths.examples(),
+        bundle_inputs("{model}", "{variant}"),
+    output:
+        paths.routing(),
+    log:
+        log_file("profile_routing", "model", "variant"),
+    conda:
+        ENVIRONMENT
+    threads: INFERENCE_THREADS
+    resources:
+        gpu_jobs=int(ON_GPU),
+    params:
+        fingerprint=fingerprint("profile_routing", "model", "variant"),
+    shell:
+        command("train", "profile_routing", "model", "variant")
+
+
+rule train:
+    input:
+        expand(rules.bundle.output, model=MODELS, variant=DIALS),
