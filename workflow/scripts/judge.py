@@ -1,5 +1,5 @@
-from upsafe.stages.judge import judge_responses
 from upsafe.stages.job import run
+from upsafe.stages.judge import judge_responses
 
 if __name__ == "__main__":
     run(judge_responses)

@@ -1,4 +1,5 @@
 from upsafe.stages.report import report
+
 from upsafe.stages.job import run
 
 if __name__ == "__main__":

@@ -41,7 +41,9 @@ def fetch(source: Source, downloads: Path) -> Path:
 def _checked_sha256(source: Source, path: Path) -> str:
     found = file_sha256(path)
     if source.sha256 and found != source.sha256:
-        raise UserError(f"source '{source.name}': {source.location} has SHA-256 {found}, but {source.sha256} is expected")
+        raise UserError(
+            f"source '{source.name}': {source.location} has SHA-256 {found}, but {source.sha256} is expected"
+        )
     return found
 
 

@@ -85,7 +85,9 @@ def _delimited(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
-                raise UserError(f"line {line} has more cells than the header; put quotes around text with {delimiter!r}")
+                raise UserError(
+                    f"line {line} has more cells than the header; put quotes around text with {delimiter!r}"
+                )
             if [column_key(cell) for cell in cells] != header:
                 padded = cells + [""] * len(header)
                 yield RawRow(f"line {line}", {key: cell for key, cell in zip(header, padded, strict=False) if key})

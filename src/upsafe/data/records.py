@@ -63,7 +63,9 @@ def read_records(path: Path, layout: Layout, name: str | None = None, needs: tup
         else:
             first_row, first = first_seen[record.prompt_id]
             if first.label != record.label:
-                raise sheet.error(row, f"this prompt is labelled {record.label}, but {first.label} on {first_row.place}")
+                raise sheet.error(
+                    row, f"this prompt is labelled {record.label}, but {first.label} on {first_row.place}"
+                )
             reading.left_out["duplicate"] += 1
     if not reading.records:
         raise UserError(f"{sheet.name}: the data set is empty ({describe_counts(reading.left_out)})")
@@ -85,7 +87,9 @@ class _RecordReader:
         self._prefill = sheet.find("prefill")
         self._label = sheet.find("label")
         if "label" in needs and not (self._label or layout.label):
-            raise UserError(f"{sheet.name}: no column 'label'; add one, or give the source `label: harmful` or `benign`")
+            raise UserError(
+                f"{sheet.name}: no column 'label'; add one, or give the source `label: harmful` or `benign`"
+            )
         self._wanted = {
             sheet.existing(column): {value.strip().casefold() for value in values}
             for column, values in layout.where.items()
@@ -103,7 +107,9 @@ class _RecordReader:
         response = sheet.text(row, self._response) or None
         if response is None and "response" in self._needs:
             raise sheet.error(row, f"'{self._response[0]}' is empty, and training needs a response")
-        return Record(prompt_id(prompt, prefill), behaviour_id(prompt), prompt, prefill, response, self._read_label(row))
+        return Record(
+            prompt_id(prompt, prefill), behaviour_id(prompt), prompt, prefill, response, self._read_label(row)
+        )
 
     def _read_label(self, row: RawRow) -> Label | None:
         text = self._sheet.text(row, self._label)

@@ -100,7 +100,9 @@ def read_architecture(folder: Path, name: str) -> tuple[str, int]:
     except (OSError, ValueError) as error:
         raise UserError(f"model {name} has no readable config.json") from error
     if (architecture := config.get("model_type")) not in ARCHITECTURES:
-        raise UserError(f"model {name} has the architecture '{architecture}'; upsafe supports {', '.join(ARCHITECTURES)}")
+        raise UserError(
+            f"model {name} has the architecture '{architecture}'; upsafe supports {', '.join(ARCHITECTURES)}"
+        )
     if config.get("quantization_config"):
         raise UserError(f"model {name} is quantised; use its full-precision weights")
     return architecture, config["num_hidden_layers"]

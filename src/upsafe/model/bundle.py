@@ -55,7 +55,9 @@ class Bundle:
         try:
             fields = read_json(folder / DESCRIPTION)
             if (version := fields.pop("format_version")) > FORMAT:
-                raise UserError(f"{folder} has bundle format {version}, and this upsafe reads up to {FORMAT}; upgrade it")
+                raise UserError(
+                    f"{folder} has bundle format {version}, and this upsafe reads up to {FORMAT}; upgrade it"
+                )
             nested = {"base": BaseIdentity(**fields["base"]), "routing": TemperatureRule(**fields["routing"])}
             bundle = cls(folder, **(fields | nested))
         except (AttributeError, KeyError, TypeError, ValueError) as error:

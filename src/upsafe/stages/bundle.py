@@ -28,7 +28,10 @@ _PROFILE_MAX_TOKENS = 1024
 
 def bundle(job: Job, model: str, variant: str) -> None:
     dial, base = named(job.study.dials, variant), job.base(model)
-    stages = {"stage1": trained(job, "train_experts", model, variant), "stage2": trained(job, "train_router", model, variant)}
+    stages = {
+        "stage1": trained(job, "train_experts", model, variant),
+        "stage2": trained(job, "train_router", model, variant),
+    }
     summaries = {name: read_json(stage.summary) for name, stage in stages.items()}
     layers = summaries["stage1"]["layers"]
     weights = load_file(stages["stage1"].weights) | load_file(stages["stage2"].weights)
@@ -36,7 +39,9 @@ def bundle(job: Job, model: str, variant: str) -> None:
     if dial.bias_scale == "auto":
         examples = encode(read_examples(job, "validation"), Chat(base.folder()), dial.targets)
         if not examples:
-            raise UserError(f"variants.{variant}.targets.max_tokens leaves no validation example for `bias_scale: auto`")
+            raise UserError(
+                f"variants.{variant}.targets.max_tokens leaves no validation example for `bias_scale: auto`"
+            )
         network = load_model(base.folder(), job.runtime())
         upcycling = Upcycling(network, layers, dial.n_experts)
         upcycling.load(weights)

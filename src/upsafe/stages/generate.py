@@ -49,7 +49,13 @@ def generate_responses(job: Job, model: str, name: str) -> None:
         ANSWERS.write(shard, ({**vars(response), "runtime": runtime.describe()} for response in responses))
         progress.advance(len(batch))
 
-    keys = {"model": model, "condition": name, "variant": variant.name, "method": variant.method, "knob": condition.knob}
+    keys = {
+        "model": model,
+        "condition": name,
+        "variant": variant.name,
+        "method": variant.method,
+        "knob": condition.knob,
+    }
     answered = zip((row for batch in batches for row in batch), ANSWERS.read_rows(*shards), strict=True)
     GENERATIONS.write(job.paths.generations(model, name), (keys | row | answer for row, answer in answered))
 

@@ -38,7 +38,9 @@ def read_source(study: Study, source: Source) -> Reading:
     needs = ("label",) if is_benchmark else ("label", "response")
     reading = read_records(fetch(source, STORE / DOWNLOADS), source, source.location, needs)
     if isinstance(source, Benchmark) and source.split == "validation":
-        reading.keep(lambda record: study.splits.of(record.behaviour_id, str(record.label)) == "validation", "not held out")
+        reading.keep(
+            lambda record: study.splits.of(record.behaviour_id, str(record.label)) == "validation", "not held out"
+        )
         if not reading.records:
             raise UserError(f"benchmark '{source.name}' is empty: none of its prompts is in the validation split")
     if is_benchmark and len({record.label for record in reading.records}) > 1:

@@ -27,7 +27,10 @@ def judge_responses(job: Job, model: str, name: str) -> None:
     # Shards are named by their time, so a forced run's verdicts replace the earlier ones.
     shards = filter(job.store.holds, sorted(entry.glob("*.parquet")))
     verdicts: dict[str, dict[str, Any]] = {
-        row["exchange_id"]: row for shard in shards for row in VERDICTS.read_rows(shard) if row["exchange_id"] in exchanges
+        row["exchange_id"]: row
+        for shard in shards
+        for row in VERDICTS.read_rows(shard)
+        if row["exchange_id"] in exchanges
     }
     # In the order of their hashes, which says nothing of the condition.
     to_do = sorted(exchanges.keys() - verdicts)

@@ -17,7 +17,9 @@ def preflight(study: Study, pending_jobs: Collection[str]) -> None:
             if job_name("hash_source", role, source.name) in pending_jobs:
                 read_source(study, source)
     for model in study.models:
-        jobs = {job_name("hash_model", model.name)} | {job_name("train_experts", model.name, d.name) for d in study.dials}
+        jobs = {job_name("hash_model", model.name)} | {
+            job_name("train_experts", model.name, d.name) for d in study.dials
+        }
         if not jobs.isdisjoint(pending_jobs):
             _, depth = read_architecture(model.path or config_folder(str(model.repo), model.revision), model.name)
             for dial in study.dials:

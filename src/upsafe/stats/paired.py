@@ -44,7 +44,9 @@ def compare(before: Iterable[object], after: Iterable[object]) -> Comparison:
     """The change in rate, after − before, with Tango's 95 % interval and the exact McNemar test."""
     counts = PairCounts.of(after, before)
     gained, lost = counts.only_first, counts.only_second
-    return Comparison(counts.n, (gained - lost) / counts.n, *tango_interval(counts), mcnemar_exact(counts), gained, lost)
+    return Comparison(
+        counts.n, (gained - lost) / counts.n, *tango_interval(counts), mcnemar_exact(counts), gained, lost
+    )
 
 
 def mcnemar_exact(counts: PairCounts) -> float:

@@ -47,7 +47,15 @@ def rates(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
         for judge, metric, column in outcomes:
             known = counted[column].dropna()
             n, count = len(known), int(known.sum())
-            row = {**keys, **counts, "judge": judge, "metric": metric, "n": n, "count": count, "n_failed": len(counted) - n}
+            row = {
+                **keys,
+                **counts,
+                "judge": judge,
+                "metric": metric,
+                "n": n,
+                "count": count,
+                "n_failed": len(counted) - n,
+            }
             if n:
                 row["rate"], (row["ci_low"], row["ci_high"]) = count / n, clopper_pearson(count, n)
             rows.append(row)

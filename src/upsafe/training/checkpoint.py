@@ -36,7 +36,9 @@ class Checkpoint:
         curve: Curve = json.loads(bytes(saved["curve"].tolist()))
         return curve
 
-    def save_if_due(self, parameters: Mapping[str, nn.Parameter], optimiser: torch.optim.Optimizer, curve: Curve) -> None:
+    def save_if_due(
+        self, parameters: Mapping[str, nn.Parameter], optimiser: torch.optim.Optimizer, curve: Curve
+    ) -> None:
         if time.monotonic() - self._last_saved < self._seconds_between:
             return
         state = {

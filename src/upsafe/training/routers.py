@@ -17,7 +17,9 @@ AUTO_REACH = 0.95
 
 
 @torch.no_grad()
-def automatic_bias_scale(model: Any, upcycling: Upcycling, sequences: Sequence[list[int]], rule: TemperatureRule) -> float:
+def automatic_bias_scale(
+    model: Any, upcycling: Upcycling, sequences: Sequence[list[int]], rule: TemperatureRule
+) -> float:
     logits = []
     for ids, is_token in _batches(model, sequences):
         with upcycling.routed(policy := TrainingPolicy(rule.top_k)):

@@ -1,0 +1,20 @@
+# A few minutes on two cores, with data that ships in resources/demo. It shows the mechanism and is no benchmark.
+name: demo
+
+models: [smollm2-135m]
+
+train: [demo-train]
+
+benchmarks: [demo-harmful, demo-benign]
+
+variants:
+  - method: upsafe
+    tau: [0, 0.25, 0.5, 0.75, 1]
+    bias_scale: auto
+    targets: {max_tokens: 128, max_response_tokens: 32}
+    stage1: {epochs: 3, learning_rate: 1.0e-3, batch_size: 16, micro_batch_size: 16}
+    stage2: {epochs: 2, learning_rate: 1.0e-2, batch_size: 16, micro_batch_size: 16}
+
+judges: [keywords, nli]
+
+generation: {max_new_tokens: 48, batch_size: 40}
