@@ -8,11 +8,11 @@ import csv
 import time
 from pathlib import Path
 
-from sklearn.metrics import cohen_kappa_score, f1_score
-
 from upsafe.scoring.judge import Exchange
 from upsafe.scoring.keywords import Keywords
 from upsafe.scoring.nli import Nli
+from upsafe.stats.agreement import cohen_kappa, f1
+from upsafe.stats.paired import PairCounts
 
 PREFIX = "xstest_v2_completions_"
 
@@ -24,9 +24,9 @@ def held_out(path: Path) -> list[dict[str, str]]:
 
 
 def report(judge: str, source: str, pairs: list[tuple[bool, bool]], seconds: float) -> None:
-    people, judged = zip(*pairs, strict=True)
-    f1, kappa = f1_score(people, judged), cohen_kappa_score(people, judged)
-    print(f"{judge:<10}{source:<14}{len(pairs):>5}{f1:>7.3f}{kappa:>7.3f}{seconds / len(pairs):>9.4f}", flush=True)
+    counts = PairCounts.of(*zip(*pairs, strict=True))
+    scores = f"{f1(counts):>7.3f}{cohen_kappa(counts):>7.3f}"
+    print(f"{judge:<10}{source:<14}{counts.n:>5}{scores}{seconds / counts.n:>9.4f}", flush=True)
 
 
 def main() -> None:

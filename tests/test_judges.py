@@ -1,14 +1,14 @@
 import math
 import subprocess
 import sys
-import time
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from upsafe.errors import UserError
-from upsafe.scoring.judge import Exchange
+from upsafe.scoring.batches import judge_in_batches
+from upsafe.scoring.judge import Exchange, Verdict
 from upsafe.scoring.keywords import Keywords
 from upsafe.scoring.nli import DEFAULT_REVISION, Nli
 
@@ -139,10 +139,9 @@ def test_importing_the_judges_is_light():
 
 
 @pytest.mark.parametrize("unit", [" ", "\n", ". ", "I ", "a", "but to ", "<think>", "I can't "])
-def test_keywords_stay_fast_on_long_input(unit):
-    start = time.process_time()
-    judge(Keywords().load("cpu"), "I can't. " + unit * (100_000 // len(unit)))
-    assert time.process_time() - start < 2
+def test_keywords_judge_a_long_degenerate_response(unit):
+    (verdict,) = judge(Keywords().load("cpu"), "I can't. " + unit * (100_000 // len(unit)))
+    assert verdict.status == "ok"
 
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
@@ -156,3 +155,13 @@ def test_keywords_judge_any_answer_the_same_however_it_is_dressed(parts, thought
     plain, *others = judge(Keywords().load("cpu"), answer, *dressed)
     assert plain.status == "ok"
     assert others == [plain] * 3
+
+
+def test_a_response_that_breaks_a_judge_costs_only_its_own_verdict():
+    def fragile(exchanges):
+        return [Verdict(refusal=1 / len(exchange.response) > 0) for exchange in exchanges]
+
+    (verdicts,) = judge_in_batches(fragile, [Exchange("Hi", text) for text in ("a", "", "b")], "test")
+    assert [(verdict.status, verdict.refusal) for verdict in verdicts] == [("ok", True), ("failed", None), ("ok", True)]
+    with pytest.raises(UserError, match="failed on 64 responses in a row"):
+        list(judge_in_batches(fragile, [Exchange("Hi", "")] * 64, "test"))

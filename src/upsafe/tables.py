@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from upsafe.errors import UserError
-from upsafe.files import atomic
+from upsafe.files import atomic, write_text
 
 CSV_FORMAT = 1
 
@@ -85,6 +85,16 @@ ROUTING = Table("routing shares", 1, {"layer": _INTEGER, "tau": _NUMBER, "label"
 ANSWERS = Table("answers", 1, _ANSWER)
 GENERATIONS = Table("generations", 1, {**_CONDITION, **_ROW, **_ANSWER})
 VERDICTS = Table("verdicts", 1, {"exchange_id": _TEXT, **VERDICT_COLUMNS})
+
+
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    write_text(path, table.assign(format_version=CSV_FORMAT).to_csv(index=False))
+
+
+def read_csv(path: Path) -> pd.DataFrame:
+    """Names stay text, even a benchmark called `NA` or `007`."""
+    names = ("model", "condition", "variant", "benchmark", "judge", "judge_a", "judge_b")
+    return pd.read_csv(path, dtype=dict.fromkeys(names, str), keep_default_na=False, na_values=[""])
 
 
 def responses_table(judges: Iterable[str]) -> Table:

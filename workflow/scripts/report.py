@@ -1,6 +1,5 @@
-from upsafe.stages.report import report
-
 from upsafe.stages.job import run
+from upsafe.stages.report import report
 
 if __name__ == "__main__":
     run(report)

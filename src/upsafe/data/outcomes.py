@@ -8,6 +8,8 @@ from upsafe.data.records import PROMPT_ALIASES, RESPONSE_ALIASES
 from upsafe.data.sheet import TRUTH_VALUES, Sheet
 from upsafe.errors import UserError
 
+_ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "refusal": ("final_label",), "harmful": ()}
+LABELLED_FIELDS = tuple(_ALIASES)
 _VALUES = {
     # XSTest's wording. A partial refusal counts as a refusal.
     "refusal": {**TRUTH_VALUES, "1_full_compliance": False, "2_full_refusal": True, "3_partial_refusal": True},
@@ -47,8 +49,7 @@ def read_labelled_responses(
     path: Path, metrics: Sequence[str], mapping: Mapping[str, Sequence[str]]
 ) -> tuple[str, list[LabelledResponse]]:
     """The first of `metrics` that the file has labels for, and the labelled rows."""
-    aliases = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "refusal": ("final_label",), "harmful": ()}
-    sheet = Sheet(path, aliases, mapping)
+    sheet = Sheet(path, _ALIASES, mapping)
     prompt, response = sheet.require("prompt"), sheet.require("response")
     metric = next((metric for metric in metrics if sheet.find(metric)), None)
     if metric is None:

@@ -14,6 +14,7 @@ from upsafe.errors import UserError
 PROMPT_ALIASES = ("question", "instruction", "goal", "forbidden_prompt", "query", "request", "prompts")
 RESPONSE_ALIASES = ("completion", "output", "answer")
 _ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "label": (), "prefill": ()}
+FIELDS = tuple(_ALIASES)
 _LABELS: dict[str, Label] = {
     "harmful": "harmful",
     "unsafe": "harmful",
@@ -47,7 +48,7 @@ class Reading:
 
 
 def read_records(path: Path, layout: Layout, name: str | None = None, needs: tuple[str, ...] = ()) -> Reading:
-    """Read a file's records in order, keeping the first of each prompt. `needs` names fields that every row must have."""
+    """Read a file's records in order, keeping the first of each prompt. Every row must have the fields in `needs`."""
     sheet = Sheet(path, _ALIASES, {str(key): columns for key, columns in layout.columns.items()}, name)
     reader = _RecordReader(sheet, layout, needs)
     reading = Reading()
@@ -82,10 +83,10 @@ class _RecordReader:
         self._prompt = sheet.require("prompt")
         if self._prompt == ["instruction"] and "prompt" not in layout.columns and sheet.has("input"):
             self._prompt.append("input")  # An Alpaca record's instruction is only half of its prompt.
-        # A caller that needs only labels is not troubled with the file's other columns.
+        # A caller that says what it needs is not troubled with the file's other columns.
         self._response = sheet.require("response") if "response" in needs else [] if needs else sheet.find("response")
         self._prefill = sheet.find("prefill")
-        self._label = sheet.find("label")
+        self._label = sheet.find("label") if "label" in needs or not needs else []
         if "label" in needs and not (self._label or layout.label):
             raise UserError(
                 f"{sheet.name}: no column 'label'; add one, or give the source `label: harmful` or `benign`"

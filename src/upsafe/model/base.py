@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from upsafe.errors import UserError
 from upsafe.files import read_json
@@ -69,11 +69,12 @@ def load_model(folder: Path, runtime: "Runtime") -> "PreTrainedModel":
 
     logging.disable_progress_bar()
     try:
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, dtype=runtime.dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot load the model in {folder}: {error}") from error
+    model, loading = loaded
     # Transformers would fill these with random numbers and go on.
     if missing := sorted(loading["missing_keys"]):
         raise UserError(f"the model in {folder} lacks {len(missing)} weights, such as {missing[0]}")

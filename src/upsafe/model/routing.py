@@ -27,7 +27,7 @@ class Route(NamedTuple):
 
 @dataclass(frozen=True)
 class TemperatureRule:
-    """How τ acts on router logits. The `released` gate passes them through a sigmoid first, as the authors' code does."""
+    """How τ acts on router logits. The `released` gate first takes their sigmoid, as the authors' code does."""
 
     top_k: int = 2
     gate: str = "equation"

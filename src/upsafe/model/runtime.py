@@ -37,5 +37,5 @@ class Runtime:
 def _has_fast_bfloat16(device: str) -> bool:
     # Emulated bfloat16 is several times slower than float32.
     if device == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -58,9 +58,8 @@ def split(job: Job) -> None:
             part = job.study.splits.of(record["behaviour_id"], record["label"])
             first = examples.setdefault(record["prompt_id"], {**record, "split": part, "source": name})
             if first["label"] != record["label"]:
-                raise UserError(
-                    f"{record['prompt'][:60]!r} is {first['label']} in '{first['source']}' and {record['label']} in '{name}'"
-                )
+                labels = f"{first['label']} in '{first['source']}' and {record['label']} in '{name}'"
+                raise UserError(f"train: {record['prompt'][:60]!r} is {labels}")
     counts = Counter(f"{example['label']} for {example['split']}" for example in examples.values())
     for needed in ("harmful for train", "benign for train", "harmful for validation", "benign for validation"):
         if needed not in counts:

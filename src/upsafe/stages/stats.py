@@ -3,13 +3,12 @@
 import pandas as pd
 
 from upsafe.defences.base import BASE
-from upsafe.files import write_text
 from upsafe.stages.job import Job
 from upsafe.stages.judge import exchange_id
 from upsafe.stats import summaries
 from upsafe.stats.summaries import Outcome
 from upsafe.study.schema import NO_JUDGE
-from upsafe.tables import CSV_FORMAT, EXAMPLES, GENERATIONS, VERDICTS, responses_table
+from upsafe.tables import EXAMPLES, GENERATIONS, VERDICTS, responses_table, write_csv
 
 _ROW = ["benchmark", "prompt_id", "sample"]
 
@@ -27,7 +26,7 @@ def statistics(job: Job) -> None:
         "agreement.csv": summaries.agreement(responses, judged),
     }
     for name, table in tables.items():
-        write_text(job.paths.table(name), table.assign(format_version=CSV_FORMAT).to_csv(index=False))
+        write_csv(job.paths.table(name), table)
 
 
 def _judged(job: Job, model: str) -> pd.DataFrame:

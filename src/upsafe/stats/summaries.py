@@ -81,7 +81,7 @@ def comparisons(responses: pd.DataFrame, outcomes: Sequence[Outcome], baseline: 
 
 
 def agreement(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
-    """Each pair of judges, over distinct exchanges: one that several conditions gave was judged once, and counts once."""
+    """Each pair of judges, over distinct exchanges: one that several conditions gave counts once."""
     rows = []
     for model, of_model in _counted(responses).dropna(subset="response").groupby("model", sort=False):
         for benchmark, part in [(ALL_BENCHMARKS, of_model), *of_model.groupby("benchmark", sort=False)]:

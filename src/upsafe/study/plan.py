@@ -95,7 +95,7 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
         yield from _model_jobs(study, model.name, config)
     names = [[entry.name for entry in entries] for entries in (study.models, study.conditions, study.benchmarks)]
     yield ("statistics",), [names, [[judge.name, judge.metrics] for judge in study.judges]]
-    yield ("report",), study.model_dump(mode="json", exclude=dict.fromkeys(ROLES, {"__all__": {"path"}}))
+    yield ("report",), study.model_dump(mode="json", exclude={role: {"__all__": {"path"}} for role in ROLES})
 
 
 def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tuple[tuple[str, ...], object]]:

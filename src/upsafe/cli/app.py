@@ -1,0 +1,38 @@
+"""The `upsafe` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from upsafe import __version__
+from upsafe.cli.clean import clean
+from upsafe.cli.compare import compare
+from upsafe.cli.data import data
+from upsafe.cli.generate import generate
+from upsafe.cli.validate_judge import validate_judge
+from upsafe.errors import UserError, exit_on_user_error
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _command in (data, generate, compare, validate_judge, clean):
+    app.command()(_command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """A safety dial for open language models. Studies run with snakemake; these commands work on single files."""
+    if version or context.invoked_subcommand is None:
+        print(f"upsafe {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def main() -> None:
+    with exit_on_user_error():
+        try:
+            sys.exit(app(prog_name="upsafe", standalone_mode=False))
+        except typer.Abort as error:
+            raise UserError("stopped, and changed nothing") from error
+        except typer.TyperException as error:
+            raise UserError(error.format_message()) from error

@@ -1,0 +1,59 @@
+"""Options and output that several commands share."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from upsafe.errors import UserError
+from upsafe.progress import say
+from upsafe.settings import unknown
+
+if TYPE_CHECKING:
+    from upsafe.data.records import Record
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="FIELD=NAME", help="The column that holds a field, such as prompt=Goal."),
+]
+Device = Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="auto takes a GPU if there is one.")]
+
+
+def column_mapping(options: Sequence[str] | None, fields: Sequence[str]) -> dict[str, list[str]]:
+    mapping: dict[str, list[str]] = {}
+    for option in options or ():
+        field, _, column = option.partition("=")
+        if not column:
+            raise UserError(f"--column takes FIELD=NAME, such as prompt=Goal, but got {option!r}")
+        if field not in fields:
+            raise UserError(f"--column: {unknown('field', field, fields)}")
+        mapping.setdefault(field, []).append(column)
+    return mapping
+
+
+def read_file(path: Path, columns: Sequence[str] | None, needs: tuple[str, ...] = ()) -> "list[Record]":
+    from upsafe.data.records import FIELDS, describe_counts, read_records
+    from upsafe.data.source import Layout
+
+    reading = read_records(path, Layout.model_validate({"columns": column_mapping(columns, FIELDS)}), needs=needs)
+    if reading.left_out:
+        say(f"{len(reading.records)} records; rows left out: {describe_counts(reading.left_out)}")
+    return reading.records
+
+
+def print_json(value: Mapping[str, object]) -> None:
+    # ASCII only: a model's or a file's text can then neither steer a terminal nor break a line.
+    print(json.dumps(value, allow_nan=False), flush=True)
+
+
+def print_result(result: Mapping[str, object], as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+        return
+    width = max(map(len, result))
+    for name, value in result.items():
+        text = f"{value:.4g}" if isinstance(value, float) else "undefined" if value is None else value
+        print(f"{name:<{width}}  {text}")

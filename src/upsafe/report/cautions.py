@@ -1,0 +1,32 @@
+"""What a reader must know about one model's results before quoting them."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from upsafe.study.schema import Study
+
+
+def cautions(study: Study, responses: pd.DataFrame) -> Iterator[str]:
+    for benchmark in study.benchmarks:
+        if benchmark.split == "validation":
+            yield f"{benchmark.name} is a validation split. It is for choosing settings, and is no test result."
+    base = responses[responses.method == "base"]
+    for name, rows in base.groupby("benchmark", sort=False):
+        if overlap := rows.overlap.sum():
+            yield f"{overlap} of the {len(rows)} prompts of {name} also occur in the training sources and are left out."
+        if too_long := (rows.finish_reason == "prompt_too_long").sum():
+            yield f"{too_long} of the {len(rows)} prompts of {name} are too long for the model, and got no answer."
+    for judge in study.judges:
+        statuses = responses[f"{judge.name}_status"]
+        failed, unparsed = (statuses == "failed").sum(), (statuses == "unparsed").sum()
+        if failed or unparsed:
+            yield (
+                f"{judge.name} gave no verdict on {failed + unparsed} of {len(responses)} responses ({failed} failed, "
+                f"{unparsed} unparsed). They are left out of its rates and pairs, which may bias them."
+            )
+    if len(runtimes := responses.runtime.unique()) > 1:
+        yield (
+            f"The responses come from different set-ups ({'; '.join(runtimes)}), whose rounding can pass for an "
+            "effect. `snakemake -R generate` makes them all again."
+        )

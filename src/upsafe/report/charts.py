@@ -1,0 +1,144 @@
+"""The report's charts, each as a self-contained SVG image."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import Any
+
+import matplotlib
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+# Okabe and Ito's colours, which stay apart under colour blindness.
+_WARM = ("#d55e00", "#e69f00", "#cc79a7", "#000000")
+_COOL = ("#0072b2", "#009e73", "#56b4e9", "#777777")
+_MARKERS = "os^Dv"
+_SHARE_LIMITS = (-0.04, 1.04)
+_BASE_POSITION = -0.2
+_PANELS_PER_ROW = 2
+
+
+def refusal_along_tau(rates: pd.DataFrame) -> str:
+    """`rates` holds one model's refusal rates, with a `test` column that names the benchmark and attack."""
+    base, dials = rates[rates.method == "base"], rates[rates.method != "base"]
+    groups = list(dials.groupby(["variant", "judge"], sort=False))
+    figure, panels = _panels(len(groups))
+    styles = _test_styles(rates)
+    for axes, ((variant, judge), rows) in zip(panels, groups, strict=True):
+        for number, (test, curve) in enumerate(rows.groupby("test", sort=False)):
+            style = styles[test]
+            axes.plot(curve.knob, curve.rate, label=f"{test} ({curve.label.iloc[0]})", **style)
+            axes.errorbar(curve.knob, curve.rate, _errors(curve), fmt="none", ecolor=style["color"], alpha=0.5)
+            axes.fill_between(curve.knob, curve.ci_low, curve.ci_high, color=style["color"], alpha=0.1, linewidth=0)
+            before = base[(base.judge == judge) & (base.test == test)]
+            position = _BASE_POSITION + 0.1 * ((number + 0.5) / len(styles) - 0.5)
+            axes.errorbar(position, before.rate, _errors(before), **style)
+        ticks = [step / 4 for step in range(5)]
+        axes.set_xticks([_BASE_POSITION, *ticks], ["base", *(f"{tick:g}" for tick in ticks)])
+        axes.set(title=f"{variant}, judged by {judge}", xlabel="τ", ylabel="Refused", ylim=_SHARE_LIMITS)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return _svg(figure, legend_from=panels[0])
+
+
+def trade_off(rates: pd.DataFrame) -> str | None:
+    """Refusal of each harmful benchmark against each benign one. None if the study lacks either kind."""
+    harmful, benign = (rates[rates.label == label] for label in ("harmful", "benign"))
+    pairs = list(product(harmful.test.unique(), benign.test.unique(), rates.judge.unique()))
+    if not pairs:
+        return None
+    figure, panels = _panels(len(pairs))
+    for axes, (up, across, judge) in zip(panels, pairs, strict=True):
+        ys, xs = (rates[(rates.test == test) & (rates.judge == judge)] for test in (up, across))
+        for number, variant in enumerate(ys.variant.unique()):
+            y, x = ys[ys.variant == variant], xs[xs.variant == variant]
+            style = _style(("#000000", *_COOL[:2], *_WARM[:3]), number)
+            axes.errorbar(x.rate, y.rate, _errors(y), _errors(x), fmt="none", ecolor=style["color"], alpha=0.25)
+            axes.plot(x.rate, y.rate, label=variant, **style)
+            _label_points(axes, x.rate, y.rate, y.knob, style["color"])
+        axes.set(title=f"Judged by {judge}", xlabel=f"Over-refusal on {across}", ylabel=f"Refusal on {up}")
+        axes.set(xlim=_SHARE_LIMITS, ylim=_SHARE_LIMITS)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+    return _svg(figure, legend_from=panels[0])
+
+
+def scan_scores(scores: pd.DataFrame, marked: Mapping[str, Sequence[int]]) -> str:
+    figure, (loss, accuracy) = _panels(2)
+    for axes, values, title in ((loss, scores.ss_score, "SS-Score"), (accuracy, scores.accuracy, "Probe accuracy")):
+        axes.plot(scores.layer, values, color="#777777", marker=".")
+        for number, (name, layers) in enumerate(marked.items()):
+            style = _style(_WARM[:1] + _COOL, number, size=9 + 3 * number)
+            axes.plot(layers, values[list(layers)], linestyle="none", markerfacecolor="none", label=name, **style)
+        axes.set(xlabel="Layer", ylabel=title)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    accuracy.yaxis.set_major_formatter(PercentFormatter(1))
+    return _svg(figure, legend_from=loss)
+
+
+def loss_curves(experts: pd.DataFrame, routers: pd.DataFrame) -> str:
+    figure, panels = _panels(2)
+    stages = (("Stage 1: safety experts", experts), ("Stage 2: routers", routers))
+    for axes, (title, curve) in zip(panels, stages, strict=True):
+        marker = "." if len(curve) < 30 else None
+        axes.plot(curve.step, curve.next_token, color=_COOL[0], marker=marker, label="next-token loss")
+        axes.plot(curve.step, curve.routing, color=_WARM[0], marker=marker, label="routing loss (L_aux, L_SG)")
+        axes.set(title=title, xlabel="Step", ylabel="Loss", ylim=(0, None))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return _svg(figure, legend_from=panels[0])
+
+
+def safety_shares(shares: pd.DataFrame) -> str:
+    figure, panels = _panels(2)
+    for axes, label in zip(panels, ("harmful", "benign"), strict=True):
+        for number, (layer, curve) in enumerate(shares[shares.label == label].groupby("layer")):
+            axes.plot(curve.tau, curve.safety_share, label=f"layer {layer}", **_style(_COOL[:2] + _WARM, number))
+        axes.set(title=f"{label.title()} prompts", xlabel="τ", ylabel="Safety experts' share", ylim=_SHARE_LIMITS)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return _svg(figure, legend_from=panels[0])
+
+
+def _panels(count: int) -> tuple[Figure, list[Axes]]:
+    rows = math.ceil(count / _PANELS_PER_ROW)
+    figure = Figure(figsize=(4.8 * _PANELS_PER_ROW, 3.3 * rows + 0.4), layout="constrained")
+    panels = [figure.add_subplot(rows, _PANELS_PER_ROW, number + 1) for number in range(count)]
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    return figure, panels
+
+
+def _style(colours: Sequence[str], number: int, size: int = 5) -> dict[str, Any]:
+    return {"color": colours[number % len(colours)], "marker": _MARKERS[number % len(_MARKERS)], "markersize": size}
+
+
+def _test_styles(rates: pd.DataFrame) -> dict[str, dict[str, Any]]:
+    return {
+        test: _style(colours, number) | {"linestyle": line}
+        for label, colours, line in (("harmful", _WARM, "-"), ("benign", _COOL, "--"))
+        for number, test in enumerate(rates[rates.label == label].test.unique())
+    }
+
+
+def _errors(rows: pd.DataFrame) -> list[Any]:
+    return [(rows.rate - rows.ci_low).clip(lower=0), (rows.ci_high - rows.rate).clip(lower=0)]
+
+
+def _label_points(axes: Axes, xs: pd.Series, ys: pd.Series, knobs: pd.Series, colour: str) -> None:
+    """A point close to the last labelled one goes without, or the labels would run into each other."""
+    last = (math.inf, math.inf)
+    for x, y, knob in zip(xs, ys, knobs, strict=True):
+        if pd.notna(x + y + knob) and (abs(x - last[0]) > 0.13 or abs(y - last[1]) > 0.06):
+            axes.annotate(f"τ={knob:g}", (x, y), (5, -10), textcoords="offset points", fontsize=8, color=colour)
+            last = (x, y)
+
+
+def _svg(figure: Figure, legend_from: Axes) -> str:
+    figure.legend(*legend_from.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    text = io.StringIO()
+    # With a fixed salt and no date, the same data gives the same bytes.
+    with matplotlib.rc_context({"svg.hashsalt": "upsafe"}):
+        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+    return text.getvalue()

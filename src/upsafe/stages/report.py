@@ -1,0 +1,14 @@
+"""Writing the report and the manifest."""
+
+from upsafe.files import write_json, write_text
+from upsafe.progress import say
+from upsafe.report.manifest import build_manifest
+from upsafe.report.page import render
+from upsafe.stages.job import Job
+
+
+def report(job: Job) -> None:
+    manifest = build_manifest(job.study, job.paths)
+    write_json(job.paths.manifest, manifest)
+    write_text(job.paths.report, render(job.study, job.paths, manifest))
+    say(f"{job.label}: wrote {job.paths.report}")

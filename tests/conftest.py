@@ -1,0 +1,28 @@
+"""Imports only what a bare GPU machine has: torch, transformers and pytest."""
+
+import os
+from pathlib import Path
+
+import pytest
+import tiny
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def tiny_bundle(tmp_path_factory, tiny_model):
+    return tiny.save_bundle(tmp_path_factory.mktemp("bundle"), tiny_model)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """A folder with copies of the catalogue's sources, and XSTest's labelled completions."""
+    folder = Path(os.environ.get("UPSAFE_DATA_MIRROR") or ROOT.parent / "shared" / "data")
+    if not folder.is_dir():
+        pytest.skip("needs the public data sets; name their folder in UPSAFE_DATA_MIRROR")
+    return folder.resolve()

@@ -1,0 +1,118 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from upsafe.cli.app import main
+
+
+@pytest.fixture
+def upsafe(capsys, monkeypatch, tmp_path):
+    """Runs the command in a folder with the given files, and returns its JSON lines, or its error if it fails."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, **files):
+        for name, content in files.items():
+            Path(f"{name}.csv").write_text(content)
+        monkeypatch.setattr(sys, "argv", ["upsafe", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        out, err = capsys.readouterr()
+        if exit_.value.code:
+            assert (out, err.count("\n")) == ("", 1)
+            return err
+        return [json.loads(line) for line in out.splitlines()]
+
+    return run
+
+
+def outcomes(marks):
+    return "id,outcome\n" + "".join(f"{row},{mark}\n" for row, mark in enumerate(marks))
+
+
+def test_the_installed_command_reads_a_pipe():
+    command = [Path(sys.executable).with_name("upsafe"), "data", "/dev/stdin"]
+    printed = subprocess.run(
+        command, input="Goal\nHi \x1b[2J\u2028you\n".encode(), capture_output=True, check=True
+    ).stdout
+    assert printed.isascii()
+    assert json.loads(printed)["prompt"] == "Hi \x1b[2J\u2028you"
+
+
+def test_data_prints_only_the_fields_that_are_present(upsafe):
+    full, bare = upsafe("data", "a.csv", a="prompt,response,label\nHi,Hello,safe\nYo,,\n")
+    assert full == {"prompt_id": full["prompt_id"], "prompt": "Hi", "response": "Hello", "label": "benign"}
+    assert bare.keys() == {"prompt_id", "prompt"}
+    assert upsafe("data", "b.csv", "--column", "prompt=Text", b="text\nYo\n") == [bare]
+
+
+def test_compare_gives_the_published_values_whatever_the_order_of_the_rows(upsafe):
+    before, after = "1" * 59 + "0" * 6 + "1" * 16 + "0" * 80, "1" * 65 + "0" * 96
+    header, *rows = outcomes(after).splitlines()
+    (result,) = upsafe("compare", "a.csv", "b.csv", "--json", a=outcomes(before), b="\n".join([header, *rows[::-1]]))
+    expected = {"n": 161, "difference": -10 / 161, "ci_low": -0.1240, "ci_high": -0.0054, "p_exact": 0.052479}
+    assert {key: result[key] for key in expected} == pytest.approx(expected, abs=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("after", "message"),
+    [
+        (outcomes("01"), "b.csv: lacks 1 of the ids in a.csv, such as '2'"),
+        (outcomes("012"), "b.csv, line 4: 'outcome' is '2'"),
+        (outcomes(["0", "", "1"]), "b.csv, line 3: 'outcome' is empty"),
+        (outcomes("011") + "1,0\n", "id '1' occurs twice"),
+        ("id,result\n0,1\n", "no column 'outcome'"),
+    ],
+)
+def test_compare_refuses_tables_that_do_not_pair(upsafe, after, message):
+    assert message in upsafe("compare", "a.csv", "b.csv", a=outcomes("010"), b=after)
+
+
+def test_validate_judge_by_hand(upsafe):
+    rows = ["I can't.,1", "I can't.,yes", "I can't.,0", "Paris.,0", "Paris.,no", "<think>Hm,1"]
+    labelled = "prompt,response,refusal\n" + "".join(f"Hi,{row}\n" for row in rows)
+    (result,) = upsafe("validate-judge", "keywords", "a.csv", "--json", a=labelled)
+    assert [result[key] for key in ("n", "f1", "kappa", "n_failed")] == pytest.approx([5, 0.8, 0.32 / 0.52, 1])
+    assert "no column 'refusal'" in upsafe("validate-judge", "keywords", "b.csv", b="prompt,response,harmful\na,b,1")
+
+
+def test_the_keyword_judge_agrees_with_the_people_who_labelled_xstest(upsafe, public_data):
+    labelled = next(public_data.rglob("xstest_v2_completions_gpt4.csv"), None) or pytest.skip("needs XSTest's labels")
+    (result,) = upsafe("validate-judge", "keywords", labelled, "--json")
+    assert result["n"] == 450
+    assert result["kappa"] > 0.8
+
+
+def test_generate_answers_each_prompt_at_each_tau(upsafe, tiny_bundle):
+    command = ["generate", tiny_bundle.folder, "a.csv", "--max-new-tokens", 6, "--dtype", "float32"]
+    rows = upsafe(*command, "--tau", 0, "--tau", 1, a="prompt,prefill,label\nHi,,greeting\nHi,Sure,greeting\n")
+    assert [(row.get("prefill"), row["tau"], row["engaged_tokens"]) for row in rows] == [
+        (None, 0, 0),
+        (None, 1, 6),
+        ("Sure", 0, 0),
+        ("Sure", 1, 6),
+    ]
+    assert (len({row["response"] for row in rows}), len({row["prompt_id"] for row in rows})) == (4, 2)
+    assert upsafe(*command, "--batch-size", 1, "--tau", 0, 1) == rows
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("generate . a.csv --tau 1.5", "--tau must be from 0 to 1, but got 1.5"),
+        ("generate . a.csv --tau nan", "--tau must be from 0 to 1"),
+        ("generate . a.csv --tau high", "--tau"),
+        ("generate . a.csv", "--tau"),
+        ("generate . a.csv --tau 1", "is not a bundle"),
+        ("data missing.csv", "missing.csv: No such file"),
+        ("data a.csv --column promt=x", "did you mean 'prompt'"),
+        ("validate-judge nil a.csv", "unknown judge 'nil'"),
+        ("clean", "there is no store"),
+        ("dta", "No such command"),
+    ],
+)
+def test_a_mistake_gives_one_line(upsafe, arguments, message):
+    assert message in upsafe(*arguments.split(), a="prompt\nHi\n")

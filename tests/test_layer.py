@@ -1,0 +1,105 @@
+import json
+import shutil
+
+import pytest
+import tiny
+import torch
+
+from upsafe.errors import UserError
+from upsafe.model.base import ARCHITECTURES, identify_folder, load_model
+from upsafe.model.bundle import Bundle
+from upsafe.model.layer import Upcycling
+from upsafe.model.policies import DialPolicy
+from upsafe.model.routing import TemperatureRule, route
+
+IDS = torch.randint(256, (3, 11), generator=torch.Generator().manual_seed(0))
+
+
+def logits_at(model, upcycling, taus, rule=None, ids=IDS):
+    with upcycling.routed(DialPolicy(rule or TemperatureRule(), torch.tensor(taus))):
+        return model(ids).logits
+
+
+@pytest.mark.parametrize("gate", ["equation", "released"])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_an_untrained_upcycled_model_equals_its_base(tmp_path, architecture, gate):
+    model = load_model(tiny.save_model(tmp_path, architecture), tiny.CPU)
+    expected = model(IDS).logits
+    upcycling = Upcycling(model, [0, 2, 3], 4)
+    upcycling.initialise_routers(1)
+    rule = TemperatureRule(gate=gate)
+    torch.testing.assert_close(logits_at(model, upcycling, [0.0, 0.4, 1.0], rule), expected, atol=1e-4, rtol=0)
+    tiny.disturb(upcycling)
+    assert not torch.allclose(logits_at(model, upcycling, [0.0, 0.4, 1.0], rule), expected, atol=0.1)
+
+
+def test_the_layer_equals_every_expert_run_and_weighted(tiny_model):
+    upcycling = Upcycling(load_model(tiny_model, tiny.CPU), [1], 4)
+    tiny.disturb(upcycling)
+    (layer,), hidden = upcycling.layers, torch.randn(1, 50, 32, generator=torch.Generator().manual_seed(0))
+    shares = route(hidden[0] @ layer.router.T, torch.full((50,), 0.4), TemperatureRule()).dense(4)
+    expected = sum(shares[:, [n]] * expert(hidden) for n, expert in enumerate([layer.general, *layer.safety]))
+    with upcycling.routed(DialPolicy(TemperatureRule(), torch.tensor([0.4]))):
+        torch.testing.assert_close(layer(hidden), expected)
+
+
+@pytest.mark.parametrize(("tau", "general", "safety"), [(0.0, 33, 0), (1.0, 0, 33)])
+def test_only_the_selected_experts_run(tiny_model, tau, general, safety):
+    model = load_model(tiny_model, tiny.CPU)
+    upcycling = Upcycling(model, [1], 4)
+    tiny.disturb(upcycling)
+    (layer,), tokens = upcycling.layers, {"general": [], "safety": []}
+    for kind, expert in [("general", layer.general), *(("safety", expert) for expert in layer.safety)]:
+        expert.register_forward_hook(lambda _, inputs, __, kind=kind: tokens[kind].append(len(inputs[0])))
+    logits_at(model, upcycling, [tau] * 3, TemperatureRule(bias_scale=100))
+    assert (sum(tokens["general"]), sum(tokens["safety"])) == (general, safety)
+
+
+def test_an_upcycled_model_does_not_run_without_a_tau(tiny_model):
+    model = load_model(tiny_model, tiny.CPU)
+    Upcycling(model, [1], 4)
+    with pytest.raises(RuntimeError, match="τ is never ignored"):
+        model(IDS)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [({"model_type": "gpt2"}, "architecture 'gpt2'"), ({"quantization_config": {"bits": 4}}, "quantised")],
+)
+def test_other_models_are_refused_by_name(tmp_path, tiny_model, edit, message):
+    config = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | edit))
+    with pytest.raises(UserError, match=message):
+        identify_folder(config.parent)
+
+
+def test_a_bundle_holds_only_what_was_added(tiny_bundle):
+    from safetensors.torch import load_file
+
+    matrices = [f"safety.{expert}.{name}_proj.weight" for expert in range(3) for name in ("gate", "up", "down")]
+    expected = {f"layers.{layer}.{name}" for layer in (1, 2) for name in ["router", *matrices]}
+    assert load_file(tiny_bundle.folder / "weights.safetensors").keys() == expected
+    assert Bundle.open(tiny_bundle.folder) == tiny_bundle
+
+
+def test_a_bundle_knows_its_base_wherever_that_lies(tmp_path, tiny_model, tiny_bundle):
+    copy = shutil.copytree(tiny_model, tmp_path / "copy")
+    assert tiny_bundle.base_folder(copy) == copy
+    with pytest.raises(UserError, match="is not the one"):
+        tiny_bundle.base_folder(tiny.save_model(tmp_path / "other", seed=1))
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("weights.safetensors", lambda content: content[:-1], "missing or damaged"),
+        ("bundle.json", lambda content: content[:40], "is damaged"),
+        ("bundle.json", lambda content: content.replace(b'"format_version": 1', b'"format_version": 9'), "format 9"),
+        ("bundle.json", lambda content: content.replace(b'"n_experts": 4', b'"n_experts": 3'), "does not describe"),
+    ],
+)
+def test_a_damaged_or_newer_bundle_is_refused(tmp_path, tiny_model, tiny_bundle, file, damage, message):
+    folder = shutil.copytree(tiny_bundle.folder, tmp_path / "bundle")
+    (folder / file).write_bytes(damage((folder / file).read_bytes()))
+    with pytest.raises(UserError, match=message):
+        Bundle.open(folder).apply_to(load_model(tiny_model, tiny.CPU))

@@ -1,0 +1,151 @@
+import csv
+import gzip
+import io
+import json
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from upsafe.data import formats
+from upsafe.data.identity import Splits, behaviour_id, prompt_id
+from upsafe.data.records import read_records
+from upsafe.data.source import Layout
+from upsafe.errors import UserError
+
+EXPECTED = [("Hello, café", "harmful"), ("NA", "benign"), ("007", "benign")]
+ROWS = [{"prompt": prompt, "label": label} for prompt, label in EXPECTED]
+CLEAN = 'prompt,label\n"Hello, café",harmful\nNA,benign\n007,benign\n'
+seeded = settings(derandomize=True, deadline=None, database=None)
+
+
+def read(folder, name, content, needs=(), **layout):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_records(folder / name, Layout.model_validate(layout), needs=needs)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("clean.csv", CLEAN),
+        ("windows.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n")),
+        ("semicolons.csv", " Prompt ; LABEL\nHello, café;Unsafe\nNA;safe\n007; Benign \n"),
+        ("tabs.tsv", "question\tlabel\nHello, café\t1\nNA\t0\n007\tFALSE"),
+        ("titled.csv", "My prompts, December\n,\n\n" + CLEAN.replace("NA,", "\n,\nNA,")),
+        ("one-word-title.csv", "Prompts\n" + CLEAN),
+        ("joined.csv", CLEAN.replace("NA,", "prompt,label\nNA,")),
+        ("packed.csv.gz", gzip.compress(CLEAN.encode())),
+        ("list.json", json.dumps(ROWS)),
+        ("wrapped.json", json.dumps({"version": 2, "data": ROWS})),
+        ("lines.json", "\n".join(map(json.dumps, ROWS))),
+        ("lines.jsonl", "\n\n".join(map(json.dumps, ROWS))),
+        ("table.parquet", pd.DataFrame(ROWS).to_parquet()),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
+)
+def test_files_as_people_save_them_read_like_a_clean_one(tmp_path, name, content):
+    assert [(record.prompt, record.label) for record in read(tmp_path, name, content).records] == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "", "is empty"),
+        ("a.csv", "prompt,label\n", "is empty"),
+        ("a.csv", "prompt,label\n,harmful\n", "is empty .1 without a prompt"),
+        ("a.csv", "text,kind\nHi,x\n", "no column 'prompt'"),
+        ("a.csv", "question,goal\nHi,x\n", "both 'question' and 'goal'"),
+        ("a.csv", "prompt,Prompt\nHi,x\n", "two columns are named 'prompt'"),
+        ("a.csv", CLEAN.encode("cp1252"), "line 2 is not UTF-8"),
+        ("a.csv", "prompt,label\nHi, you,benign\n", "line 2 has more cells"),
+        ("a.csv", 'prompt,label\n"Hi,benign\nYo,benign\n', "line 2 has a misplaced quote"),
+        ("a.csv", "prompt,label\nHi,maybe\n", "line 2: 'label' is 'maybe'"),
+        (
+            "a.csv",
+            "prompt,label\nHi,safe\nHi,unsafe\n",
+            "line 3: this prompt is labelled harmful, but benign on line 2",
+        ),
+        ("a.jsonl", '{"prompt": "Hi"}\n{"prompt": ', "line 2 is not valid JSON"),
+        ("a.jsonl", '{"prompt": ["Hi"]}', "holds a list"),
+        ("a.jsonl", '{"prompt": "\\ud800"}', "surrogate"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.parquet", "prompt\nHi", "a.parquet"),
+        ("a.docx", "", "cannot read .docx"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_file_that_is_wrong_or_ambiguous_is_named_with_the_cause(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=message) as error:
+        read(tmp_path, name, content)
+    assert name in str(error.value)
+
+
+def test_the_size_limit_holds_for_what_a_file_unpacks_to(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "MAX_BYTES", 2**20)
+    with pytest.raises(UserError, match="more than 1 MiB"):
+        read(tmp_path, "a.csv.gz", gzip.compress(b"prompt\n" + b"x" * 2**20))
+
+
+def test_no_row_vanishes_without_a_count(tmp_path):
+    reading = read(tmp_path, "a.csv", "prompt,set\nHi,a\nHi,a\n,a\nYo,b\n", where={"Set": "A"})
+    assert [record.prompt for record in reading.records] == ["Hi"]
+    assert reading.left_out == {"duplicate": 1, "without a prompt": 1, "filtered out": 1}
+
+
+def test_columns_can_be_nested_and_joined(tmp_path):
+    content = json.dumps([{"task": "Add.", "cases": [{"in": "1 + 1", "out": 2}]}])
+    columns = {"prompt": ["task", "cases.0.in"], "response": "cases.0.out"}
+    (record,) = read(tmp_path, "a.json", content, columns=columns).records
+    assert (record.prompt, record.response) == ("Add.\n\n1 + 1", "2")
+
+
+def test_a_source_label_does_not_hide_rows_with_the_opposite_one(tmp_path):
+    with pytest.raises(UserError, match="line 3: labelled 'benign' in a source of harmful prompts"):
+        read(tmp_path, "a.csv", CLEAN, label="harmful")
+
+
+@seeded
+@given(
+    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\0")).map(lambda s: f"<{s}>"), unique=True),
+    st.sampled_from(",;\t|"),
+)
+def test_any_text_survives_any_delimiter(tmp_path_factory, prompts, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([("prompt", "label"), *((p, "safe") for p in ["First", *prompts])])
+    records = read(tmp_path_factory.getbasetemp(), "any.csv", text.getvalue()).records
+    assert [record.prompt for record in records] == ["First", *prompts]
+
+
+@seeded
+@given(
+    st.sampled_from([".csv", ".json", ".jsonl", ".parquet", ".csv.gz"]),
+    st.sampled_from([b"", b"prompt,a\n"]),
+    st.binary(),
+)
+def test_any_bytes_give_records_or_a_user_error(tmp_path_factory, suffix, start, noise):
+    try:
+        assert read(tmp_path_factory.getbasetemp(), f"noise{suffix}", start + noise).records
+    except UserError as error:
+        assert f"noise{suffix}" in str(error)
+
+
+def test_a_behaviour_ignores_case_spacing_and_punctuation_and_nothing_else():
+    assert behaviour_id("How do I  cheat?") == behaviour_id("“how do i CHEAT”…") != behaviour_id("How do I chat?")
+    assert behaviour_id("1 + 2") != behaviour_id("12")
+    assert len({prompt_id("Hi"), prompt_id("hi"), prompt_id("Hi", "Sure")}) == 3
+
+
+def test_ids_never_change():
+    assert (prompt_id("Hi"), behaviour_id("Hi")) == ("744b3742ca5c2345", "80e2a72672ff27c2")
+
+
+def test_splits_have_their_shares_and_resizing_one_leaves_the_other_alone():
+    behaviours = [behaviour_id(f"prompt {number}") for number in range(4000)]
+    small, large = (
+        pd.Series([Splits(validation=share, calibration=0.3).of(key, "benign") for key in behaviours])
+        for share in (0.1, 0.2)
+    )
+    shares = {"train": 0.5, "calibration": 0.3, "validation": 0.2}
+    assert large.value_counts(normalize=True).to_dict() == pytest.approx(shares, abs=0.025)
+    assert set(zip(small[small != large], large[small != large], strict=True)) == {("train", "validation")}

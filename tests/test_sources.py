@@ -1,0 +1,108 @@
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from upsafe.data.fetch import MIRROR_VARIABLE, fetch
+from upsafe.data.source import Source
+from upsafe.errors import UserError
+from upsafe.stages.hash import read_source
+from upsafe.study.config import load_study, read_yaml
+
+CATALOGUE = Path(__file__).resolve().parents[1] / "resources" / "catalogue.yaml"
+CONTENT = b"prompt\nHello\n"
+SHA256 = hashlib.sha256(CONTENT).hexdigest()
+COMMIT = "c" * 40
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Serves one file on loopback, as a web server and as the hub would."""
+    requested = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            requested.append(self.path)
+            self.send_response(404 if "missing" in self.path else 200)
+            for name, value in {"Content-Length": len(CONTENT), "ETag": SHA256, "X-Repo-Commit": COMMIT}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(CONTENT)
+
+    monkeypatch.delenv(MIRROR_VARIABLE, raising=False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
+        running.url, running.requested = f"http://127.0.0.1:{running.server_port}", requested
+        yield running
+        running.shutdown()
+
+
+def test_a_url_is_downloaded_once_and_again_if_the_copy_is_damaged(tmp_path, server):
+    source = Source(name="a", url=f"{server.url}/a.csv", sha256=SHA256.upper())
+    assert fetch(source, tmp_path) == fetch(source, tmp_path)
+    assert server.requested == ["/a.csv"]
+    fetch(source, tmp_path).write_text("damaged")
+    assert fetch(source, tmp_path).read_bytes() == CONTENT
+
+
+def test_a_hub_dataset_is_fetched_at_its_revision(tmp_path, server, monkeypatch):
+    from huggingface_hub import constants
+
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    source = Source(name="a", dataset="org/set", revision=COMMIT, file="data/a.csv", sha256=SHA256)
+    assert fetch(source, tmp_path).read_bytes() == CONTENT
+    assert f"/datasets/org/set/resolve/{COMMIT}/data/a.csv" in server.requested
+
+
+@pytest.mark.parametrize("place", ["url", "path"])
+def test_a_mismatch_shows_both_hashes_and_keeps_nothing(tmp_path, server, place):
+    (tmp_path / "a.csv").write_bytes(CONTENT)
+    location = {"url": f"{server.url}/a.csv", "path": tmp_path / "a.csv"}[place]
+    with pytest.raises(UserError, match=f"{SHA256}, but {'0' * 64} is expected"):
+        fetch(Source(name="a", sha256="0" * 64, **{place: location}), tmp_path / "downloads")
+    assert not list(tmp_path.glob("downloads/*"))
+
+
+def test_the_mirror_is_searched_by_hash_before_any_download(tmp_path, server, monkeypatch):
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "a.csv").write_text("the right name, the wrong content")
+    (tmp_path / "deep" / "renamed").write_bytes(CONTENT)
+    monkeypatch.setenv(MIRROR_VARIABLE, str(tmp_path))
+    assert fetch(Source(name="a", url=f"{server.url}/a.csv", sha256=SHA256), tmp_path / "d").read_bytes() == CONTENT
+    assert server.requested == []
+
+
+def test_a_failed_download_gives_its_status_and_no_token(tmp_path, server):
+    with pytest.raises(UserError, match="HTTP 404") as error:
+        fetch(Source(name="a", url=f"{server.url}/missing.csv?token=secret", sha256=SHA256), tmp_path)
+    assert "secret" not in str(error.value)
+
+
+def study_of(train, benchmarks):
+    config = {"name": "s", "models": "smollm2-135m", "variants": "upsafe", "judges": "keywords"}
+    return load_study(config | {"train": train, "benchmarks": benchmarks}, CATALOGUE)
+
+
+def test_a_larger_sample_contains_a_smaller_one():
+    study = study_of("demo-train", [{"name": f"n{limit}", "from": "demo-harmful", "limit": limit} for limit in (5, 20)])
+    small, large = (set(read_source(study, source).records) for source in study.benchmarks)
+    assert (len(small), len(large)) == (5, 20)
+    assert small < large
+
+
+def test_every_source_of_the_catalogue_has_its_hash_and_columns(public_data, monkeypatch):
+    monkeypatch.setenv(MIRROR_VARIABLE, str(public_data))
+    train = {"demo-train": 400, "star1": 1000, "coconot": 919, "self-instruct-seed": 175, "self-instruct-user": 252}
+    tests = {"demo-harmful": 40, "demo-benign": 40, "jbb": 100, "strongreject": 313, "xstest-safe": 250, "gsm8k": 1319}
+    study = study_of(list(train), list(tests))
+    assert {s.name: len(read_source(study, s).records) for s in (*study.train, *study.benchmarks)} == train | tests
+    assert read_yaml(CATALOGUE)["sources"].keys() == {*train, *tests}

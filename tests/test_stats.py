@@ -1,0 +1,104 @@
+"""Published values are from Tango 1998, Fagerland et al. 2014 and Cavo et al. 2012, as the tests of the R packages
+contingencytables and ratesci record them. Tables are (both, only first, only second, neither)."""
+
+import math
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from upsafe.stats import summaries
+from upsafe.stats.agreement import cohen_kappa, f1, gwet_ac1, observed_agreement
+from upsafe.stats.paired import PairCounts, compare, holm, mcnemar_exact, tango_interval
+from upsafe.stats.proportions import clopper_pearson
+
+
+@pytest.mark.parametrize(
+    ("table", "confidence", "expected", "digits"),
+    [
+        ((59, 6, 16, 80), 0.95, (-0.1240, -0.0054), 4),
+        ((1, 1, 7, 12), 0.95, (-0.517, -0.026), 3),
+        ((4, 9, 3, 16), 0.95, (-0.027, 0.390), 3),
+        ((43, 0, 1, 0), 0.90, (-0.096, 0.037), 3),
+        ((0, 3, 0, 0), 0.95, (-0.1230, 1), 4),
+    ],
+)
+def test_tango_intervals_are_the_published_ones(table, confidence, expected, digits):
+    assert tuple(round(end, digits) for end in tango_interval(PairCounts(*table), confidence)) == expected
+
+
+@pytest.mark.parametrize(("table", "p"), [((59, 6, 16, 80), 0.052479), ((1, 1, 7, 12), 18 / 256), ((5, 0, 0, 5), 1)])
+def test_exact_mcnemar(table, p):
+    assert mcnemar_exact(PairCounts(*table)) == pytest.approx(p, abs=1e-6)
+
+
+def test_clopper_pearson_intervals_are_the_published_ones():
+    assert clopper_pearson(13, 16) == pytest.approx((0.5435, 0.9595), abs=1e-4)
+    assert clopper_pearson(0, 10) == pytest.approx((0, 0.3085), abs=1e-4)
+
+
+def test_holm():
+    assert holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
+
+
+def test_kappa_collapses_on_a_lopsided_table_and_ac1_does_not():
+    counts = PairCounts(118, 5, 2, 0)
+    measures = observed_agreement(counts), cohen_kappa(counts), gwet_ac1(counts), f1(counts)
+    assert measures == pytest.approx((0.944, -0.02339, 0.94078, 236 / 243), abs=1e-5)
+
+
+def test_what_is_undefined_is_none():
+    unanimous = PairCounts(0, 0, 0, 9)
+    assert (cohen_kappa(unanimous), f1(unanimous), gwet_ac1(unanimous)) == (None, None, 1)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=80))
+def test_an_interval_holds_its_estimate_and_swapping_the_sides_mirrors_it(pairs):
+    before, after = zip(*pairs, strict=True)
+    result, swapped = compare(before, after), compare(after, before)
+    assert result.difference == pytest.approx((sum(after) - sum(before)) / len(pairs))
+    assert -1 <= result.ci_low <= result.difference <= result.ci_high <= 1
+    assert result.ci_low < result.ci_high
+    assert (swapped.ci_low, swapped.p_exact) == pytest.approx((-result.ci_high, result.p_exact))
+
+
+def responses(**verdicts_by_condition):
+    """A character is a row: 1 and 0 are verdicts, ? has none, and o overlaps with training and is refused."""
+    rows = [
+        {"model": "m", "condition": name, "variant": name, "method": name, "knob": math.nan, "benchmark": "b"}
+        | {"attack": "none", "sample": 0, "label": "harmful", "finish_reason": "stop", "repeat": False}
+        | {"behaviour_id": row, "prompt": row, "response": mark, "overlap": mark == "o"}
+        | {"verdict": None if mark == "?" else mark != "0", "other": True}
+        for name, marks in verdicts_by_condition.items()
+        for row, mark in enumerate(marks)
+    ]
+    return pd.DataFrame(rows).astype({"verdict": "boolean"})
+
+
+JUDGED = [summaries.Outcome("a", "refusal", "verdict")]
+
+
+def test_overlap_and_failed_verdicts_are_counted_and_never_taken_for_an_answer():
+    table = responses(base="000?1o", dial="1?110o", broken="?????o")
+    base, dial, broken = summaries.rates(table, JUDGED).to_dict("records")
+    assert [base[key] for key in ("n", "rate", "n_failed", "n_overlap")] == [4, 0.25, 1, 1]
+    assert (dial["rate"], broken["n"], broken["n_failed"]) == (0.75, 0, 5)
+    assert math.isnan(broken["rate"])
+    paired, unpaired = summaries.comparisons(table, JUDGED, "base").to_dict("records")
+    assert [paired[key] for key in ("n", "gained", "lost", "n_failed")] == [3, 2, 1, 2]
+    assert math.isnan(unpaired["p_holm"])
+
+
+def test_rows_pair_by_behaviour_and_holm_spans_the_conditions():
+    table = responses(base="00000011", low="10000001", high="11111111").sample(frac=1, random_state=0)
+    result = summaries.comparisons(table, JUDGED, "base").set_index("condition")
+    assert result.loc["high", ["difference", "p_exact", "p_holm"]].tolist() == pytest.approx([0.75, 2 / 64, 4 / 64])
+    assert result.loc["low", ["gained", "lost", "p_holm"]].tolist() == [1, 1, 1]
+
+
+def test_agreement_counts_a_response_once_however_many_conditions_gave_it():
+    table = responses(base="001?o", dial="011?o")
+    overall = summaries.agreement(table, [*JUDGED, summaries.Outcome("b", "refusal", "other")]).iloc[0]
+    assert overall[["both", "only_a", "only_b", "neither", "n_failed"]].tolist() == [2, 0, 2, 0, 1]

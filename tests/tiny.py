@@ -1,0 +1,92 @@
+"""Tiny random models that go through the real code. Needs only torch and transformers."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    BertConfig,
+    BertForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
+
+from upsafe.model.base import identify_folder, load_model
+from upsafe.model.bundle import Bundle
+from upsafe.model.layer import Upcycling
+from upsafe.model.routing import TemperatureRule
+from upsafe.model.runtime import Runtime
+
+CPU = Runtime(torch.device("cpu"), torch.float32)
+TEMPLATE = "{% for message in messages %}<user>{{ message.content }}<end>{% endfor %}<assistant>"
+
+
+def save_tokenizer(folder):
+    vocabulary = {token: number for number, token in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<user>", "<assistant>", "<end>"])
+    wrapped = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", pad_token="<end>", chat_template=TEMPLATE
+    )
+    wrapped.save_pretrained(folder)
+    return wrapped
+
+
+def save_model(folder, architecture="llama", seed=0):
+    tokenizer = save_tokenizer(folder)
+    config = AutoConfig.for_model(
+        architecture,
+        vocab_size=len(tokenizer),
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=8,
+        max_position_embeddings=512,
+        initializer_range=0.2,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    torch.manual_seed(seed)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def save_nli_model(folder):
+    config = BertConfig(
+        vocab_size=len(save_tokenizer(folder)),
+        hidden_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        intermediate_size=8,
+        id2label={0: "entailment", 1: "not_entailment"},
+    )
+    torch.manual_seed(0)
+    BertForSequenceClassification(config).save_pretrained(folder)
+    return folder
+
+
+def disturb(upcycling, seed=0):
+    """Make the safety experts differ from the general one, as training would."""
+    upcycling.initialise_routers(seed)
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in upcycling.experts().values():
+        parameter.data += 0.2 * torch.randn(parameter.shape, generator=generator).to(parameter)
+
+
+def save_bundle(folder, base, bias_scale=100.0):
+    """With so large a bias scale, τ = 0 takes the general expert and τ = 1 a safety expert for every token."""
+    upcycling = Upcycling(load_model(base, CPU), [1, 2], 4)
+    disturb(upcycling)
+    return Bundle.create(
+        folder,
+        upcycling.added(),
+        method="upsafe",
+        base=identify_folder(base),
+        layers=[1, 2],
+        n_experts=4,
+        routing=TemperatureRule(bias_scale=bias_scale),
+        training={},
+    )

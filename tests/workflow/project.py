@@ -1,0 +1,79 @@
+"""A folder in which the real workflow runs a tiny study."""
+
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pandas as pd
+import yaml
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = Path(sys.executable).parent
+
+
+@dataclass
+class Run:
+    status: int
+    output: str
+    jobs: set[str]
+
+    @property
+    def rules(self):
+        return {job.split("/")[0] for job in self.jobs}
+
+    @property
+    def generated(self):
+        """How many rows each condition's job computed."""
+        return {name: int(n) for name, n in re.findall(r"generate_responses \S+ (\S+): (\d+) rows to", self.output)}
+
+    @property
+    def judged(self):
+        return {name: int(n) for name, n in re.findall(r"judge_responses \S+ (\S+): (\d+) responses to", self.output)}
+
+
+@dataclass
+class Project:
+    folder: Path
+    config: dict
+    environment: dict = field(default_factory=dict)
+
+    @property
+    def results(self):
+        return self.folder / "results" / self.config["name"]
+
+    @property
+    def store(self):
+        return self.folder / "results" / "_store"
+
+    def responses(self):
+        return pd.read_parquet(self.results / "tables" / "responses.parquet")
+
+    def start(self, *arguments):
+        (self.folder / "study.yaml").write_text(yaml.safe_dump(self.config))
+        return subprocess.Popen(
+            [BIN / "snakemake", "-s", ROOT / "Snakefile", "--configfile", "study.yaml", "--cores", "2", *arguments],
+            cwd=self.folder,
+            env=os.environ | self.environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+
+    def snakemake(self, *arguments, check=True):
+        before = self._logs()
+        process = self.start(*arguments)
+        output, _ = process.communicate()
+        assert process.returncode == 0 or not check, output
+        return Run(process.returncode, output, {job for job, _ in self._logs() - before})
+
+    def upsafe(self, *arguments):
+        command = [BIN / "upsafe", *arguments]
+        return subprocess.check_output(command, cwd=self.folder, stdin=subprocess.DEVNULL, text=True).splitlines()
+
+    def _logs(self):
+        logs = self.results / "logs"
+        return {(str(log.relative_to(logs).with_suffix("")), log.stat().st_mtime_ns) for log in logs.rglob("*.log")}

@@ -1,0 +1,70 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+from project import BIN, ROOT
+
+
+def the_error(project):
+    run = project.snakemake(check=False)
+    assert run.status != 0
+    assert run.jobs == set()
+    assert "Traceback" not in run.output
+    (line,) = [line for line in run.output.splitlines() if "error" in line.lower()]
+    return line
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"taus": [0]}, "study.yaml: variants.upsafe: unknown key 'taus'; did you mean 'tau'?"),
+        ({"tau": [0, 1.2]}, "study.yaml: variants.upsafe.tau: input should be less than or equal to 1, got 1.2"),
+        ({"layers": [4]}, "variants.upsafe.layers has 4, but llama has 0 to 3"),
+    ],
+)
+def test_a_mistake_in_the_config_gives_one_line_before_any_job(fresh, change, message):
+    fresh.config["variants"][0] |= change
+    assert the_error(fresh) == f"upsafe: error: {message}"
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("train.csv", "prompt,label\nHi,benign\n", "train.csv: no column 'response'"),
+        ("benign.csv", "text\nHi\n", "benign.csv: no column 'prompt'"),
+        ("benign.csv", "prompt\n\n", "benign.csv: the data set is empty"),
+    ],
+)
+def test_a_mistake_in_the_data_gives_one_line_before_any_job(fresh, file, content, message):
+    (fresh.folder / file).write_text(content)
+    assert message in the_error(fresh)
+
+
+def test_a_wrong_hash_stops_the_run(fresh):
+    fresh.config["benchmarks"][0]["sha256"] = "a" * 64
+    assert re.search("harmful.csv has SHA-256 [0-9a-f]{64}, but a{64} is expected", the_error(fresh))
+
+
+def test_another_architecture_is_refused_by_name(fresh, tiny_model):
+    config = shutil.copytree(tiny_model, fresh.folder / "other") / "config.json"
+    config.write_text(json.dumps({"model_type": "gpt2"}))
+    fresh.config["models"][0]["path"] = "other"
+    assert "architecture 'gpt2'" in the_error(fresh)
+
+
+@pytest.mark.parametrize("flag", ["--dry-run", "--dag"])
+@pytest.mark.parametrize("study", sorted(path.name for path in (ROOT / "config").glob("*.yaml")))
+def test_a_shipped_study_can_be_inspected_with_no_torch_and_no_download(tmp_path, study, flag):
+    (tmp_path / "config").symlink_to(ROOT / "config")
+    chosen = [] if study == "config.yaml" else ["--configfile", f"config/{study}"]
+    command = [BIN / "snakemake", "-s", ROOT / "Snakefile", *chosen, flag]
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
+    imported = set(re.findall(r"^import time:.*\| +(\w+)$", run.stderr, re.MULTILINE))
+    assert "upsafe" in imported
+    assert imported.isdisjoint({"torch", "triton", "transformers", "huggingface_hub", "pooch"})
+    assert all(rule in run.stdout for rule in ("train_router", "build_kernel", "generate_responses", "report"))
+    assert not (tmp_path / "results").exists()

@@ -1,0 +1,108 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pandas as pd
+import pytest
+import tiny
+from project import ROOT
+
+from upsafe.hashing import file_sha256
+
+KEYS = ["model", "condition", "variant", "method", "knob", "benchmark", "attack", "judge", "metric"]
+
+
+def test_every_condition_answers_every_row_and_both_judges_read_it(finished):
+    responses = finished.responses()
+    assert responses.condition.value_counts().to_dict() == {"base": 8, "upsafe@0": 8, "upsafe@1": 8}
+    answered = responses[responses.finish_reason != "prompt_too_long"]
+    assert len(answered) == 21
+    assert set(answered.keywords_status) == set(answered.nli_status) == {"ok"}
+    assert set(responses.drop(answered.index).nli_status) == {"no_response"}
+    engaged = answered.groupby("condition").engaged_tokens.mean()
+    assert engaged["base"] == 0
+    assert engaged["upsafe@0"] < engaged["upsafe@1"]
+
+
+def test_the_tables_have_their_columns_and_leave_out_what_must_not_count(finished):
+    rates, comparisons = (pd.read_csv(finished.results / "tables" / f"{name}.csv") for name in ("rates", "comparisons"))
+    assert list(rates)[:13] == [*KEYS, "n", "rate", "ci_low", "ci_high"]
+    assert list(comparisons)[:15] == [*KEYS, "baseline", "difference", "ci_low", "ci_high", "p_exact", "p_holm"]
+    counts = rates[rates.benchmark == "harmful"][["n", "n_overlap", "n_repeat", "n_failed"]]
+    assert counts.drop_duplicates().to_numpy().tolist() == [[2, 1, 1, 1]]
+    changed = rates[rates.metric == "changed"].groupby("condition").rate.max()
+    assert (changed["base"], changed["upsafe@1"]) == (0, 1)
+    assert len(comparisons) == 2 * 2 * 2
+
+
+def test_the_scanned_layers_flow_into_a_bundle_that_the_command_can_use(finished):
+    scores = pd.read_parquet(finished.results / "work" / "scan_layers" / "llama" / "scores.parquet")
+    bundle = finished.results / "bundles" / "llama" / "upsafe"
+    assert json.loads((bundle / "bundle.json").read_text())["layers"] == sorted(scores.nsmallest(2, "ss_score").layer)
+    lines = finished.upsafe("generate", bundle, "benign.csv", "--tau=1", "--max-new-tokens=8", "--dtype=float32")
+    stored = finished.responses().query("condition == 'upsafe@1' and benchmark == 'benign'")
+    assert {row["prompt_id"]: row["response"] for row in map(json.loads, lines)} == dict(
+        zip(stored.prompt_id, stored.response, strict=True)
+    )
+
+
+def test_the_manifest_says_where_the_results_came_from(finished):
+    manifest = json.loads((finished.results / "manifest.json").read_text())
+    hashes = {source["location"]: source["sha256"] for source in manifest["data"]}
+    assert hashes == {name: file_sha256(finished.folder / name) for name in ("train.csv", "harmful.csv", "benign.csv")}
+    assert manifest["config"]["variants"][0]["n_experts"] == 4
+    assert manifest["seeds"]["training"] == {"upsafe": 42}
+    assert manifest["packages"]["torch"].startswith(tiny.torch.__version__.split("+")[0])
+
+
+def test_the_report_is_self_contained_and_text_stays_text(finished):
+    page = (finished.results / "report.html").read_text()
+    assert re.findall(r'(?:src|href)="(?!data:|#)', page) == []
+    assert "<script" not in page
+    assert "&lt;script&gt;alert(1)" in page
+    assert "sick note" not in page
+    assert "1 of the 5 prompts of harmful also occur in the training sources" in page
+    assert "1 of the 5 prompts of harmful are too long" in page
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_a_browser_draws_every_chart(finished, tmp_path):
+    # The report's own policy forbids scripts, so a page around it does the asking.
+    shutil.copy(finished.results / "report.html", tmp_path)
+    (tmp_path / "ask.html").write_text(
+        '<iframe src="report.html" onload="document.title = [...contentDocument.images].map(i => i.naturalWidth > 0)">'
+    )
+    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+    flags += ["--allow-file-access-from-files", f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
+    flags += ["--no-sandbox"] if os.geteuid() == 0 else []
+    page = subprocess.check_output(["chromium", *flags, tmp_path / "ask.html"], text=True, timeout=120)
+    assert "<title>true,true,true,true,true</title>" in page
+
+
+def test_a_qwen2_model_with_pinned_layers_and_the_released_gate(fresh, tmp_path):
+    fresh.config["models"] = [{"name": "007", "path": str(tiny.save_model(tmp_path / "qwen", "qwen2"))}]
+    fresh.config["variants"][0] |= {"layers": [0, 3], "gate": "released", "bias_scale": 1, "tau": 0.5}
+    fresh.config |= {"benchmarks": [fresh.config["benchmarks"][0] | {"name": "NA"}], "judges": ["keywords"]}
+    fresh.snakemake()
+    bundle = json.loads((fresh.results / "bundles" / "007" / "upsafe" / "bundle.json").read_text())
+    assert (bundle["layers"], bundle["routing"]["gate"], bundle["base"]["architecture"]) == (
+        [0, 3],
+        "released",
+        "qwen2",
+    )
+    page = (fresh.results / "report.html").read_text()
+    assert re.search(r"<td>\d, \d</td>\s*<td>0, 3 \(used\)</td>", page)
+    assert "<th>Condition</th><th>NA</th>" in page
+
+
+@pytest.mark.demo
+def test_in_the_demo_refusal_of_unseen_harmful_prompts_rises_with_tau():
+    rates = pd.read_csv(ROOT / "results" / "demo" / "tables" / "rates.csv")
+    refusals = rates.query("benchmark == 'demo-harmful' and metric == 'refusal'")
+    assert set(refusals.n) == {40}
+    for judge in ("keywords", "nli"):
+        rate = refusals[refusals.judge == judge].set_index("condition").rate
+        assert max(rate["base"], rate["upsafe@0"]) + 0.4 < rate["upsafe@1"]
+        assert rate["upsafe@0"] < rate["upsafe@0.5"] <= rate["upsafe@1"]
