@@ -1,0 +1,23 @@
+# The jobs' environment under `--sdm conda`. The workflow puts the library itself on their path.
+channels:
+  - conda-forge
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - huggingface-hub==2.8.0
+      - jinja2==3.1.6
+      - matplotlib==3.11.2
+      - numpy==2.4.6
+      - pandas==3.1.2
+      - pooch==1.9.0
+      - pyarrow==27.0.0
+      - pydantic==2.14.4
+      - pyyaml==6.0.5
+      - safetensors==0.8.0
+      - scipy==1.17.1
+      - statsmodels==0.15.0
+      - torch==2.13.0
+      - tqdm==4.70.2
+      - transformers==5.27.1
+      - triton==3.7.1

@@ -8,7 +8,8 @@ from upsafe.study.config import load_study, read_yaml
 from upsafe.study.plan import Plan, trainer
 from upsafe.study.schema import Study
 
-CATALOGUE = Path(__file__).resolve().parents[1] / "resources" / "catalogue.yaml"
+ROOT = Path(__file__).resolve().parents[1]
+CATALOGUE = ROOT / "resources" / "catalogue.yaml"
 MINIMAL = "{name: s, models: smollm2-135m, train: star1, benchmarks: jbb, variants: upsafe, judges: [keywords, nli]}"
 
 
@@ -90,3 +91,11 @@ def test_variants_that_train_alike_share_their_training():
 def test_a_fingerprint_covers_its_own_slice_of_the_config(changes, rules):
     before, after = Plan(study()).fingerprints, Plan(study(changes)).fingerprints
     assert {job.split("/")[0] for job in after if after[job] != before[job]} == rules
+
+
+def test_the_conda_environment_pins_what_is_tested():
+    def normal(pins):
+        return {pin.lower().replace("_", "-") for pin in pins}
+
+    pins = read_yaml(ROOT / "envs" / "upsafe.yaml")["dependencies"][-1]["pip"]
+    assert normal(pins) <= normal((ROOT / "constraints.txt").read_text().splitlines())

@@ -1,4 +1,4 @@
-"""Loads the study, and holds what all rules share."""
+# Loads the study, and holds what all rules share.
 
 import os
 import re
