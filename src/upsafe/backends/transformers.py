@@ -27,6 +27,8 @@ class TransformersBackend:
     def __init__(self, base: Path, runtime: Runtime, decoding: Decoding, bundle: Bundle | None = None) -> None:
         self._chat, self._decoding = Chat(base), decoding
         self._model: Any = load_model(base, runtime)
+        # Given a slice of the hidden states, torch would copy the frozen head once for each row of the batch.
+        self._model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
         self._room_for_prompt = self._model.config.max_position_embeddings - decoding.max_new_tokens
         if self._room_for_prompt < 1:
             raise UserError(f"max_new_tokens is {decoding.max_new_tokens}, which leaves the model no room for a prompt")

@@ -128,7 +128,9 @@ def _judge(entails: _Entailment, answers: Sequence[str], threshold: float) -> li
 def _load(name: str, revision: str | None, device: str) -> _Entailment:
     import torch
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
+    from transformers.utils import logging
 
+    logging.disable_progress_bar()
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cuda" and not torch.cuda.is_available():
