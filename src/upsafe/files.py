@@ -39,8 +39,13 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
+def copy(source: Path, target: Path) -> None:
+    with atomic(target) as partial:
+        shutil.copyfile(source, partial)
+
+
 def link_or_copy(source: Path, target: Path) -> None:
-    """Share the disk space of a large file where the file system allows it."""
+    """Share the disk space of a large file where the file system allows it. Both names then share their date too."""
     with atomic(target) as partial:
         try:
             partial.hardlink_to(source)

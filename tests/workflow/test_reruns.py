@@ -1,4 +1,5 @@
 import os
+import random
 import shutil
 import signal
 import time
@@ -26,6 +27,17 @@ def test_a_touch_does_nothing(project, tiny_model):
     for age, path in enumerate(sorted(files, key=os.path.getmtime)):
         os.utime(path, (time.time() - age * 0.01,) * 2)
     assert project.snakemake().jobs == set()
+
+
+def test_a_touch_of_a_large_table_does_nothing(fresh):
+    train, noise = pd.read_csv(fresh.folder / "train.csv"), random.Random(0)
+    train["response"] = [noise.randbytes(20_000).hex() for _ in train.index]
+    train.to_csv(fresh.folder / "train.csv", index=False)
+    fresh.snakemake("--", "split")
+    records = fresh.results / "work" / "hash_source" / "train" / "own" / "records.parquet"
+    assert records.stat().st_size > 10**6  # Snakemake's own limit for comparing content.
+    records.touch()
+    assert fresh.snakemake("--", "split").jobs == set()
 
 
 def test_a_new_tau_computes_only_its_own_rows(project, finished):
@@ -113,6 +125,17 @@ def test_a_killed_generation_job_resumes_with_no_row_lost_or_doubled(project):
     pd.testing.assert_frame_equal(resumed, pd.read_parquet(project.folder / target))
 
 
+def test_a_job_that_outlives_a_killed_driver_is_not_computed_again(project):
+    target = "results/tiny/work/generate_responses/llama/base/generations.parquet"
+    with project.start("--force", "--", target) as driver:
+        assert any("8 rows to generate" in line for line in driver.stdout)
+        driver.kill()
+        driver.stdout.read()  # Ends when the job does.
+    assert (project.folder / target).exists()
+    project.snakemake("--unlock")
+    assert project.snakemake("--", target).generated == {"base": 0}
+
+
 def test_a_slip_in_the_config_loses_no_training_until_clean_is_run(project):
     assert project.upsafe("clean", "--dry-run") == []
     original = (project.results / BUNDLE).read_bytes()
@@ -133,8 +156,8 @@ def test_a_slip_in_the_config_loses_no_training_until_clean_is_run(project):
 
 
 def test_a_deleted_study_is_rebuilt_from_the_store(project, finished):
-    stored = stamps(project.store, "*/*/*")
+    stored = stamps(project.store, "*/*/*.parquet")
     shutil.rmtree(project.results)
     project.snakemake("--", "stats")
-    assert stamps(project.store, "*/*/*") == stored
+    assert stamps(project.store, "*/*/*.parquet") == stored
     pd.testing.assert_frame_equal(project.responses(), finished.responses())

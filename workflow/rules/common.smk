@@ -36,7 +36,7 @@ BENCHMARKS = [benchmark.name for benchmark in study.benchmarks]
 JUDGES = [judge.name for judge in study.judges]
 SOURCES = [(role, source.name) for role in ROLES for source in study.sources(role)]
 
-# The named targets compute nothing themselves, so forcing one forces the rules of its stage.
+# The rules behind each named target.
 STAGES = {
     "hash": ["hash_source", "hash_model", "split", "select_rows"],
     "scan": ["scan_layers"],
@@ -46,13 +46,6 @@ STAGES = {
     "judge": ["judge_responses"],
     "stats": ["statistics"],
 }
-dag_settings = workflow.dag_settings
-if dag_settings:
-    forced = {*dag_settings.forcerun, *(dag_settings.targets if dag_settings.forcetargets else ())}
-    dag_settings.forcerun = {*dag_settings.forcerun, *(name for stage in forced for name in STAGES.get(stage, ()))}
-    # Snakemake compares an input's content only up to this size, and above it would rerun on a `touch`.
-    # Weights, which are larger still, are `ancient` inputs beside a small file that holds their hash.
-    dag_settings.max_checksum_file_size = max(dag_settings.max_checksum_file_size, 2**32)
 
 # On one machine, jobs take turns on the GPU. On a CPU, two jobs side by side decode faster than one on every core.
 ON_GPU = study.compute.device == "cuda" or (study.compute.device == "auto" and bool(shutil.which("nvidia-smi")))
@@ -115,6 +108,27 @@ def bundle_and_kernel(wildcards):
     return [*bundle_inputs(wildcards.model, variant), paths.kernel()] if variant in DIALS else []
 
 
+def pass_force_on(target):
+    """A named target computes nothing itself, so forcing it forces its rules.
+
+    This is an input function, because what was forced is not known until the DAG is being built.
+    """
+
+    def no_inputs(wildcards):
+        if workflow.get_rule(target) in workflow.dag.forcerules:
+            workflow.dag.forcerules.update(map(workflow.get_rule, STAGES[target]))
+        return []
+
+    return no_inputs
+
+
+def forced_by_user(job):
+    """Snakemake's own reason misses a job below another rerun, and takes in `--rerun-incomplete`, which must resume."""
+    asked = workflow.dag_settings
+    files = {Path(file).resolve() for file in (*asked.forcerun, *(asked.targets if asked.forcetargets else ()))}
+    return job.rule in workflow.dag.forcerules or any(Path(file).resolve() in files for file in job.output)
+
+
 def launch():
     """Check what is about to be read, take the snapshot, and tell the jobs where things are."""
     from upsafe.stages.preflight import preflight
@@ -123,7 +137,7 @@ def launch():
     pending = {job_names[str(log)]: job for job in workflow.dag.needrun_jobs() for log in job.log}
     with exit_on_user_error():
         preflight(study, pending)
-    snapshot = write_launch(plan, [name for name, job in pending.items() if workflow.dag.reason(job).forced])
+    snapshot = write_launch(plan, [name for name, job in pending.items() if forced_by_user(job)])
     os.environ.update({LAUNCH_VARIABLE: str(snapshot), "UPSAFE_SCRIPTS": str(WORKFLOW / "scripts")})
     if any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method):
         os.environ.update(UPSAFE_PYTHON="python", PYTHONPATH=str(export_library(snapshot)))

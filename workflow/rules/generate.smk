@@ -22,3 +22,4 @@ rule generate_responses:
 rule generate:
     input:
         expand(paths.generations(), model=MODELS, condition=CONDITIONS),
+        pass_force_on("generate"),

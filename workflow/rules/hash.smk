@@ -64,3 +64,4 @@ rule hash:
         paths.examples(),
         expand(paths.rows(), benchmark=BENCHMARKS),
         expand(paths.identity(), model=MODELS),
+        pass_force_on("hash"),

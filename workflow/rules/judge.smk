@@ -20,3 +20,4 @@ rule judge_responses:
 rule judge:
     input:
         expand(paths.verdicts(), model=MODELS, judge=JUDGES),
+        pass_force_on("judge"),

@@ -17,3 +17,4 @@ rule build_kernel:
 rule kernel:
     input:
         paths.kernel(),
+        pass_force_on("kernel"),

@@ -21,3 +21,4 @@ rule scan_layers:
 rule scan:
     input:
         expand(paths.scan(), model=MODELS),
+        pass_force_on("scan"),

@@ -22,3 +22,4 @@ rule statistics:
 rule stats:
     input:
         rules.statistics.output,
+        pass_force_on("stats"),

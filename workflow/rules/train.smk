@@ -90,3 +90,4 @@ rule profile_routing:
 rule train:
     input:
         expand(rules.bundle.output, model=MODELS, variant=DIALS),
+        pass_force_on("train"),

@@ -130,18 +130,16 @@ def _load(name: str, revision: str | None, device: str) -> _Entailment:
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
     from transformers.utils import logging
 
+    from upsafe.model.runtime import Runtime
+
     logging.disable_progress_bar()
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cuda" and not torch.cuda.is_available():
-        raise UserError("the NLI judge was asked to run on cuda, but there is no CUDA device")
-    # bfloat16 is over twice as fast on a CPU that has instructions for it, and slower on any other.
-    fast = device == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    runtime = Runtime.choose(device)
+    device = runtime.device.type
     try:
         model = AutoModelForSequenceClassification.from_pretrained(
             name,
             revision=revision,
-            dtype=torch.bfloat16 if fast else torch.float32,
+            dtype=runtime.dtype if device == "cpu" else torch.float32,  # A GPU is quick enough at full precision.
             use_safetensors=True,
             trust_remote_code=False,
         )

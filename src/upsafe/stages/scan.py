@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from upsafe.files import link_or_copy
+from upsafe.files import copy
 from upsafe.model.base import load_model
 from upsafe.model.chat import Chat
 from upsafe.progress import Progress, say
@@ -23,7 +23,7 @@ def scan_layers(job: Job, model: str) -> None:
         say(f"{job.label}: found in the store")
     else:
         SCAN.write(stored, _scan(job, model, parts))
-    link_or_copy(stored, job.paths.scan(model))
+    copy(stored, job.paths.scan(model))
 
 
 def _scan(job: Job, name: str, parts: list[list[dict[str, Any]]]) -> list[dict[str, float]]:

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from upsafe.defences.upsafe import Upsafe
 from upsafe.errors import UserError
-from upsafe.files import link_or_copy, read_json, write_json
+from upsafe.files import copy, link_or_copy, read_json, write_json
 from upsafe.hashing import file_sha256
 from upsafe.model.base import load_model
 from upsafe.model.bundle import save_weights
@@ -96,5 +96,6 @@ def _train(
         write_json(stored.summary, summary)
         checkpoint.discard()
     output = job.paths.trained(job.rule, model, dial.name)
-    for path in (stored.weights, stored.losses, stored.summary):
-        link_or_copy(path, output.folder / path.name)
+    link_or_copy(stored.weights, output.weights)
+    copy(stored.losses, output.losses)
+    copy(stored.summary, output.summary)

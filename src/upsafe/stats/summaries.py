@@ -68,7 +68,7 @@ def comparisons(responses: pd.DataFrame, outcomes: Sequence[Outcome], baseline: 
     reference = _counted(responses[responses.condition == baseline]).set_index(_PAIR)[columns]
     rows = []
     for keys, cell in _cells(responses[responses.condition != baseline]):
-        paired = _counted(cell).join(reference, on=_PAIR, rsuffix=" before", validate="one_to_one")
+        paired = _counted(cell).join(reference.add_suffix(" before"), on=_PAIR, validate="one_to_one")
         for judge, metric, column in outcomes:
             pairs = paired[[f"{column} before", column]].dropna()
             result = asdict(compare(pairs[f"{column} before"], pairs[column])) if len(pairs) else {"n": 0}
