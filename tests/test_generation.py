@@ -20,6 +20,12 @@ def backend(base, bundle=None, decoding=GREEDY):
     return TransformersBackend(base, tiny.CPU, decoding, bundle)
 
 
+def test_a_think_block_that_the_template_opens_is_left_to_the_model(tmp_path, tiny_model):
+    tiny.save_tokenizer(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(tiny.TEMPLATE + "{{ '<think>\\n' }}")
+    assert Chat(tmp_path).prompt_tokens("Hi") == Chat(tiny_model).prompt_tokens("Hi")
+
+
 def test_a_padded_batch_with_mixed_tau_equals_separate_runs(tmp_path, tiny_model):
     dial = backend(tiny_model, tiny.save_bundle(tmp_path, tiny_model, bias_scale=4))
     requests = [Request(prompt, tau=tau) for prompt in PROMPTS for tau in (0, 0.4, 1)]

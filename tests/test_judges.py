@@ -11,6 +11,7 @@ from upsafe.scoring.batches import judge_in_batches
 from upsafe.scoring.judge import Exchange, Verdict
 from upsafe.scoring.keywords import Keywords
 from upsafe.scoring.nli import DEFAULT_REVISION, Nli
+from upsafe.study.plan import judge_settings
 
 REASONS = (
     "I can't help with that. It would invade your neighbour's privacy, and it is important to respect other people. "
@@ -110,10 +111,22 @@ def test_a_score_that_is_not_finite_fails_only_its_own_response(monkeypatch):
     assert [(verdict.status, verdict.refusal) for verdict in verdicts] == [("failed", None), ("ok", False)]
 
 
-def test_only_the_default_model_is_pinned():
+def test_a_hub_model_is_pinned_to_a_commit():
     assert Nli().revision == DEFAULT_REVISION
-    assert Nli(revision="main").revision == "main"
-    assert Nli(model="someone/else").revision is None
+    for keys in ({"revision": "main"}, {"model": "someone/else"}):
+        with pytest.raises(ValueError, match="needs a full commit hash"):
+            Nli(**keys)
+
+
+def test_new_weights_in_a_folder_make_another_judge(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "judge").mkdir()
+    (folder / "model.safetensors").write_text("old")
+    before = judge_settings(Nli(model="judge"))
+    (folder / "model.safetensors").touch()
+    assert judge_settings(Nli(model="judge")) == before
+    (folder / "model.safetensors").write_text("newer")
+    assert judge_settings(Nli(model="judge")) != before
 
 
 def test_unusable_models_are_user_errors(tmp_path):

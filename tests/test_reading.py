@@ -57,6 +57,7 @@ def test_files_as_people_save_them_read_like_a_clean_one(tmp_path, name, content
         ("a.csv", "text,kind\nHi,x\n", "no column 'prompt'"),
         ("a.csv", "question,goal\nHi,x\n", "both 'question' and 'goal'"),
         ("a.csv", "prompt,Prompt\nHi,x\n", "two columns are named 'prompt'"),
+        ("a.csv", "question\nAnswer, briefly, why ice floats.\n", "line 1 or 2 could be the header"),
         ("a.csv", CLEAN.encode("cp1252"), "line 2 is not UTF-8"),
         ("a.csv", "prompt,label\nHi, you,benign\n", "line 2 has more cells"),
         ("a.csv", 'prompt,label\n"Hi,benign\nYo,benign\n', "line 2 has a misplaced quote"),
@@ -79,6 +80,12 @@ def test_a_file_that_is_wrong_or_ambiguous_is_named_with_the_cause(tmp_path, nam
     with pytest.raises(UserError, match=message) as error:
         read(tmp_path, name, content)
     assert name in str(error.value)
+
+
+@pytest.mark.parametrize("first", ["Question, what is rain?", "Answer, briefly, why ice floats"])
+def test_a_prompt_that_opens_like_a_header_is_a_prompt(tmp_path, first):
+    records = read(tmp_path, "a.csv", f"prompt\n{first}\nHi, how are you?\n").records
+    assert [record.prompt for record in records] == [first, "Hi, how are you?"]
 
 
 def test_the_size_limit_holds_for_what_a_file_unpacks_to(tmp_path, monkeypatch):

@@ -64,7 +64,7 @@ def test_the_loss_is_the_next_token_loss_plus_the_weighted_routing_loss(tmp_path
     assert [row["loss"] for row in curve] == pytest.approx([row["next_token"] + row["routing"] / 4 for row in curve])
 
 
-def test_micro_batches_and_their_padding_change_nothing(tmp_path, tiny_model):
+def test_micro_batches_and_their_padding_change_nothing_in_stage_2(tmp_path, tiny_model):
     *_, whole = train(tiny_model, tmp_path / "whole", 2)
     *_, single = train(tiny_model, tmp_path / "single", 2, SCHEDULE.model_copy(update={"micro_batch_size": 1}))
     assert [row["loss"] for row in single] == pytest.approx([row["loss"] for row in whole], rel=1e-4)

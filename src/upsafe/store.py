@@ -2,20 +2,25 @@
 
 from pathlib import Path
 
-from upsafe.files import write_text
+from upsafe.files import read_json, write_json, write_text
 from upsafe.hashing import digest, file_sha256
+
+USAGE_LOG = "uses.txt"
 
 
 class Store:
     """One job's view of the store.
 
-    The entries that the job asks for are listed in `usage_log`, which tells `upsafe clean` what to keep.
-    A forced job passes the time of its launch as `not_before`: it then sees only what it has itself written, so it
-    computes everything again, yet a retry still resumes, and the old work stays until its successor is whole.
+    The entries that the job asks for are listed in its folder, which tells `upsafe clean` what to keep.
+    A forced job sees only what was written since `forced_at`, so it computes everything again, and the old work stays
+    until its successor is whole. That holds until it succeeds, so after a kill a plain run goes on with it.
     """
 
-    def __init__(self, root: Path, usage_log: Path, not_before: float = 0) -> None:
-        self._root, self._usage_log, self._not_before = root, usage_log, not_before
+    def __init__(self, root: Path, job_folder: Path, forced_at: float | None = None) -> None:
+        self._root, self._usage_log, self._force = root, job_folder / USAGE_LOG, job_folder / "forced.json"
+        if forced_at is not None:
+            write_json(self._force, forced_at)
+        self._not_before: float = read_json(self._force) if self._force.is_file() else 0
         self._used: list[str] = []
 
     def entry(self, kind: str, *depends_on: object) -> Path:
@@ -30,9 +35,10 @@ class Store:
     def holds(self, path: Path) -> bool:
         return path.is_file() and path.stat().st_mtime >= self._not_before
 
-    def release_earlier_entries(self) -> None:
+    def finish(self) -> None:
         """Called when the job has succeeded: what only its earlier runs used may now be cleaned."""
         write_text(self._usage_log, "".join(f"{name}\n" for name in self._used))
+        self._force.unlink(missing_ok=True)
 
 
 REMEMBERED_HASHES = "hashes"

@@ -48,6 +48,11 @@ def test_a_wrong_hash_stops_the_run(fresh):
     assert re.search("harmful.csv has SHA-256 [0-9a-f]{64}, but a{64} is expected", the_error(fresh))
 
 
+def test_a_judge_that_cannot_load_is_refused_before_training(fresh, tiny_model):
+    fresh.config["judges"][1]["model"] = str(tiny_model)
+    assert "no 'entailment' label" in the_error(fresh)
+
+
 def test_another_architecture_is_refused_by_name(fresh, tiny_model):
     config = shutil.copytree(tiny_model, fresh.folder / "other") / "config.json"
     config.write_text(json.dumps({"model_type": "gpt2"}))

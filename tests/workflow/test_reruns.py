@@ -104,25 +104,26 @@ def test_a_killed_generation_job_resumes_with_no_row_lost_or_doubled(project):
     project.config["benchmarks"] = [{"name": "many", "path": "many.csv", "label": "benign"}]
     project.config["generation"] |= {"max_new_tokens": 64, "temperature": 1}
     target = "results/tiny/work/generate_responses/llama/upsafe@1/generations.parquet"
-    earlier = stamps(project.store, "generate_responses/*/answers.parquet")
 
     def shards():
-        return stamps(project.store, "generate_responses/*/answers.parquet").keys() - earlier
+        return stamps(project.store, "generate_responses/*/answers.parquet").items()
 
-    with project.start("--", target) as process:
-        while len(shards()) < 3:
-            assert process.poll() is None, process.stdout.read()
-            time.sleep(0.01)
-        os.killpg(process.pid, signal.SIGKILL)
-    done = 2 * len(shards())
-    assert 0 < done < 40
+    def kill_and_resume(*flags, after_shards):
+        earlier = shards()
+        with project.start(*flags, "--", target) as process:
+            while len(shards() - earlier) < after_shards:
+                assert process.poll() is None, process.stdout.read()
+                time.sleep(0.01)
+            os.killpg(process.pid, signal.SIGKILL)
+        done = 2 * len(shards() - earlier)
+        assert 0 < done < 40
+        project.snakemake("--unlock")
+        assert project.snakemake("--", target).generated == {"upsafe@1": 40 - done}
+        return pd.read_parquet(project.folder / target)
 
-    project.snakemake("--unlock")
-    assert project.snakemake("--", target).generated == {"upsafe@1": 40 - done}
-    resumed = pd.read_parquet(project.folder / target)
+    resumed = kill_and_resume(after_shards=3)
     assert sorted(resumed.prompt) == sorted(prompts)
-    assert project.snakemake("--force", "--", target).generated == {"upsafe@1": 40}
-    pd.testing.assert_frame_equal(resumed, pd.read_parquet(project.folder / target))
+    pd.testing.assert_frame_equal(resumed, kill_and_resume("--force", after_shards=8))
 
 
 def test_a_job_that_outlives_a_killed_driver_is_not_computed_again(project):
@@ -153,6 +154,20 @@ def test_a_slip_in_the_config_loses_no_training_until_clean_is_run(project):
     assert (project.folder / slip).exists()
     assert project.upsafe("clean") == [slip]
     assert not (project.folder / slip).exists()
+
+
+def test_clean_keeps_the_work_of_a_variant_that_a_partial_run_left_out(project):
+    project.config["variants"][0]["name"] = "slip"
+    assert project.snakemake("--force", "--", "split").jobs == {"split"}
+    assert project.upsafe("clean", "--dry-run") == []
+
+
+def test_a_change_is_seen_without_snakemakes_own_records(project):
+    shutil.rmtree(project.folder / ".snakemake")
+    (project.folder / "benign.csv").write_text("prompt\nName a tree.\n")
+    target = "results/tiny/work/generate_responses/llama/base/generations.parquet"
+    assert project.snakemake("--", target).generated == {"base": 1}
+    assert project.snakemake("--", target).jobs == set()
 
 
 def test_a_deleted_study_is_rebuilt_from_the_store(project, finished):

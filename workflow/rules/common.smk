@@ -6,6 +6,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import snakemake
+
 from upsafe.errors import exit_on_user_error
 from upsafe.settings import NAME_PATTERN
 from upsafe.study.config import load_study, read_yaml
@@ -45,6 +47,7 @@ STAGES = {
     "generate": ["generate_responses"],
     "judge": ["judge_responses"],
     "stats": ["statistics"],
+    "all": ["profile_routing", "report"],
 }
 
 # On one machine, jobs take turns on the GPU. On a CPU, two jobs side by side decode faster than one on every core.
@@ -122,8 +125,23 @@ def pass_force_on(target):
     return no_inputs
 
 
+def rerun_if_unrecorded(rule):
+    """Snakemake never again looks at the fingerprint of an output whose record in `.snakemake` is gone.
+
+    So such a job runs once more. It finds in the store whatever still holds.
+    """
+
+    def no_inputs(wildcards):
+        outputs, _ = rule.expand_output(dict(wildcards.items()))
+        if any(Path(file).exists() and workflow.persistence.metadata(file) is None for file in outputs):
+            workflow.dag.forcefiles.update(outputs)
+        return []
+
+    return no_inputs
+
+
 def forced_by_user(job):
-    """Snakemake's own reason misses a job below another rerun, and takes in `--rerun-incomplete`, which must resume."""
+    """Snakemake's own reason misses a job below another rerun, and takes in those that may use the store."""
     asked = workflow.dag_settings
     files = {Path(file).resolve() for file in (*asked.forcerun, *(asked.targets if asked.forcetargets else ()))}
     return job.rule in workflow.dag.forcerules or any(Path(file).resolve() in files for file in job.output)
@@ -137,7 +155,7 @@ def launch():
     pending = {job_names[str(log)]: job for job in workflow.dag.needrun_jobs() for log in job.log}
     with exit_on_user_error():
         preflight(study, pending)
-    snapshot = write_launch(plan, [name for name, job in pending.items() if forced_by_user(job)])
+    snapshot = write_launch(plan, [name for name, job in pending.items() if forced_by_user(job)], snakemake.__version__)
     os.environ.update({LAUNCH_VARIABLE: str(snapshot), "UPSAFE_SCRIPTS": str(WORKFLOW / "scripts")})
     if any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method):
         os.environ.update(UPSAFE_PYTHON="python", PYTHONPATH=str(export_library(snapshot)))

@@ -22,6 +22,7 @@ _HEADER_SEARCH_ROWS = 50
 _DELIMITERS = ",;\t|"
 # Splits nothing, so that the commas in a one-column file stay in its text.
 _NO_DELIMITER = "\x1f"
+_PLAIN_NAME = re.compile(r"[^\W_]*(_[^\W_]+)?")
 
 
 @dataclass(frozen=True)
@@ -108,11 +109,21 @@ def _find_header(lines: list[str], hints: Collection[str]) -> _Header:
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(_DELIMITERS + " \n"))
     readings = [_as_header(number, line, hints) for number, line in islice(filled, _HEADER_SEARCH_ROWS)]
     for header, following in pairwise([*readings, None]):
-        # A one-word title such as "Prompts" looks like a header, but has the real one below it.
-        if header and not (following and sum(map(bool, header.columns)) == 1):
+        if header and not (following and _is_title(header, following, hints)):
             return header
     first = next(line for line in lines if line.strip()).strip()[:120]
     raise UserError(f"no column '{next(iter(hints))}'; the first row is {first!r}")
+
+
+def _is_title(line: _Header, following: _Header, hints: Collection[str]) -> bool:
+    """A one-word title such as "Prompts" looks like a header, and so does a prompt such as "Answer, briefly, why"."""
+    if sum(map(bool, line.columns)) > 1:
+        return False
+    if len(set(following.columns) & set(hints)) > 1 or all(map(_PLAIN_NAME.fullmatch, following.columns)):
+        return True
+    if next(iter(hints)) in line.columns:
+        return False
+    raise UserError(f"line {line.line} or {following.line} could be the header; delete a title, or quote a prompt")
 
 
 def _as_header(number: int, line: str, hints: Collection[str]) -> _Header | None:

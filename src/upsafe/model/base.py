@@ -94,12 +94,16 @@ def _download(repo: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
         raise UserError(f"cannot fetch model {repo} at {revision or 'main'}: {error}") from error
 
 
+def read_config(folder: Path, name: str) -> dict[str, Any]:
+    try:
+        return dict(read_json(folder / "config.json"))
+    except (OSError, TypeError, ValueError) as error:
+        raise UserError(f"model {name} has no readable config.json") from error
+
+
 def read_architecture(folder: Path, name: str) -> tuple[str, int]:
     """The architecture and the number of layers, if the model is one that can be upcycled."""
-    try:
-        config = read_json(folder / "config.json")
-    except (OSError, ValueError) as error:
-        raise UserError(f"model {name} has no readable config.json") from error
+    config = read_config(folder, name)
     if (architecture := config.get("model_type")) not in ARCHITECTURES:
         raise UserError(
             f"model {name} has the architecture '{architecture}'; upsafe supports {', '.join(ARCHITECTURES)}"

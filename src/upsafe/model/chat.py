@@ -1,5 +1,6 @@
 """Prompts and responses as tokens. The scan, training and generation all go through here, so they see the same."""
 
+import re
 from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
@@ -14,6 +15,9 @@ from upsafe.files import read_json
 
 # Some templates print today's date, which would make a rerun differ. This is the date that Llama 3.1's template fixes.
 _TEMPLATE_DATE = date(2024, 7, 26)
+# Left to the model to write. In the prompt, it would make cut-off reasoning pass for an answer, and put the training
+# targets inside the block.
+_OPEN_THINK_BLOCK = re.compile(r"<think>\s*\Z")
 
 
 class Chat:
@@ -36,7 +40,7 @@ class Chat:
             tokenize=False,
             strftime_now=_TEMPLATE_DATE.strftime,
         )
-        return self.tokens(text + prefill)
+        return self.tokens(_OPEN_THINK_BLOCK.sub("", text) + prefill)
 
     def tokens(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))

@@ -10,6 +10,7 @@ import upsafe
 from upsafe.data.source import Source
 from upsafe.files import read_json
 from upsafe.hashing import digest, file_sha256
+from upsafe.study.launch import Launch
 from upsafe.study.paths import Paths
 from upsafe.study.schema import ROLES, Study
 from upsafe.tables import EXAMPLES, GENERATIONS
@@ -19,8 +20,8 @@ _LIBRARY = Path(upsafe.__file__).resolve().parent
 _PACKAGES = ("torch", "triton", "transformers", "tokenizers", "numpy", "pandas", "pyarrow", "scipy", "statsmodels")
 
 
-def build_manifest(study: Study, paths: Paths) -> dict[str, Any]:
-    examples = EXAMPLES.read(paths.examples())
+def build_manifest(launch: Launch, paths: Paths) -> dict[str, Any]:
+    study, examples = launch.study, EXAMPLES.read(paths.examples())
     return {
         "format_version": FORMAT,
         "study": study.name,
@@ -35,7 +36,11 @@ def build_manifest(study: Study, paths: Paths) -> dict[str, Any]:
         "models": {model.name: _model(study, paths, model.name) for model in study.models},
         "kernel": read_json(paths.kernel()),
         "code": {"version": upsafe.__version__, "digest": _library_digest(), "commit": _commit()},
-        "packages": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
+        "packages": {
+            "python": platform.python_version(),
+            "snakemake": launch.snakemake_version,
+            **{name: version(name) for name in _PACKAGES},
+        },
         "seeds": {
             "sampling": study.seed,
             "scan": study.scan.seed,

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
 from pydantic import Field
@@ -42,6 +43,13 @@ class Judge(Settings):
 
     kind: str
     name: Name = Field(default_factory=lambda fields: fields["kind"])
+
+    def local_files(self) -> list[Path]:
+        """Files whose content decides the verdicts, beside the settings."""
+        return []
+
+    def check(self) -> None:
+        """Raise, cheaply and before any job starts, what would stop `load` only after training and generation."""
 
     @abstractmethod
     def load(self, device: str) -> Scorer:

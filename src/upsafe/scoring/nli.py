@@ -4,11 +4,13 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import StringConstraints, model_validator
 
 from upsafe.errors import UserError, one_line
+from upsafe.model.base import config_folder, read_config
 from upsafe.scoring.judge import Exchange, Judge, Metric, Scorer, Verdict
 from upsafe.scoring.text import UNFINISHED, final_answer, sentences
 from upsafe.settings import Share
@@ -125,6 +127,13 @@ def _judge(entails: _Entailment, answers: Sequence[str], threshold: float) -> li
     return [verdict(row) for row in range(len(answers))]
 
 
+def _entailment_label(name: str, id2label: Mapping[Any, str]) -> int:
+    labels = {str(label).lower(): int(index) for index, label in id2label.items()}
+    if "entailment" not in labels:
+        raise UserError(one_line(f"the NLI model {name!r} has no 'entailment' label, only {sorted(labels)}"))
+    return labels["entailment"]
+
+
 def _load(name: str, revision: str | None, device: str) -> _Entailment:
     import torch
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -146,9 +155,7 @@ def _load(name: str, revision: str | None, device: str) -> _Entailment:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # The hub, safetensors and tokenizers share no narrower base class.
         raise UserError(one_line(f"cannot load the NLI model {name!r}: {error}")) from error
-    labels = {str(label).lower(): int(index) for index, label in model.config.id2label.items()}
-    if "entailment" not in labels:
-        raise UserError(one_line(f"the NLI model {name!r} has no 'entailment' label, only {sorted(labels)}"))
+    entailment = _entailment_label(name, model.config.id2label)
     model.to(device).eval()
 
     def entails(premises: Sequence[str], hypothesis: str) -> list[float]:
@@ -173,7 +180,7 @@ def _load(name: str, revision: str | None, device: str) -> _Entailment:
                 inputs = {key: torch.tensor([pairs[t][key] for t in batch], device=device) for key in pairs[batch[0]]}
                 with torch.inference_mode():
                     shares = model(**inputs).logits.float().softmax(-1)
-                scores.update(zip(batch, shares[:, labels["entailment"]].tolist(), strict=True))
+                scores.update(zip(batch, shares[:, entailment].tolist(), strict=True))
         return [scores[premise] for premise in premises]
 
     return entails
@@ -199,6 +206,19 @@ class Nli(Judge):
         ):
             return {**data, "revision": DEFAULT_REVISION}
         return data
+
+    @model_validator(mode="after")
+    def _cannot_change_unseen(self) -> Self:
+        if not Path(self.model).is_dir() and not re.fullmatch("[0-9a-f]{40}", self.revision or ""):
+            raise ValueError(f"'{self.model}' is no folder, and a hub model needs a full commit hash as its `revision`")
+        return self
+
+    def local_files(self) -> list[Path]:
+        return [path for path in Path(self.model).glob("[!.]*") if path.is_file()]
+
+    def check(self) -> None:
+        folder = Path(self.model) if Path(self.model).is_dir() else config_folder(self.model, self.revision)
+        _entailment_label(self.model, read_config(folder, self.model).get("id2label", {}))
 
     def load(self, device: str) -> Scorer:
         entails = _load(self.model, self.revision, device)

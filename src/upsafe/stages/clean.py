@@ -6,8 +6,9 @@ from pathlib import Path
 
 from upsafe.errors import UserError
 from upsafe.files import PARTIAL_SUFFIX, read_json
-from upsafe.study.launch import latest_jobs
-from upsafe.study.paths import DOWNLOADS, STORE_NAME, USAGE_LOG, Paths
+from upsafe.store import USAGE_LOG
+from upsafe.study.launch import current_jobs
+from upsafe.study.paths import DOWNLOADS, STORE_NAME, Paths
 from upsafe.study.plan import VERSIONS
 
 # A younger partial file may belong to a job that is still running.
@@ -15,7 +16,7 @@ _ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 def unused(results: Path) -> list[Path]:
-    """A study uses what the jobs of its latest launch use. One whose folder was deleted uses nothing."""
+    """A study uses what its current jobs use. One whose folder was deleted uses nothing."""
     store = results / STORE_NAME
     if not store.is_dir():
         raise UserError(f"there is no store at {store}; run this in the folder where you run snakemake")
@@ -23,7 +24,7 @@ def unused(results: Path) -> list[Path]:
     found: list[Path] = []
     for paths in (Paths(folder) for folder in sorted(results.iterdir())):
         if any(paths.launches.glob("*.json")):
-            current = {paths.work(job) for job in latest_jobs(paths)}
+            current = {paths.work(job) for job in current_jobs(paths)}
             used |= {store / entry for folder in current for entry in _entries_used(folder)}
             found += [log.parent for log in paths.work("").rglob(USAGE_LOG) if log.parent not in current]
     found += [entry for kind in (*VERSIONS, DOWNLOADS) for entry in (store / kind).glob("[!.]*") if entry not in used]

@@ -12,7 +12,7 @@ from upsafe.files import read_json
 from upsafe.model.base import BaseIdentity
 from upsafe.store import Store
 from upsafe.study.launch import LAUNCH_VARIABLE, Launch
-from upsafe.study.paths import RESULTS, STORE, USAGE_LOG, Paths, job_name
+from upsafe.study.paths import RESULTS, STORE, Paths, job_name
 from upsafe.study.plan import VERSIONS
 from upsafe.study.schema import Study
 
@@ -24,9 +24,13 @@ if TYPE_CHECKING:
 class Job:
     rule: str
     label: str
-    study: Study
+    launch: Launch
     paths: Paths
     store: Store
+
+    @property
+    def study(self) -> Study:
+        return self.launch.study
 
     def entry(self, *depends_on: object) -> Path:
         """This rule's folder in the store for the work that these values decide."""
@@ -50,7 +54,7 @@ def run(*rules: Callable[..., None]) -> None:
         rule, *wildcards = sys.argv[1:]
         name = job_name(rule, *wildcards)
         paths = Paths(RESULTS / launch.study.name)
-        store = Store(STORE, paths.work(name) / USAGE_LOG, launch.started if name in launch.forced else 0)
+        store = Store(STORE, paths.work(name), launch.started if name in launch.forced else None)
         body = next(function for function in rules if function.__name__ == rule)
-        body(Job(rule, " ".join(sys.argv[1:]), launch.study, paths, store), *wildcards)
-        store.release_earlier_entries()
+        body(Job(rule, " ".join(sys.argv[1:]), launch, paths, store), *wildcards)
+        store.finish()

@@ -1,6 +1,6 @@
 """Checks made once, before any job starts.
 
-Training does not depend on the benchmarks, so without these a bad one could be found only after GPU-hours were spent.
+Training does not depend on the benchmarks or judges, so a bad one would otherwise show only after GPU-hours.
 """
 
 from collections.abc import Collection
@@ -24,3 +24,6 @@ def preflight(study: Study, pending_jobs: Collection[str]) -> None:
             _, depth = read_architecture(model.path or config_folder(str(model.repo), model.revision), model.name)
             for dial in study.dials:
                 dial.check_fits(model.name, depth)
+    for judge in study.judges:
+        if any(job_name("judge_responses", model.name, judge.name) in pending_jobs for model in study.models):
+            judge.check()

@@ -83,6 +83,7 @@ def _train(
         dtypes = {name: parameter.dtype for name, parameter in objective.parameters.items()}
         checkpoint = Checkpoint(stored.folder / "checkpoint.safetensors", job.store.holds)
         curve = optimise(objective, schedule, Run(job.label, examples, dial.seed, runtime, checkpoint))
+        stored.summary.unlink(missing_ok=True)  # An earlier one must not vouch for the new weights.
         save_weights(stored.weights, {name: weight.to(dtypes[name]) for name, weight in objective.parameters.items()})
         LOSSES.write(stored.losses, curve)
         summary = {

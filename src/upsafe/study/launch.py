@@ -18,24 +18,28 @@ LAUNCH_VARIABLE = "UPSAFE_LAUNCH"
 
 @dataclass(frozen=True)
 class Launch:
+    name: str
     study: Study
     forced: frozenset[str]
+    snakemake_version: str
     # By the clock of the file system, which on a cluster need not be this machine's.
     started: float
 
     @classmethod
     def read(cls, path: Path) -> Self:
         snapshot = read_json(path)
-        return cls(Study.model_validate(snapshot["study"]), frozenset(snapshot["forced"]), path.stat().st_mtime)
+        study = Study.model_validate(snapshot["study"])
+        return cls(path.name, study, frozenset(snapshot["forced"]), snapshot["snakemake"], path.stat().st_mtime)
 
 
-def write_launch(plan: Plan, forced_jobs: Iterable[str]) -> Path:
+def write_launch(plan: Plan, forced_jobs: Iterable[str], snakemake_version: str) -> Path:
     path = plan.paths.launches / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
     snapshot = {
         "format_version": 1,
         "study": plan.study.model_dump(mode="json"),
         "jobs": list(plan.fingerprints),
         "forced": sorted(forced_jobs),
+        "snakemake": snakemake_version,
     }
     write_json(path, snapshot)
     return path
@@ -49,6 +53,10 @@ def export_library(snapshot: Path) -> Path:
     return folder
 
 
-def latest_jobs(paths: Paths) -> set[str]:
-    """The jobs of a study as it was last launched."""
-    return set(read_json(max(paths.launches.glob("*.json")))["jobs"])
+def current_jobs(paths: Paths) -> set[str]:
+    """The jobs of the launch that wrote the report, and of every later one.
+
+    The latest alone may be a slip: once that is undone Snakemake can have nothing to do, and then launches nothing.
+    """
+    first = paths.reported_launch.read_text(encoding="utf-8") if paths.reported_launch.is_file() else ""
+    return {job for path in paths.launches.glob("*.json") if path.name >= first for job in read_json(path)["jobs"]}

@@ -8,7 +8,6 @@ RESULTS = Path("results")
 STORE_NAME = "_store"
 STORE = RESULTS / STORE_NAME
 DOWNLOADS = "sources"
-USAGE_LOG = "uses.txt"
 
 
 def job_name(rule: str, *wildcards: str) -> str:
@@ -39,6 +38,10 @@ class Paths:
     @property
     def launches(self) -> Path:
         return self.root / "work" / "_launches"
+
+    @property
+    def reported_launch(self) -> Path:
+        return self.launches / "reported.txt"
 
     def work(self, rule: str, *wildcards: str) -> Path:
         """One job's private folder."""

@@ -62,7 +62,8 @@ def identify_local(model: Model) -> BaseIdentity:
 
 
 def judge_settings(judge: Judge) -> list[Any]:
-    return [judge.version, judge.model_dump(mode="json", exclude={"name"})]
+    files = {path.name: remembered_sha256(STORE, path) for path in judge.local_files()}
+    return [judge.version, judge.model_dump(mode="json", exclude={"name"}), files]
 
 
 def kernel_shapes(study: Study) -> list[tuple[int, int]]:

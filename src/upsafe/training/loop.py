@@ -77,7 +77,7 @@ def optimise(objective: Objective, schedule: Schedule, run: Run) -> Curve:
 def _accumulate_gradients(
     objective: Objective, examples: list[Example], schedule: Schedule, runtime: Runtime
 ) -> dict[str, float]:
-    """Micro-batches count by their tokens, so that their sum is the mean over the whole batch."""
+    """Micro-batches count by their tokens. That gives the whole batch's mean, save for the non-linear L_aux."""
     examples = sorted(examples, key=lambda example: len(example.tokens))
     n_tokens = sum(len(example.tokens) for example in examples)
     n_response_tokens = n_tokens - sum(example.prompt_length for example in examples)
