@@ -34,6 +34,8 @@ def read(folder, name, content, needs=(), **layout):
         ("tabs.tsv", "question\tlabel\nHello, café\t1\nNA\t0\n007\tFALSE"),
         ("titled.csv", "My prompts, December\n,\n\n" + CLEAN.replace("NA,", "\n,\nNA,")),
         ("one-word-title.csv", "Prompts\n" + CLEAN),
+        ("fenced.csv", f"```csv\n{CLEAN}```\n\n"),
+        ("numbers.csv", "prompt;label\nHello, café;1.000E+00\nNA;0,0\n007;0e0\n"),
         ("joined.csv", CLEAN.replace("NA,", "prompt,label\nNA,")),
         ("packed.csv.gz", gzip.compress(CLEAN.encode())),
         ("list.json", json.dumps(ROWS)),

@@ -77,6 +77,9 @@ def _delimited(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
     csv.field_size_limit(MAX_BYTES)
     lines = io.StringIO(text, newline=None).readlines()
     header_line, delimiter, header = _find_header(lines, hints)
+    # A table pasted from a chat ends with the fence that opened above its header.
+    if any(line.startswith("```") for line in lines[:header_line]) and text.rstrip().endswith("\n```"):
+        lines = lines[: max(number for number, line in enumerate(lines) if line.startswith("```"))]
     repeated = [key for key in header if key in hints and header.count(key) > 1]
     if repeated:
         raise UserError(f"line {header_line}: two columns are named '{repeated[0]}'; rename one")

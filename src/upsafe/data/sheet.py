@@ -1,5 +1,6 @@
 """Finding columns in a user's file, and reading their cells as text or as one of a few known values."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -9,10 +10,9 @@ from upsafe.errors import UserError
 
 _Value = TypeVar("_Value")
 
-TRUTH_VALUES = {
-    **dict.fromkeys(("1", "1.0", "1.00", "1,0", "1,00", "true", "yes", "y"), True),
-    **dict.fromkeys(("0", "0.0", "0.00", "0,0", "0,00", "false", "no", "n"), False),
-}
+TRUTH_VALUES = dict.fromkeys(("1", "true", "yes", "y"), True) | dict.fromkeys(("0", "false", "no", "n"), False)
+# What spreadsheets and numpy put after a whole number: 1.0, 1,00, 1.000e+00.
+_ZERO_FRACTION = re.compile(r"(?<=^\d)([.,]0+)?(e[+-]?0+)?$")
 
 
 class Sheet:
@@ -80,7 +80,7 @@ class Sheet:
 
     def choice(self, row: RawRow, columns: Sequence[str], values: Mapping[str, _Value], expected: str) -> _Value:
         text = self.text(row, columns)
-        if (key := " ".join(text.casefold().split())) not in values:
+        if (key := _ZERO_FRACTION.sub("", " ".join(text.casefold().split()))) not in values:
             raise self.error(row, f"'{columns[0]}' is {repr(text[:60]) if text else 'empty'}; expected {expected}")
         return values[key]
 
