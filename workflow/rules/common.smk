@@ -83,7 +83,9 @@ def log_file(rule, *names):
 def command(stage, rule, *names):
     """No path of this installation is in the text, since Snakemake reruns a job whose command has changed."""
     wildcards = "".join(f" {{wildcards.{name}}}" for name in names)
-    return f'"$UPSAFE_PYTHON" -P "$UPSAFE_SCRIPTS"/{stage}.py {rule}{wildcards} 2>&1 | tee {{log:q}} >&2'
+    # Snakemake takes PYTHONPATH away from a job in a conda environment.
+    python = 'PYTHONPATH="$UPSAFE_IMPORT_PATH" "$UPSAFE_PYTHON" -P'
+    return f'{python} "$UPSAFE_SCRIPTS"/{stage}.py {rule}{wildcards} 2>&1 | tee {{log:q}} >&2'
 
 
 def trained(rule, model, variant):
@@ -158,6 +160,6 @@ def launch():
     snapshot = write_launch(plan, [name for name, job in pending.items() if forced_by_user(job)], snakemake.__version__)
     os.environ.update({LAUNCH_VARIABLE: str(snapshot), "UPSAFE_SCRIPTS": str(WORKFLOW / "scripts")})
     if any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method):
-        os.environ.update(UPSAFE_PYTHON="python", PYTHONPATH=str(export_library(snapshot)))
+        os.environ.update(UPSAFE_PYTHON="python", UPSAFE_IMPORT_PATH=str(export_library(snapshot)))
     else:
-        os.environ.update(UPSAFE_PYTHON=sys.executable)
+        os.environ.update(UPSAFE_PYTHON=sys.executable, UPSAFE_IMPORT_PATH=os.environ.get("PYTHONPATH", ""))
