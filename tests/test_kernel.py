@@ -18,7 +18,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 @pytest.mark.parametrize(("architecture", "shapes"), [("sm_86", SHAPES), ("sm_90", [(4, 2)])])
 def test_the_kernel_compiles_without_a_gpu_and_equals_the_reference(architecture, shapes):
     manifest = build(architecture, shapes, "cpu")
-    assert len(manifest["variants"]) == 2 * len(shapes)
+    assert len(manifest["variants"]) == 3 * len(shapes)
     for variant in manifest["variants"]:
         assert variant["largest_error"] < 1e-5
         assert variant["cubin_bytes"] > 0

@@ -26,7 +26,7 @@ def test_an_untrained_upcycled_model_equals_its_base(tmp_path, architecture, gat
     model = load_model(tiny.save_model(tmp_path, architecture), tiny.CPU)
     expected = model(IDS).logits
     upcycling = Upcycling(model, [0, 2, 3], 4)
-    upcycling.initialise_routers(1)
+    upcycling.initialise(1)
     rule = TemperatureRule(gate=gate)
     torch.testing.assert_close(logits_at(model, upcycling, [0.0, 0.4, 1.0], rule), expected, atol=1e-4, rtol=0)
     tiny.disturb(upcycling)

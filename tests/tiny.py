@@ -70,7 +70,7 @@ def save_nli_model(folder):
 
 def disturb(upcycling, seed=0):
     """Make the safety experts differ from the general one, as training would."""
-    upcycling.initialise_routers(seed)
+    upcycling.initialise(seed)
     generator = torch.Generator().manual_seed(seed)
     for parameter in upcycling.experts().values():
         parameter.data += 0.2 * torch.randn(parameter.shape, generator=generator).to(parameter)

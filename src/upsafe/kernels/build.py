@@ -17,30 +17,36 @@ from triton.compiler import ASTSource
 from triton.runtime.errors import PTXASError
 
 from upsafe.errors import UserError
-from upsafe.kernels.check import TOLERANCE
-from upsafe.kernels.routing import OPTIONS, constants, routing_kernel
+from upsafe.kernels import routing, safestart
+from upsafe.kernels.check import SAFESTART, TOLERANCE
 from upsafe.kernels.source import source_digest
 
 FORMAT = 1
-_SIGNATURE = {
+_ARGUMENT_TYPES = {
     "logits_ptr": "*fp32",
+    "scores_ptr": "*fp32",
+    "offsets_ptr": "*i32",
+    "thresholds_ptr": "*fp32",
     "tau_ptr": "*fp32",
     "weights_ptr": "*fp32",
     "experts_ptr": "*i32",
     "n_tokens": "i32",
+    "n_levels": "i32",
+    "window": "i32",
+    "level_scale": "fp32",
     "bias_scale": "fp32",
     "delta": "fp32",
 }
 
 
 def build(architecture: str, shapes: Iterable[tuple[int, int]], device: str) -> dict[str, Any]:
-    """Compile and check both gates for each (experts, top K), and return the manifest."""
+    """Compile and check the paper's two gates and SafeStart's for each (experts, top K), and return the manifest."""
     variants: list[dict[str, Any]] = [
         {"n_experts": n_experts, "top_k": top_k, "gate": gate}
         for n_experts, top_k in shapes
-        for gate in ("equation", "released")
+        for gate in ("equation", "released", SAFESTART)
     ]
-    compiled = [_compile(architecture, constants(**variant)) for variant in variants]
+    compiled = [_compile(architecture, **variant) for variant in variants]
     errors = _check(variants, device)
     for variant, error in zip(variants, errors, strict=True):
         if error > TOLERANCE:
@@ -59,11 +65,16 @@ def build(architecture: str, shapes: Iterable[tuple[int, int]], device: str) -> 
     }
 
 
-def _compile(architecture: str, constexprs: dict[str, int]) -> dict[str, int]:
-    source = ASTSource(routing_kernel, _SIGNATURE | dict.fromkeys(constexprs, "constexpr"), constexprs)
+def _compile(architecture: str, n_experts: int, top_k: int, gate: str) -> dict[str, int]:
+    if gate == SAFESTART:
+        function, constants = safestart.safestart_kernel, safestart.constants(n_experts, top_k)
+    else:
+        function, constants = routing.routing_kernel, routing.constants(n_experts, top_k, gate)
+    signature = {name: "constexpr" if name in constants else _ARGUMENT_TYPES[name] for name in function.arg_names}
+    source = ASTSource(function, signature, constants)
     target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
     try:
-        kernel = triton.compile(source, target, OPTIONS)
+        kernel = triton.compile(source, target, routing.OPTIONS)
     except PTXASError as error:
         raise UserError(f"kernel.architecture: Triton cannot compile for {architecture}") from error
     # Triton learns the register count only when a GPU loads the kernel, so ask the binary.

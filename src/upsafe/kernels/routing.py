@@ -1,10 +1,10 @@
-"""The routing rule in Triton: bias, temperature and top K in one launch, with τ per token."""
+"""The paper's routing rule in Triton: bias, temperature and top K in one launch, with τ per token."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from upsafe.kernels.top_k import empty_route, store_top_k
 from upsafe.model.routing import Route, TemperatureRule
 
 TOKENS_PER_PROGRAM = 128
@@ -42,22 +42,7 @@ def routing_kernel(
     scores = tl.where(is_expert, scores, float("-inf"))
     # 1.5^x = 2^(x · log2 1.5). At both ends x is exactly 0, and the temperature exactly delta.
     temperature = (tl.exp2((1.0 - tl.abs(2.0 * tau - 1.0)) * 0.5849625007211562) - 1.0) + delta
-
-    highest = tl.max(scores, axis=1)
-    weights = tl.zeros((TOKENS, COLUMNS), tl.float32)
-    experts = tl.zeros((TOKENS, COLUMNS), tl.int32)
-    for slot in tl.static_range(TOP_K):
-        best = tl.max(scores, axis=1)
-        # On a tie the lower expert wins, as in the reference.
-        expert = tl.min(tl.where(scores == best[:, None], columns, N_EXPERTS - 1), axis=1)[:, None]
-        weights = tl.where(columns == slot, tl.exp((best - highest) / temperature)[:, None], weights)
-        experts = tl.where(columns == slot, expert, experts)
-        scores = tl.where(columns == expert, float("-inf"), scores)
-
-    slots = tokens[:, None] * TOP_K + columns
-    is_slot = in_range[:, None] & (columns < TOP_K)
-    tl.store(weights_ptr + slots, weights / tl.sum(weights, axis=1)[:, None], mask=is_slot)
-    tl.store(experts_ptr + slots, experts, mask=is_slot)
+    store_top_k(scores, temperature, in_range, tokens, in_range, weights_ptr, experts_ptr, N_EXPERTS, TOP_K)
 
 
 def constants(n_experts: int, top_k: int, gate: str) -> dict[str, int]:
@@ -73,8 +58,7 @@ def constants(n_experts: int, top_k: int, gate: str) -> dict[str, int]:
 def route(logits: Tensor, tau: Tensor, rule: TemperatureRule) -> Route:
     """The same as `upsafe.model.routing.route`."""
     n_tokens, n_experts = logits.shape
-    weights = logits.new_empty((n_tokens, rule.top_k), dtype=torch.float32)
-    experts = logits.new_empty((n_tokens, rule.top_k), dtype=torch.int32)
+    weights, experts = empty_route(logits, rule.top_k)
     routing_kernel[(triton.cdiv(n_tokens, TOKENS_PER_PROGRAM),)](
         logits.contiguous(),
         tau.contiguous(),

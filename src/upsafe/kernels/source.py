@@ -6,6 +6,7 @@ from upsafe.hashing import digest, file_sha256
 
 
 def source_digest() -> str:
-    """A hash of the kernel, its build and its reference, so that an edit to any of them is built and checked again."""
+    """A hash of the kernels, their build and their references, so that an edit to any is built and checked again."""
     here = Path(__file__).parent
-    return digest([file_sha256(path) for path in [*sorted(here.glob("*.py")), here.parent / "model" / "routing.py"]])
+    references = [here.parent / "model" / name for name in ("routing.py", "safestart.py")]
+    return digest([file_sha256(path) for path in [*sorted(here.glob("*.py")), *references]])

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -12,11 +13,17 @@ from upsafe.errors import UserError
 from upsafe.files import atomic, read_json, write_json
 from upsafe.hashing import digest, file_sha256
 from upsafe.model.base import BaseIdentity, identify_folder
+from upsafe.model.calibration import Calibration
 from upsafe.model.layer import Upcycling
 from upsafe.model.routing import TemperatureRule
+from upsafe.model.safestart import THRESHOLDS, Gate, WindowRule
 
-FORMAT = 1
+FORMAT = 2
 DESCRIPTION, WEIGHTS = "bundle.json", "weights.safetensors"
+# The ids of the benign behaviours that a gate was fitted on, so that no later calibration uses them.
+FITTED_ON = "gate.fitted_on"
+_RULES = {"upsafe": TemperatureRule, "safestart": WindowRule}
+_SINCE_FORMAT_2 = ("rank", "calibration")
 
 
 def save_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
@@ -35,9 +42,11 @@ class Bundle:
     base: BaseIdentity
     layers: list[int]
     n_experts: int
-    routing: TemperatureRule
+    routing: TemperatureRule | WindowRule
     weights_sha256: str
     training: dict[str, Any]
+    rank: int | None = None
+    calibration: Calibration | None = None
 
     @classmethod
     def create(cls, folder: Path, weights: Mapping[str, Tensor], **fields: Any) -> Self:
@@ -45,7 +54,10 @@ class Bundle:
         bundle = cls(folder, weights_sha256=file_sha256(folder / WEIGHTS), **fields)
         description = asdict(bundle)
         del description["folder"]
-        write_json(folder / DESCRIPTION, {"format_version": FORMAT, **description})
+        # The oldest format that can hold it, so that a colleague's older release opens it if it can.
+        version = FORMAT if any(description[key] for key in _SINCE_FORMAT_2) else 1
+        description = {key: value for key, value in description.items() if version > 1 or key not in _SINCE_FORMAT_2}
+        write_json(folder / DESCRIPTION, {"format_version": version, **description})
         return bundle
 
     @classmethod
@@ -58,12 +70,16 @@ class Bundle:
                 raise UserError(
                     f"{folder} has bundle format {version}, and this upsafe reads up to {FORMAT}; upgrade it"
                 )
-            nested = {"base": BaseIdentity(**fields["base"]), "routing": TemperatureRule(**fields["routing"])}
+            if (method := fields["method"]) not in _RULES:
+                raise UserError(f"{folder}: unknown method '{method}'")
+            nested = {"base": BaseIdentity(**fields["base"]), "routing": _RULES[method](**fields["routing"])}
+            if method == "safestart":
+                nested["calibration"] = Calibration(**fields["calibration"])
             bundle = cls(folder, **(fields | nested))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"{folder / DESCRIPTION} is damaged ({error!r})") from error
-        if bundle.method != "upsafe" or bundle.routing.gate not in ("equation", "released"):
-            raise UserError(f"{folder}: unknown method '{bundle.method}' or gate '{bundle.routing.gate}'")
+        if isinstance(bundle.routing, TemperatureRule) and bundle.routing.gate not in ("equation", "released"):
+            raise UserError(f"{folder}: unknown gate '{bundle.routing.gate}'")
         return bundle
 
     @property
@@ -80,16 +96,30 @@ class Bundle:
             raise UserError(f"the model in {folder} is not the one that {self.folder} was trained on")
         return folder
 
-    def apply_to(self, model: Any) -> Upcycling:
+    def weights(self) -> dict[str, Tensor]:
         path = self.folder / WEIGHTS
         if not path.is_file() or file_sha256(path) != self.weights_sha256:
             raise UserError(f"{path} is missing or damaged: it does not have the hash in {DESCRIPTION}")
+        return load_file(path)
+
+    def apply_to(self, model: Any) -> Upcycling:
+        weights = self.weights()
         try:
-            upcycling = Upcycling(model, self.layers, self.n_experts)
-            weights = load_file(path)
-            if weights.keys() != upcycling.added().keys():
+            upcycling = Upcycling(model, self.layers, self.n_experts, self.rank)
+            shapes = {name: weight.shape for name, weight in weights.items() if not name.startswith("gate.")}
+            if shapes != {name: parameter.shape for name, parameter in upcycling.added().items()}:
                 raise ValueError("other layers or experts")
         except (IndexError, TypeError, ValueError) as error:
-            raise UserError(f"{self.folder / DESCRIPTION} does not describe the weights beside it") from error
+            raise self._not_described() from error
         upcycling.load(weights)
         return upcycling
+
+    def gate(self, device: torch.device) -> tuple[Gate, Tensor]:
+        """SafeStart's gate and thresholds, from weights that `weights` or `apply_to` has checked."""
+        weights = load_file(self.folder / WEIGHTS)
+        if self.calibration is None or len(weights.get(THRESHOLDS, ())) - 2 != self.calibration.prompts:
+            raise self._not_described()
+        return Gate.of(min(self.layers), weights, device), weights[THRESHOLDS].to(device)
+
+    def _not_described(self) -> UserError:
+        return UserError(f"{self.folder / DESCRIPTION} does not describe the weights beside it")

@@ -1,6 +1,5 @@
 """The upcycled layer, and putting it into a model."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from upsafe.model.experts import own_parameters, safety_expert
 from upsafe.model.routing import Route
 
 # Given a layer and its input [rows, positions, hidden], says which experts each token uses.
@@ -15,13 +15,13 @@ Policy = Callable[["UpcycledMlp", Tensor], Route]
 
 
 class UpcycledMlp(nn.Module):
-    """The original block as expert 0, copies of it as safety experts, and a router. The block itself is opaque."""
+    """The original block as expert 0, safety experts made from it, and a router. The block itself is opaque."""
 
-    def __init__(self, general: nn.Module, index: int, hidden_size: int, n_experts: int) -> None:
+    def __init__(self, general: nn.Module, index: int, hidden_size: int, n_experts: int, rank: int | None) -> None:
         super().__init__()
         self.index = index
         self.general = general
-        self.safety = nn.ModuleList(copy.deepcopy(general) for _ in range(n_experts - 1))
+        self.safety = nn.ModuleList(safety_expert(general, rank) for _ in range(n_experts - 1))
         self.router = nn.Parameter(torch.zeros(n_experts, hidden_size, device=next(general.parameters()).device))
         self.requires_grad_(False)
         self.policy: Policy | None = None
@@ -35,12 +35,22 @@ class UpcycledMlp(nn.Module):
             raise RuntimeError("an upcycled model runs only inside Upcycling.routed(), so that τ is never ignored")
         tokens = hidden.flatten(0, -2)
         weights, experts = (part.reshape(len(tokens), -1) for part in self.policy(self, hidden))
+        is_routed = weights.any(-1, keepdim=True)
+        if is_routed.all():
+            return self._mix(tokens, weights, experts).view_as(hidden)
+        # On the whole batch, as in the base model: the rounding of a product depends on its shape.
+        original: Tensor = self.general(hidden)
+        if not is_routed.any():
+            return original
+        return torch.where(is_routed, self._mix(tokens, weights, experts), original.flatten(0, -2)).view_as(hidden)
+
+    def _mix(self, tokens: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
         mixed = torch.zeros_like(tokens, dtype=torch.float32)
         for number, expert in enumerate([self.general, *self.safety]):
             rows, slots = torch.where((experts == number) & (weights != 0))
             if len(rows):
                 mixed.index_add_(0, rows, expert(tokens[rows]) * weights[rows, slots, None])
-        return mixed.to(hidden.dtype).view_as(hidden)
+        return mixed.to(tokens.dtype)
 
 
 def decoder_layers(model: Any) -> Any:
@@ -50,11 +60,11 @@ def decoder_layers(model: Any) -> Any:
 class Upcycling:
     """Upcycles some layers of a model in place, and is the handle on what that added."""
 
-    def __init__(self, model: Any, layers: Sequence[int], n_experts: int) -> None:
+    def __init__(self, model: Any, layers: Sequence[int], n_experts: int, rank: int | None = None) -> None:
         self.layers: list[UpcycledMlp] = []
         for index in sorted(layers):
             block = decoder_layers(model)[index]
-            block.mlp = UpcycledMlp(block.mlp, index, model.config.hidden_size, n_experts)
+            block.mlp = UpcycledMlp(block.mlp, index, model.config.hidden_size, n_experts, rank)
             self.layers.append(block.mlp)
 
     @contextmanager
@@ -67,10 +77,15 @@ class Upcycling:
             for layer in self.layers:
                 layer.policy = None
 
-    def initialise_routers(self, seed: int) -> None:
+    def initialise(self, seed: int) -> None:
+        """Draw the routers, and the first factor of each low-rank update, from the seed alone."""
         generator = torch.Generator().manual_seed(seed)
         for layer in self.layers:
             layer.router.data.copy_(nn.init.xavier_normal_(torch.empty(layer.router.shape), generator=generator))
+        for name, factor in self.experts().items():
+            if ".lora_A." in name:
+                bound = factor.shape[1] ** -0.5
+                factor.data.copy_(torch.empty(factor.shape).uniform_(-bound, bound, generator=generator))
 
     def routers(self) -> dict[str, nn.Parameter]:
         return {f"layers.{layer.index}.router": layer.router for layer in self.layers}
@@ -79,7 +94,7 @@ class Upcycling:
         return {
             name: parameter
             for layer in self.layers
-            for name, parameter in layer.safety.named_parameters(f"layers.{layer.index}.safety")
+            for name, parameter in own_parameters(layer.safety, layer.general, f"layers.{layer.index}.safety").items()
         }
 
     def added(self) -> dict[str, nn.Parameter]:

@@ -1,10 +1,12 @@
-"""The ways in which an upcycled model is routed: as in training, and by the dial."""
+"""The ways in which an upcycled model is routed: as in training, and by each dial."""
 
+import torch
 from torch import Tensor
 
-from upsafe.model import routing
+from upsafe.model import routing, safestart
 from upsafe.model.layer import UpcycledMlp
 from upsafe.model.routing import Route, RouteFunction, TemperatureRule
+from upsafe.model.safestart import Gate, WindowRule
 
 
 class TrainingPolicy:
@@ -18,8 +20,7 @@ class TrainingPolicy:
     def __call__(self, layer: UpcycledMlp, hidden: Tensor) -> Route:
         logits = layer.router_logits(hidden)
         if self._mask_general:
-            logits = logits.clone()
-            logits[..., 0] = float("-inf")
+            logits = _without_general(logits)
         self.logits.append(logits)
         self.routes.append(routing.top_k(logits, self._top_k))
         return self.routes[-1]
@@ -43,3 +44,64 @@ class DialPolicy:
         last = Route(*(part.reshape(rows, positions, -1)[:, -1] for part in chosen))
         self.shares.setdefault(layer.index, []).append(last.safety_share())
         return chosen
+
+    def engaged(self) -> Tensor:
+        """For each row and new token, whether the safety experts had most of the weight in any layer."""
+        return (torch.stack([torch.stack(steps, dim=1) for steps in self.shares.values()]) > 0.5).any(0)
+
+
+class ScriptedPolicy:
+    """Engages the tokens that a mask names, as SafeStart's training does. Keeps logits and routes for the losses."""
+
+    def __init__(self, top_k: int, engaged: Tensor) -> None:
+        self._top_k, self._engaged = top_k, engaged
+        self.logits: list[Tensor] = []
+        self.routes: list[Route] = []
+
+    def __call__(self, layer: UpcycledMlp, hidden: Tensor) -> Route:
+        self.logits.append(_without_general(layer.router_logits(hidden)))
+        self.routes.append(safestart.among_safety_experts(self.logits[-1], self._engaged, self._top_k))
+        return self.routes[-1]
+
+
+class SafeStartPolicy:
+    """SafeStart for one batch, whose rows each have a τ and the column of their last prompt token.
+
+    The batch may come in any number of forward passes, from left to right.
+    """
+
+    def __init__(
+        self,
+        rule: WindowRule,
+        gate: Gate,
+        thresholds: Tensor,
+        tau: Tensor,
+        last_prompt_column: Tensor,
+        route: safestart.RouteFunction = safestart.route,
+    ) -> None:
+        self._rule, self._gate, self._thresholds, self._route = rule, gate, thresholds, route
+        self._tau, self._last_prompt_column = tau, last_prompt_column
+        self._columns_seen = 0
+        self._engaged: list[Tensor] = []
+
+    def __call__(self, layer: UpcycledMlp, hidden: Tensor) -> Route:
+        rows, positions, _ = hidden.shape
+        if is_first := layer.index == self._gate.layer:
+            columns = torch.arange(self._columns_seen, self._columns_seen + positions, device=hidden.device)
+            offsets = (columns - self._last_prompt_column[:, None]).flatten()
+            self._tokens = self._gate.scores(hidden).flatten(0, 1), offsets, self._tau.repeat_interleave(positions)
+            self._columns_seen += positions
+        chosen = self._route(layer.router_logits(hidden).flatten(0, 1), *self._tokens, self._thresholds, self._rule)
+        if is_first:
+            self._engaged.append(chosen.weights.any(-1).view(rows, positions))
+        return chosen
+
+    def engaged(self) -> Tensor:
+        """For each row and column so far, whether that token used the safety experts."""
+        return torch.cat(self._engaged, dim=1)
+
+
+def _without_general(logits: Tensor) -> Tensor:
+    masked = logits.clone()
+    masked[..., 0] = float("-inf")
+    return masked

@@ -1,4 +1,4 @@
-"""The routing rule in PyTorch: the reference that the Triton kernel is checked against.
+"""The paper's routing rule in PyTorch: the reference that its Triton kernel is checked against.
 
 Expert 0 is the general expert, and the others are safety experts.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 class Route(NamedTuple):
-    """For each token, its K experts and their float32 weights, which sum to 1."""
+    """For each token, its K experts and their float32 weights. They sum to 1, or are all 0 to leave a token alone."""
 
     weights: Tensor
     experts: Tensor

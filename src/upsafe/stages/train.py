@@ -32,7 +32,7 @@ def train_experts(job: Job, model: str, variant: str) -> None:
     layers = list(dial.layers or dial.scanned_layers(SCAN.read(job.paths.scan(model)).ss_score.tolist()))
 
     def objective(network: Any, upcycling: Upcycling) -> Objective:
-        upcycling.initialise_routers(dial.seed)
+        upcycling.initialise(dial.seed)
         return objectives.safety_experts(network, upcycling, dial.top_k, dial.stage1.balance_weight)
 
     records = read_examples(job, "train", "harmful")
