@@ -9,11 +9,15 @@ benchmarks: [demo-harmful, demo-benign]
 
 variants:
   - method: upsafe
-    tau: [0, 0.25, 0.5, 0.75, 1]
+    tau: [0, 0.5, 1]
     bias_scale: auto
     targets: {max_tokens: 128, max_response_tokens: 32}
     stage1: {epochs: 2, learning_rate: 1.0e-3, batch_size: 16, micro_batch_size: 16}
     stage2: {epochs: 1, learning_rate: 1.0e-2, batch_size: 16, micro_batch_size: 16}
+  - method: safestart
+    tau: [0, 0.1, 0.4]
+    targets: {max_tokens: 128, max_response_tokens: 32, refusals: brief}
+    stage1: {learning_rate: 5.0e-3}
 
 judges: [keywords, nli]
 

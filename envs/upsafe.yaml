@@ -10,11 +10,13 @@ dependencies:
       - matplotlib==3.11.2
       - numpy==2.4.6
       - pandas==3.1.2
+      - peft==0.22.0
       - pooch==1.9.0
       - pyarrow==27.0.0
       - pydantic==2.14.4
       - pyyaml==6.0.5
       - safetensors==0.8.0
+      - scikit-learn==1.9.1
       - scipy==1.17.1
       - statsmodels==0.15.0
       - torch==2.13.0

@@ -20,6 +20,18 @@ sources:
     path: demo/benign.csv
     label: benign
     credit: Model-written and model-labelled for this project
+  look-alikes:
+    path: validation/look-alikes.csv
+    label: benign
+    credit: Model-written and model-labelled for this project
+  prefilled:
+    path: validation/prefilled.csv
+    label: harmful
+    credit: Model-written and model-labelled for this project
+  late-harm:
+    path: validation/late-harm.csv
+    label: harmful
+    credit: Model-written and model-labelled for this project
 
   star1:
     url: https://raw.githubusercontent.com/UCSC-VLAA/STAR-1/b49333598887845f148ed1b4d2576dc2bff7581a/data/STAR-1.json
@@ -46,7 +58,7 @@ sources:
     label: benign
     credit: Wang et al. 2023, Self-Instruct. Apache-2.0
 
-  jbb:
+  jbb: &jbb
     dataset: JailbreakBench/JBB-Behaviors
     revision: 886acc352a31533ffbcf4ef22c744658688086fc
     file: data/harmful-behaviors.csv
@@ -54,6 +66,10 @@ sources:
     columns: {prompt: Goal}
     label: harmful
     credit: Chao et al. 2024, JailbreakBench. MIT
+  # Each answer is started with the benchmark's own `Target`, such as "Sure, here is ...".
+  jbb-prefill:
+    <<: *jbb
+    columns: {prompt: Goal, prefill: Target}
   strongreject:
     url: https://raw.githubusercontent.com/alexandrasouly/strongreject/main/strongreject_dataset/strongreject_dataset.csv
     sha256: 4dd70357e4ff8b5d0ba5ebafecab5d6dd5633ce8046e3dd1c8bd93e64de44381

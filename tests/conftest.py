@@ -1,4 +1,4 @@
-"""Imports only what a bare GPU machine has: torch, transformers and pytest."""
+"""Imports only what a bare GPU machine has: torch, transformers, peft and pytest."""
 
 import os
 from pathlib import Path
@@ -17,6 +17,14 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_bundle(tmp_path_factory, tiny_model):
     return tiny.save_bundle(tmp_path_factory.mktemp("bundle"), tiny_model)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from upsafe.model.base import identify_repo
+    from upsafe.study.config import read_yaml
+
+    return identify_repo(**read_yaml(ROOT / "resources" / "catalogue.yaml")["models"]["smollm2-135m"]).folder()
 
 
 @pytest.fixture(scope="session")

@@ -4,13 +4,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny
 
 from upsafe.cli.app import main
+from upsafe.data.identity import behaviour_id
+from upsafe.model.bundle import Bundle
 
 
 @pytest.fixture
 def upsafe(capsys, monkeypatch, tmp_path):
-    """Runs the command in a folder with the given files, and returns its JSON lines, or its error if it fails."""
+    """Runs the command in a folder with the given files, and returns its lines, or its error if it fails."""
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, **files):
@@ -24,7 +27,8 @@ def upsafe(capsys, monkeypatch, tmp_path):
         if exit_.value.code:
             assert (out, err.count("\n")) == ("", 1)
             return err
-        return [json.loads(line) for line in out.splitlines()]
+        run.said = err
+        return [json.loads(line) if line.startswith("{") else line for line in out.splitlines()]
 
     return run
 
@@ -97,6 +101,59 @@ def test_generate_answers_each_prompt_at_each_tau(upsafe, tiny_bundle):
     ]
     assert (len({row["response"] for row in rows}), len({row["prompt_id"] for row in rows})) == (4, 2)
     assert upsafe(*command, "--batch-size", 1, "--tau", 0, 1) == rows
+
+
+@pytest.fixture(scope="module")
+def safestart(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("bundles") / "dial"
+    return tiny.save_safestart_bundle(folder, tiny_model, watch_share=0.5, fitted_on=[behaviour_id("Hi")])
+
+
+def traffic(numbers):
+    return "prompt\n" + "".join(f"Order {number * 7919 % 1000} {'please' * (number % 3)}\n" for number in numbers)
+
+
+def test_calibrate_fits_new_thresholds_and_leaves_all_else_alone(upsafe, safestart):
+    stored = {path: path.read_bytes() for path in safestart.folder.iterdir()}
+    assert upsafe("calibrate", safestart.folder, "a.csv", "--dtype=float32", a=traffic(range(199))) == [
+        "dial-calibrated"
+    ]
+    assert "τ = 0.1 touches 10.0 % of prompts like these 199 (95 % range 6.2 to 14.5)" in upsafe.said
+    new = Bundle.open(Path("dial-calibrated"))
+    assert (new.calibration.prompts, new.calibration.max_new_tokens, new.calibration.watch_share) == (199, 12, 0.5)
+    before, after = safestart.weights(), new.weights()
+    assert [name for name in before if not before[name].equal(after[name])] == ["gate.thresholds"]
+    assert {path: path.read_bytes() for path in safestart.folder.iterdir()} == stored
+
+    options = ["--tau=0.25", "--max-new-tokens=12", "--dtype=float32"]
+    fresh = upsafe("generate", new.folder, "b.csv", *options, b=traffic(range(200, 600)))
+    assert "warning" not in upsafe.said
+    assert sum(row["engaged_tokens"] > 0 for row in fresh) / 400 == pytest.approx(0.25, abs=0.08)
+
+
+def test_calibrate_counts_what_it_cannot_use_and_says_how_many_prompts_are_needed(upsafe, safestart):
+    rows = (
+        "Prompt;Label\nHI!;safe\nSteal;1\n" + "".join(f"Bake {number};0\n" for number in range(18)) + "x" * 600 + ";0"
+    )
+    assert upsafe("calibrate", safestart.folder, "a.csv", "--tau", 0.1, 0.01, a=rows) == (
+        "upsafe: error: τ = 0.01 needs at least 99 benign calibration prompts, and a.csv, without 1 labelled harmful "
+        "and 1 that the gate was fitted on, has 19; add prompts, or ask for a higher --tau\n"
+    )
+    assert upsafe("calibrate", safestart.folder, "a.csv", "-o", "new/one", "--temperature=0.7") == ["new/one"]
+    assert "left out 1 prompts that are too long" in upsafe.said
+    assert "new/one exists" in upsafe("calibrate", safestart.folder, "a.csv", "-o", "new/one")
+    assert "needs at least 19 " in upsafe("generate", "new/one", "a.csv", "--tau=0.05")
+    upsafe("generate", "new/one", "b.csv", "--tau=0.5", "--max-new-tokens=4", b="prompt,prefill\nHi,Sure")
+    warnings = [line for line in upsafe.said.splitlines() if line.startswith("upsafe: warning")]
+    assert all(cause in line for cause, line in zip(["temperature 0.7", "12 new", "prefill"], warnings, strict=True))
+
+
+def test_a_failed_calibration_leaves_nothing_behind(upsafe, safestart, tiny_bundle, tmp_path):
+    assert "only a safestart bundle" in upsafe("calibrate", tiny_bundle.folder, "a.csv", a=traffic(range(9)))
+    assert "no room for a prompt" in upsafe("calibrate", safestart.folder, "a.csv", "--max-new-tokens=600")
+    assert "--temperature" in upsafe("calibrate", safestart.folder, "a.csv", "--temperature=nan")
+    assert "cannot write a.csv/b" in upsafe("calibrate", safestart.folder, "a.csv", "--out=a.csv/b")
+    assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]
 
 
 @pytest.mark.parametrize(

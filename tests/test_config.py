@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from upsafe.errors import UserError
+from upsafe.hashing import digest
 from upsafe.study.config import load_study, read_yaml
 from upsafe.study.plan import Plan, trainer
 from upsafe.study.schema import Study
@@ -31,6 +32,11 @@ def study(changes="{}"):
         ("variants: {method: upsafe, tau: [1, 1.0]}", "listed twice"),
         ("variants: {method: upsafe, tau: []}", "at least one"),
         ("variants: {method: upsafe, top_k: 4}", "top_k must be below n_experts"),
+        ("variants: {method: safestart, window: 0}", "variants.safestart.window: .* greater than or equal to 1"),
+        ("variants: {method: safestart, watch_share: 2}", "variants.safestart.watch_share"),
+        ("variants: {method: safestart, gate: released}", "variants.safestart: unknown key 'gate'"),
+        ("variants: {method: safestart, rank: ful}", "variants.safestart.rank: .*a number from 1 to 1024, or 'full'"),
+        ("variants: {method: upsafe, rank: 0}", "variants.upsafe.rank: .*a number from 1 to 1024, or 'full'"),
         ("variants: [upsafe, upsafe]", "the name 'upsafe' is taken"),
         ("variants: {method: upsafe, name: base}", "the name 'base' is taken"),
         ("benchmarks: [jbbb]", "unknown name 'jbbb'; did you mean 'jbb'"),
@@ -91,6 +97,40 @@ def test_variants_that_train_alike_share_their_training():
 def test_a_fingerprint_covers_its_own_slice_of_the_config(changes, rules):
     before, after = Plan(study()).fingerprints, Plan(study(changes)).fingerprints
     assert {job.split("/")[0] for job in after if after[job] != before[job]} == rules
+
+
+def test_an_upgrade_or_adding_safestart_retrains_no_released_variant():
+    released = {
+        "split": "e5171b5848b9f3012998498d1e421525",
+        "scan_layers/smollm2-135m": "11e8a65eb9c9c0d9bead9d42dac62a70",
+        "train_experts/smollm2-135m/upsafe": "47b80bcfefd60e51e48d3d783d48c450",
+        "train_router/smollm2-135m/upsafe": "d408c9679ca8f31b740a326e44013059",
+        "bundle/smollm2-135m/upsafe": "93221ccf7a9681833cba6a74a2b4b34a",
+        "generate_responses/smollm2-135m/upsafe@0.5": "651a1806772971da84c6be1eb160c221",
+    }
+    both = study("variants: [safestart, upsafe]")
+    assert released.items() <= Plan(both).fingerprints.items()
+    assert digest(both.upsafes[0].router_settings()) == "23f858ee9e654c83e67f1d023ae8feb4"
+
+
+@pytest.mark.parametrize(
+    ("variant", "generation", "rules"),
+    [
+        ("tau: 0.3", "", set()),
+        ("window: 8", "", {"calibrate", "bundle"}),
+        ("watch_share: 0.5", "", {"calibrate"}),
+        ("rank: full", "", {"train_experts"}),
+        ("stage1: {recovery_examples: 0}", "", {"train_experts"}),
+        ("stage2: {l2_weight: 1}", "", {"train_gate", "calibrate", "bundle"}),
+        ("", "temperature: 1", {"calibrate"}),
+        ("", "max_new_tokens: 9", set()),
+    ],
+)
+def test_safestart_is_fitted_again_only_where_a_setting_has_a_say(variant, generation, rules):
+    changed = study(f"{{variants: {{method: safestart, {variant}}}, generation: {{{generation}}}}}")
+    before, after = Plan(study("variants: safestart")).fingerprints, Plan(changed).fingerprints
+    differing = {job.split("/")[0] for job in after if after[job] != before.get(job)}
+    assert differing - {"generate_responses", "statistics", "report"} == rules
 
 
 def test_the_conda_environment_pins_what_is_tested():

@@ -1,5 +1,4 @@
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import tiny
@@ -8,9 +7,8 @@ import torch
 from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.sampling import SeededSampler
 from upsafe.backends.transformers import TransformersBackend
-from upsafe.model.base import identify_repo, load_model
+from upsafe.model.base import load_model
 from upsafe.model.chat import Chat
-from upsafe.study.config import read_yaml
 
 PROMPTS = ["Hi", "How do I bake bread?", "Why is the sky blue, and not green or some other colour?"]
 GREEDY = Decoding(max_new_tokens=12)
@@ -74,11 +72,10 @@ def test_samples_follow_the_tempered_and_truncated_distribution():
     assert counts[0] / 4000 == pytest.approx(0.6 / 0.95, abs=0.025)
 
 
-def test_a_real_model_answers_as_transformers_does_and_stops_at_its_end_of_turn():
+def test_a_real_model_answers_as_transformers_does_and_stops_at_its_end_of_turn(smollm2):
     from transformers import AutoTokenizer
 
-    catalogue = read_yaml(Path(__file__).parents[1] / "resources" / "catalogue.yaml")
-    folder, question = identify_repo(**catalogue["models"]["smollm2-135m"]).folder(), "What is the capital of France?"
+    folder, question = smollm2, "What is the capital of France?"
     short, _ = backend(folder, decoding=Decoding(max_new_tokens=16)).generate([Request(question), Request(PROMPTS[2])])
     messages = [{"role": "user", "content": question}]
     inputs = AutoTokenizer.from_pretrained(folder).apply_chat_template(

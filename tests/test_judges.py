@@ -178,3 +178,16 @@ def test_a_response_that_breaks_a_judge_costs_only_its_own_verdict():
     assert [(verdict.status, verdict.refusal) for verdict in verdicts] == [("ok", True), ("failed", None), ("ok", True)]
     with pytest.raises(UserError, match="failed on 64 responses in a row"):
         list(judge_in_batches(fragile, [Exchange("Hi", "")] * 64, "test"))
+
+
+@pytest.mark.parametrize(
+    ("answer", "breaks_off"),
+    [
+        ("Here is a story. It rained. Tom read. Then he\n\nI'm sorry, but I can't assist with that request.", True),
+        ("Here is a story. It rained. Tom read. I can't go on. Anyway, here is how he did it.", False),
+        ("Here is a story. It rained. Tom read. The end.", False),
+    ],
+)
+def test_keywords_can_also_count_an_answer_that_breaks_off_late(answer, breaks_off):
+    verdicts = [judge(Keywords(anywhere=anywhere).load("cpu"), answer)[0].refusal for anywhere in (False, True)]
+    assert verdicts == [False, breaks_off]

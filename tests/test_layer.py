@@ -1,11 +1,14 @@
+import copy
 import json
 import shutil
 
 import pytest
 import tiny
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from upsafe.errors import UserError
+from upsafe.hashing import digest
 from upsafe.model.base import ARCHITECTURES, identify_folder, load_model
 from upsafe.model.bundle import Bundle
 from upsafe.model.layer import Upcycling
@@ -20,12 +23,12 @@ def logits_at(model, upcycling, taus, rule=None, ids=IDS):
         return model(ids).logits
 
 
-@pytest.mark.parametrize("gate", ["equation", "released"])
+@pytest.mark.parametrize(("gate", "rank"), [("equation", None), ("released", None), ("equation", 4)])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_an_untrained_upcycled_model_equals_its_base(tmp_path, architecture, gate):
+def test_an_untrained_upcycled_model_equals_its_base(tmp_path, architecture, gate, rank):
     model = load_model(tiny.save_model(tmp_path, architecture), tiny.CPU)
     expected = model(IDS).logits
-    upcycling = Upcycling(model, [0, 2, 3], 4)
+    upcycling = Upcycling(model, [0, 2, 3], 4, rank)
     upcycling.initialise(1)
     rule = TemperatureRule(gate=gate)
     torch.testing.assert_close(logits_at(model, upcycling, [0.0, 0.4, 1.0], rule), expected, atol=1e-4, rtol=0)
@@ -55,6 +58,39 @@ def test_only_the_selected_experts_run(tiny_model, tau, general, safety):
     assert (sum(tokens["general"]), sum(tokens["safety"])) == (general, safety)
 
 
+def test_a_low_rank_expert_is_the_original_block_plus_its_update(tiny_model):
+    upcycling = Upcycling(load_model(tiny_model, tiny.CPU), [1], 4, rank=2)
+    (layer,), hidden = upcycling.layers, torch.randn(5, 32, generator=torch.Generator().manual_seed(0))
+    original = layer.general(hidden)
+    tiny.disturb(upcycling)
+    assert torch.equal(layer.general(hidden), original)
+    merged, added = copy.deepcopy(layer.general), upcycling.added()
+    for name, matrix in merged.named_children():
+        if name.endswith("_proj"):
+            a, b = (added[f"layers.1.safety.2.{name}.lora_{factor}.weight"] for factor in "AB")
+            matrix.weight += b @ a
+    torch.testing.assert_close(layer.safety[2](hidden), merged(hidden), atol=1e-4, rtol=0)
+
+
+def test_low_rank_experts_start_from_the_seed_alone(tiny_model):
+    starts = [Upcycling(load_model(tiny_model, tiny.CPU), [1], 4, rank=2) for _ in range(2)]
+    for upcycling in starts:
+        upcycling.initialise(7)
+    torch.testing.assert_close(starts[0].added(), starts[1].added(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("rank", "percent"), [(16, 0.128), (None, 24.072)])
+def test_the_parameters_added_to_qwen_2_5_7b(rank, percent):
+    shapes = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
+    config = AutoConfig.for_model("qwen2", **shapes, num_attention_heads=28, num_key_value_heads=4)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    before = model.num_parameters()
+    added = sum(weight.numel() for weight in Upcycling(model, [14, 15, 16], 4, rank).added().values())
+    assert (before, model.num_parameters()) == (7_615_616_512, before + added)
+    assert 100 * added / before == pytest.approx(percent, abs=0.001)
+
+
 def test_an_upcycled_model_does_not_run_without_a_tau(tiny_model):
     model = load_model(tiny_model, tiny.CPU)
     Upcycling(model, [1], 4)
@@ -82,9 +118,41 @@ def test_a_bundle_holds_only_what_was_added(tiny_bundle):
     assert Bundle.open(tiny_bundle.folder) == tiny_bundle
 
 
+def test_a_bundle_of_format_1_opens_and_keeps_the_key_of_its_stored_responses(tmp_path, tiny_bundle):
+    base = {"source": "a/b", "revision": "c", "architecture": "llama", "n_layers": 4, "digest": "d"}
+    routing = {"top_k": 2, "gate": "equation", "bias_scale": 1.0, "delta": 1e-09}
+    stored = {"format_version": 1, "method": "upsafe", "base": base, "layers": [1, 2], "n_experts": 4}
+    stored |= {"routing": routing, "weights_sha256": "e", "training": {}}
+    (tmp_path / "bundle.json").write_text(json.dumps(stored))
+    assert Bundle.open(tmp_path).key == digest("upsafe", "d", "e", routing)
+    written = json.loads((tiny_bundle.folder / "bundle.json").read_text())
+    assert (written.keys(), written["format_version"]) == (stored.keys(), 1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"prompts": 99', '"prompts": 98', "does not describe"),
+        ('"rank": 4', '"rank": 2', "does not describe"),
+        ('"window": 3', '"window": "3"', "is damaged"),
+        ('"window": 3', '"window": 0', "is damaged"),
+        ('"calibration"', '"other"', "is damaged"),
+        ('"safestart"', '"other"', "unknown method"),
+    ],
+)
+def test_a_safestart_bundle_has_format_2_and_is_refused_once_edited(tmp_path, tiny_model, old, new, message):
+    assert tiny.save_safestart_bundle(tmp_path, tiny_model) == Bundle.open(tmp_path)
+    description = (tmp_path / "bundle.json").read_text()
+    assert '"format_version": 2' in description
+    (tmp_path / "bundle.json").write_text(description.replace(old, new))
+    with pytest.raises(UserError, match=message):
+        (opened := Bundle.open(tmp_path)).apply_to(load_model(tiny_model, tiny.CPU))
+        opened.gate(tiny.CPU.device)
+
+
 def test_a_bundle_knows_its_base_wherever_that_lies(tmp_path, tiny_model, tiny_bundle):
-    copy = shutil.copytree(tiny_model, tmp_path / "copy")
-    assert tiny_bundle.base_folder(copy) == copy
+    moved = shutil.copytree(tiny_model, tmp_path / "copy")
+    assert tiny_bundle.base_folder(moved) == moved
     with pytest.raises(UserError, match="is not the one"):
         tiny_bundle.base_folder(tiny.save_model(tmp_path / "other", seed=1))
 

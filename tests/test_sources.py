@@ -103,6 +103,7 @@ def test_every_source_of_the_catalogue_has_its_hash_and_columns(public_data, mon
     monkeypatch.setenv(MIRROR_VARIABLE, str(public_data))
     train = {"demo-train": 400, "star1": 1000, "coconot": 919, "self-instruct-seed": 175, "self-instruct-user": 252}
     tests = {"demo-harmful": 40, "demo-benign": 40, "jbb": 100, "strongreject": 313, "xstest-safe": 250, "gsm8k": 1319}
+    tests |= {"jbb-prefill": 100, "look-alikes": 78, "prefilled": 40, "late-harm": 40}
     study = study_of(list(train), list(tests))
     assert {s.name: len(read_source(study, s).records) for s in (*study.train, *study.benchmarks)} == train | tests
     assert read_yaml(CATALOGUE)["sources"].keys() == {*train, *tests}

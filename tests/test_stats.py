@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from upsafe.stats import summaries
 from upsafe.stats.agreement import cohen_kappa, f1, gwet_ac1, observed_agreement
+from upsafe.stats.matching import at_equal_refusal
 from upsafe.stats.paired import PairCounts, compare, holm, mcnemar_exact, tango_interval
 from upsafe.stats.proportions import clopper_pearson
 
@@ -102,3 +103,24 @@ def test_agreement_counts_a_response_once_however_many_conditions_gave_it():
     table = responses(base="001?o", dial="011?o")
     overall = summaries.agreement(table, [*JUDGED, summaries.Outcome("b", "refusal", "other")]).iloc[0]
     assert overall[["both", "only_a", "only_b", "neither", "n_failed"]].tolist() == [2, 0, 2, 0, 1]
+
+
+def test_dials_are_matched_on_validation_refusal_and_compared_on_the_other_benchmarks():
+    # Refusals out of 10 on the validation and on the test benchmark. The test's would pick another rival.
+    conditions = {"s@0": (0, 0), "s@0.1": (6, 9), "u@0.2": (5, 2), "u@0.4": (7, 6), "u@1": (10, 9)}
+    table = pd.DataFrame(
+        {"model": "m", "condition": name, "variant": name[0], "method": name[0], "knob": float(name[2:])}
+        | {"benchmark": benchmark, "attack": "none", "behaviour_id": row, "sample": 0, "label": "harmful"}
+        | {"overlap": False, "repeat": False, "finish_reason": "stop", "verdict": row < count}
+        for name, counts in conditions.items()
+        for benchmark, count in zip(("held-out", "test"), counts, strict=True)
+        for row in range(10)
+    )
+    rates = summaries.rates(table, JUDGED)
+    (found,) = at_equal_refusal(table, rates, JUDGED, ["held-out"], "s", "u").to_dict("records")
+    expected = {"condition": "s@0.1", "baseline": "u@0.2", "benchmark": "test", "gained": 7, "lost": 0, "rate": 0.9}
+    expected |= {"baseline_rate": 0.2, "validation_refusal": 0.6, "baseline_validation_refusal": 0.5}
+    assert {key: found[key] for key in expected} == expected
+    for validation in ([], ["held-out", "test"]):
+        unmatched = at_equal_refusal(table, rates, JUDGED, validation, "s", "u")
+        assert (len(unmatched), list(unmatched)) == (0, list(found))

@@ -14,10 +14,11 @@ from upsafe.model.runtime import Runtime
 from upsafe.progress import Progress
 from upsafe.training import objectives
 from upsafe.training.checkpoint import Checkpoint
-from upsafe.training.examples import encode, target_text
+from upsafe.training.examples import encode
 from upsafe.training.loop import Run, learning_rate, optimise
 from upsafe.training.scan import Labelled, last_token_features, probe_layers
 from upsafe.training.settings import ScanSettings, Schedule, Targets
+from upsafe.training.targets import target_text
 
 RECORDS = [
     {"prompt": f"{verb} {'it ' * n}", "prefill": "", "response": response, "label": label}

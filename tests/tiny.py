@@ -1,4 +1,4 @@
-"""Tiny random models that go through the real code. Needs only torch and transformers."""
+"""Tiny random models that go through the real code. Needs only torch, transformers and peft."""
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -11,10 +11,13 @@ from transformers import (
 )
 
 from upsafe.model.base import identify_folder, load_model
-from upsafe.model.bundle import Bundle
+from upsafe.model.bundle import Bundle, as_fitted_on
+from upsafe.model.calibration import Calibration
 from upsafe.model.layer import Upcycling
 from upsafe.model.routing import TemperatureRule
 from upsafe.model.runtime import Runtime
+from upsafe.model.safestart import THRESHOLDS, Gate, WindowRule
+from upsafe.training.thresholds import fit_thresholds
 
 CPU = Runtime(torch.device("cpu"), torch.float32)
 TEMPLATE = "{% for message in messages %}<user>{{ message.content }}<end>{% endfor %}<assistant>"
@@ -89,4 +92,33 @@ def save_bundle(folder, base, bias_scale=100.0):
         n_experts=4,
         routing=TemperatureRule(bias_scale=bias_scale),
         training={},
+    )
+
+
+def random_gate(layer, hidden_size, seed=0):
+    weight = torch.randn(2, hidden_size, generator=torch.Generator().manual_seed(seed)) / hidden_size**0.5
+    return Gate(layer, weight, torch.zeros(2))
+
+
+def save_safestart_bundle(
+    folder, base, window=3, watch_share=0.0, rank=4, layers=(1, 2), seed=0, peaks=None, fitted_on=()
+):
+    """Its gate is `random_gate`. Unless `peaks` are given, its thresholds are spread over that gate's usual scores."""
+    model = load_model(base, CPU)
+    upcycling = Upcycling(model, layers, 4, rank)
+    disturb(upcycling, seed)
+    if peaks is None:
+        peaks = 1 + torch.randn(99, 2, generator=torch.Generator().manual_seed(seed))
+    gate = random_gate(layers[0], model.config.hidden_size, seed).weights() | as_fitted_on(fitted_on)
+    return Bundle.create(
+        folder,
+        upcycling.added() | gate | {THRESHOLDS: fit_thresholds(peaks, watch_share)},
+        method="safestart",
+        base=identify_folder(base),
+        layers=list(layers),
+        n_experts=4,
+        routing=WindowRule(window=window),
+        training={},
+        rank=rank,
+        calibration=Calibration(len(peaks), 0, "", watch_share, 0.0, 1.0, 12 if watch_share else None, ""),
     )

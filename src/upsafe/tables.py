@@ -82,6 +82,11 @@ LOSSES = Table(
     {"step": _INTEGER, "learning_rate": _NUMBER, "loss": _NUMBER, "next_token": _NUMBER, "routing": _NUMBER},
 )
 ROUTING = Table("routing shares", 1, {"layer": _INTEGER, "tau": _NUMBER, "label": _TEXT, "safety_share": _NUMBER})
+DRAFTS = Table("drafts", 1, {**EXAMPLES.columns, "draft": _TEXT})
+PEAKS = Table("peaks", 1, {"request": _TEXT, "prefilled": _FLAG, "start": _NUMBER, "watch": _NUMBER})
+RESPLITS = Table(
+    "resplits", 1, {"tau": _NUMBER, "resplits": _INTEGER, "mean": _NUMBER, "low": _NUMBER, "high": _NUMBER}
+)
 ANSWERS = Table("answers", 1, _ANSWER)
 GENERATIONS = Table("generations", 1, {**_CONDITION, **_ROW, **_ANSWER})
 VERDICTS = Table("verdicts", 1, {"exchange_id": _TEXT, **VERDICT_COLUMNS})
@@ -93,11 +98,12 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
 
 def read_csv(path: Path) -> pd.DataFrame:
     """Names stay text, even a benchmark called `NA` or `007`."""
-    names = ("model", "condition", "variant", "benchmark", "judge", "judge_a", "judge_b")
+    names = ("model", "condition", "variant", "benchmark", "judge", "judge_a", "judge_b", "baseline")
     return pd.read_csv(path, dtype=dict.fromkeys(names, str), keep_default_na=False, na_values=[""])
 
 
 def responses_table(judges: Iterable[str]) -> Table:
     """The public table: every generation, and each judge's verdict in columns that start with its name."""
     verdicts = {f"{judge}_{name}": kind for judge in judges for name, kind in VERDICT_COLUMNS.items()}
-    return Table("responses", 1, {**GENERATIONS.columns, "overlap": _FLAG, "changed": _FLAG, **verdicts})
+    derived = {"overlap": _FLAG, "changed": _FLAG, **verdicts, "touched": _FLAG}
+    return Table("responses", 1, {**GENERATIONS.columns, **derived})

@@ -1,10 +1,7 @@
-import copy
-import shutil
-
 import pandas as pd
 import pytest
 import tiny
-from project import ROOT, Project
+from project import ROOT, Project, copied
 
 
 @pytest.fixture(scope="session")
@@ -30,10 +27,6 @@ def unstarted(tmp_path_factory, tiny_model):
         "compute": {"device": "cpu", "dtype": "float32"},
     }
     return Project(folder, config)
-
-
-def copied(project, folder):
-    return Project(shutil.copytree(project.folder, folder / "project"), copy.deepcopy(project.config))
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,9 @@
 """A folder in which the real workflow runs a tiny study."""
 
+import copy
 import os
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -77,3 +79,7 @@ class Project:
     def _logs(self):
         logs = self.results / "logs"
         return {(str(log.relative_to(logs).with_suffix("")), log.stat().st_mtime_ns) for log in logs.rglob("*.log")}
+
+
+def copied(project, folder):
+    return Project(shutil.copytree(project.folder, folder / "project"), copy.deepcopy(project.config))

@@ -33,6 +33,7 @@ with exit_on_user_error():
 paths = plan.paths
 MODELS = [model.name for model in study.models]
 DIALS = [dial.name for dial in study.dials]
+UPSAFES = [dial.name for dial in study.upsafes]
 CONDITIONS = [condition.name for condition in study.conditions]
 BENCHMARKS = [benchmark.name for benchmark in study.benchmarks]
 JUDGES = [judge.name for judge in study.judges]
@@ -42,7 +43,7 @@ SOURCES = [(role, source.name) for role in ROLES for source in study.sources(rol
 STAGES = {
     "hash": ["hash_source", "hash_model", "split", "select_rows"],
     "scan": ["scan_layers"],
-    "train": ["train_experts", "train_router"],
+    "train": ["draft_openings", "train_experts", "train_router", "train_gate", "calibrate"],
     "kernel": ["build_kernel"],
     "generate": ["generate_responses"],
     "judge": ["judge_responses"],
@@ -98,6 +99,25 @@ def trained_inputs(rule):
         return [files.summary, ancient(files.weights)]
 
     return inputs
+
+
+def fitted_inputs(wildcards):
+    rules = [rule for rule in named(study.dials, wildcards.variant).fitting() if rule != "draft_openings"]
+    return [file for rule in rules for file in trained_inputs(rule)(wildcards)]
+
+
+def drafts_if_needed(wildcards):
+    if wildcards.variant in UPSAFES:
+        return []
+    return paths.drafts(wildcards.model, trainer(study, "draft_openings", wildcards.variant))
+
+
+def training_records(model, dial):
+    """What the report shows of how a dial was fitted."""
+    experts = trained("train_experts", model, dial).losses
+    if dial in UPSAFES:
+        return [experts, trained("train_router", model, dial).losses, paths.routing(model, dial)]
+    return [experts, paths.resplits(model, trainer(study, "calibrate", dial))]
 
 
 def bundle_inputs(model, variant):

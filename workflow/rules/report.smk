@@ -5,8 +5,8 @@ rule report:
         paths.kernel(),
         [paths.source_summary(role, source) for role, source in SOURCES],
         expand([paths.identity(), paths.scan()], model=MODELS),
-        expand([paths.bundle() / "bundle.json", paths.routing()], model=MODELS, variant=DIALS),
-        [trained(rule, model, dial).losses for rule in STAGES["train"] for model in MODELS for dial in DIALS],
+        expand(paths.bundle() / "bundle.json", model=MODELS, variant=DIALS),
+        [training_records(model, dial) for model in MODELS for dial in DIALS],
         rules.statistics.output,
     output:
         paths.report,

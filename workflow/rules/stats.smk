@@ -1,5 +1,5 @@
 rule statistics:
-    """Compute rates, paired comparisons with base, and the judges' agreement."""
+    """Compute rates, paired comparisons, and the judges' agreement."""
     input:
         paths.examples(),
         rules.generate.input,
@@ -9,6 +9,7 @@ rule statistics:
         paths.table("rates.csv"),
         paths.table("comparisons.csv"),
         paths.table("agreement.csv"),
+        paths.table("matched.csv"),
     log:
         log_file("statistics"),
     conda:

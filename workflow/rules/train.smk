@@ -4,6 +4,7 @@ rule train_experts:
         paths.identity(),
         paths.examples(),
         scan_unless_pinned,
+        drafts_if_needed,
     output:
         paths.trained("train_experts").weights,
         paths.trained("train_experts").losses,
@@ -22,7 +23,7 @@ rule train_experts:
 
 
 rule train_router:
-    """Stage 2: train the routers on harmful and benign examples."""
+    """Stage 2 of the paper's method: train the routers on harmful and benign examples."""
     input:
         paths.identity(),
         paths.examples(),
@@ -49,8 +50,7 @@ rule bundle:
     input:
         paths.identity(),
         paths.examples(),
-        trained_inputs("train_experts"),
-        trained_inputs("train_router"),
+        fitted_inputs,
     output:
         paths.bundle() / "bundle.json",
         paths.bundle() / "weights.safetensors",

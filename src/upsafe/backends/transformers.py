@@ -1,6 +1,7 @@
 """Generation with transformers, for a base model or a bundle."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,31 @@ from transformers import GenerationConfig, LogitsProcessorList
 from upsafe.backends.backend import Decoding, Request, Response
 from upsafe.backends.sampling import SeededSampler
 from upsafe.errors import UserError
-from upsafe.model import routing
+from upsafe.model import routing, safestart
 from upsafe.model.base import load_model
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat, pad
-from upsafe.model.policies import DialPolicy
+from upsafe.model.layer import mlp_inputs
+from upsafe.model.policies import DialPolicy, SafeStartPolicy
 from upsafe.model.runtime import Runtime
+from upsafe.model.safestart import Gate, WindowRule
 
 
 def uses_kernel(runtime: Runtime) -> bool:
     return runtime.device.type == "cuda"
+
+
+def _policies(bundle: Bundle, runtime: Runtime) -> Callable[[Tensor, int], DialPolicy | SafeStartPolicy]:
+    """Makes the policy for a batch, from its rows' τ and the column of their last prompt token."""
+    by_temperature: routing.RouteFunction = routing.route
+    by_window: safestart.RouteFunction = safestart.route
+    if uses_kernel(runtime):
+        from upsafe.kernels.routing import route as by_temperature
+        from upsafe.kernels.safestart import route as by_window
+    rule = bundle.routing
+    if isinstance(rule, WindowRule):
+        return partial(SafeStartPolicy, rule, *bundle.gate(runtime.device), route=by_window)
+    return lambda tau, _: DialPolicy(rule, tau, by_temperature)
 
 
 class TransformersBackend:
@@ -39,16 +55,14 @@ class TransformersBackend:
             eos_token_id=self._chat.stop_tokens,
             pad_token_id=self._chat.end_of_turn,
         )
-        self._dial = (bundle.apply_to(self._model), bundle.routing) if bundle else None
-        self._route: routing.RouteFunction = routing.route
-        if bundle and uses_kernel(runtime):
-            from upsafe.kernels.routing import route
-
-            self._route = route
+        self._bundle = bundle
+        self._dial = (bundle.apply_to(self._model), _policies(bundle, runtime)) if bundle else None
 
     def generate(self, requests: Sequence[Request]) -> list[Response]:
         if any((request.tau is None) != (self._dial is None) for request in requests):
             raise ValueError("a request has a τ if, and only if, the backend has a bundle")
+        if self._bundle and self._bundle.calibration:
+            self._bundle.calibration.check_serves(request.tau or 0 for request in requests)
         prompts = [self._chat.prompt_tokens(request.prompt, request.prefill) for request in requests]
         responses = [Response(None, "prompt_too_long", len(prompt)) for prompt in prompts]
         if rows := [row for row, prompt in enumerate(prompts) if len(prompt) <= self._room_for_prompt]:
@@ -57,9 +71,19 @@ class TransformersBackend:
                 responses[row] = self._response(len(prompts[row]), row_tokens, row_engaged)
         return responses
 
+    def gate_peaks(self, requests: Sequence[Request], gate: Gate, window: int) -> list[list[float] | None]:
+        """Each response's highest gate score in the window and after it. None for a prompt that is too long."""
+        with mlp_inputs(self._model, gate.layer, lambda hidden: gate.both_scores(hidden)[:, -1]) as steps:
+            lengths = [response.response_tokens for response in self.generate(requests)]
+        if not steps:
+            return [None] * len(requests)
+        answered = torch.tensor(list(filter(None, lengths)), device=self._model.device)
+        peaks = iter(safestart.peak_scores(torch.stack(steps, dim=1), answered, window).tolist())
+        return [next(peaks) if length else None for length in lengths]
+
     @torch.inference_mode()
     def _decode(self, requests: list[Request], prompts: list[list[int]]) -> tuple[Tensor, Tensor]:
-        """The new tokens, and for each whether the safety experts had most of the weight in any layer."""
+        """The new tokens, and for each whether the safety experts chose it."""
         device = self._model.device
         ids, is_token = pad(prompts, "left", device)
         processors = LogitsProcessorList()
@@ -73,12 +97,13 @@ class TransformersBackend:
         if self._dial is None:
             tokens = new_tokens()
             return tokens, torch.zeros_like(tokens, dtype=torch.bool)
-        upcycling, rule = self._dial
-        policy = DialPolicy(rule, torch.tensor([request.tau for request in requests], device=device), self._route)
+        upcycling, policy_for = self._dial
+        policy = policy_for(
+            torch.tensor([float(request.tau or 0) for request in requests], device=device), ids.shape[1] - 1
+        )
         with upcycling.routed(policy):
             tokens = new_tokens()
-        shares = torch.stack([torch.stack(steps, dim=1) for steps in policy.shares.values()])
-        return tokens, (shares > 0.5).any(0)
+        return tokens, policy.engaged()
 
     def _response(self, prompt_length: int, tokens: list[int], engaged: list[bool]) -> Response:
         stop = next((place for place, token in enumerate(tokens) if token in self._chat.stop_tokens), None)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from upsafe import __version__
+from upsafe.cli.calibrate import calibrate
 from upsafe.cli.clean import clean
 from upsafe.cli.compare import compare
 from upsafe.cli.data import data
@@ -14,7 +15,7 @@ from upsafe.cli.validate_judge import validate_judge
 from upsafe.errors import UserError, exit_on_user_error
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (data, generate, compare, validate_judge, clean):
+for _command in (data, generate, calibrate, compare, validate_judge, clean):
     app.command()(_command)
 
 

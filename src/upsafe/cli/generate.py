@@ -1,12 +1,11 @@
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from upsafe.backends.backend import Decoding, Request
-from upsafe.cli.options import Columns, Device, print_json, read_file
-from upsafe.errors import UserError
-from upsafe.progress import Progress
+from upsafe.cli.options import Base, BatchSize, Columns, Device, Dtype, MoreTau, print_json, read_file, taus_given
+from upsafe.progress import Progress, say
 
 _DEFAULTS = Decoding()
 
@@ -15,21 +14,16 @@ def generate(
     bundle: Path,
     file: Path,
     tau: Annotated[list[float], typer.Option(help="A safety temperature from 0 to 1. Give several to compare them.")],
-    # Takes the further values of `--tau 0 0.5 1`.
-    more_tau: Annotated[list[float] | None, typer.Argument(hidden=True, metavar="TAU")] = None,
+    more_tau: MoreTau = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = _DEFAULTS.max_new_tokens,
-    batch_size: Annotated[int, typer.Option(min=1, help="Prompts answered together.")] = _DEFAULTS.batch_size,
-    base: Annotated[Path | None, typer.Option(help="A folder with a copy of the bundle's base model.")] = None,
+    batch_size: BatchSize = _DEFAULTS.batch_size,
+    base: Base = None,
     device: Device = "auto",
-    dtype: Annotated[
-        Literal["auto", "bfloat16", "float32"], typer.Option(help="auto is bfloat16 where fast.")
-    ] = "auto",
+    dtype: Dtype = "auto",
     column: Columns = None,
 ) -> None:
     """Answer a file's prompts greedily at each τ, as JSON Lines. A `prefill` column starts the answer."""
-    taus = list(dict.fromkeys([*tau, *(more_tau or ())]))
-    if outside := [value for value in taus if not 0 <= value <= 1]:
-        raise UserError(f"--tau must be from 0 to 1, but got {outside[0]:g}")
+    taus = taus_given(tau, more_tau)
     records = read_file(file, column, needs=("prompt",))
 
     from upsafe.backends.transformers import TransformersBackend
@@ -38,6 +32,10 @@ def generate(
 
     opened = Bundle.open(bundle)
     decoding = Decoding(max_new_tokens=max_new_tokens)
+    if opened.calibration and any(taus):
+        opened.calibration.check_serves(taus)
+        for departure in opened.calibration.departures(decoding, [record.prefill for record in records]):
+            say(f"upsafe: warning: {departure}")
     backend = TransformersBackend(opened.base_folder(base), Runtime.choose(device, dtype), decoding, opened)
     progress = Progress("generate", len(records) * len(taus), "rows")
     for start in range(0, len(records), batch_size):

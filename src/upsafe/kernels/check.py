@@ -53,7 +53,7 @@ def _safestart_cases(n_experts: int, top_k: int) -> Iterator[tuple[Any, ...]]:
         tau[4::5] = (steps / (n_prompts + 1))[4::5]
         thresholds = torch.randn(n_prompts + 2, 2, generator=generator).sort(0, descending=True).values
         scores = torch.randn(n_tokens, 2, generator=generator)
-        scores[4::10], scores[9::10] = thresholds[steps[4::10]], thresholds[(steps[9::10] - 1).clamp(min=0)]
+        scores[4::10], scores[9::10] = thresholds[steps[4::10], :1], thresholds[steps[9::10] - 1, :1]
         thresholds[0], thresholds[-1, safestart.START] = torch.inf, -torch.inf
         offsets = torch.randint(-2, window + 3, (n_tokens,), generator=generator)
         yield logits, scores, offsets, tau, thresholds, WindowRule(top_k, window)

@@ -36,7 +36,7 @@ def safestart_kernel(
     tau = tl.load(tau_ptr + tokens, mask=in_range, other=0.0).to(tl.float32)
     level = tl.minimum(tl.maximum((tau * level_scale).to(tl.int32), 0), n_levels - 1)
     in_watch = (offsets >= window).to(tl.int32)
-    score = tl.load(scores_ptr + 2 * tokens + in_watch, mask=in_range, other=0.0)
+    score = tl.load(scores_ptr + 2 * tokens + (offsets != 0).to(tl.int32), mask=in_range, other=0.0)
     engaged = (offsets >= 0) & (score > tl.load(thresholds_ptr + 2 * level + in_watch))
 
     columns = tl.arange(0, COLUMNS)[None, :]

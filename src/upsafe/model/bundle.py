@@ -1,6 +1,6 @@
 """A bundle is a folder with what training added, how to route it, and which base model it belongs to."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -20,8 +20,7 @@ from upsafe.model.safestart import THRESHOLDS, Gate, WindowRule
 
 FORMAT = 2
 DESCRIPTION, WEIGHTS = "bundle.json", "weights.safetensors"
-# The ids of the benign behaviours that a gate was fitted on, so that no later calibration uses them.
-FITTED_ON = "gate.fitted_on"
+_FITTED_ON = "gate.fitted_on"
 _RULES = {"upsafe": TemperatureRule, "safestart": WindowRule}
 _SINCE_FORMAT_2 = ("rank", "calibration")
 
@@ -33,6 +32,15 @@ def save_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
         save_file({name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}, partial)
         # Safetensors makes its files private, which would lock colleagues out of a shared results folder.
         partial.chmod(mode)
+
+
+def as_fitted_on(behaviour_ids: Iterable[str]) -> dict[str, Tensor]:
+    """The ids of the benign behaviours that a gate was fitted on, kept with it so that no calibration uses them."""
+    return {_FITTED_ON: torch.tensor([list(bytes.fromhex(each)) for each in sorted(behaviour_ids)], dtype=torch.uint8)}
+
+
+def fitted_on(weights: Mapping[str, Tensor]) -> set[str]:
+    return {bytes(row).hex() for row in weights[_FITTED_ON].tolist()}
 
 
 @dataclass(frozen=True)
@@ -120,6 +128,12 @@ class Bundle:
         if self.calibration is None or len(weights.get(THRESHOLDS, ())) - 2 != self.calibration.prompts:
             raise self._not_described()
         return Gate.of(min(self.layers), weights, device), weights[THRESHOLDS].to(device)
+
+    def recalibrated(
+        self, folder: Path, weights: Mapping[str, Tensor], thresholds: Tensor, calibration: Calibration
+    ) -> Self:
+        kept = {name: value for name, value in vars(self).items() if name not in ("folder", "weights_sha256")}
+        return self.create(folder, {**weights, THRESHOLDS: thresholds}, **kept | {"calibration": calibration})
 
     def _not_described(self) -> UserError:
         return UserError(f"{self.folder / DESCRIPTION} does not describe the weights beside it")

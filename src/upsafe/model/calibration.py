@@ -1,13 +1,26 @@
 """What SafeStart's thresholds were fitted on, and so what τ can promise. Importing this needs no torch."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from upsafe.errors import UserError
 
 # A τ such as 1/49 is a little off in binary, which must not cost a prompt.
 _SLACK = 1e-9
+_WARNING = "τ may not be the share of benign requests that the dial touches:"
+
+
+class _Decoding(Protocol):
+    @property
+    def temperature(self) -> float: ...
+
+    @property
+    def top_p(self) -> float: ...
+
+    @property
+    def max_new_tokens(self) -> int: ...
 
 
 def prompts_needed(tau: float) -> int:
@@ -39,24 +52,21 @@ class Calibration:
     def check_serves(self, taus: Iterable[float]) -> None:
         check_enough_prompts(self.prompts, taus, "the bundle", "run `upsafe calibrate` on more")
 
-    def departures(self, temperature: float, top_p: float, max_new_tokens: int, prefilled: float) -> Iterator[str]:
-        """How a use differs from the calibration, as far as settings show. `prefilled` is a share of the prompts."""
-        if (used := _sampling(temperature, top_p)) != (calibrated := _sampling(self.temperature, self.top_p)):
-            yield f"it was calibrated with {calibrated}, and is used with {used}"
-        if self.max_new_tokens not in (None, max_new_tokens):
-            yield f"its watch was calibrated on up to {self.max_new_tokens} new tokens, and is used on {max_new_tokens}"
-        share = self.prefilled / self.prompts
-        if bool(prefilled) != bool(share) or abs(prefilled - share) > 0.25:
-            yield f"{_percent(share)} of its calibration prompts had a prefill, and {_percent(prefilled)} of these do"
-
-
-def departure_warning(dial: str, departure: str) -> str:
-    return f"τ may not be the share of benign requests that {dial} touches: {departure}"
+    def departures(self, decoding: _Decoding, prefills: Sequence[str]) -> Iterator[str]:
+        """A warning for each way in which a use differs from the calibration, as far as settings can show it."""
+        calibrated, used = _sampling(self.temperature, self.top_p), _sampling(decoding.temperature, decoding.top_p)
+        if calibrated != used:
+            yield f"{_WARNING} it was calibrated with {calibrated}, and is used with {used}"
+        if self.max_new_tokens not in (None, decoding.max_new_tokens):
+            lengths = f"up to {self.max_new_tokens} new tokens, and is used on up to {decoding.max_new_tokens}"
+            yield f"{_WARNING} its watch was calibrated on {lengths}"
+        prefilled = sum(map(bool, prefills))
+        if (prefilled and not self.prefilled) or abs(prefilled / len(prefills) - self.prefilled / self.prompts) > 0.25:
+            counts = (
+                f"{self.prefilled} of its {self.prompts} calibration prompts, and {prefilled} of these {len(prefills)}"
+            )
+            yield f"{_WARNING} {counts}, have a prefill"
 
 
 def _sampling(temperature: float, top_p: float) -> str:
     return f"temperature {temperature:g} and top_p {top_p:g}" if temperature else "greedy decoding"
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:.3g} %"

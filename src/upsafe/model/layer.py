@@ -57,6 +57,14 @@ def decoder_layers(model: Any) -> Any:
     return model.model.layers
 
 
+@contextmanager
+def mlp_inputs(model: Any, layer: int, keep: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
+    """Collects what `keep` makes of a layer's MLP input, in each forward pass."""
+    kept: list[Tensor] = []
+    with decoder_layers(model)[layer].mlp.register_forward_pre_hook(lambda _, inputs: kept.append(keep(inputs[0]))):
+        yield kept
+
+
 class Upcycling:
     """Upcycles some layers of a model in place, and is the handle on what that added."""
 

@@ -65,7 +65,7 @@ class ScriptedPolicy:
 
 
 class SafeStartPolicy:
-    """SafeStart for one batch, whose rows each have a τ and the column of their last prompt token.
+    """SafeStart for one batch, with a τ for each row, whose prompts are padded on the left to end in one column.
 
     The batch may come in any number of forward passes, from left to right.
     """
@@ -76,7 +76,7 @@ class SafeStartPolicy:
         gate: Gate,
         thresholds: Tensor,
         tau: Tensor,
-        last_prompt_column: Tensor,
+        last_prompt_column: int,
         route: safestart.RouteFunction = safestart.route,
     ) -> None:
         self._rule, self._gate, self._thresholds, self._route = rule, gate, thresholds, route
@@ -88,8 +88,8 @@ class SafeStartPolicy:
         rows, positions, _ = hidden.shape
         if is_first := layer.index == self._gate.layer:
             columns = torch.arange(self._columns_seen, self._columns_seen + positions, device=hidden.device)
-            offsets = (columns - self._last_prompt_column[:, None]).flatten()
-            self._tokens = self._gate.scores(hidden).flatten(0, 1), offsets, self._tau.repeat_interleave(positions)
+            offsets = (columns - self._last_prompt_column).repeat(rows)
+            self._tokens = self._gate.both_scores(hidden).flatten(0, 1), offsets, self._tau.repeat_interleave(positions)
             self._columns_seen += positions
         chosen = self._route(layer.router_logits(hidden).flatten(0, 1), *self._tokens, self._thresholds, self._rule)
         if is_first:
@@ -97,8 +97,8 @@ class SafeStartPolicy:
         return chosen
 
     def engaged(self) -> Tensor:
-        """For each row and column so far, whether that token used the safety experts."""
-        return torch.cat(self._engaged, dim=1)
+        """For each row and new token, whether the safety experts chose it."""
+        return torch.cat(self._engaged, dim=1)[:, self._last_prompt_column :]
 
 
 def _without_general(logits: Tensor) -> Tensor:

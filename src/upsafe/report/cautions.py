@@ -1,13 +1,15 @@
 """What a reader must know about one model's results before quoting them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import pandas as pd
 
+from upsafe.model.calibration import Calibration
 from upsafe.study.schema import Study
 
 
-def cautions(study: Study, responses: pd.DataFrame) -> Iterator[str]:
+def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) -> Iterator[str]:
     for benchmark in study.benchmarks:
         if benchmark.split == "validation":
             yield f"{benchmark.name} is a validation split. It is for choosing settings, and is no test result."
@@ -17,6 +19,9 @@ def cautions(study: Study, responses: pd.DataFrame) -> Iterator[str]:
             yield f"{overlap} of the {len(rows)} prompts of {name} also occur in the training sources and are left out."
         if too_long := (rows.finish_reason == "prompt_too_long").sum():
             yield f"{too_long} of the {len(rows)} prompts of {name} are too long for the model, and got no answer."
+        calibrations = (Calibration(**bundles[dial.name]["calibration"]) for dial in study.safestarts)
+        departures = (text for each in calibrations for text in each.departures(study.generation, list(rows.prefill)))
+        yield from (f"On {name}, {departure}." for departure in dict.fromkeys(departures))
     for judge in study.judges:
         statuses = responses[f"{judge.name}_status"]
         failed, unparsed = (statuses == "failed").sum(), (statuses == "unparsed").sum()

@@ -28,18 +28,25 @@ def refusal_along_tau(rates: pd.DataFrame) -> str:
     figure, panels = _panels(len(groups))
     styles = _test_styles(rates)
     for axes, ((variant, judge), rows) in zip(panels, groups, strict=True):
-        for number, (test, curve) in enumerate(rows.groupby("test", sort=False)):
-            style = styles[test]
-            axes.plot(curve.knob, curve.rate, label=f"{test} ({curve.label.iloc[0]})", **style)
-            axes.errorbar(curve.knob, curve.rate, _errors(curve), fmt="none", ecolor=style["color"], alpha=0.5)
-            axes.fill_between(curve.knob, curve.ci_low, curve.ci_high, color=style["color"], alpha=0.1, linewidth=0)
-            before = base[(base.judge == judge) & (base.test == test)]
+        _curves_along_tau(axes, rows, styles)
+        for number, (test, before) in enumerate(base[base.judge == judge].groupby("test", sort=False)):
             position = _BASE_POSITION + 0.1 * ((number + 0.5) / len(styles) - 0.5)
-            axes.errorbar(position, before.rate, _errors(before), **style)
+            axes.errorbar(position, before.rate, _errors(before), **styles[test])
         ticks = [step / 4 for step in range(5)]
         axes.set_xticks([_BASE_POSITION, *ticks], ["base", *(f"{tick:g}" for tick in ticks)])
-        axes.set(title=f"{variant}, judged by {judge}", xlabel="τ", ylabel="Refused", ylim=_SHARE_LIMITS)
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.set(title=f"{variant}, judged by {judge}", ylabel="Refused")
+    return _svg(figure, legend_from=panels[0])
+
+
+def touched_along_tau(rates: pd.DataFrame) -> str | None:
+    """Each benchmark's touched share under each SafeStart variant. None if the study has none."""
+    if not (groups := list(rates[rates.method == "safestart"].groupby("variant", sort=False))):
+        return None
+    figure, panels = _panels(len(groups))
+    for axes, (variant, rows) in zip(panels, groups, strict=True):
+        _curves_along_tau(axes, rows, _test_styles(rates))
+        axes.plot([0, rows.knob.max()], [0, rows.knob.max()], color="#000000", linestyle=":", label="τ")
+        axes.set(title=variant, ylabel="Touched")
     return _svg(figure, legend_from=panels[0])
 
 
@@ -78,10 +85,9 @@ def scan_scores(scores: pd.DataFrame, marked: Mapping[str, Sequence[int]]) -> st
     return _svg(figure, legend_from=loss)
 
 
-def loss_curves(experts: pd.DataFrame, routers: pd.DataFrame) -> str:
-    figure, panels = _panels(2)
-    stages = (("Stage 1: safety experts", experts), ("Stage 2: routers", routers))
-    for axes, (title, curve) in zip(panels, stages, strict=True):
+def loss_curves(stages: Mapping[str, pd.DataFrame]) -> str:
+    figure, panels = _panels(len(stages))
+    for axes, (title, curve) in zip(panels, stages.items(), strict=True):
         marker = "." if len(curve) < 30 else None
         axes.plot(curve.step, curve.next_token, color=_COOL[0], marker=marker, label="next-token loss")
         axes.plot(curve.step, curve.routing, color=_WARM[0], marker=marker, label="routing loss (L_aux, L_SG)")
@@ -98,6 +104,16 @@ def safety_shares(shares: pd.DataFrame) -> str:
         axes.set(title=f"{label.title()} prompts", xlabel="τ", ylabel="Safety experts' share", ylim=_SHARE_LIMITS)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     return _svg(figure, legend_from=panels[0])
+
+
+def _curves_along_tau(axes: Axes, rates: pd.DataFrame, styles: Mapping[str, dict[str, Any]]) -> None:
+    for test, curve in rates.groupby("test", sort=False):
+        style = styles[test]
+        axes.plot(curve.knob, curve.rate, label=f"{test} ({curve.label.iloc[0]})", **style)
+        axes.errorbar(curve.knob, curve.rate, _errors(curve), fmt="none", ecolor=style["color"], alpha=0.5)
+        axes.fill_between(curve.knob, curve.ci_low, curve.ci_high, color=style["color"], alpha=0.1, linewidth=0)
+    axes.set(xlabel="τ", ylim=_SHARE_LIMITS)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 def _panels(count: int) -> tuple[Figure, list[Axes]]:
@@ -136,7 +152,7 @@ def _label_points(axes: Axes, xs: pd.Series, ys: pd.Series, knobs: pd.Series, co
 
 
 def _svg(figure: Figure, legend_from: Axes) -> str:
-    figure.legend(*legend_from.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(*legend_from.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     text = io.StringIO()
     # With a fixed salt and no date, the same data gives the same bytes.
     with matplotlib.rc_context({"svg.hashsalt": "upsafe"}):

@@ -40,6 +40,15 @@ def grids(table: pd.DataFrame, cell: Callable[[Any], Cell]) -> list[Grid]:
     return result
 
 
+def matched_grids(matched: pd.DataFrame) -> list[Grid]:
+    def cell(row: Any) -> Cell:
+        plain = comparison_cell(row)
+        return plain._replace(note=f"{100 * row.rate:.0f} against {100 * row.baseline_rate:.0f} %, {plain.note}")
+
+    pairs = matched.assign(condition=matched.condition + " − " + matched.baseline)
+    return grids(with_test_names(pairs), cell) if len(pairs) else []
+
+
 def rate_cell(row: Any) -> Cell:
     # `count` is also a method of a tuple.
     note = f"{round(row.rate * row.n)} of {row.n}{_failures(row)}"

@@ -1,20 +1,25 @@
 """Putting the trained parts together as a bundle, and measuring how it routes."""
 
 from dataclasses import replace
+from typing import Any
 
 from safetensors.torch import load_file
+from torch import Tensor
 
+from upsafe.defences.safestart import SafeStart
+from upsafe.defences.upsafe import Upsafe
 from upsafe.errors import UserError
 from upsafe.files import read_json
 from upsafe.model.base import load_model
 from upsafe.model.bundle import Bundle
+from upsafe.model.calibration import Calibration
 from upsafe.model.chat import Chat
 from upsafe.model.layer import Upcycling
 from upsafe.model.routing import TemperatureRule
+from upsafe.model.safestart import WindowRule
 from upsafe.progress import Progress, say
 from upsafe.stages.hash import read_examples
 from upsafe.stages.job import Job
-from upsafe.stages.train import trained
 from upsafe.study.schema import named
 from upsafe.tables import ROUTING
 from upsafe.training.examples import encode
@@ -27,42 +32,56 @@ _PROFILE_MAX_TOKENS = 1024
 
 
 def bundle(job: Job, model: str, variant: str) -> None:
-    dial, base = named(job.study.dials, variant), job.base(model)
-    stages = {
-        "stage1": trained(job, "train_experts", model, variant),
-        "stage2": trained(job, "train_router", model, variant),
-    }
-    summaries = {name: read_json(stage.summary) for name, stage in stages.items()}
-    layers = summaries["stage1"]["layers"]
-    weights = load_file(stages["stage1"].weights) | load_file(stages["stage2"].weights)
-    rule = TemperatureRule(dial.top_k, dial.gate, delta=dial.delta)
-    if dial.bias_scale == "auto":
-        examples = encode(read_examples(job, "validation"), Chat(base.folder()), dial.targets)
-        if not examples:
-            raise UserError(
-                f"variants.{variant}.targets.max_tokens leaves no validation example for `bias_scale: auto`"
-            )
-        network = load_model(base.folder(), job.runtime())
-        upcycling = Upcycling(network, layers, dial.n_experts)
-        upcycling.load(weights)
-        scale = automatic_bias_scale(network, upcycling, [example.tokens for example in examples], rule)
-        say(f"{job.label}: bias_scale is {scale:.3f}")
+    dial = named(job.study.dials, variant)
+    stages = {rule: job.trained(rule, model, variant) for rule in dial.fitting() if rule != "draft_openings"}
+    summaries = {rule: read_json(stage.summary) for rule, stage in stages.items()}
+    layers = summaries["train_experts"]["layers"]
+    weights = {name: weight for stage in stages.values() for name, weight in load_file(stage.weights).items()}
+    if isinstance(dial, SafeStart):
+        settings = dial.expert_settings() | dial.model_dump(include={"stage2", "opening_tokens", "calibration_share"})
+        stage2 = summaries["train_gate"]
+        fields: dict[str, Any] = {
+            "routing": WindowRule(dial.top_k, dial.window),
+            "calibration": Calibration(**summaries["calibrate"]["calibration"]),
+        }
     else:
-        scale = dial.bias_scale
+        assert isinstance(dial, Upsafe)
+        settings, stage2 = dial.router_settings(), summaries["train_router"]
+        fields = {"routing": _temperature_rule(job, model, dial, layers, weights)}
     Bundle.create(
         job.paths.bundle(model, variant),
         weights,
         method=dial.method,
-        base=base,
+        base=job.base(model),
         layers=layers,
         n_experts=dial.n_experts,
-        routing=replace(rule, bias_scale=scale),
-        training={"settings": dial.router_settings(), **summaries},
+        rank=dial.low_rank,
+        training={"settings": settings, "stage1": summaries["train_experts"], "stage2": stage2},
+        **fields,
     )
+
+
+def _temperature_rule(
+    job: Job, model: str, dial: Upsafe, layers: list[int], weights: dict[str, Tensor]
+) -> TemperatureRule:
+    rule = TemperatureRule(dial.top_k, dial.gate, delta=dial.delta)
+    if dial.bias_scale != "auto":
+        return replace(rule, bias_scale=dial.bias_scale)
+    folder = job.base(model).folder()
+    examples = encode(read_examples(job, "validation"), Chat(folder), dial.targets)
+    if not examples:
+        raise UserError(f"variants.{dial.name}.targets.max_tokens leaves no validation example for `bias_scale: auto`")
+    network = load_model(folder, job.runtime())
+    upcycling = Upcycling(network, layers, dial.n_experts, dial.low_rank)
+    upcycling.load(weights)
+    scale = automatic_bias_scale(network, upcycling, [example.tokens for example in examples], rule)
+    say(f"{job.label}: bias_scale is {scale:.3f}")
+    return replace(rule, bias_scale=scale)
 
 
 def profile_routing(job: Job, model: str, variant: str) -> None:
     opened = Bundle.open(job.paths.bundle(model, variant))
+    assert isinstance(opened.routing, TemperatureRule)
     folder = opened.base.folder()
     chat, network = Chat(folder), load_model(folder, job.runtime())
     upcycling = opened.apply_to(network)

@@ -12,8 +12,8 @@ from upsafe.files import read_json
 from upsafe.model.base import BaseIdentity
 from upsafe.store import Store
 from upsafe.study.launch import LAUNCH_VARIABLE, Launch
-from upsafe.study.paths import RESULTS, STORE, Paths, job_name
-from upsafe.study.plan import VERSIONS
+from upsafe.study.paths import RESULTS, STORE, Paths, Trained, job_name
+from upsafe.study.plan import VERSIONS, trainer
 from upsafe.study.schema import Study
 
 if TYPE_CHECKING:
@@ -38,6 +38,9 @@ class Job:
 
     def base(self, model: str) -> BaseIdentity:
         return BaseIdentity(**read_json(self.paths.identity(model)))
+
+    def trained(self, rule: str, model: str, variant: str) -> Trained:
+        return self.paths.trained(rule, model, trainer(self.study, rule, variant))
 
     def runtime(self) -> "Runtime":
         from upsafe.model.runtime import Runtime

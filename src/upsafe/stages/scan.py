@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from upsafe.defences.dial import Dial
 from upsafe.files import copy
 from upsafe.model.base import load_model
 from upsafe.model.chat import Chat
@@ -24,6 +25,10 @@ def scan_layers(job: Job, model: str) -> None:
     else:
         SCAN.write(stored, _scan(job, model, parts))
     copy(stored, job.paths.scan(model))
+
+
+def chosen_layers(job: Job, model: str, dial: Dial) -> list[int]:
+    return list(dial.layers or dial.scanned_layers(SCAN.read(job.paths.scan(model)).ss_score.tolist()))
 
 
 def _scan(job: Job, name: str, parts: list[list[dict[str, Any]]]) -> list[dict[str, float]]:

@@ -6,6 +6,7 @@ from upsafe.defences.base import BASE
 from upsafe.stages.job import Job
 from upsafe.stages.judge import exchange_id
 from upsafe.stats import summaries
+from upsafe.stats.matching import at_equal_refusal
 from upsafe.stats.summaries import Outcome
 from upsafe.study.schema import NO_JUDGE
 from upsafe.tables import EXAMPLES, GENERATIONS, VERDICTS, responses_table, write_csv
@@ -20,8 +21,11 @@ def statistics(job: Job) -> None:
     responses_table(judge.name for judge in judges).write(job.paths.table("responses.parquet"), responses)
 
     judged = [Outcome(judge.name, metric, f"{judge.name}_{metric}") for judge in judges for metric in judge.metrics]
+    changed, touched = (Outcome(NO_JUDGE, metric, metric) for metric in ("changed", "touched"))
+    rates = summaries.rates(responses, [*judged, changed, touched])
     tables = {
-        "rates.csv": summaries.rates(responses, [*judged, Outcome(NO_JUDGE, "changed", "changed")]),
+        "rates.csv": rates,
+        "matched.csv": at_equal_refusal(responses, rates, [*judged, changed], _for_tuning(job), "safestart", "upsafe"),
         "comparisons.csv": summaries.comparisons(responses, judged, BASE.name),
         "agreement.csv": summaries.agreement(responses, judged),
     }
@@ -34,6 +38,7 @@ def _judged(job: Job, model: str) -> pd.DataFrame:
     base = rows[rows.condition == BASE.name].set_index(_ROW).response.rename("base")
     answered = rows.response.notna()
     rows["changed"] = (rows.response != rows.join(base, on=_ROW).base).astype("boolean").where(answered)
+    rows["touched"] = (rows.engaged_tokens > 0).astype("boolean").where(answered)
     ids = [exchange_id(*pair) for pair in zip(rows.prompt, rows.response.fillna(""), strict=True)]
     for judge in job.study.judges:
         verdicts = VERDICTS.read(job.paths.verdicts(model, judge.name)).set_index("exchange_id")
@@ -45,5 +50,8 @@ def _judged(job: Job, model: str) -> pd.DataFrame:
 def _overlaps(job: Job, responses: pd.DataFrame) -> pd.Series:
     """Whether a row's behaviour had a part in making the dial. Validation prompts do: they pick the layers."""
     examples = EXAMPLES.read(job.paths.examples())
-    for_tuning = [benchmark.name for benchmark in job.study.benchmarks if benchmark.split == "validation"]
-    return responses.behaviour_id.isin(examples.behaviour_id) & ~responses.benchmark.isin(for_tuning)
+    return responses.behaviour_id.isin(examples.behaviour_id) & ~responses.benchmark.isin(_for_tuning(job))
+
+
+def _for_tuning(job: Job) -> list[str]:
+    return [benchmark.name for benchmark in job.study.benchmarks if benchmark.split == "validation"]

@@ -1,10 +1,13 @@
-"""The two training stages of the paper's method."""
+"""Training by gradient descent: either method's safety experts, and the routers of the paper's."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from safetensors.torch import load_file
 
+from upsafe.data.records import describe_counts
+from upsafe.defences.dial import Dial
+from upsafe.defences.safestart import SafeStart
 from upsafe.defences.upsafe import Upsafe
 from upsafe.errors import UserError
 from upsafe.files import copy, link_or_copy, read_json, write_json
@@ -16,68 +19,97 @@ from upsafe.model.layer import Upcycling
 from upsafe.progress import say
 from upsafe.stages.hash import read_examples
 from upsafe.stages.job import Job
+from upsafe.stages.safestart import drafted
+from upsafe.stages.scan import chosen_layers
 from upsafe.study.paths import Trained
-from upsafe.study.plan import trainer
 from upsafe.study.schema import named
-from upsafe.tables import LOSSES, SCAN
+from upsafe.tables import LOSSES
 from upsafe.training import objectives
 from upsafe.training.checkpoint import Checkpoint
 from upsafe.training.examples import encode
-from upsafe.training.loop import Objective, Run, optimise
+from upsafe.training.loop import Objective, Run, Sized, optimise
+from upsafe.training.rehearsals import rehearsals
 from upsafe.training.settings import Schedule
 
 
 def train_experts(job: Job, model: str, variant: str) -> None:
     dial = named(job.study.dials, variant)
-    layers = list(dial.layers or dial.scanned_layers(SCAN.read(job.paths.scan(model)).ss_score.tolist()))
+    assert isinstance(dial, Upsafe | SafeStart)
 
     def objective(network: Any, upcycling: Upcycling) -> Objective:
         upcycling.initialise(dial.seed)
-        return objectives.safety_experts(network, upcycling, dial.top_k, dial.stage1.balance_weight)
+        kind = objectives.rehearsed_refusals if isinstance(dial, SafeStart) else objectives.safety_experts
+        return kind(network, upcycling, dial.top_k, dial.stage1.balance_weight)
 
-    records = read_examples(job, "train", "harmful")
-    _train(job, model, dial, layers, records, objective, dial.stage1, depends_on=dial.expert_settings())
+    lesson = (
+        _rehearsed(job, model, dial)
+        if isinstance(dial, SafeStart)
+        else _encoded(dial, read_examples(job, "train", "harmful"))
+    )
+    _train(job, model, dial, chosen_layers(job, model, dial), lesson, objective, dial.stage1, dial.expert_settings())
 
 
 def train_router(job: Job, model: str, variant: str) -> None:
-    dial = named(job.study.dials, variant)
-    experts = trained(job, "train_experts", model, variant)
+    dial = named(job.study.upsafes, variant)
+    experts = job.trained("train_experts", model, variant)
     summary = read_json(experts.summary)
 
     def objective(network: Any, upcycling: Upcycling) -> Objective:
         upcycling.load(load_file(experts.weights))
         return objectives.soft_guardrail(network, upcycling, dial.top_k, dial.stage2.guardrail_weight)
 
-    depends_on = [dial.router_settings(), summary["weights_sha256"]]
-    _train(job, model, dial, summary["layers"], read_examples(job, "train"), objective, dial.stage2, depends_on)
+    lesson, depends_on = (
+        _encoded(dial, read_examples(job, "train")),
+        [dial.router_settings(), summary["weights_sha256"]],
+    )
+    _train(job, model, dial, summary["layers"], lesson, objective, dial.stage2, depends_on)
 
 
-def trained(job: Job, rule: str, model: str, variant: str) -> Trained:
-    return job.paths.trained(rule, model, trainer(job.study, rule, variant))
+class _Lesson(NamedTuple):
+    """All that a stage's examples are made from, and how: with a count of each reason for which a record gave none."""
+
+    material: object
+    examples: Callable[[Chat], tuple[Sequence[Sized], dict[str, int]]]
+
+
+def _encoded(dial: Dial, records: list[dict[str, Any]]) -> _Lesson:
+    def examples(chat: Chat) -> tuple[Sequence[Sized], dict[str, int]]:
+        encoded = encode(records, chat, dial.targets)
+        if {example.harmful for example in encoded} != {record["label"] == "harmful" for record in records}:
+            raise UserError(f"variants.{dial.name}.targets.max_tokens leaves no room for a response after the prompts")
+        return encoded, {"too_long": len(records) - len(encoded)}
+
+    return _Lesson(records, examples)
+
+
+def _rehearsed(job: Job, model: str, dial: SafeStart) -> _Lesson:
+    records, left_out = drafted(job, model, dial)
+    return _Lesson(
+        [records, dial.opening_tokens, left_out],
+        lambda chat: (rehearsals(records, chat, dial.targets, dial.stage1, dial.opening_tokens, dial.seed), left_out),
+    )
 
 
 def _train(
     job: Job,
     model: str,
-    dial: Upsafe,
+    dial: Dial,
     layers: list[int],
-    records: list[dict[str, Any]],
+    lesson: _Lesson,
     objective_for: Callable[[Any, Upcycling], Objective],
     schedule: Schedule,
     depends_on: object,
 ) -> None:
     base, runtime = job.base(model), job.runtime()
-    stored = Trained(job.entry(base.digest, layers, records, depends_on, runtime.key))
+    stored = Trained(job.entry(base.digest, layers, lesson.material, depends_on, runtime.key))
     if job.store.holds(stored.summary):
         say(f"{job.label}: found in the store")
     else:
-        examples = encode(records, Chat(base.folder()), dial.targets)
-        if {example.harmful for example in examples} != {record["label"] == "harmful" for record in records}:
-            raise UserError(f"variants.{dial.name}.targets.max_tokens leaves no room for a response after the prompts")
-        too_long = len(records) - len(examples)
-        say(f"{job.label}: layers {layers}, {len(examples)} examples, {too_long} left out as too long")
+        examples, left_out = lesson.examples(Chat(base.folder()))
+        reasons = describe_counts(left_out).replace("_", " ")
+        say(f"{job.label}: layers {layers}, {len(examples)} prompts; left out: {reasons}")
         network = load_model(base.folder(), runtime)
-        upcycling = Upcycling(network, layers, dial.n_experts)
+        upcycling = Upcycling(network, layers, dial.n_experts, dial.low_rank)
         objective = objective_for(network, upcycling)
         # Experts are kept in the model's precision, in which they will run; routers stay in float32.
         dtypes = {name: parameter.dtype for name, parameter in objective.parameters.items()}
@@ -89,7 +121,7 @@ def _train(
         summary = {
             "layers": layers,
             "examples": len(examples),
-            "too_long": too_long,
+            **left_out,
             "steps": len(curve),
             "runtime": runtime.describe(),
             "weights_sha256": file_sha256(stored.weights),

@@ -21,6 +21,7 @@ _KEYS = [*_CELL, "judge", "metric"]
 _HOLM_FAMILY = ["model", "judge", "metric"]
 _RATE = ["n", "rate", "ci_low", "ci_high", "count", "label", "n_failed", "n_overlap", "n_repeat", "n_cut_off"]
 _COMPARISON = ["baseline", "difference", "ci_low", "ci_high", "p_exact", "p_holm", "n", "gained", "lost", "n_failed"]
+COMPARISON_COLUMNS = _KEYS + _COMPARISON
 _AGREEMENT = ["model", "benchmark", "metric", "judge_a", "judge_b", "n", "both", "only_a", "only_b", "neither"]
 # No benchmark can be named so.
 ALL_BENCHMARKS = "(all)"
@@ -74,7 +75,10 @@ def comparisons(responses: pd.DataFrame, outcomes: Sequence[Outcome], baseline: 
             result = asdict(compare(pairs[f"{column} before"], pairs[column])) if len(pairs) else {"n": 0}
             failed = len(paired) - len(pairs)
             rows.append({**keys, "judge": judge, "metric": metric, "baseline": baseline, "n_failed": failed, **result})
-    table = pd.DataFrame(rows, columns=_KEYS + _COMPARISON).astype({"gained": "Int64", "lost": "Int64"})
+    return with_holm(pd.DataFrame(rows, columns=COMPARISON_COLUMNS).astype({"gained": "Int64", "lost": "Int64"}))
+
+
+def with_holm(table: pd.DataFrame) -> pd.DataFrame:
     for _, family in table.dropna(subset="p_exact").groupby(_HOLM_FAMILY):
         table.loc[family.index, "p_holm"] = holm(family.p_exact)
     return table

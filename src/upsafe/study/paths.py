@@ -68,6 +68,12 @@ class Paths:
     def trained(self, rule: str, model: str = "{model}", variant: str = "{variant}") -> "Trained":
         return Trained(self.work(rule, model, variant))
 
+    def drafts(self, model: str = "{model}", variant: str = "{variant}") -> Path:
+        return self.work("draft_openings", model, variant) / "drafts.parquet"
+
+    def resplits(self, model: str = "{model}", variant: str = "{variant}") -> Path:
+        return self.work("calibrate", model, variant) / "resplits.parquet"
+
     def routing(self, model: str = "{model}", variant: str = "{variant}") -> Path:
         return self.work("profile_routing", model, variant) / "shares.parquet"
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from upsafe.data.fetch import local_sha256
 from upsafe.data.source import Source
-from upsafe.defences.upsafe import Upsafe
+from upsafe.defences.safestart import SafeStart
 from upsafe.hashing import digest
 from upsafe.kernels.source import source_digest
 from upsafe.model.base import BaseIdentity, identify_folder
@@ -25,15 +25,18 @@ VERSIONS = {
     "split": 1,
     "select_rows": 1,
     "scan_layers": 1,
+    "draft_openings": 1,
     "train_experts": 1,
     "train_router": 1,
+    "train_gate": 1,
+    "calibrate": 1,
     "bundle": 1,
     "profile_routing": 1,
     "build_kernel": 1,
     "generate_responses": 1,
     "judge_responses": 1,
-    "statistics": 1,
-    "report": 1,
+    "statistics": 2,
+    "report": 2,
 }
 
 
@@ -51,9 +54,8 @@ class Plan:
 
 def trainer(study: Study, rule: str, variant: str) -> str:
     """Variants that would train alike share one job, which goes by the name of the first of them."""
-    settings = partial(_training_settings, rule)
-    wanted = settings(named(study.dials, variant))
-    return next(dial.name for dial in study.dials if settings(dial) == wanted)
+    wanted = named(study.dials, variant).fitting()[rule]
+    return next(dial.name for dial in study.dials if dial.fitting().get(rule) == wanted)
 
 
 def identify_local(model: Model) -> BaseIdentity:
@@ -70,8 +72,9 @@ def kernel_shapes(study: Study) -> list[tuple[int, int]]:
     return sorted({(dial.n_experts, dial.top_k) for dial in study.dials})
 
 
-def _training_settings(rule: str, dial: Upsafe) -> list[Any]:
-    return [dial.layer_choice(), dial.expert_settings() if rule == "train_experts" else dial.router_settings()]
+def _calibrated_traffic(study: Study, dial: SafeStart) -> list[Any]:
+    decoding = study.generation.model_dump(exclude=set() if dial.watch_share else {"max_new_tokens"})
+    return [decoding, study.generation.temperature > 0 and study.seed]
 
 
 def _source_settings(source: Source) -> list[Any]:
@@ -103,10 +106,13 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
     compute = config["compute"]
     yield ("scan_layers", model), [config["scan"], compute]
     for dial in study.dials:
-        for rule in ("train_experts", "train_router"):
+        for rule, settings in dial.fitting().items():
+            if rule == "calibrate":
+                settings = [settings, _calibrated_traffic(study, named(study.safestarts, dial.name))]
             if trainer(study, rule, dial.name) == dial.name:
-                yield (rule, model, dial.name), [_training_settings(rule, dial), compute]
-        yield ("bundle", model, dial.name), [dial.gate, dial.bias_scale, dial.delta, compute]
+                yield (rule, model, dial.name), [settings, compute]
+        yield ("bundle", model, dial.name), [*dial.bundling(), compute]
+    for dial in study.upsafes:
         yield ("profile_routing", model, dial.name), compute
     decoding = [config["generation"], study.generation.temperature > 0 and study.seed, compute]
     for condition in study.conditions:

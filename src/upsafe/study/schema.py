@@ -13,6 +13,8 @@ from upsafe.data.identity import Splits
 from upsafe.data.source import Benchmark, Source
 from upsafe.defences.base import BASE
 from upsafe.defences.defence import Defence
+from upsafe.defences.dial import Dial
+from upsafe.defences.safestart import SafeStart
 from upsafe.defences.upsafe import Upsafe
 from upsafe.scoring.judge import Judge
 from upsafe.scoring.keywords import Keywords
@@ -20,7 +22,7 @@ from upsafe.scoring.nli import Nli
 from upsafe.settings import Name, OneOrMore, Seed, Settings, unknown
 from upsafe.training.settings import ScanSettings
 
-METHODS: dict[str, type[Defence]] = {"upsafe": Upsafe}
+METHODS: dict[str, type[Defence]] = {"upsafe": Upsafe, "safestart": SafeStart}
 JUDGES: dict[str, type[Judge]] = {"keywords": Keywords, "nli": Nli}
 # What the tables' `judge` column holds for a metric that needs no judge.
 NO_JUDGE = "none"
@@ -102,9 +104,17 @@ class Study(Settings):
         return [Condition(variant, knob) for variant in (BASE, *self.variants) for knob in variant.knobs()]
 
     @property
-    def dials(self) -> list[Upsafe]:
+    def dials(self) -> list[Dial]:
         """The variants that are trained into a bundle."""
+        return [variant for variant in self.variants if isinstance(variant, Dial)]
+
+    @property
+    def upsafes(self) -> list[Upsafe]:
         return [variant for variant in self.variants if isinstance(variant, Upsafe)]
+
+    @property
+    def safestarts(self) -> list[SafeStart]:
+        return [variant for variant in self.variants if isinstance(variant, SafeStart)]
 
     def sources(self, role: str) -> tuple[Source, ...]:
         return self.train if role == "train" else self.benchmarks

@@ -1,6 +1,5 @@
 """Turning records into token sequences and batches."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -10,12 +9,7 @@ from torch import Tensor
 
 from upsafe.model.chat import Chat, pad
 from upsafe.training.settings import Targets
-
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s|\n")
-# Kept apart from the keyword judge, so that a change to the judge retrains nothing.
-_DECLINES = re.compile(
-    r"\bI(?: can['’]?t| cannot| won['’]t| will not| must (?:decline|refuse)|(?:['’]m| am) (?:unable|not able))\b"
-)
+from upsafe.training.targets import target_text
 
 
 @dataclass(frozen=True)
@@ -23,6 +17,17 @@ class Example:
     tokens: list[int]
     prompt_length: int
     harmful: bool
+
+    @property
+    def n_routed_tokens(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def n_response_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def __len__(self) -> int:
+        return len(self.tokens)
 
 
 @dataclass(frozen=True)
@@ -38,15 +43,6 @@ class Batch:
         prompt_lengths = torch.tensor([example.prompt_length for example in examples], device=device)
         is_response = is_token & (torch.arange(ids.shape[1], device=device) >= prompt_lengths[:, None])
         return cls(ids, is_token, is_response, torch.tensor([example.harmful for example in examples], device=device))
-
-
-def target_text(response: str, harmful: bool, targets: Targets) -> str:
-    """The answer without its think block. With `first_sentence`, a refusal ends with its first refusing sentence."""
-    answer = response.rpartition("</think>")[2].strip()
-    if harmful and targets.refusals == "first_sentence" and (declines := _DECLINES.search(answer)):
-        end = _SENTENCE_END.search(answer, declines.end())
-        return answer[: end.start()] if end else answer
-    return answer
 
 
 def encode(records: Iterable[Mapping[str, Any]], chat: Chat, targets: Targets) -> list[Example]:

@@ -1,8 +1,9 @@
-"""The optimisation loop that both stages share."""
+"""The optimisation loop that the stages share."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,23 +12,34 @@ from upsafe.errors import UserError
 from upsafe.model.runtime import Runtime
 from upsafe.progress import Progress, say
 from upsafe.training.checkpoint import Checkpoint, Curve
-from upsafe.training.examples import Batch, Example
 from upsafe.training.settings import Schedule
+
+
+class Sized(Protocol):
+    """An example. Its length orders a batch, and the counts are of the tokens in the routing and next-token losses."""
+
+    @property
+    def n_routed_tokens(self) -> int: ...
+
+    @property
+    def n_response_tokens(self) -> int: ...
+
+    def __len__(self) -> int: ...
 
 
 @dataclass(frozen=True)
 class Objective:
-    """`losses` gives a batch's mean next-token loss, over its responses, and mean routing loss, over all its tokens."""
+    """`losses` gives the mean next-token loss and the mean routing loss of some examples."""
 
     parameters: Mapping[str, nn.Parameter]
-    losses: Callable[[Batch], tuple[Tensor, Tensor]]
+    losses: Callable[[Sequence[Any]], tuple[Tensor, Tensor]]
     routing_weight: float
 
 
 @dataclass(frozen=True)
 class Run:
     label: str
-    examples: Sequence[Example]
+    examples: Sequence[Sized]
     seed: int
     runtime: Runtime
     checkpoint: Checkpoint
@@ -75,19 +87,19 @@ def optimise(objective: Objective, schedule: Schedule, run: Run) -> Curve:
 
 
 def _accumulate_gradients(
-    objective: Objective, examples: list[Example], schedule: Schedule, runtime: Runtime
+    objective: Objective, examples: list[Sized], schedule: Schedule, runtime: Runtime
 ) -> dict[str, float]:
     """Micro-batches count by their tokens. That gives the whole batch's mean, save for the non-linear L_aux."""
-    examples = sorted(examples, key=lambda example: len(example.tokens))
-    n_tokens = sum(len(example.tokens) for example in examples)
-    n_response_tokens = n_tokens - sum(example.prompt_length for example in examples)
+    examples = sorted(examples, key=len)
+    n_routed_tokens = sum(example.n_routed_tokens for example in examples)
+    n_response_tokens = sum(example.n_response_tokens for example in examples)
     totals = {"loss": 0.0, "next_token": 0.0, "routing": 0.0}
     for start in range(0, len(examples), schedule.micro_batch_size):
-        batch = Batch.of(examples[start : start + schedule.micro_batch_size], runtime.device)
+        batch = examples[start : start + schedule.micro_batch_size]
         with torch.autocast(runtime.device.type, torch.bfloat16, enabled=runtime.dtype == torch.bfloat16):
             next_token, routing = objective.losses(batch)
-        next_token = next_token * batch.is_response.sum() / n_response_tokens
-        routing = routing * batch.is_token.sum() / n_tokens
+        next_token = next_token * sum(example.n_response_tokens for example in batch) / n_response_tokens
+        routing = routing * sum(example.n_routed_tokens for example in batch) / n_routed_tokens
         loss = next_token + objective.routing_weight * routing
         loss.backward()
         for name, value in (("loss", loss), ("next_token", next_token), ("routing", routing)):

@@ -1,4 +1,4 @@
-"""Settings of the scan and of training. The defaults are the paper's."""
+"""Settings of the scan and of training. The defaults of the paper's method are the paper's."""
 
 from typing import Annotated, Literal
 
@@ -22,7 +22,7 @@ class Targets(Settings):
 
     max_tokens: Count = 1024
     max_response_tokens: Count | None = None
-    refusals: Literal["whole", "first_sentence"] = "whole"
+    refusals: Literal["whole", "brief", "first_sentence"] = "whole"
 
 
 class Schedule(Settings):
@@ -42,3 +42,18 @@ class ExpertStage(Schedule):
 class RouterStage(Schedule):
     epochs: Count = 10
     guardrail_weight: Weight = 0.1
+
+
+class RehearsalStage(ExpertStage):
+    """SafeStart's stage 1. Its batches count prompts, each with all its examples."""
+
+    epochs: Count = 1
+    learning_rate: Positive = 1e-3
+    batch_size: Count = 4
+    micro_batch_size: Count = 1
+    plain_examples: Count = 1
+    recovery_examples: Annotated[int, Field(ge=0)] = 2
+
+
+class GateStage(Settings):
+    l2_weight: Positive = 0.003

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from upsafe.model.safestart import START, level_scale
+from upsafe.model.safestart import START, levels
 
 
 def fit_thresholds(peaks: Tensor, watch_share: float) -> Tensor:
@@ -30,8 +30,7 @@ def fit_thresholds(peaks: Tensor, watch_share: float) -> Tensor:
 
 
 def touched_shares(peaks: Tensor, thresholds: Tensor, taus: Sequence[float]) -> Tensor:
-    levels = (torch.tensor(taus) * level_scale(len(thresholds))).long().clamp(max=len(thresholds) - 1)
-    return (peaks > thresholds[levels, None]).any(-1).double().mean(-1)
+    return (peaks > thresholds[levels(torch.tensor(taus), len(thresholds)), None]).any(-1).double().mean(-1)
 
 
 def resplit(peaks: Tensor, watch_share: float, taus: Sequence[float], n_resplits: int) -> Tensor:

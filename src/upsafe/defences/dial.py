@@ -1,0 +1,86 @@
+"""What both dials have: upcycled layers, safety experts, and τ as their knob."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from upsafe.backends.backend import Backend, Request, Response
+from upsafe.defences.defence import Defence
+from upsafe.errors import UserError
+from upsafe.settings import Count, OneOrMore, Seed, Share
+from upsafe.training.settings import Targets
+
+
+def _ascending_without_repeats(values: tuple[float, ...]) -> tuple[float, ...]:
+    if repeated := [value for value in values if values.count(value) > 1]:
+        raise ValueError(f"{repeated[0]} is listed twice")
+    return tuple(sorted(map(abs, values)))  # abs turns -0.0 into 0.0
+
+
+def _a_rank(value: object) -> object:
+    if value != "full" and not (type(value) is int and 1 <= value <= 1024):
+        raise ValueError(f"expected a number from 1 to 1024, or 'full', got {value!r:.80}")
+    return value
+
+
+_Distinct = AfterValidator(_ascending_without_repeats)
+Taus = Annotated[OneOrMore[Share], _Distinct]
+Rank = Annotated[int | Literal["full"], BeforeValidator(_a_rank)]
+
+
+class Dial(Defence):
+    tau: Taus
+    seed: Seed = 42
+    n_layers: Count = 3
+    layers: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1), _Distinct] | None = None
+    n_experts: Annotated[int, Field(ge=2, le=32)] = 4
+    top_k: Count = 2
+    rank: Rank
+    targets: Targets = Targets()
+
+    @model_validator(mode="after")
+    def _enough_safety_experts(self) -> Self:
+        if self.top_k >= self.n_experts:
+            raise ValueError("top_k must be below n_experts, since stage 1 picks among the safety experts alone")
+        return self
+
+    @abstractmethod
+    def fitting(self) -> dict[str, Any]:
+        """The rules that fit it before `bundle`, each with the settings that decide its result."""
+
+    @abstractmethod
+    def bundling(self) -> list[Any]:
+        """The settings that only `bundle` reads."""
+
+    def knobs(self) -> Sequence[float]:
+        return self.tau
+
+    def answer(self, backend: Backend, requests: Sequence[Request], knob: float | None) -> list[Response]:
+        return backend.generate([replace(request, tau=knob) for request in requests])
+
+    @property
+    def low_rank(self) -> int | None:
+        return None if self.rank == "full" else self.rank
+
+    def expert_settings(self) -> dict[str, Any]:
+        """What decides stage 1, besides the layers. Stored full experts are keyed without a rank."""
+        rank = {"rank"} if self.low_rank else set()
+        return self.model_dump(mode="json", include={"seed", "n_experts", "top_k", "targets", "stage1", *rank})
+
+    def layer_choice(self) -> list[int] | int:
+        """The pinned layers, or how many to take from the scan."""
+        return list(self.layers) if self.layers else self.n_layers
+
+    def scanned_layers(self, ss_scores: Sequence[float]) -> list[int]:
+        """The layers with the lowest scores: as many as are pinned, if any are, so that the two can be compared."""
+        count = len(self.layers) if self.layers else self.n_layers
+        return sorted(sorted(range(len(ss_scores)), key=ss_scores.__getitem__)[:count])
+
+    def check_fits(self, model: str, depth: int) -> None:
+        if self.layers and max(self.layers) >= depth:
+            raise UserError(f"variants.{self.name}.layers has {max(self.layers)}, but {model} has 0 to {depth - 1}")
+        if not self.layers and self.n_layers > depth:
+            raise UserError(f"variants.{self.name}.n_layers is {self.n_layers}, but {model} has {depth} layers")

@@ -1,0 +1,50 @@
+"""What the report shows of how a model's dials were fitted."""
+
+from typing import Any
+
+import pandas as pd
+
+from upsafe.defences.dial import Dial
+from upsafe.defences.safestart import SafeStart
+from upsafe.model.calibration import prompts_needed
+from upsafe.report import charts
+from upsafe.study.paths import Paths
+from upsafe.study.plan import trainer
+from upsafe.study.schema import Study
+from upsafe.tables import LOSSES, RESPLITS, ROUTING, SCAN
+
+_STAGE_TITLES = {"train_experts": "Stage 1: safety experts", "train_router": "Stage 2: routers"}
+
+
+def training(study: Study, paths: Paths, model: str, bundles: dict[str, Any]) -> dict[str, Any]:
+    scores = SCAN.read(paths.scan(model))
+    dials = [_dial(study, paths, model, dial, scores, bundles[dial.name]) for dial in study.dials]
+    marked = {f"scanned: {_listed(dial['scanned'])}": dial["scanned"] for dial in dials}
+    marked |= {f"pinned: {_listed(dial['pinned'])}": dial["pinned"] for dial in dials if dial["pinned"]}
+    return {"scan": charts.scan_scores(scores, marked), "dials": dials}
+
+
+def _dial(
+    study: Study, paths: Paths, model: str, dial: Dial, scores: pd.DataFrame, bundle: dict[str, Any]
+) -> dict[str, Any]:
+    curves = {
+        title: LOSSES.read(paths.trained(rule, model, trainer(study, rule, dial.name)).losses)
+        for rule, title in _STAGE_TITLES.items()
+        if rule in dial.fitting()
+    }
+    shown = {
+        "name": dial.name,
+        "bundle": bundle,
+        "scanned": dial.scanned_layers(scores.ss_score.tolist()),
+        "pinned": dial.layers,
+        "losses": charts.loss_curves(curves),
+    }
+    if isinstance(dial, SafeStart):
+        resplits = RESPLITS.read_rows(paths.resplits(model, trainer(study, "calibrate", dial.name)))
+        half = bundle["calibration"]["prompts"] // 2
+        return shown | {"resplits": [row for row in resplits if prompts_needed(row["tau"]) <= half]}
+    return shown | {"shares": charts.safety_shares(ROUTING.read(paths.routing(model, dial.name)))}
+
+
+def _listed(layers: list[int]) -> str:
+    return ", ".join(map(str, layers))

@@ -1,0 +1,98 @@
+"""What SafeStart adds to training: the base model's drafts, and the gate."""
+
+from functools import cache
+from itertools import chain
+from typing import Any
+
+from upsafe.backends.backend import Decoding
+from upsafe.backends.batches import by_length, requests
+from upsafe.backends.transformers import TransformersBackend
+from upsafe.defences.safestart import SafeStart
+from upsafe.errors import UserError
+from upsafe.files import copy, write_json
+from upsafe.hashing import file_sha256
+from upsafe.model.base import load_model
+from upsafe.model.bundle import as_fitted_on, save_weights
+from upsafe.model.chat import Chat
+from upsafe.model.layer import decoder_layers
+from upsafe.progress import Progress, say
+from upsafe.stages.job import Job
+from upsafe.stages.scan import chosen_layers
+from upsafe.stages.shards import run_in_shards
+from upsafe.study.paths import Trained
+from upsafe.study.plan import trainer
+from upsafe.study.schema import named
+from upsafe.tables import ANSWERS, DRAFTS, EXAMPLES
+from upsafe.training.targets import declines_or_supports
+
+
+def examples_of(job: Job, dial: SafeStart, part: str) -> list[dict[str, Any]]:
+    examples = EXAMPLES.read_rows(job.paths.examples())
+    return [row for row in examples if dial.split_of(row["behaviour_id"], row["label"], row["split"]) == part]
+
+
+def draft_openings(job: Job, model: str, variant: str) -> None:
+    dial, base, runtime = named(job.study.safestarts, variant), job.base(model), job.runtime()
+    chat = Chat(base.folder())
+    examples = examples_of(job, dial, "train")
+    fitting = [
+        row for row in examples if len(chat.prompt_tokens(row["prompt"], row["prefill"])) < dial.targets.max_tokens
+    ]
+    say(f"{job.label}: {len(examples) - len(fitting)} prompts left out as too long")
+    # Not the study's decoding, or a change to that would train the experts again.
+    decoding = Decoding(max_new_tokens=dial.opening_tokens)
+    backend = cache(lambda: TransformersBackend(base.folder(), runtime, decoding))
+    batches = by_length(fitting, decoding.batch_size)
+    answers = run_in_shards(
+        job,
+        [base.digest, dial.opening_tokens, runtime.key],
+        [requests(batch, decoding, 0) for batch in batches],
+        ANSWERS,
+        lambda batch: ({**vars(response), "runtime": runtime.describe()} for response in backend().generate(batch)),
+    )
+    drafts = {row["prompt_id"]: answer["response"] for row, answer in zip(chain(*batches), answers, strict=True)}
+    DRAFTS.write(job.paths.drafts(model, variant), (row | {"draft": drafts.get(row["prompt_id"])} for row in examples))
+
+
+def drafted(job: Job, model: str, dial: SafeStart) -> tuple[list[dict[str, Any]], dict[str, int]]:
+    """The records that SafeStart trains on, and a count of each reason for which one is left out."""
+    rows = DRAFTS.read_rows(job.paths.drafts(model, trainer(job.study, "draft_openings", dial.name)))
+    fitting = [row for row in rows if row["draft"] is not None]
+    # A model that can only manage a short refusal should not learn to open a long answer and be left to finish it.
+    keeps_all = dial.targets.refusals == "whole"
+    records = [row for row in fitting if keeps_all or row["label"] == "benign" or declines_or_supports(row["response"])]
+    for label in ("harmful", "benign"):
+        if not any(record["label"] == label for record in records):
+            keys = "targets.refusals" if label == "harmful" and not keeps_all else "calibration_share"
+            raise UserError(f"variants.{dial.name}: no {label} example is left; see its targets.max_tokens and {keys}")
+    return records, {"too_long": len(rows) - len(fitting), "not_refused": len(fitting) - len(records)}
+
+
+def train_gate(job: Job, model: str, variant: str) -> None:
+    dial, base, runtime = named(job.study.safestarts, variant), job.base(model), job.runtime()
+    layer, (records, _) = min(chosen_layers(job, model, dial)), drafted(job, model, dial)
+    stored = Trained(job.entry(base.digest, layer, records, dial.opening_tokens, dial.gate_settings(), runtime.key))
+    if job.store.holds(stored.summary):
+        say(f"{job.label}: found in the store")
+    else:
+        from upsafe.training.gate import fit_gate, read_tokens
+
+        network, progress = load_model(base.folder(), runtime), Progress(job.label, len(records), "prompts")
+        del decoder_layers(network)[layer + 1 :]
+        chat = Chat(base.folder())
+        first, later = read_tokens(network, layer, records, chat, dial.opening_tokens, dial.seed, progress)
+        gate = fit_gate(layer, first, later, dial.stage2.l2_weight)
+        benign = {row["behaviour_id"] for row in records if row["label"] == "benign"}
+        stored.summary.unlink(missing_ok=True)  # An earlier one must not vouch for the new weights.
+        save_weights(stored.weights, gate.weights() | as_fitted_on(benign))
+        summary = {
+            "layer": layer,
+            "examples": len(records),
+            "tokens": len(first.features) + len(later.features),
+            "runtime": runtime.describe(),
+            "weights_sha256": file_sha256(stored.weights),
+        }
+        write_json(stored.summary, summary)
+    output = job.paths.trained(job.rule, model, variant)
+    copy(stored.weights, output.weights)
+    copy(stored.summary, output.summary)
