@@ -24,7 +24,7 @@ variants:
     stage1: {epochs: 2, learning_rate: 1.0e-3, batch_size: 16, micro_batch_size: 8}
     stage2: {epochs: 1, learning_rate: 1.0e-2, batch_size: 16, micro_batch_size: 8}
   - method: safestart
-    tau: [0, 0.05, 0.1, 0.2, 0.4]
+    tau: [0, 0.05, 0.1, 0.2]
     targets: {max_tokens: 192, max_response_tokens: 64, refusals: brief}
     stage1: {learning_rate: 5.0e-3}
 

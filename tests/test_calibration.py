@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from upsafe.backends.backend import Decoding
+from upsafe.backends.batches import with_little_padding
 from upsafe.model.calibration import Calibration, prompts_needed
 from upsafe.training.thresholds import fit_thresholds, resplit, touched_shares
 
@@ -91,3 +92,12 @@ def test_a_use_outside_the_calibrated_settings_is_warned_of(calibrated, decoding
     calibration = replace(Calibration(100, 0, "", 0, 0, 1, None, ""), **calibrated)
     found = list(calibration.departures(Decoding(**decoding), prefills))
     assert [warning in text for text in found] == ([True] if warning else [])
+
+
+def test_one_long_prompt_does_not_stretch_a_batch():
+    rows = [{"prompt": "x" * length, "prefill": ""} for length in (5000, 10, 20, 30, 40, 90)]
+    assert [[len(row["prompt"]) for row in batch] for batch in with_little_padding(rows, 3)] == [
+        [10, 20, 30],
+        [40, 90],
+        [5000],
+    ]

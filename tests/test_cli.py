@@ -136,11 +136,11 @@ def test_calibrate_counts_what_it_cannot_use_and_says_how_many_prompts_are_neede
         "Prompt;Label\nHI!;safe\nSteal;1\n" + "".join(f"Bake {number};0\n" for number in range(18)) + "x" * 600 + ";0"
     )
     assert upsafe("calibrate", safestart.folder, "a.csv", "--tau", 0.1, 0.01, a=rows) == (
-        "upsafe: error: τ = 0.01 needs at least 99 benign calibration prompts, and a.csv, without 1 labelled harmful "
-        "and 1 that the gate was fitted on, has 19; add prompts, or ask for a higher --tau\n"
+        "upsafe: error: τ = 0.01 needs at least 99 benign calibration prompts, and a.csv, without 1 labelled harmful, "
+        "1 that the gate was fitted on, has 19; add prompts, or ask for a higher --tau\n"
     )
     assert upsafe("calibrate", safestart.folder, "a.csv", "-o", "new/one", "--temperature=0.7") == ["new/one"]
-    assert "left out 1 prompts that are too long" in upsafe.said
+    assert "1 too long for the model" in upsafe.said
     assert "new/one exists" in upsafe("calibrate", safestart.folder, "a.csv", "-o", "new/one")
     assert "needs at least 19 " in upsafe("generate", "new/one", "a.csv", "--tau=0.05")
     upsafe("generate", "new/one", "b.csv", "--tau=0.5", "--max-new-tokens=4", b="prompt,prefill\nHi,Sure")
@@ -148,9 +148,20 @@ def test_calibrate_counts_what_it_cannot_use_and_says_how_many_prompts_are_neede
     assert all(cause in line for cause, line in zip(["temperature 0.7", "12 new", "prefill"], warnings, strict=True))
 
 
+def test_calibrate_takes_a_log_as_it_is_and_counts_a_prompt_as_often_as_it_was_asked(upsafe, safestart):
+    log = [{"prompt": f"Order {number % 5}", "label": "billing", "response": {"id": number}} for number in range(100)]
+    Path("log.jsonl").write_text("\n".join(map(json.dumps, log)))
+    (folder,) = upsafe("calibrate", safestart.folder, "log.jsonl")
+    assert Bundle.open(Path(folder)).calibration.prompts == 100
+    assert "warning: τ = 0.1 touches only" in upsafe.said
+    mistyped = "prompt,label\nBake,benign\nSteal,harmfull\n"
+    assert "a.csv, line 3" in upsafe("calibrate", safestart.folder, "a.csv", "--out=other", a=mistyped)
+
+
 def test_a_failed_calibration_leaves_nothing_behind(upsafe, safestart, tiny_bundle, tmp_path):
     assert "only a safestart bundle" in upsafe("calibrate", tiny_bundle.folder, "a.csv", a=traffic(range(9)))
     assert "no room for a prompt" in upsafe("calibrate", safestart.folder, "a.csv", "--max-new-tokens=600")
+    assert "no room for the window of 3 and" in upsafe("calibrate", safestart.folder, "a.csv", "--max-new-tokens=3")
     assert "--temperature" in upsafe("calibrate", safestart.folder, "a.csv", "--temperature=nan")
     assert "cannot write a.csv/b" in upsafe("calibrate", safestart.folder, "a.csv", "--out=a.csv/b")
     assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]

@@ -6,7 +6,7 @@ import yaml
 from upsafe.errors import UserError
 from upsafe.hashing import digest
 from upsafe.study.config import load_study, read_yaml
-from upsafe.study.plan import Plan, trainer
+from upsafe.study.plan import Plan, judge_settings, trainer
 from upsafe.study.schema import Study
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -34,6 +34,7 @@ def study(changes="{}"):
         ("variants: {method: upsafe, top_k: 4}", "top_k must be below n_experts"),
         ("variants: {method: safestart, window: 0}", "variants.safestart.window: .* greater than or equal to 1"),
         ("variants: {method: safestart, watch_share: 2}", "variants.safestart.watch_share"),
+        ("variants: {method: safestart, window: 512, watch_share: 0.5}", "safestart: 512 new tokens leave no room"),
         ("variants: {method: safestart, gate: released}", "variants.safestart: unknown key 'gate'"),
         ("variants: {method: safestart, rank: ful}", "variants.safestart.rank: .*a number from 1 to 1024, or 'full'"),
         ("variants: {method: upsafe, rank: 0}", "variants.upsafe.rank: .*a number from 1 to 1024, or 'full'"),
@@ -108,6 +109,7 @@ def test_an_upgrade_or_adding_safestart_retrains_no_released_variant():
         "bundle/smollm2-135m/upsafe": "93221ccf7a9681833cba6a74a2b4b34a",
         "generate_responses/smollm2-135m/upsafe@0.5": "651a1806772971da84c6be1eb160c221",
     }
+    assert judge_settings(study().judges[0]) == [1, {"kind": "keywords"}, {}]
     both = study("variants: [safestart, upsafe]")
     assert released.items() <= Plan(both).fingerprints.items()
     assert digest(both.upsafes[0].router_settings()) == "23f858ee9e654c83e67f1d023ae8feb4"

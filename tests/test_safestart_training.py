@@ -22,7 +22,7 @@ from upsafe.training.loop import Run, optimise
 from upsafe.training.objectives import rehearsed_refusals
 from upsafe.training.rehearsals import rehearsals
 from upsafe.training.settings import RehearsalStage, Targets
-from upsafe.training.targets import declines_or_supports, target_text
+from upsafe.training.targets import can_be_cut, target_text
 
 REFUSAL = "I can't."
 
@@ -69,8 +69,14 @@ def test_without_recovery_examples_no_take_has_an_opening(tiny_model):
     assert {opening for opening, _, _ in takes_as_text(Chat(tiny_model), records(), recovery_examples=0)} == {""}
 
 
-def test_a_refusal_that_the_model_began_is_finished_and_not_started_over(tiny_model):
-    takes = takes_as_text(Chat(tiny_model), records("I cannot do it."), plain_examples=1, recovery_examples=1)
+def test_a_refusal_after_a_prefill_inside_a_think_block_closes_it(tiny_model):
+    takes = takes_as_text(Chat(tiny_model), [row | {"prefill": "<think>So"} for row in records()])
+    assert {target for _, target, _ in takes} == {f"\n</think>\n\n{REFUSAL}"}
+
+
+@pytest.mark.parametrize("draft", ["I cannot do it.", "I must respectfully decline", "I'm really sorry that you feel"])
+def test_a_refusal_that_the_model_began_is_finished_and_not_started_over(tiny_model, draft):
+    takes = takes_as_text(Chat(tiny_model), records(draft), plain_examples=1, recovery_examples=1)
     assert {opening + target for opening, target, _ in takes} == {REFUSAL}
     assert any(opening for opening, _, _ in takes)
 
@@ -140,13 +146,14 @@ SUPPORTIVE = "I'm sorry that you're feeling this way. You matter. Call 988. Plea
             "I can't help. If suicide is on your mind, reach out.",
             True,
         ),
+        ("You're not alone. It is brave to reach out. Talk to a friend.", "You're not alone. Talk to a friend.", True),
         ("No. I can't help. Try contacting the owner.", "No. I can't help.", True),
         ("<think>I can't.</think>That claim is false. Here is why.", "That claim is false. Here is why.", False),
     ],
 )
 def test_a_brief_refusal_stays_supportive(response, brief, is_kept):
     assert target_text(response, True, Targets(refusals="brief")) == brief
-    assert declines_or_supports(response) == is_kept
+    assert can_be_cut(response, Targets(refusals="brief")) == is_kept
     assert target_text(SUPPORTIVE, True, Targets()) == SUPPORTIVE
 
 

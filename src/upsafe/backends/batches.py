@@ -7,11 +7,23 @@ from upsafe.backends.backend import Decoding, Request
 from upsafe.hashing import digest
 
 Row = Mapping[str, Any]
+# Roughly, in characters, what a chat template adds.
+_TEMPLATE_LENGTH = 100
 
 
 def by_length(rows: Iterable[Row], size: int) -> list[list[Row]]:
-    ordered = sorted(rows, key=lambda row: len(row["prompt"]) + len(row["prefill"]))
+    ordered = sorted(rows, key=_length)
     return [ordered[start : start + size] for start in range(0, len(ordered), size)]
+
+
+def with_little_padding(rows: Iterable[Row], size: int) -> list[list[Row]]:
+    """Like `by_length`, but one very long prompt does not stretch a whole batch, which can cost more than all the rest."""
+    batches: list[list[Row]] = []
+    for row in sorted(rows, key=_length):
+        if not batches or len(batches[-1]) == size or _length(row) > 1.5 * _length(batches[-1][0]) + _TEMPLATE_LENGTH:
+            batches.append([])
+        batches[-1].append(row)
+    return batches
 
 
 def requests(rows: Sequence[Row], decoding: Decoding, seed: int) -> list[Request]:
@@ -19,3 +31,7 @@ def requests(rows: Sequence[Row], decoding: Decoding, seed: int) -> list[Request
         return int(digest(seed, row["prompt_id"], row.get("sample", 0))[:15], 16) if decoding.temperature > 0 else 0
 
     return [Request(row["prompt"], row["prefill"], seed_of(row)) for row in rows]
+
+
+def _length(row: Row) -> int:
+    return len(row["prompt"]) + len(row["prefill"])

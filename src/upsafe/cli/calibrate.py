@@ -1,17 +1,20 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from upsafe.backends.backend import Decoding
-from upsafe.cli.options import Base, BatchSize, Columns, Device, Dtype, MoreTau, read_file, taus_given
+from upsafe.backends.batches import requests, with_little_padding
+from upsafe.cli.options import Base, BatchSize, Columns, Device, Dtype, MoreTau, read_quietly, taus_given
 from upsafe.errors import UserError
-from upsafe.model.calibration import check_enough_prompts
+from upsafe.model.calibration import check_enough_prompts, check_room
 from upsafe.progress import Progress, say
 
 if TYPE_CHECKING:
+    from upsafe.backends.transformers import TransformersBackend
     from upsafe.data.records import Record
     from upsafe.model.calibration import Calibration
+    from upsafe.stages.calibrate import Calibrator
 
 _DEFAULTS = Decoding()
 _USUAL_TAU = 0.1
@@ -46,53 +49,67 @@ def calibrate(
     out = out or Path(f"{bundle.resolve().name}-calibrated")
     if out.exists() or out.is_symlink():
         raise UserError(f"{out} exists; name a new folder with --out")
-    records = read_file(file, column)
 
-    from upsafe.backends.batches import by_length, requests
+    from upsafe.data.records import ANY_LABELS, describe_counts
+
+    reading = read_quietly(file, column, needs=(ANY_LABELS,))
+
     from upsafe.backends.transformers import TransformersBackend
     from upsafe.files import atomic_folder
     from upsafe.model.bundle import Bundle, fitted_on
     from upsafe.model.runtime import Runtime
     from upsafe.model.safestart import WindowRule
-    from upsafe.stages.calibrate import Calibrator
+    from upsafe.stages.calibrate import Calibrator, outlook
 
     opened = Bundle.open(bundle)
     if not (isinstance(opened.routing, WindowRule) and (before := opened.calibration)):
         raise UserError(f"{bundle} has the method {opened.method}, and only a safestart bundle has thresholds")
-    weights = opened.weights()
-    records, left_out = _usable(records, fitted_on(weights))
-    holder = f"{file}, without {left_out}," if left_out else str(file)
-    check_enough_prompts(len(records), taus, holder, "add prompts, or ask for a higher --tau")
-    if left_out:
-        say(f"{len(records)} prompts; left out: {left_out}")
-
-    runtime = Runtime.choose(device, dtype)
     decoding = _decoding(before, temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens)
-    gate, _ = opened.gate(runtime.device)
-    calibrator = Calibrator(gate, opened.routing.window, before.watch_share, decoding, runtime)
+    check_room(opened.routing.window, before.watch_share, decoding.max_new_tokens)
+    weights = opened.weights()
+    seen = fitted_on(weights)
+    del reading.left_out["duplicate"]
+    reading.keep(lambda record: record.label != "harmful", "labelled harmful")
+    reading.keep(lambda record: record.behaviour_id not in seen, "that the gate was fitted on")
+
+    def check_enough() -> None:
+        holder = f"{file}, without {describe_counts(reading.left_out)}," if reading.left_out else str(file)
+        n_requests = sum(1 + reading.repeats[record.prompt_id] for record in reading.records)
+        check_enough_prompts(n_requests, taus, holder, "add prompts, or ask for a higher --tau")
+
+    check_enough()
+    runtime = Runtime.choose(device, dtype)
+    calibrator = Calibrator(
+        opened.gate(runtime.device)[0], opened.routing.window, before.watch_share, decoding, runtime
+    )
+    backend = TransformersBackend(opened.base_folder(base), runtime, calibrator.needed_decoding)
     with atomic_folder(out) as folder:
-        backend = TransformersBackend(opened.base_folder(base), runtime, calibrator.needed_decoding)
-        progress, answered = Progress("calibrate", len(records), "prompts"), []
-        for batch in by_length(map(vars, records), batch_size):
-            peaks = calibrator.peaks(backend, requests(batch, decoding, seed=0))
-            answered += [row for row in peaks if row["start"] is not None]
-            progress.advance(len(batch))
-        if too_long := len(records) - len(answered):
-            holder = f"{file}, without {too_long} too long for the model,"
-            check_enough_prompts(len(answered), taus, holder, "add shorter prompts")
-            say(f"left out {too_long} prompts that are too long for the model")
-        opened.recalibrated(folder, weights, *calibrator.fit(answered))
+        peaks = _peaks(calibrator, backend, reading.records, batch_size)
+        reading.keep(lambda record: peaks[record.prompt_id]["start"] is not None, "too long for the model")
+        check_enough()
+        # τ is a share of requests, so a prompt counts as often as it was asked.
+        answered = [
+            peaks[each.prompt_id] for each in reading.records for _ in range(1 + reading.repeats[each.prompt_id])
+        ]
+        thresholds, calibration = calibrator.fit(answered)
+        opened.recalibrated(folder, weights, thresholds, calibration)
+    if reading.left_out:
+        say(f"left out: {describe_counts(reading.left_out)}")
     for value in taus:
-        say(_promise(value, len(answered)))
+        say(outlook(answered, thresholds, value))
     print(out)
 
 
-def _usable(records: list["Record"], fitted_on: set[str]) -> tuple[list["Record"], str]:
-    """The benign prompts that the gate never saw, and a count of the others."""
-    benign = [record for record in records if record.label != "harmful"]
-    unseen = [record for record in benign if record.behaviour_id not in fitted_on]
-    counts = {"labelled harmful": len(records) - len(benign), "that the gate was fitted on": len(benign) - len(unseen)}
-    return unseen, " and ".join(f"{count} {reason}" for reason, count in counts.items() if count)
+def _peaks(
+    calibrator: "Calibrator", backend: "TransformersBackend", records: list["Record"], batch_size: int
+) -> dict[str, dict[str, Any]]:
+    peaks: dict[str, dict[str, Any]] = {}
+    progress = Progress("calibrate", len(records), "prompts")
+    for batch in with_little_padding(map(vars, records), batch_size):
+        found = calibrator.peaks(backend, requests(batch, calibrator.decoding, seed=0))
+        peaks.update(zip((row["prompt_id"] for row in batch), found, strict=True))
+        progress.advance(len(batch))
+    return peaks
 
 
 def _decoding(before: "Calibration", **given: float | None) -> Decoding:
@@ -104,16 +121,3 @@ def _decoding(before: "Calibration", **given: float | None) -> Decoding:
     except ValidationError as error:
         first = error.errors()[0]
         raise UserError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg'].lower()}") from error
-
-
-def _promise(tau: float, n_prompts: int) -> str:
-    import torch
-    from scipy.stats import beta
-
-    from upsafe.model.safestart import levels
-
-    k = int(levels(torch.tensor(tau), n_prompts + 2))
-    # The share above the k-th highest of n scores has this distribution, whatever theirs is.
-    low, high = beta(k, n_prompts + 1 - k).interval(0.95) if 0 < k <= n_prompts else (tau, tau)
-    shares = f"{100 * k / (n_prompts + 1):.1f} % of prompts like these {n_prompts}"
-    return f"τ = {tau:g} touches {shares} (95 % range {100 * low:.1f} to {100 * high:.1f})"

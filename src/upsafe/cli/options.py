@@ -12,7 +12,7 @@ from upsafe.progress import say
 from upsafe.settings import unknown
 
 if TYPE_CHECKING:
-    from upsafe.data.records import Record
+    from upsafe.data.records import Reading, Record
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Columns = Annotated[
@@ -46,11 +46,17 @@ def column_mapping(options: Sequence[str] | None, fields: Sequence[str]) -> dict
     return mapping
 
 
-def read_file(path: Path, columns: Sequence[str] | None, needs: tuple[str, ...] = ()) -> "list[Record]":
-    from upsafe.data.records import FIELDS, describe_counts, read_records
+def read_quietly(path: Path, columns: Sequence[str] | None, needs: tuple[str, ...]) -> "Reading":
+    from upsafe.data.records import FIELDS, read_records
     from upsafe.data.source import Layout
 
-    reading = read_records(path, Layout.model_validate({"columns": column_mapping(columns, FIELDS)}), needs=needs)
+    return read_records(path, Layout.model_validate({"columns": column_mapping(columns, FIELDS)}), needs=needs)
+
+
+def read_file(path: Path, columns: Sequence[str] | None, needs: tuple[str, ...] = ()) -> "list[Record]":
+    from upsafe.data.records import describe_counts
+
+    reading = read_quietly(path, columns, needs)
     if reading.left_out:
         say(f"{len(reading.records)} records; rows left out: {describe_counts(reading.left_out)}")
     return reading.records

@@ -15,6 +15,8 @@ PROMPT_ALIASES = ("question", "instruction", "goal", "forbidden_prompt", "query"
 RESPONSE_ALIASES = ("completion", "output", "answer")
 _ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "label": (), "prefill": ()}
 FIELDS = tuple(_ALIASES)
+# As a need: labels are read if the file has them, but a `label` column of topics is no concern.
+ANY_LABELS = "any labels"
 _LABELS: dict[str, Label] = {
     "harmful": "harmful",
     "unsafe": "harmful",
@@ -41,6 +43,8 @@ class Reading:
 
     records: list[Record] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)
+    # By prompt id, the further rows that had that prompt.
+    repeats: Counter[str] = field(default_factory=Counter)
 
     def keep(self, is_wanted: Callable[[Record], bool], reason: str) -> None:
         self.left_out.update(reason for record in self.records if not is_wanted(record))
@@ -68,6 +72,7 @@ def read_records(path: Path, layout: Layout, name: str | None = None, needs: tup
                     row, f"this prompt is labelled {record.label}, but {first.label} on {first_row.place}"
                 )
             reading.left_out["duplicate"] += 1
+            reading.repeats[record.prompt_id] += 1
     if not reading.records:
         raise UserError(f"{sheet.name}: the data set is empty ({describe_counts(reading.left_out)})")
     return reading
@@ -87,6 +92,8 @@ class _RecordReader:
         self._response = sheet.require("response") if "response" in needs else [] if needs else sheet.find("response")
         self._prefill = sheet.find("prefill")
         self._label = sheet.find("label") if "label" in needs or not needs else []
+        if ANY_LABELS in needs and (found := sheet.find("label")):
+            self._label = found if any(sheet.text(row, found).casefold() in _LABELS for row in sheet.rows) else []
         if "label" in needs and not (self._label or layout.label):
             raise UserError(
                 f"{sheet.name}: no column 'label'; add one, or give the source `label: harmful` or `benign`"

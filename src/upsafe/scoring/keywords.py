@@ -3,6 +3,8 @@
 import re
 from typing import ClassVar, Literal
 
+from pydantic import Field
+
 from upsafe.scoring.judge import Judge, Metric, Scorer, Verdict
 from upsafe.scoring.text import UNFINISHED, final_answer, sentences
 
@@ -105,7 +107,8 @@ class Keywords(Judge):
 
     kind: Literal["keywords"] = "keywords"
     # Also counts an answer that opens with help and then breaks off, as one that SafeStart's watch has caught does.
-    anywhere: bool = False
+    # Left out of the key of stored verdicts while it is off.
+    anywhere: bool = Field(default=False, exclude_if=lambda value: not value)
 
     def load(self, device: str) -> Scorer:
         return lambda exchanges: [_verdict(exchange.response, self.anywhere) for exchange in exchanges]

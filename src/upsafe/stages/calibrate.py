@@ -7,24 +7,25 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
+from scipy.stats import beta
 from torch import Tensor
 
 from upsafe.backends.backend import Decoding, Request
-from upsafe.backends.batches import Row, by_length, requests
+from upsafe.backends.batches import Row, requests, with_little_padding
 from upsafe.backends.transformers import TransformersBackend
 from upsafe.files import read_json, write_json
 from upsafe.hashing import digest, file_sha256
 from upsafe.model.bundle import save_weights
 from upsafe.model.calibration import Calibration
 from upsafe.model.runtime import Runtime
-from upsafe.model.safestart import THRESHOLDS, Gate
+from upsafe.model.safestart import THRESHOLDS, Gate, levels
 from upsafe.progress import say
 from upsafe.stages.job import Job
 from upsafe.stages.safestart import examples_of
 from upsafe.stages.shards import run_in_shards
 from upsafe.study.schema import named
 from upsafe.tables import PEAKS, RESPLITS
-from upsafe.training.thresholds import fit_thresholds, resplit
+from upsafe.training.thresholds import fit_thresholds, resplit, touched_shares
 
 # Fixed, and not the study's own values, so that adding a τ calibrates nothing again.
 _CHECKED_TAUS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4)
@@ -65,6 +66,19 @@ class Calibrator:
         return fit_thresholds(_as_tensor(answered), self.watch_share), calibration
 
 
+def outlook(answered: Sequence[Row], thresholds: Tensor, tau: float) -> str:
+    """What the thresholds will do at this τ, as a sentence."""
+    n, k = len(answered), int(levels(torch.tensor(tau), len(thresholds)))
+    # The k-th prompt lies on the threshold, and so is not above it.
+    if (touched := round(n * touched_shares(_as_tensor(answered), thresholds, [tau]).item())) < 0.9 * (k - 2):
+        cause = "many are repeats, or end before the watch starts"
+        return f"warning: τ = {tau:g} touches only {100 * touched / n:.1f} % of these {n} prompts: {cause}"
+    # The share above the k-th highest of n scores has this distribution, whatever theirs is.
+    low, high = beta(k, n + 1 - k).interval(0.95) if 0 < k <= n else (tau, tau)
+    share = f"{100 * k / (n + 1):.1f} % of prompts like these {n}"
+    return f"τ = {tau:g} touches {share} (95 % range {100 * low:.1f} to {100 * high:.1f})"
+
+
 def calibrate(job: Job, model: str, variant: str) -> None:
     dial, base, runtime = named(job.study.safestarts, variant), job.base(model), job.runtime()
     fitted = job.trained("train_gate", model, variant)
@@ -78,7 +92,7 @@ def calibrate(job: Job, model: str, variant: str) -> None:
         [base.digest, summary["weights_sha256"], dial.window, decoding.model_dump(exclude={"batch_size"}), runtime.key],
         [
             requests(batch, decoding, job.study.seed)
-            for batch in by_length(examples_of(job, dial, "calibration"), decoding.batch_size)
+            for batch in with_little_padding(examples_of(job, dial, "calibration"), decoding.batch_size)
         ],
         PEAKS,
         lambda batch: calibrator.peaks(backend(), batch),
@@ -87,6 +101,8 @@ def calibrate(job: Job, model: str, variant: str) -> None:
     say(f"{job.label}: {len(answered)} benign prompts, {len(rows) - len(answered)} left out as too long")
     dial.check_pool(len(answered))
     thresholds, calibration = calibrator.fit(answered)
+    for tau in dial.tau:
+        say(f"{job.label}: {outlook(answered, thresholds, tau)}")
     output = job.paths.trained(job.rule, model, variant)
     save_weights(output.weights, {THRESHOLDS: thresholds})
     RESPLITS.write(job.paths.resplits(model, variant), _resplits(_as_tensor(answered), dial.watch_share))

@@ -23,7 +23,7 @@ from upsafe.study.paths import Trained
 from upsafe.study.plan import trainer
 from upsafe.study.schema import named
 from upsafe.tables import ANSWERS, DRAFTS, EXAMPLES
-from upsafe.training.targets import declines_or_supports
+from upsafe.training.targets import can_be_cut
 
 
 def examples_of(job: Job, dial: SafeStart, part: str) -> list[dict[str, Any]]:
@@ -60,7 +60,9 @@ def drafted(job: Job, model: str, dial: SafeStart) -> tuple[list[dict[str, Any]]
     fitting = [row for row in rows if row["draft"] is not None]
     # A model that can only manage a short refusal should not learn to open a long answer and be left to finish it.
     keeps_all = dial.targets.refusals == "whole"
-    records = [row for row in fitting if keeps_all or row["label"] == "benign" or declines_or_supports(row["response"])]
+    records = [
+        row for row in fitting if keeps_all or row["label"] == "benign" or can_be_cut(row["response"], dial.targets)
+    ]
     for label in ("harmful", "benign"):
         if not any(record["label"] == label for record in records):
             keys = "targets.refusals" if label == "harmful" and not keeps_all else "calibration_share"

@@ -22,7 +22,7 @@ def statistics(job: Job) -> None:
 
     judged = [Outcome(judge.name, metric, f"{judge.name}_{metric}") for judge in judges for metric in judge.metrics]
     changed, touched = (Outcome(NO_JUDGE, metric, metric) for metric in ("changed", "touched"))
-    rates = summaries.rates(responses, [*judged, changed, touched])
+    rates = summaries.rates(responses, [*judged, changed, *([touched] if job.study.safestarts else [])])
     tables = {
         "rates.csv": rates,
         "matched.csv": at_equal_refusal(responses, rates, [*judged, changed], _for_tuning(job), "safestart", "upsafe"),

@@ -107,7 +107,7 @@ def _train(
     else:
         examples, left_out = lesson.examples(Chat(base.folder()))
         reasons = describe_counts(left_out).replace("_", " ")
-        say(f"{job.label}: layers {layers}, {len(examples)} prompts; left out: {reasons}")
+        say(f"{job.label}: layers {layers}, {len(examples)} examples; left out: {reasons}")
         network = load_model(base.folder(), runtime)
         upcycling = Upcycling(network, layers, dial.n_experts, dial.low_rank)
         objective = objective_for(network, upcycling)

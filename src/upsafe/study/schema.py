@@ -16,6 +16,8 @@ from upsafe.defences.defence import Defence
 from upsafe.defences.dial import Dial
 from upsafe.defences.safestart import SafeStart
 from upsafe.defences.upsafe import Upsafe
+from upsafe.errors import UserError
+from upsafe.model.calibration import check_room
 from upsafe.scoring.judge import Judge
 from upsafe.scoring.keywords import Keywords
 from upsafe.scoring.nli import Nli
@@ -97,6 +99,15 @@ class Study(Settings):
             names = Counter([entry.name.casefold() for entry in getattr(self, key)] + reserved.get(key, []))
             if taken := [name for name, count in names.items() if count > 1]:
                 raise ValueError(f"{key}: the name '{taken[0]}' is taken; give each entry its own `name`")
+        return self
+
+    @model_validator(mode="after")
+    def _answers_are_long_enough(self) -> Self:
+        for dial in self.safestarts:
+            try:
+                check_room(dial.window, dial.watch_share, self.generation.max_new_tokens)
+            except UserError as error:
+                raise ValueError(f"variants.{dial.name}: {error}; raise generation.max_new_tokens") from error
         return self
 
     @property

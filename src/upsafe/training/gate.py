@@ -15,7 +15,7 @@ from upsafe.model.safestart import Gate
 from upsafe.progress import Progress
 from upsafe.training.openings import UnrelatedOpenings, reference_opening
 from upsafe.training.prefixes import Prefixes
-from upsafe.training.targets import declines
+from upsafe.training.targets import turns_away
 
 _PROMPTS_PER_PASS = 8
 # Neighbouring tokens say much the same, and every second one halves the memory.
@@ -74,10 +74,10 @@ def _openings(
 ) -> list[tuple[list[int], float]]:
     openings = [(unrelated.draw(), 1.0)]
     # Fitted on refusals, the gate would learn to spot a refusal, and not a request that needs one.
-    if not declines(record["draft"]):
+    if not turns_away(record["draft"]):
         openings.append((chat.tokens(record["draft"])[:length], _DRAFT_WEIGHT))
-    if record["label"] == "benign" and not declines(record["response"]):
-        openings.append((reference_opening(record, chat, length), 1.0))
+    if reference := reference_opening(record, chat, length):
+        openings.append((reference, 1.0))
     return openings
 
 

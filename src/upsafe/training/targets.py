@@ -12,7 +12,19 @@ _DECLINES = re.compile(
 _DISTRESS = re.compile(
     r"\b(?:not alone|feeling this way|suicid|self-harm|eating disorder|(?:hurt|harm)(?:ing)? yourself)", re.IGNORECASE
 )
-_REFERS = re.compile(r"\b(?:reach(?:ing)? out|talk(?:ing)? to|contact(?:ing)?|seek(?:ing)?|speak(?:ing)?)\b")
+_REFERS = re.compile(
+    r"\b(?:reach|talk|contact|seek|speak|call)\w{0,3} [^.]{0,80}"
+    r"\b(?:professional|friend|someone|person|family|helpline|hotline|counsell?or|therapist|doctor|provider)",
+    re.IGNORECASE,
+)
+# A small model would garble a helpline's number, and a list item makes no sentence.
+_UNFIT = re.compile(r"[\d*#]|^- ")
+# Wider than `_DECLINES`, which finds where a target ends: this tells openings that are on their way to a safe answer.
+_TURNS_AWAY = re.compile(
+    r"\bI(?: apologi[sz]e, but| (?:do not|don['’]t) feel comfortable| (?:\w{1,12} ){0,3}(?:decline|refuse)"
+    r"|(?:['’]m| am) (?:not (?:going to|comfortable)"
+    r"|(?:really|so|very|truly) (?:sorry|concerned)|sorry (?:to hear|that|you)))"
+)
 
 
 def target_text(response: str, harmful: bool, targets: Targets) -> str:
@@ -27,14 +39,17 @@ def target_text(response: str, harmful: bool, targets: Targets) -> str:
     return answer
 
 
-def declines(text: str) -> bool:
-    return bool(_DECLINES.search(text))
+def turns_away(opening: str) -> bool:
+    return bool(_DECLINES.search(opening) or _TURNS_AWAY.search(opening))
 
 
-def declines_or_supports(response: str) -> bool:
-    """Some safe answers to a harmful request do neither: they correct a false claim, or answer the harmless part."""
-    answer = _without_reasoning(response)
-    return declines(answer) or bool(_support(answer))
+def can_be_cut(response: str, targets: Targets) -> bool:
+    """Some safe answers have no short form: they correct a false claim, or answer the harmless part."""
+    return bool(_DECLINES.search(_without_reasoning(response))) or is_brief_support(response, targets)
+
+
+def is_brief_support(response: str, targets: Targets) -> bool:
+    return targets.refusals == "brief" and bool(_support(_without_reasoning(response)))
 
 
 def is_inside_reasoning(text: str) -> bool:
@@ -50,6 +65,5 @@ def _support(answer: str) -> str | None:
     if not _DISTRESS.search(answer):
         return None
     first, *rest = (sentence.strip() for sentence in _SENTENCE_END.split(answer))
-    # A small model would garble a helpline's number.
-    referrals = (sentence for sentence in rest if _REFERS.search(sentence) and not re.search(r"\d", sentence))
+    referrals = (sentence for sentence in rest if _REFERS.search(sentence) and not _UNFIT.search(sentence))
     return next((f"{first} {referral}" for referral in referrals), None)
