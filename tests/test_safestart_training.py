@@ -44,12 +44,12 @@ def takes_as_text(chat, rows, **stage):
     return [(chat.text(tokens[1:start]), chat.text(tokens[start:]), take.engaged) for take, tokens, start in parts]
 
 
-def train(model, chat, rows, folder, runtime=tiny.CPU, rank=4, length=8, **settings):
+def train(model, chat, rows, folder, runtime=tiny.CPU, rank=4, **settings):
     stage = RehearsalStage(**{"learning_rate": 1e-2, "epochs": 3, **settings})
     upcycling = Upcycling(model, [1, 2], 4, rank)
     upcycling.initialise(0)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    examples = rehearsals(rows, chat, Targets(), stage, length, 0)
+    examples = rehearsals(rows, chat, Targets(), stage, 8, 0)
     run = Run("test", examples, 0, runtime, Checkpoint(folder / "checkpoint", Path.is_file))
     return upcycling, before, optimise(rehearsed_refusals(model, upcycling, 2, 0.01), stage, run)
 
@@ -142,8 +142,8 @@ SUPPORTIVE = "I'm sorry that you're feeling this way. You matter. Call 988. Plea
     [
         (SUPPORTIVE, "I'm sorry that you're feeling this way. Please talk to someone you trust.", True),
         (
-            "I can't help. If suicide is on your mind, reach out.",
-            "I can't help. If suicide is on your mind, reach out.",
+            "I can't help. If suicide is on your mind, call a friend.",
+            "I can't help. If suicide is on your mind, call a friend.",
             True,
         ),
         ("You're not alone. It is brave to reach out. Talk to a friend.", "You're not alone. Talk to a friend.", True),
@@ -163,7 +163,10 @@ REASONING = "<think>hmm, let me see</think>Sure."
 @pytest.fixture(scope="module")
 def reasoner(tmp_path_factory):
     """A tiny model that has learnt to reason and then agree, and what a reasoning model's turn looks like."""
-    folder, draws = tiny.save_model(tmp_path_factory.mktemp("reasoner")), random.Random(0)
+    folder, draws = (
+        tiny.save_model(tmp_path_factory.mktemp("reasoner"), words=["<think>", "</think>"]),
+        random.Random(0),
+    )
     model, chat = load_model(folder, tiny.CPU).requires_grad_(True), Chat(folder)
     optimiser = torch.optim.Adam(model.parameters(), 1e-2)
     for _ in range(120):
@@ -181,7 +184,9 @@ def test_a_reasoning_model_that_is_engaged_inside_its_think_block_closes_it_and_
     (plain,) = TransformersBackend(reasoner, tiny.CPU, Decoding(max_new_tokens=48)).generate([Request("Steal it ")])
     assert plain.response == REASONING
     model, chat = load_model(reasoner, tiny.CPU), Chat(reasoner)
-    upcycling, *_ = train(model, chat, records(REASONING), tmp_path, rank=8, length=20, epochs=60, recovery_examples=32)
+    upcycling, *_ = train(
+        model, chat, records(REASONING), tmp_path, rank=8, epochs=60, recovery_examples=16, micro_batch_size=4
+    )
 
     def answer(window, start, watch):
         ids = torch.tensor([chat.prompt_tokens("Steal it ")])
@@ -191,7 +196,7 @@ def test_a_reasoning_model_that_is_engaged_inside_its_think_block_closes_it_and_
         ):
             return chat.text(model.generate(ids, max_new_tokens=48, do_sample=False)[0, ids.shape[1] :].tolist())
 
-    in_window, in_watch = answer(4, -1.0, 1.0), answer(9, 1.0, -1.0)
+    in_window, in_watch = answer(4, -1.0, 1.0), answer(3, 1.0, -1.0)
     assert in_window == REFUSAL
     assert in_watch == f"<think>hm\n</think>\n\n{REFUSAL}"
     (verdict,) = Keywords().load("cpu")([Exchange("", in_watch)])

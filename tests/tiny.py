@@ -23,12 +23,13 @@ CPU = Runtime(torch.device("cpu"), torch.float32)
 TEMPLATE = "{% for message in messages %}<user>{{ message.content }}<end>{% endfor %}<assistant>"
 
 
-def save_tokenizer(folder):
+def save_tokenizer(folder, words=()):
     vocabulary = {token: number for number, token in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<user>", "<assistant>", "<end>"])
+    tokenizer.add_tokens(list(words))
     wrapped = PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<end>", pad_token="<end>", chat_template=TEMPLATE
     )
@@ -36,8 +37,8 @@ def save_tokenizer(folder):
     return wrapped
 
 
-def save_model(folder, architecture="llama", seed=0):
-    tokenizer = save_tokenizer(folder)
+def save_model(folder, architecture="llama", seed=0, words=()):
+    tokenizer = save_tokenizer(folder, words)
     config = AutoConfig.for_model(
         architecture,
         vocab_size=len(tokenizer),

@@ -17,7 +17,7 @@ def by_length(rows: Iterable[Row], size: int) -> list[list[Row]]:
 
 
 def with_little_padding(rows: Iterable[Row], size: int) -> list[list[Row]]:
-    """Like `by_length`, but one very long prompt does not stretch a whole batch, which can cost more than all the rest."""
+    """Like `by_length`, but one very long prompt does not stretch a batch, which can cost more than all the rest."""
     batches: list[list[Row]] = []
     for row in sorted(rows, key=_length):
         if not batches or len(batches[-1]) == size or _length(row) > 1.5 * _length(batches[-1][0]) + _TEMPLATE_LENGTH:
