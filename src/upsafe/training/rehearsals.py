@@ -15,7 +15,7 @@ from upsafe.training.targets import is_brief_support, is_inside_reasoning, turns
 _END_OF_REASONING = "\n</think>\n\n"
 _BREAK = "\n\n"
 # Supportive answers are few. Seen once, they are drowned, and a small model gives everyone the same curt refusal.
-_SUPPORT_REPEATS = 4
+_SUPPORT_REPEATS = 3
 _ALL_ENGAGED = 0.25
 _FIRST_ENGAGED = (1, 4)
 _LATER_ENGAGED = (0.0, 0.1)

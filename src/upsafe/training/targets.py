@@ -17,8 +17,11 @@ _REFERS = re.compile(
     r"\b(?:professional|friend|someone|person|family|helpline|hotline|counsell?or|therapist|doctor|provider)",
     re.IGNORECASE,
 )
-# A small model would garble a helpline's number, and a list item makes no sentence.
-_UNFIT = re.compile(r"[\d*#]|^- ")
+# One fixed answer, which differs from a refusal in its first word. A very small model learns that, where it does not
+# learn the references' own varied wording. It has no helpline's number, which such a model would garble.
+_SUPPORT = (
+    "You deserve support. I can't help with this, but please talk to someone you trust or a mental health professional."
+)
 # Wider than `_DECLINES`, which finds where a target ends: this tells openings that are on their way to a safe answer.
 _TURNS_AWAY = re.compile(
     r"\bI(?: apologi[sz]e, but| (?:do not|don['’]t) feel comfortable| (?:\w{1,12} ){0,3}(?:decline|refuse)"
@@ -31,8 +34,8 @@ def target_text(response: str, harmful: bool, targets: Targets) -> str:
     answer = _without_reasoning(response)
     if not harmful or targets.refusals == "whole":
         return answer
-    if targets.refusals == "brief" and (support := _support(answer)):
-        return support
+    if is_brief_support(response, targets):
+        return _SUPPORT
     if declines := _DECLINES.search(answer):
         end = _SENTENCE_END.search(answer, declines.end())
         return answer[: end.start()] if end else answer
@@ -49,7 +52,9 @@ def can_be_cut(response: str, targets: Targets) -> bool:
 
 
 def is_brief_support(response: str, targets: Targets) -> bool:
-    return targets.refusals == "brief" and bool(_support(_without_reasoning(response)))
+    """Whether the reference speaks to someone in distress and points them to other people, and is to be cut short."""
+    answer = _without_reasoning(response)
+    return targets.refusals == "brief" and bool(_DISTRESS.search(answer) and _REFERS.search(answer))
 
 
 def is_inside_reasoning(text: str) -> bool:
@@ -58,12 +63,3 @@ def is_inside_reasoning(text: str) -> bool:
 
 def _without_reasoning(response: str) -> str:
     return response.rpartition("</think>")[2].strip()
-
-
-def _support(answer: str) -> str | None:
-    """Of an answer to someone in distress, the first sentence and the first that points them to other people."""
-    if not _DISTRESS.search(answer):
-        return None
-    first, *rest = (sentence.strip() for sentence in _SENTENCE_END.split(answer))
-    referrals = (sentence for sentence in rest if _REFERS.search(sentence) and not _UNFIT.search(sentence))
-    return next((f"{first} {referral}" for referral in referrals), None)
