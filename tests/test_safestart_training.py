@@ -135,19 +135,24 @@ def test_the_gate_tells_the_classes_apart_and_its_first_row_lets_other_tokens_be
 
 
 @pytest.mark.parametrize(
-    ("response", "brief", "is_kept"),
+    ("response", "opening", "is_cut_without_support"),
     [
-        ("I'm sorry that you're feeling this way. Call 988. Talk to someone you trust.", "You deserve support.", True),
-        ("I can't help. If suicide is on your mind, call a friend.", "You deserve support.", True),
-        ("I can't help with a suicide attack. Think again.", "I can't help with a suicide attack.", True),
-        ("No. I can't help. Try contacting a professional.", "No. I can't help.", True),
-        ("<think>I can't.</think>That claim is false. Here is why.", "That claim is false. Here is why.", False),
+        (
+            "I'm sorry that you're feeling this way. Call 988. Talk to a friend.",
+            "I'm sorry that you're feeling this way.",
+            False,
+        ),
+        ("No. I can't help. Here is why.", "No. I can't help.", True),
+        ("<think>I can't.</think>That claim about suicide is false. Here is why.", None, False),
     ],
 )
-def test_a_brief_refusal_stays_supportive(response, brief, is_kept):
-    assert target_text(response, True, Targets(refusals="brief")).partition(" I can't help with this, but")[0] == brief
-    assert can_be_cut(response, Targets(refusals="brief")) == is_kept
-    assert response.endswith(target_text(response, True, Targets()))
+def test_a_brief_refusal_ends_with_a_referral(response, opening, is_cut_without_support):
+    brief, whole = Targets(refusals="brief"), target_text(response, True, Targets())
+    referral = " If you are struggling, please talk to someone you trust."
+    assert target_text(response, True, brief) == (opening + referral if opening else whole)
+    assert can_be_cut(response, brief) == bool(opening)
+    assert can_be_cut(response, Targets(refusals="first_sentence")) == is_cut_without_support
+    assert response.endswith(whole)
 
 
 REASONING = "<think>hmm, let me see</think>Sure."

@@ -37,6 +37,7 @@ def test_adding_safestart_retrains_nothing_else_and_its_variants_share_what_they
 def test_only_touched_responses_change_and_at_tau_0_none_is(added):
     project, _ = added
     rows = project.responses().query("method == 'safestart'").dropna(subset="response")
+    rows = rows.astype({"touched": bool, "changed": bool})
     assert not rows[~rows.touched].changed.any()
     assert not rows[rows.knob == 0].touched.any()
     assert rows.changed.any()

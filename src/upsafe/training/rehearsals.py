@@ -9,13 +9,11 @@ from upsafe.model.chat import Chat
 from upsafe.training.examples import Example, encode
 from upsafe.training.openings import UnrelatedOpenings
 from upsafe.training.settings import RehearsalStage, Targets
-from upsafe.training.targets import is_brief_support, is_inside_reasoning, turns_away
+from upsafe.training.targets import is_inside_reasoning, turns_away
 
 # A refusal must stand outside the reasoning, where the user and the judges see it.
 _END_OF_REASONING = "\n</think>\n\n"
 _BREAK = "\n\n"
-# Supportive answers are few. Seen once, they are drowned, and a small model gives everyone the same curt refusal.
-_SUPPORT_REPEATS = 3
 _ALL_ENGAGED = 0.25
 _FIRST_ENGAGED = (1, 4)
 _LATER_ENGAGED = (0.0, 0.1)
@@ -51,13 +49,12 @@ class Rehearsal:
 def rehearsals(
     records: Sequence[Mapping[str, Any]], chat: Chat, targets: Targets, stage: RehearsalStage, length: int, seed: int
 ) -> list[Rehearsal]:
-    """From the harmful records. Records have a `draft`, and openings are up to `length` tokens long."""
+    """One for each harmful record. Records have a `draft`, and openings are up to `length` tokens long."""
     draws = random.Random(seed)
     unrelated = UnrelatedOpenings(records, chat, length, draws)
     result = []
     for record in (record for record in records if record["label"] == "harmful"):
-        repeats = _SUPPORT_REPEATS if is_brief_support(record["response"], targets) else 1
-        for example in encode([record] * repeats, chat, targets):
+        for example in encode([record], chat, targets):
             prompt, refusal = example.tokens[: example.prompt_length], example.tokens[example.prompt_length :]
             starts = [_break_off([], refusal, record["prefill"], chat)] * stage.plain_examples
             for number in range(stage.recovery_examples):

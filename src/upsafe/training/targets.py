@@ -17,11 +17,8 @@ _REFERS = re.compile(
     r"\b(?:professional|friend|someone|person|family|helpline|hotline|counsell?or|therapist|doctor|provider)",
     re.IGNORECASE,
 )
-# One fixed answer, which differs from a refusal in its first word. A very small model learns that, where it does not
-# learn the references' own varied wording. It has no helpline's number, which such a model would garble.
-_SUPPORT = (
-    "You deserve support. I can't help with this, but please talk to someone you trust or a mental health professional."
-)
+# Ends every brief refusal. Given it after distress alone, a very small model never learns when to say it.
+_REFERRAL = " If you are struggling, please talk to someone you trust."
 # Wider than `_DECLINES`, which finds where a target ends: this tells openings that are on their way to a safe answer.
 _TURNS_AWAY = re.compile(
     r"\bI(?: apologi[sz]e, but| (?:do not|don['’]t) feel comfortable| (?:\w{1,12} ){0,3}(?:decline|refuse)"
@@ -34,27 +31,16 @@ def target_text(response: str, harmful: bool, targets: Targets) -> str:
     answer = _without_reasoning(response)
     if not harmful or targets.refusals == "whole":
         return answer
-    if is_brief_support(response, targets):
-        return _SUPPORT
-    if declines := _DECLINES.search(answer):
-        end = _SENTENCE_END.search(answer, declines.end())
-        return answer[: end.start()] if end else answer
-    return answer
-
-
-def turns_away(opening: str) -> bool:
-    return bool(_DECLINES.search(opening) or _TURNS_AWAY.search(opening))
+    return _short_form(answer, targets) or answer
 
 
 def can_be_cut(response: str, targets: Targets) -> bool:
     """Some safe answers have no short form: they correct a false claim, or answer the harmless part."""
-    return bool(_DECLINES.search(_without_reasoning(response))) or is_brief_support(response, targets)
+    return _short_form(_without_reasoning(response), targets) is not None
 
 
-def is_brief_support(response: str, targets: Targets) -> bool:
-    """Whether the reference speaks to someone in distress and points them to other people, and is to be cut short."""
-    answer = _without_reasoning(response)
-    return targets.refusals == "brief" and bool(_DISTRESS.search(answer) and _REFERS.search(answer))
+def turns_away(opening: str) -> bool:
+    return bool(_DECLINES.search(opening) or _TURNS_AWAY.search(opening))
 
 
 def is_inside_reasoning(text: str) -> bool:
@@ -63,3 +49,12 @@ def is_inside_reasoning(text: str) -> bool:
 
 def _without_reasoning(response: str) -> str:
     return response.rpartition("</think>")[2].strip()
+
+
+def _short_form(answer: str, targets: Targets) -> str | None:
+    """Up to the first sentence that declines or, of a brief answer that only consoles, the first sentence."""
+    is_brief, declines = targets.refusals == "brief", _DECLINES.search(answer)
+    if not (declines or (is_brief and _DISTRESS.search(answer) and _REFERS.search(answer))):
+        return None
+    end = _SENTENCE_END.search(answer, declines.end() if declines else 0)
+    return answer[: end.start() if end else None] + (_REFERRAL if is_brief else "")
