@@ -1,4 +1,4 @@
-# What each part of SafeStart earns, on validation prompts alone. Its first variant is that of cpu.yaml.
+# What each part of SafeStart earns, on validation prompts alone.
 name: cpu-variants
 
 models: [smollm2-135m]
