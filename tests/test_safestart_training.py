@@ -22,7 +22,7 @@ from upsafe.training.loop import Run, optimise
 from upsafe.training.objectives import rehearsed_refusals
 from upsafe.training.rehearsals import rehearsals
 from upsafe.training.settings import RehearsalStage, Targets
-from upsafe.training.targets import can_be_cut, target_text
+from upsafe.training.targets import can_be_cut, target_text, without_uncut
 
 REFUSAL = "I can't."
 
@@ -153,6 +153,8 @@ def test_a_brief_refusal_ends_with_a_referral(response, opening, is_cut_without_
     assert can_be_cut(response, brief) == bool(opening)
     assert can_be_cut(response, Targets(refusals="first_sentence")) == is_cut_without_support
     assert response.endswith(whole)
+    harmful, benign = ({"label": label, "response": response} for label in ("harmful", "benign"))
+    assert without_uncut([harmful, benign], brief) == ([harmful, benign] if opening else [benign])
 
 
 REASONING = "<think>hmm, let me see</think>Sure."

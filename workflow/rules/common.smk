@@ -102,7 +102,7 @@ def trained_inputs(rule):
 
 
 def fitted_inputs(wildcards):
-    rules = [rule for rule in named(study.dials, wildcards.variant).fitting() if rule != "draft_openings"]
+    rules = named(study.dials, wildcards.variant).rules_with_weights()
     return [file for rule in rules for file in trained_inputs(rule)(wildcards)]
 
 

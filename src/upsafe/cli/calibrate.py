@@ -65,7 +65,8 @@ def calibrate(
     if not (isinstance(opened.routing, WindowRule) and (before := opened.calibration)):
         raise UserError(f"{bundle} has the method {opened.method}, and only a safestart bundle has thresholds")
     decoding = _decoding(before, temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens)
-    check_room(opened.routing.window, before.watch_share, decoding.max_new_tokens)
+    if before.watch_share or max_new_tokens:
+        check_room(opened.routing.window, before.watch_share, decoding.max_new_tokens)
     weights = opened.weights()
     seen = fitted_on(weights)
     del reading.left_out["duplicate"]

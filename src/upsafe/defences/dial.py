@@ -55,6 +55,9 @@ class Dial(Defence):
     def bundling(self) -> list[Any]:
         """The settings that only `bundle` reads."""
 
+    def rules_with_weights(self) -> list[str]:
+        return [rule for rule in self.fitting() if rule != "draft_openings"]
+
     def knobs(self) -> Sequence[float]:
         return self.tau
 

@@ -33,7 +33,7 @@ _PROFILE_MAX_TOKENS = 1024
 
 def bundle(job: Job, model: str, variant: str) -> None:
     dial = named(job.study.dials, variant)
-    stages = {rule: job.trained(rule, model, variant) for rule in dial.fitting() if rule != "draft_openings"}
+    stages = {rule: job.trained(rule, model, variant) for rule in dial.rules_with_weights()}
     summaries = {rule: read_json(stage.summary) for rule, stage in stages.items()}
     layers = summaries["train_experts"]["layers"]
     weights = {name: weight for stage in stages.values() for name, weight in load_file(stage.weights).items()}

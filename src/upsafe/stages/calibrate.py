@@ -22,7 +22,7 @@ from upsafe.model.safestart import THRESHOLDS, Gate, levels
 from upsafe.progress import say
 from upsafe.stages.job import Job
 from upsafe.stages.safestart import examples_of
-from upsafe.stages.shards import run_in_shards
+from upsafe.stages.stored import run_in_shards
 from upsafe.study.schema import named
 from upsafe.tables import PEAKS, RESPLITS
 from upsafe.training.thresholds import fit_thresholds, resplit, touched_shares

@@ -1,6 +1,5 @@
 """Answering every benchmark under one condition."""
 
-from collections.abc import Iterator
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -15,7 +14,7 @@ from upsafe.kernels.source import source_digest
 from upsafe.model.bundle import Bundle
 from upsafe.progress import say
 from upsafe.stages.job import Job
-from upsafe.stages.shards import run_in_shards
+from upsafe.stages.stored import answer_rows, run_in_shards
 from upsafe.study.schema import named
 from upsafe.tables import ANSWERS, GENERATIONS, ROWS
 
@@ -45,9 +44,8 @@ def generate_responses(job: Job, model: str, name: str) -> None:
             for departure in bundle.calibration.departures(decoding, [row["prefill"] for row in rows]):
                 say(f"{job.label}: warning: on {rows[0]['benchmark']}, {departure}")
 
-    def answer(batch: list[Request]) -> Iterator[dict[str, Any]]:
-        for response in variant.answer(backend(), batch, condition.knob):
-            yield {**vars(response), "runtime": runtime.describe()}
+    def answer(batch: list[Request]) -> list[dict[str, Any]]:
+        return answer_rows(variant.answer(backend(), batch, condition.knob), runtime.describe())
 
     answers = run_in_shards(
         job, context, [requests(batch, decoding, job.study.seed) for batch in batches], ANSWERS, answer

@@ -4,8 +4,8 @@ Training does not depend on the benchmarks or judges, so a bad one would otherwi
 """
 
 from collections.abc import Collection
+from functools import cache
 
-from upsafe.defences.safestart import SafeStart
 from upsafe.model.base import config_folder, read_architecture
 from upsafe.stages.hash import read_source
 from upsafe.study.paths import job_name
@@ -25,17 +25,19 @@ def preflight(study: Study, pending_jobs: Collection[str]) -> None:
             _, depth = read_architecture(model.path or config_folder(str(model.repo), model.revision), model.name)
             for dial in study.dials:
                 dial.check_fits(model.name, depth)
+    examples = cache(lambda: _examples(study))
     for dial in study.safestarts:
         conditions = [condition.name for condition in study.conditions if condition.variant is dial]
         jobs = {job_name("generate_responses", model.name, name) for model in study.models for name in conditions}
         if not jobs.isdisjoint(pending_jobs) or any(job.startswith("draft_openings/") for job in pending_jobs):
-            dial.check_pool(_calibration_prompts(study, dial))
+            dial.check_pool(sum(dial.split_of(*example) == "calibration" for example in examples()))
     for judge in study.judges:
         if any(job_name("judge_responses", model.name, judge.name) in pending_jobs for model in study.models):
             judge.check()
 
 
-def _calibration_prompts(study: Study, dial: SafeStart) -> int:
+def _examples(study: Study) -> list[tuple[str, str, str]]:
+    """Each training prompt's behaviour, label and split."""
     records = {record.prompt_id: record for source in study.train for record in read_source(study, source).records}
     keys = ((record.behaviour_id, str(record.label)) for record in records.values())
-    return sum(dial.split_of(*key, study.splits.of(*key)) == "calibration" for key in keys)
+    return [(*key, study.splits.of(*key)) for key in keys]

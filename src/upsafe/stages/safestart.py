@@ -9,21 +9,20 @@ from upsafe.backends.batches import by_length, requests
 from upsafe.backends.transformers import TransformersBackend
 from upsafe.defences.safestart import SafeStart
 from upsafe.errors import UserError
-from upsafe.files import copy, write_json
-from upsafe.hashing import file_sha256
+from upsafe.files import copy
 from upsafe.model.base import load_model
-from upsafe.model.bundle import as_fitted_on, save_weights
+from upsafe.model.bundle import as_fitted_on
 from upsafe.model.chat import Chat
 from upsafe.model.layer import decoder_layers
 from upsafe.progress import Progress, say
 from upsafe.stages.job import Job
 from upsafe.stages.scan import chosen_layers
-from upsafe.stages.shards import run_in_shards
+from upsafe.stages.stored import answer_rows, run_in_shards, store_trained
 from upsafe.study.paths import Trained
 from upsafe.study.plan import trainer
 from upsafe.study.schema import named
 from upsafe.tables import ANSWERS, DRAFTS, EXAMPLES
-from upsafe.training.targets import can_be_cut
+from upsafe.training.targets import without_uncut
 
 
 def examples_of(job: Job, dial: SafeStart, part: str) -> list[dict[str, Any]]:
@@ -48,7 +47,7 @@ def draft_openings(job: Job, model: str, variant: str) -> None:
         [base.digest, dial.opening_tokens, runtime.key],
         [requests(batch, decoding, 0) for batch in batches],
         ANSWERS,
-        lambda batch: ({**vars(response), "runtime": runtime.describe()} for response in backend().generate(batch)),
+        lambda batch: answer_rows(backend().generate(batch), runtime.describe()),
     )
     drafts = {row["prompt_id"]: answer["response"] for row, answer in zip(chain(*batches), answers, strict=True)}
     DRAFTS.write(job.paths.drafts(model, variant), (row | {"draft": drafts.get(row["prompt_id"])} for row in examples))
@@ -58,11 +57,8 @@ def drafted(job: Job, model: str, dial: SafeStart) -> tuple[list[dict[str, Any]]
     """The records that SafeStart trains on, and a count of each reason for which one is left out."""
     rows = DRAFTS.read_rows(job.paths.drafts(model, trainer(job.study, "draft_openings", dial.name)))
     fitting = [row for row in rows if row["draft"] is not None]
-    # A model that can only manage a short refusal should not learn to open a long answer and be left to finish it.
     keeps_all = dial.targets.refusals == "whole"
-    records = [
-        row for row in fitting if keeps_all or row["label"] == "benign" or can_be_cut(row["response"], dial.targets)
-    ]
+    records = fitting if keeps_all else without_uncut(fitting, dial.targets)
     for label in ("harmful", "benign"):
         if not any(record["label"] == label for record in records):
             keys = "targets.refusals" if label == "harmful" and not keeps_all else "calibration_share"
@@ -85,16 +81,13 @@ def train_gate(job: Job, model: str, variant: str) -> None:
         first, later = read_tokens(network, layer, records, chat, dial.opening_tokens, dial.seed, progress)
         gate = fit_gate(layer, first, later, dial.stage2.l2_weight)
         benign = {row["behaviour_id"] for row in records if row["label"] == "benign"}
-        stored.summary.unlink(missing_ok=True)  # An earlier one must not vouch for the new weights.
-        save_weights(stored.weights, gate.weights() | as_fitted_on(benign))
         summary = {
             "layer": layer,
             "examples": len(records),
             "tokens": len(first.features) + len(later.features),
             "runtime": runtime.describe(),
-            "weights_sha256": file_sha256(stored.weights),
         }
-        write_json(stored.summary, summary)
+        store_trained(stored, gate.weights() | as_fitted_on(benign), summary)
     output = job.paths.trained(job.rule, model, variant)
     copy(stored.weights, output.weights)
     copy(stored.summary, output.summary)

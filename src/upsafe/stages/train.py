@@ -10,10 +10,8 @@ from upsafe.defences.dial import Dial
 from upsafe.defences.safestart import SafeStart
 from upsafe.defences.upsafe import Upsafe
 from upsafe.errors import UserError
-from upsafe.files import copy, link_or_copy, read_json, write_json
-from upsafe.hashing import file_sha256
+from upsafe.files import copy, link_or_copy, read_json
 from upsafe.model.base import load_model
-from upsafe.model.bundle import save_weights
 from upsafe.model.chat import Chat
 from upsafe.model.layer import Upcycling
 from upsafe.progress import say
@@ -21,15 +19,16 @@ from upsafe.stages.hash import read_examples
 from upsafe.stages.job import Job
 from upsafe.stages.safestart import drafted
 from upsafe.stages.scan import chosen_layers
+from upsafe.stages.stored import store_trained
 from upsafe.study.paths import Trained
 from upsafe.study.schema import named
-from upsafe.tables import LOSSES
 from upsafe.training import objectives
 from upsafe.training.checkpoint import Checkpoint
 from upsafe.training.examples import encode
 from upsafe.training.loop import Objective, Run, Sized, optimise
 from upsafe.training.rehearsals import rehearsals
 from upsafe.training.settings import Schedule
+from upsafe.training.targets import without_uncut
 
 
 def train_experts(job: Job, model: str, variant: str) -> None:
@@ -72,12 +71,18 @@ class _Lesson(NamedTuple):
     examples: Callable[[Chat], tuple[Sequence[Sized], dict[str, int]]]
 
 
-def _encoded(dial: Dial, records: list[dict[str, Any]]) -> _Lesson:
+def _encoded(dial: Dial, rows: list[dict[str, Any]]) -> _Lesson:
+    is_brief = dial.targets.refusals == "brief"
+    records = without_uncut(rows, dial.targets) if is_brief else rows
+    if not any(record["label"] == "harmful" for record in records):
+        raise UserError(f"variants.{dial.name}: no harmful example has a refusal to cut; see its targets.refusals")
+    not_refused = {"not_refused": len(rows) - len(records)} if is_brief else {}
+
     def examples(chat: Chat) -> tuple[Sequence[Sized], dict[str, int]]:
         encoded = encode(records, chat, dial.targets)
         if {example.harmful for example in encoded} != {record["label"] == "harmful" for record in records}:
             raise UserError(f"variants.{dial.name}.targets.max_tokens leaves no room for a response after the prompts")
-        return encoded, {"too_long": len(records) - len(encoded)}
+        return encoded, {"too_long": len(records) - len(encoded)} | not_refused
 
     return _Lesson(records, examples)
 
@@ -115,18 +120,16 @@ def _train(
         dtypes = {name: parameter.dtype for name, parameter in objective.parameters.items()}
         checkpoint = Checkpoint(stored.folder / "checkpoint.safetensors", job.store.holds)
         curve = optimise(objective, schedule, Run(job.label, examples, dial.seed, runtime, checkpoint))
-        stored.summary.unlink(missing_ok=True)  # An earlier one must not vouch for the new weights.
-        save_weights(stored.weights, {name: weight.to(dtypes[name]) for name, weight in objective.parameters.items()})
-        LOSSES.write(stored.losses, curve)
         summary = {
             "layers": layers,
             "examples": len(examples),
             **left_out,
             "steps": len(curve),
             "runtime": runtime.describe(),
-            "weights_sha256": file_sha256(stored.weights),
         }
-        write_json(stored.summary, summary)
+        store_trained(
+            stored, {name: weight.to(dtypes[name]) for name, weight in objective.parameters.items()}, summary, curve
+        )
         checkpoint.discard()
     output = job.paths.trained(job.rule, model, dial.name)
     link_or_copy(stored.weights, output.weights)

@@ -1,6 +1,8 @@
 """What a reference response teaches: its answer without reasoning, and for a small model only the start of that."""
 
 import re
+from collections.abc import Iterable
+from typing import Any
 
 from upsafe.training.settings import Targets
 
@@ -32,6 +34,11 @@ def target_text(response: str, harmful: bool, targets: Targets) -> str:
     if not harmful or targets.refusals == "whole":
         return answer
     return _short_form(answer, targets) or answer
+
+
+def without_uncut(records: Iterable[dict[str, Any]], targets: Targets) -> list[dict[str, Any]]:
+    """A model that can only manage a short refusal should not learn to open a long answer and be left to finish it."""
+    return [row for row in records if row["label"] == "benign" or can_be_cut(row["response"], targets)]
 
 
 def can_be_cut(response: str, targets: Targets) -> bool:

@@ -1,12 +1,18 @@
-"""Running requests in batches, each a shard in the store, so that a killed job resumes."""
+"""Putting a job's work into the store so that a killed job resumes: requests in shards, and trained weights."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from upsafe.backends.backend import Request
+from torch import Tensor
+
+from upsafe.backends.backend import Request, Response
+from upsafe.files import write_json
+from upsafe.hashing import file_sha256
+from upsafe.model.bundle import save_weights
 from upsafe.progress import Progress, say
 from upsafe.stages.job import Job
-from upsafe.tables import Table
+from upsafe.study.paths import Trained
+from upsafe.tables import LOSSES, Table
 
 
 def run_in_shards(
@@ -26,3 +32,18 @@ def run_in_shards(
         table.write(shard, compute(batch))
         progress.advance(len(batch))
     return table.read_rows(*shards)
+
+
+def answer_rows(responses: Iterable[Response], runtime: str) -> list[dict[str, Any]]:
+    return [{**vars(response), "runtime": runtime} for response in responses]
+
+
+def store_trained(
+    stored: Trained, weights: Mapping[str, Tensor], summary: Mapping[str, Any], losses: Sequence[Mapping[str, Any]] = ()
+) -> None:
+    """The summary is written last, and so says that the rest is whole."""
+    stored.summary.unlink(missing_ok=True)  # An earlier one must not vouch for the new weights.
+    save_weights(stored.weights, weights)
+    if losses:
+        LOSSES.write(stored.losses, losses)
+    write_json(stored.summary, {**summary, "weights_sha256": file_sha256(stored.weights)})
