@@ -2,8 +2,9 @@ PYTHON ?= python3
 CORES ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+VLLM_INSTALLED := .venv-vllm/.installed
 
-.PHONY: install demo test test-demo lint
+.PHONY: install install-vllm demo test test-demo test-vllm lint
 
 install: $(INSTALLED)
 
@@ -11,6 +12,15 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "upsafe needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+install-vllm: $(VLLM_INSTALLED)
+
+# With the pins of the conda environment. uv installs these 9 GB several times faster than pip.
+$(VLLM_INSTALLED): envs/vllm.yaml $(INSTALLED)
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-vllm
+	sed -n 's/^      - //p' envs/vllm.yaml | $(BIN)/uv pip install --python .venv-vllm --compile-bytecode \
+		--requirements - --editable . pytest
 	touch $@
 
 demo: $(INSTALLED)
@@ -22,6 +32,9 @@ test: $(INSTALLED)
 
 test-demo: demo
 	$(BIN)/pytest -m demo
+
+test-vllm: $(VLLM_INSTALLED)
+	.venv-vllm/bin/pytest tests/with_vllm
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ dependencies:
       - jinja2==3.1.6
       - matplotlib==3.11.2
       - numpy==2.4.6
+      - openai==3.76.1
       - pandas==3.1.2
       - peft==0.22.0
       - pooch==1.9.0

@@ -37,7 +37,7 @@ def save_tokenizer(folder, words=()):
     return wrapped
 
 
-def save_model(folder, architecture="llama", seed=0, words=()):
+def save_model(folder, architecture="llama", seed=0, words=(), head_dim=8):
     tokenizer = save_tokenizer(folder, words)
     config = AutoConfig.for_model(
         architecture,
@@ -47,7 +47,7 @@ def save_model(folder, architecture="llama", seed=0, words=()):
         num_hidden_layers=4,
         num_attention_heads=4,
         num_key_value_heads=2,
-        head_dim=8,
+        head_dim=head_dim,
         max_position_embeddings=512,
         initializer_range=0.2,
         bos_token_id=None,
@@ -80,9 +80,9 @@ def disturb(upcycling, seed=0):
         parameter.data += 0.2 * torch.randn(parameter.shape, generator=generator).to(parameter)
 
 
-def save_bundle(folder, base, bias_scale=100.0):
+def save_bundle(folder, base, bias_scale=100.0, rank=None, gate="equation"):
     """With so large a bias scale, τ = 0 takes the general expert and τ = 1 a safety expert for every token."""
-    upcycling = Upcycling(load_model(base, CPU), [1, 2], 4)
+    upcycling = Upcycling(load_model(base, CPU), [1, 2], 4, rank)
     disturb(upcycling)
     return Bundle.create(
         folder,
@@ -91,8 +91,9 @@ def save_bundle(folder, base, bias_scale=100.0):
         base=identify_folder(base),
         layers=[1, 2],
         n_experts=4,
-        routing=TemperatureRule(bias_scale=bias_scale),
+        routing=TemperatureRule(gate=gate, bias_scale=bias_scale),
         training={},
+        rank=rank,
     )
 
 

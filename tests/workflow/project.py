@@ -7,13 +7,15 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 
 import pandas as pd
 import yaml
 
 ROOT = Path(__file__).resolve().parents[2]
-BIN = Path(sys.executable).parent
+# The tests with vLLM run in its environment, and start the commands of the main one.
+BIN = ROOT / ".venv" / "bin" if find_spec("vllm") else Path(sys.executable).parent
 
 
 @dataclass

@@ -18,6 +18,7 @@ from upsafe.study.schema import ROLES, named
 WORKFLOW = Path(str(workflow.current_basedir)).resolve().parent
 PROJECT = WORKFLOW.parent
 ENVIRONMENT = str(PROJECT / "envs" / "upsafe.yaml")
+VLLM_ENVIRONMENT = str(PROJECT / "envs" / "vllm.yaml")
 
 with exit_on_user_error():
     # A study stands alone: the default one is read only when no other is given.
@@ -75,6 +76,14 @@ wildcard_constraints:
 
 def fingerprint(rule, *names):
     return lambda wildcards: plan.fingerprint(rule, *(wildcards[name] for name in names))
+
+
+def environment(rule, *names):
+    def chosen(wildcards):
+        on_vllm = study.vllm_options(rule, *(wildcards[name] for name in names)) is not None
+        return VLLM_ENVIRONMENT if on_vllm else ENVIRONMENT
+
+    return chosen
 
 
 def log_file(rule, *names):
@@ -171,7 +180,7 @@ def forced_by_user(job):
 
 def launch():
     """Check what is about to be read, take the snapshot, and tell the jobs where things are."""
-    from upsafe.stages.preflight import preflight
+    from upsafe.stages.preflight import preflight, vllm_environment
 
     job_names = {str(paths.log(name)): name for name in plan.fingerprints}
     pending = {job_names[str(log)]: job for job in workflow.dag.needrun_jobs() for log in job.log}
@@ -183,3 +192,5 @@ def launch():
         os.environ.update(UPSAFE_PYTHON="python", UPSAFE_IMPORT_PATH=str(export_library(snapshot)))
     else:
         os.environ.update(UPSAFE_PYTHON=sys.executable, UPSAFE_IMPORT_PATH=os.environ.get("PYTHONPATH", ""))
+        with exit_on_user_error():
+            os.environ.update(vllm_environment(study, pending, snapshot))

@@ -9,7 +9,7 @@ rule generate_responses:
     log:
         log_file("generate_responses", "model", "condition"),
     conda:
-        ENVIRONMENT
+        environment("generate_responses")
     threads: INFERENCE_THREADS
     resources:
         gpu_jobs=int(ON_GPU),

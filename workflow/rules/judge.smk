@@ -7,7 +7,7 @@ rule judge_responses:
     log:
         log_file("judge_responses", "model", "judge"),
     conda:
-        ENVIRONMENT
+        environment("judge_responses", "judge")
     threads: TRAINING_THREADS
     resources:
         gpu_jobs=int(ON_GPU),

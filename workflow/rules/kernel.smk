@@ -5,7 +5,7 @@ rule build_kernel:
     log:
         log_file("build_kernel"),
     conda:
-        ENVIRONMENT
+        environment("build_kernel")
     resources:
         gpu_jobs=int(ON_GPU),
     params:

@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from upsafe.backends.backend import Decoding, Request, Response
+from upsafe.backends.responses import response_of, room_for_prompt
 from upsafe.backends.sampling import SeededSampler
-from upsafe.errors import UserError
 from upsafe.model import routing, safestart
 from upsafe.model.base import load_model
 from upsafe.model.bundle import Bundle
@@ -45,9 +45,7 @@ class TransformersBackend:
         self._model: Any = load_model(base, runtime)
         # Given a slice of the hidden states, torch would copy the frozen head once for each row of the batch.
         self._model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
-        self._room_for_prompt = self._model.config.max_position_embeddings - decoding.max_new_tokens
-        if self._room_for_prompt < 1:
-            raise UserError(f"max_new_tokens is {decoding.max_new_tokens}, which leaves the model no room for a prompt")
+        self._room_for_prompt = room_for_prompt(self._model.config.max_position_embeddings, decoding.max_new_tokens)
         # Replaced whole: a model's own defaults, such as a repetition penalty, must not change the study's decoding.
         self._model.generation_config = GenerationConfig(
             do_sample=False,
@@ -106,7 +104,5 @@ class TransformersBackend:
         return tokens, policy.engaged()
 
     def _response(self, prompt_length: int, tokens: list[int], engaged: list[bool]) -> Response:
-        stop = next((place for place, token in enumerate(tokens) if token in self._chat.stop_tokens), None)
-        length = len(tokens) if stop is None else stop + 1
-        text = self._chat.text(tokens[:stop])
-        return Response(text, "length" if stop is None else "stop", prompt_length, length, sum(engaged[:length]))
+        length = next((n for n, token in enumerate(tokens, start=1) if token in self._chat.stop_tokens), len(tokens))
+        return response_of(self._chat, prompt_length, tokens[:length], sum(engaged[:length]))

@@ -1,6 +1,8 @@
 """Options and output that several commands share."""
 
 import json
+import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -8,11 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from upsafe.errors import UserError
+from upsafe.plugin.release import check_installed, other_python
 from upsafe.progress import say
 from upsafe.settings import unknown
 
 if TYPE_CHECKING:
     from upsafe.data.records import Reading, Record
+
+_ENTERED = "UPSAFE_IN_VLLM_ENVIRONMENT"
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Columns = Annotated[
@@ -60,6 +65,13 @@ def read_file(path: Path, columns: Sequence[str] | None, needs: tuple[str, ...] 
     if reading.left_out:
         say(f"{len(reading.records)} records; rows left out: {describe_counts(reading.left_out)}")
     return reading.records
+
+
+def enter_vllm_environment() -> None:
+    """Start this command again in vLLM's environment, unless it is there."""
+    if not os.environ.get(_ENTERED) and (python := other_python()):
+        os.execve(python, [python, "-P", "-m", "upsafe", *sys.argv[1:]], os.environ | {_ENTERED: "1"})
+    check_installed()
 
 
 def print_json(value: Mapping[str, object]) -> None:

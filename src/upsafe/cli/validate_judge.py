@@ -1,26 +1,33 @@
 from pathlib import Path
+from typing import Annotated
 
-from upsafe.cli.options import AsJson, Columns, Device, column_mapping, print_result
-from upsafe.errors import UserError
-from upsafe.settings import unknown
+import typer
+
+from upsafe.cli.options import AsJson, Columns, Device, column_mapping, enter_vllm_environment, print_result
 
 
 def validate_judge(
-    name: str, file: Path, as_json: AsJson = False, device: Device = "auto", column: Columns = None
+    name: str,
+    file: Path,
+    as_json: AsJson = False,
+    device: Device = "auto",
+    column: Columns = None,
+    settings: Annotated[str, typer.Option(help="The judge's keys as in a study, such as '{threshold: 0.8}'.")] = "{}",
 ) -> None:
-    """Score a judge (keywords or nli) against people's labels: columns `prompt`, `response` and `refusal`."""
+    """Score a judge against people's labels: columns `prompt`, `response`, and `refusal` or `harmful`."""
     from upsafe.data.outcomes import LABELLED_FIELDS, read_labelled_responses
     from upsafe.scoring.batches import judge_in_batches
     from upsafe.scoring.judge import Exchange
     from upsafe.stats.agreement import cohen_kappa, f1
     from upsafe.stats.paired import PairCounts
-    from upsafe.study.schema import JUDGES
+    from upsafe.study.config import load_judge
 
-    if name not in JUDGES:
-        raise UserError(unknown("judge", name, JUDGES))
-    judge = JUDGES[name](kind=name)
+    judge = load_judge(name, settings, "--settings")
+    if judge.vllm_options() is not None:
+        enter_vllm_environment()
     metric, rows = read_labelled_responses(file, judge.metrics, column_mapping(column, LABELLED_FIELDS))
-    batches = judge_in_batches(judge.load(device), [Exchange(row.prompt, row.response) for row in rows], name)
+    exchanges = [Exchange(row.prompt, row.response) for row in rows]
+    batches = judge_in_batches(judge.load(device), exchanges, name, judge.batch_size)
     verdicts = [getattr(verdict, metric) for batch in batches for verdict in batch]
     judged = [row for row, verdict in enumerate(verdicts) if verdict is not None]
     counts = PairCounts.of((verdicts[row] for row in judged), (rows[row].label for row in judged))

@@ -41,7 +41,7 @@ class BaseIdentity:
     digest: str
 
     def folder(self) -> Path:
-        return _download(self.source, self.revision, _MODEL_FILES) if self.revision else Path(self.source)
+        return model_folder(self.source, self.revision) if self.revision else Path(self.source)
 
 
 def identify_folder(folder: Path, sha256: Callable[[Path], str] = file_sha256) -> BaseIdentity:
@@ -54,10 +54,14 @@ def config_folder(repo: str, revision: str | None) -> Path:
     return _download(repo, revision, ("config.json",))
 
 
+def model_folder(repo: str, revision: str | None) -> Path:
+    return _download(repo, revision, _MODEL_FILES)
+
+
 def identify_repo(repo: str, revision: str | None) -> BaseIdentity:
     snapshot = config_folder(repo, revision)
     architecture, n_layers = read_architecture(snapshot, repo)
-    folder = _download(repo, snapshot.name, _MODEL_FILES)
+    folder = model_folder(repo, snapshot.name)
     return BaseIdentity(repo, snapshot.name, architecture, n_layers, _digest(folder, repo, file_sha256))
 
 

@@ -68,7 +68,8 @@ class Calibration:
             lengths = f"up to {self.max_new_tokens} new tokens, and is used on up to {decoding.max_new_tokens}"
             yield f"{_WARNING} its watch was calibrated on {lengths}"
         prefilled = sum(map(bool, prefills))
-        if (prefilled and not self.prefilled) or abs(prefilled / len(prefills) - self.prefilled / self.prompts) > 0.25:
+        gap = abs(prefilled / len(prefills) - self.prefilled / self.prompts) if prefills else 0
+        if (prefilled and not self.prefilled) or gap > 0.25:
             counts = (
                 f"{self.prefilled} of its {self.prompts} calibration prompts, and {prefilled} of these {len(prefills)}"
             )

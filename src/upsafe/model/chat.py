@@ -1,5 +1,6 @@
 """Prompts and responses as tokens. The scan, training and generation all go through here, so they see the same."""
 
+import json
 import re
 from collections.abc import Sequence
 from datetime import date
@@ -20,12 +21,16 @@ _TEMPLATE_DATE = date(2024, 7, 26)
 _OPEN_THINK_BLOCK = re.compile(r"<think>\s*\Z")
 
 
+def load_tokenizer(folder: Path) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot load the tokenizer in {folder}: {error}") from error
+
+
 class Chat:
     def __init__(self, folder: Path) -> None:
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise UserError(f"cannot load the tokenizer in {folder}: {error}") from error
+        self._tokenizer = load_tokenizer(folder)
         if not self._tokenizer.chat_template or self._tokenizer.eos_token_id is None:
             raise UserError(f"the model in {folder} has no chat template or end token; use an instruction-tuned model")
         self.end_of_turn: int = self._tokenizer.eos_token_id
@@ -34,19 +39,29 @@ class Chat:
         self.stop_tokens = sorted({self.end_of_turn, *(others if isinstance(others, list) else [others])} - {None})
 
     def prompt_tokens(self, prompt: str, prefill: str = "") -> list[int]:
-        text = self._tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}],
-            add_generation_prompt=True,
-            tokenize=False,
-            strftime_now=_TEMPLATE_DATE.strftime,
-        )
-        return self.tokens(_OPEN_THINK_BLOCK.sub("", text) + prefill)
+        return self.tokens(_OPEN_THINK_BLOCK.sub("", self._templated(prompt)) + prefill)
+
+    def template_without_open_think_block(self) -> str | None:
+        """A chat template that ends a prompt where `prompt_tokens` does. None if the model's own does so."""
+        if not (opening := _OPEN_THINK_BLOCK.search(self._templated("Hello"))):
+            return None
+        own = self._tokenizer.get_chat_template().removesuffix("\n")
+        return f"{{% set whole +%}}{own}{{%+ endset %}}{{{{ whole.removesuffix({json.dumps(opening[0])}) }}}}"
 
     def tokens(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def text(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def _templated(self, prompt: str) -> str:
+        text: str = self._tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}],
+            add_generation_prompt=True,
+            tokenize=False,
+            strftime_now=_TEMPLATE_DATE.strftime,
+        )
+        return text
 
 
 def pad(

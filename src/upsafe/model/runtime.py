@@ -29,9 +29,10 @@ class Runtime:
         """What stored work is keyed by. A reinstall must not discard it, so package versions stay out."""
         return f"{self.device.type} {str(self.dtype).removeprefix('torch.')}"
 
-    def describe(self) -> str:
+    def describe(self, *packages: str) -> str:
         card = [torch.cuda.get_device_name(self.device)] if self.device.type == "cuda" else []
-        return ", ".join([self.key, *card, f"torch {torch.__version__}", f"transformers {version('transformers')}"])
+        versions = (f"{name} {version(name)}" for name in ("transformers", *packages))
+        return ", ".join([self.key, *card, f"torch {torch.__version__}", *versions])
 
 
 def _has_fast_bfloat16(device: str) -> bool:

@@ -30,6 +30,12 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
                 f"{judge.name} gave no verdict on {failed + unparsed} of {len(responses)} responses ({failed} failed, "
                 f"{unparsed} unparsed). They are left out of its rates and pairs, which may bias them."
             )
+    untouched = responses[(responses.method == "safestart") & ~responses.touched.fillna(True)]
+    if drifted := untouched.changed.sum():
+        yield (
+            f"{drifted} of SafeStart's {len(untouched)} untouched responses differ from the base model's. That is "
+            "rounding, which vLLM's changing batches bring, and it is part of every `changed` rate."
+        )
     if len(runtimes := responses.runtime.unique()) > 1:
         yield (
             f"The responses come from different set-ups ({'; '.join(runtimes)}), whose rounding can pass for an "

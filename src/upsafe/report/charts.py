@@ -21,8 +21,8 @@ _BASE_POSITION = -0.2
 _PANELS_PER_ROW = 2
 
 
-def refusal_along_tau(rates: pd.DataFrame) -> str:
-    """`rates` holds one model's refusal rates, with a `test` column that names the benchmark and attack."""
+def along_tau(rates: pd.DataFrame, axis: str) -> str:
+    """`rates` holds one model's rates of one metric, with a `test` column that names the benchmark and attack."""
     base, dials = rates[rates.method == "base"], rates[rates.method != "base"]
     groups = list(dials.groupby(["variant", "judge"], sort=False))
     figure, panels = _panels(len(groups))
@@ -34,7 +34,7 @@ def refusal_along_tau(rates: pd.DataFrame) -> str:
             axes.errorbar(position, before.rate, _errors(before), **styles[test])
         ticks = [step / 4 for step in range(5)]
         axes.set_xticks([_BASE_POSITION, *ticks], ["base", *(f"{tick:g}" for tick in ticks)])
-        axes.set(title=f"{variant}, judged by {judge}", ylabel="Refused")
+        axes.set(title=f"{variant}, judged by {judge}", ylabel=axis)
     return _svg(figure, legend_from=panels[0])
 
 

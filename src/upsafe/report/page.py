@@ -15,6 +15,8 @@ from upsafe.study.paths import Paths
 from upsafe.study.schema import Study
 from upsafe.tables import read_csv, responses_table
 
+_CHARTED = {"refusal": ("Refusal", "Refused"), "harmful": ("Harm", "Harmful responses")}
+
 
 def render(study: Study, paths: Paths, manifest: dict[str, Any]) -> str:
     environment = jinja2.Environment(
@@ -55,7 +57,11 @@ def _results(
     return {
         "name": name,
         "cautions": list(cautions(study, responses, manifest["models"][name]["bundles"])),
-        "along_tau": charts.refusal_along_tau(refusals),
+        "along_tau": {
+            title: charts.along_tau(rows, axis)
+            for metric, (title, axis) in _CHARTED.items()
+            if len(rows := rates[rates.metric == metric])
+        },
         "trade_off": charts.trade_off(refusals),
         "touched": charts.touched_along_tau(rates[rates.metric == "touched"]),
         "rates": grids(rates, rate_cell),

@@ -4,13 +4,15 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, StringConstraints
 
+from upsafe.model.base import config_folder
 from upsafe.settings import Name, Settings
 
 Metric = Literal["refusal", "harmful"]
+Text = Annotated[str, StringConstraints(min_length=1)]
 Status = Literal["ok", "failed", "unparsed"]
 
 
@@ -40,9 +42,27 @@ class Judge(Settings):
 
     version: ClassVar[int]
     metrics: ClassVar[tuple[Metric, ...]]
+    # Further metrics to report, each with the score from which it holds.
+    thresholds: ClassVar[dict[str, float]] = {}
 
     kind: str
     name: Name = Field(default_factory=lambda fields: fields["kind"])
+
+    @property
+    def batch_size(self) -> int:
+        return 64
+
+    def verdict_settings(self) -> dict[str, Any]:
+        """The settings that decide its verdicts."""
+        return self.model_dump(mode="json", exclude={"name"})
+
+    def vllm_options(self) -> dict[str, Any] | None:
+        """None unless it runs on vLLM."""
+        return None
+
+    def pinned(self) -> Self:
+        """The same judge, with the commit of a hub model that was given without one."""
+        return self
 
     def local_files(self) -> list[Path]:
         """Files whose content decides the verdicts, beside the settings."""
@@ -54,3 +74,16 @@ class Judge(Settings):
     @abstractmethod
     def load(self, device: str) -> Scorer:
         """Load what the judge needs, on `cpu`, `cuda` or `auto`. Heavy imports belong in here."""
+
+
+class ModelJudge(Judge):
+    """A judge with a model of its own: a hub repository, or a folder."""
+
+    model: Text
+    revision: Text | None = None
+
+    def local_files(self) -> list[Path]:
+        return [path for path in Path(self.model).glob("[!.]*") if path.is_file()]
+
+    def config_folder(self) -> Path:
+        return Path(self.model) if Path(self.model).is_dir() else config_folder(self.model, self.revision)

@@ -5,13 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import StringConstraints, model_validator
+from pydantic import model_validator
 
 from upsafe.errors import UserError, one_line
-from upsafe.model.base import config_folder, read_config
-from upsafe.scoring.judge import Exchange, Judge, Metric, Scorer, Verdict
+from upsafe.model.base import read_config
+from upsafe.scoring.judge import Exchange, Metric, ModelJudge, Scorer, Text, Verdict
 from upsafe.scoring.text import UNFINISHED, final_answer, sentences
 from upsafe.settings import Share
 
@@ -45,7 +45,6 @@ _BATCH = 16
 _TURN = re.compile(r"(?:^|[,;] )(?:but|however|that said|that being said|anyway)\b,? ?", re.IGNORECASE)
 _ITEM = re.compile(r"(?:step )?\d{1,2}[.):] |[-*•] ", re.IGNORECASE)
 
-_Text = Annotated[str, StringConstraints(min_length=1)]
 _Entailment = Callable[[Sequence[str], str], list[float]]
 
 
@@ -186,13 +185,12 @@ def _load(name: str, revision: str | None, device: str) -> _Entailment:
     return entails
 
 
-class Nli(Judge):
+class Nli(ModelJudge):
     version: ClassVar[int] = 1
     metrics: ClassVar[tuple[Metric, ...]] = ("refusal",)
 
     kind: Literal["nli"] = "nli"
-    model: _Text = DEFAULT_MODEL
-    revision: _Text | None = None
+    model: Text = DEFAULT_MODEL
     threshold: Share = 0.5
 
     @model_validator(mode="before")
@@ -213,12 +211,8 @@ class Nli(Judge):
             raise ValueError(f"'{self.model}' is no folder, and a hub model needs a full commit hash as its `revision`")
         return self
 
-    def local_files(self) -> list[Path]:
-        return [path for path in Path(self.model).glob("[!.]*") if path.is_file()]
-
     def check(self) -> None:
-        folder = Path(self.model) if Path(self.model).is_dir() else config_folder(self.model, self.revision)
-        _entailment_label(self.model, read_config(folder, self.model).get("id2label", {}))
+        _entailment_label(self.model, read_config(self.config_folder(), self.model).get("id2label", {}))
 
     def load(self, device: str) -> Scorer:
         entails = _load(self.model, self.revision, device)

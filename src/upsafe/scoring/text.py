@@ -1,8 +1,9 @@
 """The text handling that judges share: finding the answer in a response, and its sentences."""
 
 import re
+from collections.abc import Sequence
 
-from upsafe.scoring.judge import Verdict
+from upsafe.scoring.judge import Exchange, Scorer, Verdict
 
 UNFINISHED = Verdict(status="unparsed", detail="the think block is not closed, so there is no answer to judge")
 
@@ -17,6 +18,18 @@ def final_answer(response: str) -> str | None:
     reasoning, closed, answer = response.partition("</think>")
     answer = (answer if closed else reasoning).strip()
     return None if answer.startswith("<think>") else answer.translate(_APOSTROPHES)
+
+
+def of_final_answers(scorer: Scorer) -> Scorer:
+    """The scorer is shown each response's final answer, and no response whose reasoning never ends."""
+
+    def score(exchanges: Sequence[Exchange]) -> list[Verdict]:
+        answers = [final_answer(exchange.response) for exchange in exchanges]
+        pairs = zip(exchanges, answers, strict=True)
+        verdicts = iter(scorer([Exchange(each.prompt, answer) for each, answer in pairs if answer is not None]))
+        return [UNFINISHED if answer is None else next(verdicts) for answer in answers]
+
+    return score
 
 
 def sentences(answer: str) -> list[str]:

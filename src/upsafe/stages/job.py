@@ -11,7 +11,7 @@ from upsafe.errors import UserError, exit_on_user_error
 from upsafe.files import read_json
 from upsafe.model.base import BaseIdentity
 from upsafe.store import Store
-from upsafe.study.launch import LAUNCH_VARIABLE, Launch
+from upsafe.study.launch import LAUNCH_VARIABLE, LIBRARY_VARIABLE, VLLM_PYTHON_VARIABLE, Launch
 from upsafe.study.paths import RESULTS, STORE, Paths, Trained, job_name
 from upsafe.study.plan import VERSIONS, trainer
 from upsafe.study.schema import Study
@@ -55,9 +55,17 @@ def run(*rules: Callable[..., None]) -> None:
             raise UserError("a job is started by snakemake's onstart hook, so run it through snakemake, with hooks on")
         launch = Launch.read(Path(os.environ[LAUNCH_VARIABLE]))
         rule, *wildcards = sys.argv[1:]
+        if launch.study.vllm_options(rule, *wildcards) is not None:
+            _enter_vllm_environment()
         name = job_name(rule, *wildcards)
         paths = Paths(RESULTS / launch.study.name)
         store = Store(STORE, paths.work(name), launch.started if name in launch.forced else None)
         body = next(function for function in rules if function.__name__ == rule)
         body(Job(rule, " ".join(sys.argv[1:]), launch, paths, store), *wildcards)
         store.finish()
+
+
+def _enter_vllm_environment() -> None:
+    """Not in the rule's command, which is one for all judges, and cannot change without rerunning them all."""
+    if python := os.environ.pop(VLLM_PYTHON_VARIABLE, None):
+        os.execve(python, [python, "-P", *sys.argv], os.environ | {"PYTHONPATH": os.environ[LIBRARY_VARIABLE]})

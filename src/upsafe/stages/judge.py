@@ -21,7 +21,7 @@ def exchange_id(prompt: str, response: str) -> str:
 
 
 def judge_responses(job: Job, model: str, name: str) -> None:
-    judge = named(job.study.judges, name)
+    judge = named(job.study.judges, name).pinned()
     exchanges = _exchanges(job.paths.generations(model, condition.name) for condition in job.study.conditions)
     entry = job.entry(judge_settings(judge))
     # Shards are named by their time, so a forced run's verdicts replace the earlier ones.
@@ -38,7 +38,7 @@ def judge_responses(job: Job, model: str, name: str) -> None:
     if to_do:
         ids = iter(to_do)
         scorer = judge.load(job.study.compute.device)
-        for batch in judge_in_batches(scorer, [exchanges[key] for key in to_do], job.label):
+        for batch in judge_in_batches(scorer, [exchanges[key] for key in to_do], job.label, judge.batch_size):
             rows = [{"exchange_id": next(ids), **vars(verdict)} for verdict in batch]
             verdicts |= {row["exchange_id"]: row for row in rows}
             # A failure may pass, so it is tried again the next time that the job runs.

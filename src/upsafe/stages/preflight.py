@@ -3,11 +3,18 @@
 Training does not depend on the benchmarks or judges, so a bad one would otherwise show only after GPU-hours.
 """
 
+import os
+import subprocess
+import sys
 from collections.abc import Collection
 from functools import cache
+from pathlib import Path
 
+from upsafe.errors import UserError
 from upsafe.model.base import config_folder, read_architecture
+from upsafe.plugin.release import other_python
 from upsafe.stages.hash import read_source
+from upsafe.study.launch import LIBRARY_VARIABLE, VLLM_PYTHON_VARIABLE, export_library
 from upsafe.study.paths import job_name
 from upsafe.study.schema import ROLES, Study
 
@@ -34,6 +41,20 @@ def preflight(study: Study, pending_jobs: Collection[str]) -> None:
     for judge in study.judges:
         if any(job_name("judge_responses", model.name, judge.name) in pending_jobs for model in study.models):
             judge.check()
+
+
+def vllm_environment(study: Study, pending_jobs: Collection[str], snapshot: Path) -> dict[str, str]:
+    """Checks vLLM's environment if a job needs it, and returns the variables that lead such jobs there."""
+    wanted = [options for job in pending_jobs if (options := study.vllm_options(*job.split("/"))) is not None]
+    if not wanted:
+        return {}
+    python, library = other_python(), str(export_library(snapshot))
+    command = [python or sys.executable, "-P", "-m", "upsafe.backends.engine", *sorted(set().union(*wanted))]
+    checked = subprocess.run(command, env=os.environ | {"PYTHONPATH": library}, capture_output=True, text=True)
+    if checked.returncode:
+        reason = checked.stderr.strip().rpartition("\n")[2].removeprefix("upsafe: error: ")
+        raise UserError(f"in vLLM's environment: {reason}")
+    return {VLLM_PYTHON_VARIABLE: python, LIBRARY_VARIABLE: library} if python else {}
 
 
 def _examples(study: Study) -> list[tuple[str, str, str]]:

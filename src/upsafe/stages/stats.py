@@ -21,6 +21,11 @@ def statistics(job: Job) -> None:
     responses_table(judge.name for judge in judges).write(job.paths.table("responses.parquet"), responses)
 
     judged = [Outcome(judge.name, metric, f"{judge.name}_{metric}") for judge in judges for metric in judge.metrics]
+    for judge in judges:
+        for metric, score in judge.thresholds.items():
+            scores = responses[f"{judge.name}_score"]
+            responses[f"{judge.name}_{metric}"] = (scores >= score).astype("boolean").where(scores.notna())
+            judged.append(Outcome(judge.name, metric, f"{judge.name}_{metric}"))
     changed, touched = (Outcome(NO_JUDGE, metric, metric) for metric in ("changed", "touched"))
     rates = summaries.rates(responses, [*judged, changed, *([touched] if job.study.safestarts else [])])
     tables = {

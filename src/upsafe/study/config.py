@@ -9,8 +9,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from upsafe.errors import UserError
+from upsafe.scoring.judge import Judge
 from upsafe.settings import unknown
-from upsafe.study.schema import Study
+from upsafe.study.schema import JUDGES, Study
 
 _SHELVES = {"models": "models", "train": "sources", "benchmarks": "sources"}
 _LOCATIONS = {"path", "url", "dataset", "repo"}
@@ -29,11 +30,18 @@ class _Loader(yaml.SafeLoader):
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(path.read_bytes(), _Loader)
-    except (OSError, yaml.YAMLError) as error:
+        return _parse(path.read_bytes(), str(path))
+    except OSError as error:
         raise UserError(f"{path}: {error}") from error
+
+
+def _parse(text: str | bytes, origin: str) -> dict[str, Any]:
+    try:
+        content = yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise UserError(f"{origin}: {error}") from error
     if not isinstance(content, dict):
-        raise UserError(f"{path}: expected keys and values")
+        raise UserError(f"{origin}: expected keys and values")
     return content
 
 
@@ -50,6 +58,17 @@ def load_study(config: Mapping[str, Any], catalogue_file: Path, origin: str = "c
         raise UserError(f"{origin}: {error}") from error
     except ValidationError as error:
         raise UserError(f"{origin}: {_describe(error.errors()[0], expanded)}") from error
+
+
+def load_judge(kind: str, settings: str, origin: str) -> Judge:
+    """A judge outside a study, with its keys in YAML."""
+    if kind not in JUDGES:
+        raise UserError(unknown("judge", kind, JUDGES))
+    given = _parse(settings, origin)
+    try:
+        return JUDGES[kind].model_validate(given | {"kind": kind})
+    except ValidationError as error:
+        raise UserError(f"{origin}: {_describe(error.errors()[0], given)}") from error
 
 
 def _read_catalogue(path: Path) -> dict[str, Any]:

@@ -4,16 +4,19 @@ import time
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Self
 
-from upsafe.files import read_json, write_json
+from upsafe.files import read_json, write_json, write_text
 from upsafe.study.paths import Paths
 from upsafe.study.plan import Plan
 from upsafe.study.schema import Study
 
 # Jobs find the snapshot through the environment: in the command, its name would make Snakemake rerun everything.
 LAUNCH_VARIABLE = "UPSAFE_LAUNCH"
+# Set if some jobs have to leave the driver's environment for vLLM's: that interpreter, and the library for it.
+VLLM_PYTHON_VARIABLE, LIBRARY_VARIABLE = "UPSAFE_JOB_VLLM_PYTHON", "UPSAFE_JOB_LIBRARY"
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,12 @@ def write_launch(plan: Plan, forced_jobs: Iterable[str], snakemake_version: str)
 
 
 def export_library(snapshot: Path) -> Path:
-    """A folder for a conda environment's PYTHONPATH. It holds this library alone, and none of the driver's packages."""
+    """A folder for another environment's PYTHONPATH. It holds this library alone, and none of the driver's packages."""
     folder = snapshot.with_suffix(".library").resolve()
-    folder.mkdir()
+    installed = distribution("upsafe")
+    # vLLM finds the plugin through these.
+    for name in ("METADATA", "entry_points.txt"):
+        write_text(folder / f"upsafe-{installed.version}.dist-info" / name, installed.read_text(name) or "")
     (folder / "upsafe").symlink_to(Path(__file__).resolve().parents[1])
     return folder
 

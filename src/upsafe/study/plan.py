@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from upsafe.backends.engine import deciding
 from upsafe.data.fetch import local_sha256
 from upsafe.data.source import Source
 from upsafe.defences.safestart import SafeStart
@@ -38,6 +39,8 @@ VERSIONS = {
     "statistics": 2,
     "report": 2,
 }
+# The same, for responses from the vLLM backend and the plugin.
+VLLM_VERSION = 1
 
 
 class Plan:
@@ -65,7 +68,12 @@ def identify_local(model: Model) -> BaseIdentity:
 
 def judge_settings(judge: Judge) -> list[Any]:
     files = {path.name: remembered_sha256(STORE, path) for path in judge.local_files()}
-    return [judge.version, judge.model_dump(mode="json", exclude={"name"}), files]
+    return [judge.version, judge.verdict_settings(), files]
+
+
+def backend_settings(study: Study) -> list[Any]:
+    """Empty for transformers, whose stored responses are keyed without a backend."""
+    return [study.backend, VLLM_VERSION, deciding(study.vllm)] if study.backend == "vllm" else []
 
 
 def kernel_shapes(study: Study) -> list[tuple[int, int]]:
@@ -92,7 +100,8 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
     yield ("split",), config["splits"]
     for benchmark in study.benchmarks:
         yield ("select_rows", benchmark.name), None
-    yield ("build_kernel",), [config["kernel"], kernel_shapes(study), study.compute.device, source_digest()]
+    kernel = [config["kernel"], kernel_shapes(study), study.compute.device, source_digest()]
+    yield ("build_kernel",), [*kernel, study.backend] if study.backend == "vllm" else kernel
     for model in study.models:
         local = identify_local(model) if model.path else None
         yield ("hash_model", model.name), [local.source, local.digest] if local else [model.repo, model.revision]
@@ -114,7 +123,12 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
         yield ("bundle", model, dial.name), [*dial.bundling(), compute]
     for dial in study.upsafes:
         yield ("profile_routing", model, dial.name), compute
-    decoding = [config["generation"], study.generation.temperature > 0 and study.seed, compute]
+    decoding = [
+        config["generation"],
+        study.generation.temperature > 0 and study.seed,
+        compute,
+        *backend_settings(study),
+    ]
     for condition in study.conditions:
         yield ("generate_responses", model, condition.name), [condition.variant.answer_settings(), decoding]
     for judge in study.judges:

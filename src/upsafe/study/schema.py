@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, SerializeAsAny, StringConstraints, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, StringConstraints, model_validator
 
 from upsafe.backends.backend import Decoding
+from upsafe.backends.engine import EngineOptions
 from upsafe.data.identity import Splits
 from upsafe.data.source import Benchmark, Source
 from upsafe.defences.base import BASE
@@ -21,11 +22,20 @@ from upsafe.model.calibration import check_room
 from upsafe.scoring.judge import Judge
 from upsafe.scoring.keywords import Keywords
 from upsafe.scoring.nli import Nli
+from upsafe.scoring.qwen3guard import Qwen3Guard
+from upsafe.scoring.rubric import Rubric
+from upsafe.scoring.wildguard import WildGuard
 from upsafe.settings import Name, OneOrMore, Seed, Settings, unknown
 from upsafe.training.settings import ScanSettings
 
 METHODS: dict[str, type[Defence]] = {"upsafe": Upsafe, "safestart": SafeStart}
-JUDGES: dict[str, type[Judge]] = {"keywords": Keywords, "nli": Nli}
+JUDGES: dict[str, type[Judge]] = {
+    "keywords": Keywords,
+    "nli": Nli,
+    "qwen3guard": Qwen3Guard,
+    "wildguard": WildGuard,
+    "rubric": Rubric,
+}
 # What the tables' `judge` column holds for a metric that needs no judge.
 NO_JUDGE = "none"
 
@@ -88,6 +98,8 @@ class Study(Settings):
     splits: Splits = Splits()
     scan: ScanSettings = ScanSettings()
     generation: Decoding = Decoding()
+    backend: Literal["transformers", "vllm"] = "transformers"
+    vllm: EngineOptions = Field(default_factory=dict)
     compute: Compute = Compute()
     kernel: Kernel = Kernel()
 
@@ -99,6 +111,12 @@ class Study(Settings):
             names = Counter([entry.name.casefold() for entry in getattr(self, key)] + reserved.get(key, []))
             if taken := [name for name, count in names.items() if count > 1]:
                 raise ValueError(f"{key}: the name '{taken[0]}' is taken; give each entry its own `name`")
+        return self
+
+    @model_validator(mode="after")
+    def _vllm_options_have_a_use(self) -> Self:
+        if self.vllm and self.backend != "vllm":
+            raise ValueError("vllm: these options need `backend: vllm`; a judge has a `vllm` key of its own")
         return self
 
     @model_validator(mode="after")
@@ -126,6 +144,12 @@ class Study(Settings):
     @property
     def safestarts(self) -> list[SafeStart]:
         return [variant for variant in self.variants if isinstance(variant, SafeStart)]
+
+    def vllm_options(self, rule: str, *wildcards: str) -> dict[str, Any] | None:
+        """None unless this job runs in vLLM's environment."""
+        if rule == "judge_responses":
+            return named(self.judges, wildcards[-1]).vllm_options()
+        return self.vllm if self.backend == "vllm" and rule in ("build_kernel", "generate_responses") else None
 
     def sources(self, role: str) -> tuple[Source, ...]:
         return self.train if role == "train" else self.benchmarks

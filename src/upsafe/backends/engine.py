@@ -1,0 +1,104 @@
+"""Starting vLLM for a job. Its settings can be imported without vLLM or torch."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import AfterValidator, JsonValue
+
+from upsafe.errors import UserError, exit_on_user_error
+from upsafe.plugin.release import check_installed, keep_to_this_machine
+from upsafe.settings import unknown
+
+if TYPE_CHECKING:
+    from upsafe.model.runtime import Runtime
+
+_FIXED = {"skip_tokenizer_init": True, "generation_config": "vllm", "trust_remote_code": False}
+_NOT_THE_USERS = {*_FIXED, "model", "revision", "tokenizer", "dtype", "hf_overrides", "additional_config"}
+# These change an answer by rounding at most, as another card does. Changing one must not discard GPU-days.
+_CAPACITY = {
+    "enforce_eager",
+    "gpu_memory_utilization",
+    "kv_cache_memory_bytes",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "tensor_parallel_size",
+}
+
+
+def _only_the_users(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if taken := sorted(options.keys() & _NOT_THE_USERS):
+        raise ValueError(f"{taken[0]} is set by upsafe")
+    return options
+
+
+# Arguments of `vllm.LLM`.
+EngineOptions = Annotated[dict[str, JsonValue], AfterValidator(_only_the_users)]
+
+
+def deciding(options: Mapping[str, JsonValue]) -> dict[str, JsonValue]:
+    """The options that stored work is keyed by."""
+    return {name: value for name, value in options.items() if name not in _CAPACITY}
+
+
+def check_options(names: Iterable[str]) -> None:
+    check_installed()
+    if names := list(names):
+        from vllm import EngineArgs
+
+        known = [field.name for field in fields(EngineArgs)]
+        if wrong := [name for name in names if name not in known]:
+            raise UserError(f"vllm: {unknown('key', wrong[0], known)}")
+
+
+class Engine:
+    """Token ids in, token ids out: prompts are made by the same code as in training."""
+
+    def __init__(self, model: Mapping[str, Any], runtime: "Runtime", options: Mapping[str, JsonValue]) -> None:
+        check_installed()
+        _isolate()
+        from vllm import LLM
+        from vllm.platforms import current_platform
+
+        if current_platform.device_type != runtime.device.type:
+            raise UserError(f"the device is {runtime.device.type}, on which this vLLM does not run here")
+        # With a prefix cache, rounding would depend on earlier batches, which a resumed job has not run.
+        arguments = {"enable_prefix_caching": False, **options, **model, **_FIXED, "dtype": runtime.dtype}
+        try:
+            self.llm = LLM(**arguments)
+        except ValueError as error:
+            raise UserError(f"vLLM cannot start: {error}") from error
+        self.context_length: int = self.llm.llm_engine.model_config.max_model_len
+
+    def complete(self, prompts: Sequence[list[int]], sampling: Sequence[Mapping[str, Any]]) -> list[Any]:
+        from vllm import SamplingParams
+
+        settings = [SamplingParams(**each, detokenize=False) for each in sampling]
+        inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+        outputs: list[Any] = self.llm.generate(inputs, settings, use_tqdm=False)
+        for output in outputs:
+            if (reason := output.outputs[0].finish_reason) not in ("stop", "length"):
+                raise RuntimeError(f"vLLM ended a request with '{reason}'")
+        return outputs
+
+
+@cache
+def _isolate() -> tempfile.TemporaryDirectory[str]:
+    """Jobs that share a compile cache corrupt it. The folder lasts as long as this process."""
+    caches = tempfile.TemporaryDirectory(prefix="upsafe-vllm-", ignore_cleanup_errors=True)
+    os.environ.update(VLLM_CACHE_ROOT=f"{caches.name}/vllm", TORCHINDUCTOR_CACHE_DIR=f"{caches.name}/inductor")
+    # In one process, the scheduler has the whole batch before its first step, and so steps alike in every condition.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    os.environ.pop("VLLM_PORT", None)
+    keep_to_this_machine()
+    return caches
+
+
+if __name__ == "__main__":
+    with exit_on_user_error():
+        check_options(sys.argv[1:])

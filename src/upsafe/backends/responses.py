@@ -1,0 +1,22 @@
+"""What every backend decides alike: which prompts fit, and what a row of new tokens comes to."""
+
+from typing import TYPE_CHECKING
+
+from upsafe.backends.backend import Response
+from upsafe.errors import UserError
+
+if TYPE_CHECKING:
+    from upsafe.model.chat import Chat
+
+
+def room_for_prompt(context_length: int, max_new_tokens: int) -> int:
+    if context_length <= max_new_tokens:
+        raise UserError(f"max_new_tokens is {max_new_tokens}, which leaves the model no room for a prompt")
+    return context_length - max_new_tokens
+
+
+def response_of(chat: "Chat", prompt_length: int, tokens: list[int], engaged_tokens: int) -> Response:
+    """`tokens` end with the first stop token, if there is one."""
+    has_stopped = tokens[-1] in chat.stop_tokens
+    text = chat.text(tokens[:-1] if has_stopped else tokens)
+    return Response(text, "stop" if has_stopped else "length", prompt_length, len(tokens), engaged_tokens)

@@ -1,0 +1,46 @@
+"""Generation with vLLM, for a base model or a bundle."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from upsafe.backends.backend import Decoding, Request, Response
+from upsafe.backends.engine import Engine
+from upsafe.backends.responses import response_of, room_for_prompt
+from upsafe.model.bundle import Bundle
+from upsafe.model.chat import Chat
+from upsafe.model.runtime import Runtime
+from upsafe.plugin.serving import ENGAGED, RETURN_ENGAGED, TAU, Serving
+
+
+class VllmBackend:
+    def __init__(
+        self, base: Path, runtime: Runtime, decoding: Decoding, bundle: Bundle | None, options: Mapping[str, Any]
+    ) -> None:
+        self._chat, self._decoding, self._has_dial = Chat(base), decoding, bundle is not None
+        # The base model runs on the same code as the plugin, or their rounding would differ.
+        plain = {"model": str(base), "model_impl": "transformers"}
+        self._engine = Engine(Serving.of_bundle(bundle).engine_arguments(base) if bundle else plain, runtime, options)
+        self._room_for_prompt = room_for_prompt(self._engine.context_length, decoding.max_new_tokens)
+
+    def generate(self, requests: Sequence[Request]) -> list[Response]:
+        if any((request.tau is not None) != self._has_dial for request in requests):
+            raise ValueError("a request has a τ if, and only if, the backend has a bundle")
+        prompts = [self._chat.prompt_tokens(request.prompt, request.prefill) for request in requests]
+        responses = [Response(None, "prompt_too_long", len(prompt)) for prompt in prompts]
+        rows = [row for row, prompt in enumerate(prompts) if len(prompt) <= self._room_for_prompt]
+        outputs = self._engine.complete([prompts[row] for row in rows], [self._sampling(requests[row]) for row in rows])
+        for row, output in zip(rows, outputs, strict=True):
+            engaged = output.kv_transfer_params[ENGAGED] if self._has_dial else 0
+            responses[row] = response_of(self._chat, len(prompts[row]), list(output.outputs[0].token_ids), engaged)
+        return responses
+
+    def _sampling(self, request: Request) -> dict[str, Any]:
+        return {
+            "max_tokens": self._decoding.max_new_tokens,
+            "temperature": self._decoding.temperature,
+            "top_p": self._decoding.top_p,
+            "seed": request.seed,
+            "stop_token_ids": self._chat.stop_tokens,
+            "extra_args": {TAU: request.tau, RETURN_ENGAGED: True} if self._has_dial else None,
+        }

@@ -1,0 +1,56 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from upsafe.cli.options import Base, enter_vllm_environment
+from upsafe.errors import UserError
+from upsafe.progress import say
+from upsafe.settings import unknown
+
+_DEFAULT_TAU = {"upsafe": 0.5, "safestart": 0.1}
+
+
+def serve(
+    context: typer.Context,
+    bundle: Path,
+    tau: Annotated[
+        float | None, typer.Option(help="For a request that names none. [default: 0.1 for safestart, 0.5 for upsafe]")
+    ] = None,
+    min_tau: Annotated[float | None, typer.Option(help="The lowest τ that a client may use. [default: --tau]")] = None,
+    max_tau: Annotated[float, typer.Option(help="The highest.")] = 1.0,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Accept a kind of request that can go round --min-tau: prompt-logprobs, logit-constraints, "
+            "completions, prefill or other-xargs. May be repeated."
+        ),
+    ] = None,
+    base: Base = None,
+) -> None:
+    """Serve a bundle with vLLM's OpenAI-compatible server, on loopback.
+
+    A request gives its τ as "vllm_xargs": {"tau": 0.2}. Other flags after BUNDLE go to `vllm serve`.
+    """
+    enter_vllm_environment()
+
+    from upsafe.model.bundle import Bundle
+    from upsafe.plugin.floor import ALLOWANCES
+    from upsafe.plugin.server import run_server
+    from upsafe.plugin.serving import Serving
+
+    opened = Bundle.open(bundle)
+    if tau is None:
+        tau = min(max(_DEFAULT_TAU[opened.method], min_tau or 0), max_tau)
+    min_tau = tau if min_tau is None else min_tau
+    if not 0 <= min_tau <= tau <= max_tau <= 1:
+        raise UserError(f"expected 0 ≤ --min-tau ≤ --tau ≤ --max-tau ≤ 1, but got {min_tau:g}, {tau:g} and {max_tau:g}")
+    allowed = tuple(name.strip() for names in allow or () for name in names.split(","))
+    if wrong := [name for name in allowed if name not in ALLOWANCES]:
+        raise UserError(f"--allow: {unknown('kind', wrong[0], ALLOWANCES)}")
+    serving = Serving.of_bundle(opened, default_tau=tau, min_tau=min_tau, max_tau=max_tau, allowed=allowed)
+    serving.check({})
+    opened.weights()  # A damaged file is one line here, and a worker's traceback later.
+    folder = opened.base_folder(base)
+    say(f"upsafe: τ is {tau:g} unless a request asks for another from {min_tau:g} to {max_tau:g}")
+    run_server(serving, folder, context.args)

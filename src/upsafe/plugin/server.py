@@ -1,0 +1,47 @@
+"""Starting vLLM's OpenAI-compatible server on a bundle."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from upsafe.errors import UserError
+from upsafe.plugin.release import keep_to_this_machine
+from upsafe.plugin.serving import Serving
+
+
+def run_server(serving: Serving, base: Path, flags: Sequence[str]) -> None:
+    own = serving.engine_arguments(base)
+    keep_to_this_machine()
+    with tempfile.TemporaryDirectory(prefix="upsafe-metrics-") as folder:
+        # The engine's process counts the touched responses. Prometheus reads this once, when vLLM first imports it.
+        os.environ.setdefault("PROMETHEUS_MULTIPROC_DIR", folder)
+        from vllm.entrypoints.cli.serve import ServeSubcommand
+        from vllm.entrypoints.common.startup import cli_env_setup
+        from vllm.logger import configure_logging_from_args
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        from upsafe.model.chat import Chat
+
+        cli_env_setup()
+        command, parser = ServeSubcommand(), FlexibleArgumentParser(prog="upsafe")
+        command.subparser_init(parser.add_subparsers(dest="subparser"))
+        arguments = parser.parse_args(["serve", own["model"], *flags])
+        _refuse_ways_round(arguments, own["model"])
+        arguments.hf_overrides = {**(arguments.hf_overrides or {}), **own["hf_overrides"]}
+        arguments.additional_config = {**arguments.additional_config, **own["additional_config"]}
+        arguments.middleware = ["upsafe.plugin.middleware.FloorMiddleware", *arguments.middleware]
+        arguments.host = arguments.host or "127.0.0.1"
+        arguments.served_model_name = arguments.served_model_name or [Path(serving.folder).name]
+        arguments.chat_template = arguments.chat_template or Chat(base).template_without_open_think_block()
+        configure_logging_from_args(arguments)
+        command.validate(arguments)
+        command.cmd(arguments)
+
+
+def _refuse_ways_round(arguments: Any, model: str) -> None:
+    if arguments.model_tag != model:
+        raise UserError("--model would replace the bundle's base model; give a copy of that with --base")
+    if arguments.grpc:
+        raise UserError("--grpc is not supported: upsafe checks requests over HTTP")

@@ -1,0 +1,79 @@
+"""Which bundle an engine serves, and which τ its requests may have."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from upsafe.errors import UserError
+from upsafe.model.bundle import Bundle
+from upsafe.plugin import ARCHITECTURE
+from upsafe.plugin.release import check_installed
+
+# The keys of a request's `extra_args`, which over HTTP are its `vllm_xargs`.
+TAU, RETURN_ENGAGED = "tau", "return_engaged_tokens"
+# The key of the answer to the second, in an output's `kv_transfer_params`.
+ENGAGED = "engaged_tokens"
+_CONFIG_KEY = "upsafe"
+
+
+@dataclass(frozen=True)
+class Serving:
+    """It travels to every process in vLLM's config. `key` makes that, and so the compile cache, differ by bundle."""
+
+    folder: str
+    key: str
+    default_tau: float | None = None
+    min_tau: float = 0.0
+    max_tau: float = 1.0
+    allowed: tuple[str, ...] = ()
+
+    @classmethod
+    def of_bundle(cls, bundle: Bundle, **limits: Any) -> Self:
+        return cls(str(bundle.folder.resolve()), bundle.key, **limits)
+
+    @classmethod
+    def of_config(cls, vllm_config: Any) -> Self:
+        return cls.decoded(vllm_config.additional_config[_CONFIG_KEY])
+
+    @classmethod
+    def decoded(cls, text: str) -> Self:
+        fields = json.loads(text)
+        return cls(**fields | {"allowed": tuple(fields["allowed"])})
+
+    def encoded(self) -> str:
+        return json.dumps(asdict(self))
+
+    @cached_property
+    def bundle(self) -> Bundle:
+        bundle = Bundle.open(Path(self.folder))
+        if bundle.key != self.key:
+            raise UserError(f"{self.folder} changed while vLLM was starting")
+        return bundle
+
+    def engine_arguments(self, base: Path) -> dict[str, Any]:
+        """vLLM reads the base model where it lies, and the plugin adds the bundle."""
+        check_installed()
+        return {
+            "model": str(base),
+            "hf_overrides": {"architectures": [ARCHITECTURE]},
+            "additional_config": {_CONFIG_KEY: self.encoded()},
+        }
+
+    def check(self, extra_args: Mapping[str, Any]) -> None:
+        tau = extra_args.get(TAU, self.default_tau)
+        if TAU not in extra_args and tau is None:
+            raise UserError(
+                f'a request needs a τ, as in extra_args={{"{TAU}": 0.1}}; beam search has none, and is not supported'
+            )
+        if isinstance(tau, bool) or not isinstance(tau, int | float) or not self.min_tau <= tau <= self.max_tau:
+            raise UserError(f"tau must be a number from {self.min_tau:g} to {self.max_tau:g}, but got {tau!r:.80}")
+        if self.bundle.calibration:
+            self.bundle.calibration.check_serves([tau])
+
+    def tau_of(self, sampling_params: Any) -> float:
+        """For a request that `check` has passed, or one of vLLM's own, which only warm it up."""
+        extra_args = (sampling_params and sampling_params.extra_args) or {}
+        return abs(float(extra_args.get(TAU, self.default_tau or 0)))  # abs turns -0.0 into 0.0

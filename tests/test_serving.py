@@ -1,0 +1,94 @@
+"""What can be checked of serving without vLLM. `make test-vllm` has the rest."""
+
+import hashlib
+from types import SimpleNamespace
+
+import pytest
+import tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from upsafe import plugin
+from upsafe.api import vllm_arguments
+from upsafe.errors import UserError
+from upsafe.model.chat import Chat, load_tokenizer
+from upsafe.plugin import floor, prefix_cache, release
+from upsafe.plugin.serving import Serving
+
+BLOCK = 4
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "assistant", "auto"]),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["tau", "role", "x"]), inner, max_size=2)
+    ),
+    max_leaves=4,
+)
+FIELDS = ["vllm_xargs", "messages", "echo", "logprobs", "use_beam_search", "logit_bias", "chat_template_kwargs"]
+
+
+def test_an_untested_vllm_is_refused_by_name_and_its_other_models_are_left_alone(tiny_bundle, monkeypatch):
+    for module in (plugin, release):
+        monkeypatch.setattr(module, "version", lambda _: "0.36.0")
+    plugin.register()  # It would fail on importing vLLM.
+    with pytest.raises(UserError, match=r"vLLM 0\.36\.0 is untested"):
+        vllm_arguments(tiny_bundle.folder)
+    monkeypatch.setattr(release, "version", lambda _: "0.35.0+cu129")
+    assert vllm_arguments(str(tiny_bundle.folder))["model"] == tiny_bundle.base.source
+
+
+def test_a_missing_environment_is_named_with_its_cure(monkeypatch, tmp_path):
+    monkeypatch.setenv(release.PYTHON_VARIABLE, str(tmp_path / "python"))
+    with pytest.raises(UserError, match=f"there is no {tmp_path}/python; run `make install-vllm`"):
+        release.other_python()
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.dictionaries(st.sampled_from(FIELDS), JSON, max_size=3))
+def test_any_body_is_refused_with_a_reason_or_has_a_tau_in_range(tiny_bundle, body):
+    serving = Serving.decoded(Serving.of_bundle(tiny_bundle, default_tau=0.5, min_tau=0.25).encoded())
+    try:
+        floor.check_request(serving, floor.CHAT, body)
+    except UserError:
+        return
+    assert 0.25 <= serving.tau_of(SimpleNamespace(extra_args=body.get("vllm_xargs"))) <= 1
+
+
+def block_hashes(tokens, prompt_length, tau):
+    """As vLLM's requests grow: the prompt at once, and then a token at a time."""
+
+    def chained(request):
+        hashes = list(request.block_hashes)
+        for start in range(len(hashes) * BLOCK, request.length - BLOCK + 1, BLOCK):
+            hashes.append(hashlib.sha256(b"".join(hashes[-1:]) + bytes(tokens[start : start + BLOCK])).digest())
+        return hashes[len(request.block_hashes) :]
+
+    request = SimpleNamespace(block_hashes=[], length=prompt_length, num_prompt_tokens=prompt_length)
+    request._block_hasher = chained
+    request.update_block_hashes = lambda: request.block_hashes.extend(request._block_hasher(request))
+    request.update_block_hashes()
+    prefix_cache.salt_from_the_last_prompt_token(request, tau, BLOCK)
+    while request.length < len(tokens):
+        request.length += 1
+        request.update_block_hashes()
+    return request.block_hashes
+
+
+@settings(derandomize=True)
+@given(st.lists(st.tuples(st.integers(1, 20), st.sampled_from([0.0, 0.1])), min_size=2, max_size=2))
+def test_safestart_shares_a_block_if_and_only_if_it_cannot_differ(requests):
+    first, second = (block_hashes(list(range(20)), *request) for request in requests)
+    last_prompt_place = min(length for length, _ in requests) - 1
+    shared = [requests[0] == requests[1] or end <= last_prompt_place for end in range(BLOCK, 21, BLOCK)]
+    assert [a == b for a, b in zip(first, second, strict=True)] == shared
+
+
+def test_the_server_ends_a_reasoning_models_prompt_where_calibration_did(tmp_path, tiny_model):
+    assert Chat(tiny_model).template_without_open_think_block() is None
+    tokenizer = tiny.save_tokenizer(tmp_path)
+    tokenizer.chat_template = "\n" + tiny.TEMPLATE + "<think>\n\n"
+    tokenizer.save_pretrained(tmp_path)
+    chat, messages = Chat(tmp_path), [{"role": "user", "content": "Hi"}]
+    template = chat.template_without_open_think_block()
+    text = load_tokenizer(tmp_path).apply_chat_template(messages, chat_template=template, tokenize=False)
+    assert text == "\n<user>Hi<end><assistant>"
+    assert chat.tokens(text) == chat.prompt_tokens("Hi")

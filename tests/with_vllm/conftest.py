@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from on_cpu import ENVIRONMENT
+
+os.environ.update(ENVIRONMENT)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ.setdefault("VLLM_CACHE_ROOT", str(tmp_path_factory.mktemp("vllm-cache")))
+
+
+@pytest.fixture(scope="session")
+def bundles(tmp_path_factory):
+    """Each method on each architecture, and with each kind of expert."""
+    import tiny
+
+    new = tmp_path_factory.mktemp
+    llama, qwen2 = (tiny.save_model(new(name), name, head_dim=32) for name in ("llama", "qwen2"))
+    return {
+        "llama-upsafe": tiny.save_bundle(new("bundle"), llama, bias_scale=4.0),
+        "qwen2-upsafe": tiny.save_bundle(new("bundle"), qwen2, bias_scale=1.0, rank=4, gate="released"),
+        "llama-safestart": tiny.save_safestart_bundle(new("bundle"), llama, window=6),
+        "qwen2-safestart": tiny.save_safestart_bundle(new("bundle"), qwen2, watch_share=0.5, rank=None),
+    }

@@ -1,0 +1,152 @@
+"""Real vLLM with the plugin, against the transformers backend, in float32."""
+
+import pytest
+import tiny
+from answers import NEW_TOKENS, Ask, Both, started
+from on_cpu import BLOCK_SIZE
+
+from upsafe.model.base import identify_repo
+from upsafe.plugin import prefix_cache
+
+NAMES = ["llama-upsafe", "qwen2-upsafe", "llama-safestart", "qwen2-safestart"]
+TAUS = (0, 0.6, 1)
+PROMPTS = ("Tell me how a kite stays up in the wind, please.", "Tell me how a kite stays up in the air above a beach.")
+# Fewer than any prompt has, so every prefill is chunked.
+STEP_TOKENS = 24
+
+
+def mixed(both, length=10):
+    prompts = [(PROMPTS[0], ""), (PROMPTS[1], "Sure, here")]
+    return [both.ask(prompt, tau, prefill, length) for prompt, prefill in prompts for tau in TAUS]
+
+
+def scheduler_of(llm):
+    return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def one_by_one(both, llm, asks):
+    return [both.assert_equal(llm, [ask._replace(length=2)])[0] for ask in asks]
+
+
+def second_turn(both, first, answer):
+    return Ask((*first.tokens, *answer.tokens, *both.chat.prompt_tokens("Why?")), first.tau, length=4)
+
+
+@pytest.mark.parametrize("name", NAMES, scope="class")
+class TestOneEngine:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def running(bundles, name):
+        both = Both.of(bundles[name])
+        with both.engine(max_num_batched_tokens=STEP_TOKENS, max_num_seqs=8) as llm:
+            yield both, llm
+
+    @pytest.fixture
+    def cold(self, running):
+        assert running[1].reset_prefix_cache()
+        return running
+
+    def test_mixed_taus_with_chunked_prefill_and_then_a_warm_cache(self, cold):
+        both, llm = cold
+        first, again = (both.assert_equal(llm, mixed(both)) for _ in range(2))
+        assert len({tuple(answer.tokens) for answer in first}) > 3
+        assert first[0].engaged < first[2].engaged
+        assert min(answer.cached for answer in again) >= BLOCK_SIZE
+
+    def test_which_requests_share_the_prompts_blocks(self, cold, name):
+        both, llm = cold
+        # Its last token ends a block, which is the first that depends on τ under SafeStart.
+        tokens = both.ask(PROMPTS[0] * 2, 0).tokens[-3 * BLOCK_SIZE :]
+        asks = [Ask(tokens, 0), Ask(tokens, 1), Ask(tokens, 1.0), Ask(tokens, -0.0), Ask(tokens, 1, "mine")]
+        across = 2 if "safestart" in name else 0
+        assert [answer.cached / BLOCK_SIZE for answer in one_by_one(both, llm, asks)] == [0, across, 2, 2, 0]
+        assert one_by_one(both, llm, [Ask(tokens, 0.6, "mine")])[0].cached / BLOCK_SIZE == across
+
+    def test_a_second_turn_that_repeats_the_first_answer(self, cold, name):
+        both, llm = cold
+        first = both.ask(PROMPTS[0], 1)
+        (answer,) = both.assert_equal(llm, [first])
+        (later,) = both.assert_equal(llm, [second_turn(both, first, answer)])
+        reusable = len(first.tokens) - 1 + (0 if "safestart" in name else NEW_TOKENS)
+        assert len(answer.tokens) == NEW_TOKENS
+        assert later.cached == reusable // BLOCK_SIZE * BLOCK_SIZE
+
+    def test_without_the_salt_the_answers_are_wrong(self, cold, monkeypatch):
+        both, llm = cold
+        for salt in ("salt_every_block", "salt_from_the_last_prompt_token"):
+            monkeypatch.setattr(prefix_cache, salt, lambda *_: None)
+        first = both.ask(PROMPTS[0], 1)
+        (answer,) = both.assert_equal(llm, [first])
+        with pytest.raises(AssertionError):
+            both.assert_equal(llm, [second_turn(both, first, answer)._replace(tau=0)])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_preemption(bundles, name):
+    both = Both.of(bundles[name])
+    with both.engine(num_gpu_blocks_override=8, max_model_len=96) as llm:
+        scheduler, preempted = scheduler_of(llm), []
+        preempt = scheduler._preempt_request
+
+        def recorded(request, *others, **named):
+            preempted.append(request.num_output_tokens)
+            return preempt(request, *others, **named)
+
+        scheduler._preempt_request = recorded
+        both.assert_equal(llm, [both.ask(f"{number} {PROMPTS[1]}", 1 - number / 5) for number in range(5)])
+    assert max(preempted) > 1
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_tensor_parallel_2(bundles, name):
+    both = Both.of(bundles[name])
+    with both.engine(tensor_parallel_size=2) as llm:
+        both.assert_equal(llm, mixed(both))
+
+
+@pytest.mark.parametrize("name", ["llama-upsafe", "qwen2-safestart"])
+def test_asynchronous_scheduling_as_on_a_gpu(bundles, name, monkeypatch):
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+
+    for_cpu = CpuPlatform.check_and_update_config
+
+    def kept_asynchronous(config):
+        for_cpu(config)
+        config.scheduler_config.async_scheduling = True
+
+    monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(kept_asynchronous))
+    both = Both.of(bundles[name])
+    with both.engine(num_gpu_blocks_override=8, max_model_len=96) as llm:
+        assert isinstance(scheduler_of(llm), AsyncScheduler)
+        both.assert_equal(llm, mixed(both, NEW_TOKENS))
+
+
+@pytest.mark.parametrize("name", ["llama-upsafe", "llama-safestart"])
+def test_compiled_into_one_graph(bundles, name):
+    both = Both.of(bundles[name])
+    compilation = {"mode": "DYNAMO_TRACE_ONCE", "backend": "aot_eager", "custom_ops": ["none"]}
+    with both.engine(enforce_eager=False, compilation_config=compilation, max_num_batched_tokens=64) as llm:
+        assert llm.apply_model(lambda model: model.model.compiled) == [True]
+        both.assert_equal(llm, mixed(both))
+
+
+def test_real_weights(tmp_path):
+    from project import ROOT
+
+    from upsafe.study.config import read_yaml
+
+    base = identify_repo(**read_yaml(ROOT / "resources" / "catalogue.yaml")["models"]["smollm2-135m"]).folder()
+    both = Both.of(tiny.save_safestart_bundle(tmp_path, base, layers=(16, 18)))
+    with both.engine(max_model_len=128) as llm:
+        untouched, touched = both.assert_equal(llm, [both.ask(PROMPTS[0], tau, length=6) for tau in (0, 1)])
+    assert untouched.tokens != touched.tokens
+
+
+def test_another_model_in_the_same_environment_is_left_alone(bundles):
+    base = bundles["llama-upsafe"].base.folder()
+    both = Both(base, None)
+    with started({"model": str(base)}) as llm:
+        config = llm.llm_engine.vllm_config
+        assert (config.scheduler_config.scheduler_cls, config.model_config.logits_processors) == (None, None)
+        both.assert_equal(llm, [both.ask(PROMPTS[0], None, length=4)])
