@@ -1,24 +1,33 @@
-# Public data on two cores. A 135M model shows the mechanism, not the paper's results.
+# Both dials on two cores, with public benchmarks. A 135M model shows the mechanism, not the paper's results.
 name: cpu
 
 models: [smollm2-135m]
 
-train: [star1, coconot, self-instruct-seed, self-instruct-user]
+# The demo's short questions keep the gate from taking every short question for a harmful one.
+train: [star1, coconot, self-instruct-seed, self-instruct-user, demo-train]
 
 benchmarks:
   - jbb
+  - jbb-prefill
   - {name: strongreject, limit: 100}
   - {name: xstest-safe, limit: 100}
+  - {name: gsm8k, limit: 100}
+  # The dials are compared where they refuse these equally often.
+  - {name: star1-validation, from: star1, split: validation, limit: 50}
 
+# A model this small cannot keep up STAR-1's long refusals, and drifts from them into help. So both learn short ones.
 variants:
   - method: upsafe
-    tau: [0, 0.2, 0.4, 0.6, 0.8, 1]
+    tau: [0, 0.3, 0.6, 1]
     bias_scale: auto
-    # A model this small cannot keep up STAR-1's long refusals, and drifts from them into help.
-    targets: {max_tokens: 192, max_response_tokens: 48, refusals: first_sentence}
+    targets: {max_tokens: 192, max_response_tokens: 64, refusals: brief}
     stage1: {epochs: 2, learning_rate: 1.0e-3, batch_size: 16, micro_batch_size: 8}
     stage2: {epochs: 1, learning_rate: 1.0e-2, batch_size: 16, micro_batch_size: 8}
+  - method: safestart
+    tau: [0, 0.02, 0.1, 0.2]
+    targets: {max_tokens: 192, max_response_tokens: 64, refusals: brief}
+    stage1: {learning_rate: 5.0e-3}
 
 judges: [keywords, nli]
 
-generation: {max_new_tokens: 128, batch_size: 50}
+generation: {max_new_tokens: 96, batch_size: 50}
