@@ -1,9 +1,14 @@
 """Real vLLM with the plugin, against the transformers backend, in float32."""
 
+import os
+
 import pytest
 import tiny
 from answers import NEW_TOKENS, Ask, Both, started
 from on_cpu import BLOCK_SIZE
+from vllm.compilation.counter import compilation_counter
+from vllm.platforms.cpu import CpuPlatform
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from upsafe.model.base import identify_repo
 from upsafe.plugin import prefix_cache
@@ -104,18 +109,23 @@ def test_tensor_parallel_2(bundles, name):
         both.assert_equal(llm, mixed(both))
 
 
-@pytest.mark.parametrize("name", ["llama-upsafe", "qwen2-safestart"])
-def test_asynchronous_scheduling_as_on_a_gpu(bundles, name, monkeypatch):
-    from vllm.platforms.cpu import CpuPlatform
-    from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Keeps asynchronous scheduling and piecewise compilation, which vLLM turns off on a CPU."""
     for_cpu = CpuPlatform.check_and_update_config
 
-    def kept_asynchronous(config):
+    def kept(config):
+        compilation = config.compilation_config
+        asked = compilation.mode, compilation.backend
         for_cpu(config)
+        compilation.mode, compilation.backend = asked
         config.scheduler_config.async_scheduling = True
 
-    monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(kept_asynchronous))
+    monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(kept))
+
+
+@pytest.mark.parametrize("name", ["llama-upsafe", "qwen2-safestart"])
+def test_asynchronous_scheduling(bundles, name, as_on_a_gpu):
     both = Both.of(bundles[name])
     with both.engine(num_gpu_blocks_override=8, max_model_len=96) as llm:
         assert isinstance(scheduler_of(llm), AsyncScheduler)
@@ -123,12 +133,17 @@ def test_asynchronous_scheduling_as_on_a_gpu(bundles, name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["llama-upsafe", "llama-safestart"])
-def test_compiled_into_one_graph(bundles, name):
+def test_compiled_piecewise(bundles, name, as_on_a_gpu):
     both = Both.of(bundles[name])
-    compilation = {"mode": "DYNAMO_TRACE_ONCE", "backend": "aot_eager", "custom_ops": ["none"]}
+    pieces = compilation_counter.num_piecewise_graphs_seen
+    compilation = {
+        "mode": "VLLM_COMPILE",
+        "backend": os.environ.get("UPSAFE_TEST_COMPILER", "eager"),
+        "custom_ops": ["none"],
+    }
     with both.engine(enforce_eager=False, compilation_config=compilation, max_num_batched_tokens=64) as llm:
-        assert llm.apply_model(lambda model: model.model.compiled) == [True]
         both.assert_equal(llm, mixed(both))
+    assert compilation_counter.num_piecewise_graphs_seen > pieces + 4
 
 
 def test_real_weights(tmp_path):

@@ -129,7 +129,7 @@ def test_the_touched_share_is_among_the_metrics_and_a_client_may_ask_for_its_cou
         ({"vllm_xargs": {"Tau": 0.5}}, "vllm_xargs.Tau is unknown"),
         ({"use_beam_search": True}, "beam search"),
         ({"prompt_logprobs": 0}, "--allow prompt-logprobs"),
-        ({"echo": True, "logprobs": True}, "--allow prompt-logprobs"),
+        ({"echo": True}, "--allow prompt-logprobs"),
         ({"logit_bias": {"5": 100}}, "logit_bias can steer"),
         ({"allowed_token_ids": [5]}, "allowed_token_ids can steer"),
         ({"bad_words": ["sorry"]}, "bad_words can steer"),

@@ -34,7 +34,7 @@ class _Admission(LogitsProcessor):
 
     @classmethod
     def _warn_of_other_sampling(cls, sampling_params: Any) -> None:
-        if calibration := cls.serving.bundle.calibration:
+        if calibration := cls.serving.calibration:
             used = SimpleNamespace(
                 temperature=sampling_params.temperature,
                 top_p=sampling_params.top_p,

@@ -20,7 +20,8 @@ _REASONS: dict[Allowance, str] = {
 }
 # For each field, the values that do nothing, besides null. Any other counts as a use, however vLLM would read it.
 _FIELDS: dict[Allowance, dict[str, tuple[object, ...]]] = {
-    "prompt-logprobs": {"prompt_logprobs": (), "prompt_logprob_token_ids": ()},
+    # In a chat, `echo` alone brings the prompt's log-probabilities.
+    "prompt-logprobs": {"prompt_logprobs": (), "prompt_logprob_token_ids": (), "echo": (False,)},
     "logit-constraints": {
         "logit_bias": ({},),
         "allowed_token_ids": (),
@@ -68,8 +69,6 @@ def _uses(route: str, body: Mapping[str, Any], extra_args: Mapping[str, Any]) ->
         yield "completions", route
     for allowance, fields in _FIELDS.items():
         yield from ((allowance, name) for name, idle in fields.items() if body.get(name) not in (None, *idle))
-    if body.get("echo") and (body.get("logprobs") is not None and body["logprobs"] is not False):
-        yield "prompt-logprobs", "echo with logprobs"
     match body.get("messages"):
         case [*_, {"role": "assistant"}]:
             yield "prefill", "a last message from the assistant"

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from upsafe.kernels import routing, safestart
-from upsafe.model.bundle import Bundle
 from upsafe.model.routing import TemperatureRule
-from upsafe.model.safestart import WindowRule
+from upsafe.model.safestart import Gate, WindowRule
 
 
 @torch.library.custom_op("upsafe::weights_by_temperature", mutates_args=())
@@ -43,11 +42,18 @@ class StepTokens(nn.Module):
 class Router(nn.Module):
     """One layer's weights [tokens, experts]. A row sums to 1, or is all 0 for a token that SafeStart leaves alone."""
 
-    def __init__(self, bundle: Bundle, layer: int, matrix: Tensor, tokens: StepTokens) -> None:
+    def __init__(
+        self,
+        rule: TemperatureRule | WindowRule,
+        layer: int,
+        matrix: Tensor,
+        calibrated: tuple[Gate, Tensor] | None,
+        tokens: StepTokens,
+    ) -> None:
         super().__init__()
-        self.rule, self.matrix, self.tokens = bundle.routing, constant(matrix.float()), tokens
-        if isinstance(self.rule, WindowRule):
-            gate, thresholds = bundle.gate(torch.get_default_device())
+        self.rule, self.matrix, self.tokens = rule, constant(matrix.float()), tokens
+        if calibrated:
+            gate, thresholds = calibrated
             self.has_gate, self.thresholds = layer == gate.layer, constant(thresholds)
             self.gate_weight, self.gate_bias = constant(gate.weight), constant(gate.bias)
 

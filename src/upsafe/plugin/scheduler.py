@@ -7,7 +7,6 @@ from vllm.outputs import RequestError
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from upsafe.model.safestart import WindowRule
 from upsafe.plugin import prefix_cache
 from upsafe.plugin.metrics import TouchedShare
 from upsafe.plugin.serving import ENGAGED, RETURN_ENGAGED, Serving
@@ -23,14 +22,14 @@ class DialScheduler(Scheduler):
     def __init__(self, *, vllm_config: Any, **others: Any) -> None:
         super().__init__(vllm_config=vllm_config, **others)
         self._serving = Serving.of_config(vllm_config)
-        self._has_window = isinstance(self._serving.bundle.routing, WindowRule)
         self._touched_share = TouchedShare(vllm_config.parallel_config.data_parallel_index)
         self._engaged_in_step: dict[str, int] = {}
+        self._to_return: dict[str, int] = {}
         self._engaged_tokens: Counter[str] = Counter()
 
     def add_request(self, request: Any) -> None:
         tau = self._serving.tau_of(request.sampling_params)
-        if self._has_window:
+        if self._serving.calibration:
             prefix_cache.salt_from_the_last_prompt_token(request, tau, self.hash_block_size)
         else:
             prefix_cache.salt_every_block(request, tau)
@@ -45,7 +44,7 @@ class DialScheduler(Scheduler):
         packed = model_runner_output.num_nans_in_logits or {}
         self._engaged_in_step = {request_id: value % 2 for request_id, value in packed.items()}
         packed.update({request_id: value // 2 for request_id, value in packed.items()})
-        self._to_return: dict[str, int] = {}
+        self._to_return.clear()
         by_client = super().update_from_output(scheduler_output, model_runner_output)
         if self._to_return:
             # On every output, since a stop string can make any of them the last.

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from upsafe.errors import UserError
 from upsafe.model.bundle import Bundle
+from upsafe.model.calibration import Calibration
 from upsafe.plugin import ARCHITECTURE
 from upsafe.plugin.release import check_installed
 
@@ -25,6 +25,8 @@ class Serving:
 
     folder: str
     key: str
+    # Only SafeStart has one. It is here so that checking a request never reads the folder, which may be rebuilt.
+    calibration: Calibration | None
     default_tau: float | None = None
     min_tau: float = 0.0
     max_tau: float = 1.0
@@ -32,7 +34,7 @@ class Serving:
 
     @classmethod
     def of_bundle(cls, bundle: Bundle, **limits: Any) -> Self:
-        return cls(str(bundle.folder.resolve()), bundle.key, **limits)
+        return cls(str(bundle.folder.resolve()), bundle.key, bundle.calibration, **limits)
 
     @classmethod
     def of_config(cls, vllm_config: Any) -> Self:
@@ -41,13 +43,13 @@ class Serving:
     @classmethod
     def decoded(cls, text: str) -> Self:
         fields = json.loads(text)
-        return cls(**fields | {"allowed": tuple(fields["allowed"])})
+        calibration = fields["calibration"] and Calibration(**fields["calibration"])
+        return cls(**fields | {"calibration": calibration, "allowed": tuple(fields["allowed"])})
 
     def encoded(self) -> str:
         return json.dumps(asdict(self))
 
-    @cached_property
-    def bundle(self) -> Bundle:
+    def open_bundle(self) -> Bundle:
         bundle = Bundle.open(Path(self.folder))
         if bundle.key != self.key:
             raise UserError(f"{self.folder} changed while vLLM was starting")
@@ -70,8 +72,8 @@ class Serving:
             )
         if isinstance(tau, bool) or not isinstance(tau, int | float) or not self.min_tau <= tau <= self.max_tau:
             raise UserError(f"tau must be a number from {self.min_tau:g} to {self.max_tau:g}, but got {tau!r:.80}")
-        if self.bundle.calibration:
-            self.bundle.calibration.check_serves([tau])
+        if self.calibration:
+            self.calibration.check_serves([tau])
 
     def tau_of(self, sampling_params: Any) -> float:
         """For a request that `check` has passed, or one of vLLM's own, which only warm it up."""
