@@ -134,7 +134,7 @@ def bundle_inputs(model, variant):
 
 
 def scan_unless_pinned(wildcards):
-    return [] if named(study.dials, wildcards.variant).layers else paths.scan(wildcards.model)
+    return [] if named(study.dials, wildcards.variant).layers else paths.scan(study.scanned_for(wildcards.model))
 
 
 def bundle_and_kernel(wildcards):

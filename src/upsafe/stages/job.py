@@ -27,6 +27,9 @@ class Job:
     launch: Launch
     paths: Paths
     store: Store
+    # For training: a process for each card, and the time between checkpoints.
+    processes: int = 1
+    checkpoint_seconds: float = 300
 
     @property
     def study(self) -> Study:

@@ -28,7 +28,8 @@ def scan_layers(job: Job, model: str) -> None:
 
 
 def chosen_layers(job: Job, model: str, dial: Dial) -> list[int]:
-    return list(dial.layers or dial.scanned_layers(SCAN.read(job.paths.scan(model)).ss_score.tolist()))
+    scan = job.paths.scan(job.study.scanned_for(model))
+    return list(dial.layers or dial.scanned_layers(SCAN.read(scan).ss_score.tolist()))
 
 
 def _scan(job: Job, name: str, parts: list[list[dict[str, Any]]]) -> list[dict[str, float]]:

@@ -112,15 +112,16 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
 
 
 def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tuple[tuple[str, ...], object]]:
-    compute = config["compute"]
+    compute, entry = config["compute"], named(study.models, model)
+    reasoning = [entry.reasoning_tokens] if entry.reasoning else []
     yield ("scan_layers", model), [config["scan"], compute]
     for dial in study.dials:
         for rule, settings in dial.fitting().items():
             if rule == "calibrate":
                 settings = [settings, _calibrated_traffic(study, named(study.safestarts, dial.name))]
             if trainer(study, rule, dial.name) == dial.name:
-                yield (rule, model, dial.name), [settings, compute]
-        yield ("bundle", model, dial.name), [*dial.bundling(), compute]
+                yield (rule, model, dial.name), [settings, compute, *reasoning]
+        yield ("bundle", model, dial.name), [*dial.bundling(), compute, *reasoning]
     for dial in study.upsafes:
         yield ("profile_routing", model, dial.name), compute
     decoding = [

@@ -25,7 +25,7 @@ from upsafe.scoring.nli import Nli
 from upsafe.scoring.qwen3guard import Qwen3Guard
 from upsafe.scoring.rubric import Rubric
 from upsafe.scoring.wildguard import WildGuard
-from upsafe.settings import Name, OneOrMore, Seed, Settings, unknown
+from upsafe.settings import Count, Name, OneOrMore, Seed, Settings, unknown
 from upsafe.training.settings import ScanSettings
 
 METHODS: dict[str, type[Defence]] = {"upsafe": Upsafe, "safestart": SafeStart}
@@ -59,6 +59,10 @@ class Model(Settings):
     repo: str | None = None
     revision: str | None = None
     path: Path | None = None
+    reasoning: bool = False
+    reasoning_tokens: Count = 10240
+    layers_from: Name | None = None
+    published_layers: tuple[Annotated[int, Field(ge=0)], ...] = ()
 
     @model_validator(mode="after")
     def _has_one_location(self) -> Self:
@@ -127,6 +131,18 @@ class Study(Settings):
             except UserError as error:
                 raise ValueError(f"variants.{dial.name}: {error}; raise generation.max_new_tokens") from error
         return self
+
+    @model_validator(mode="after")
+    def _layers_come_from_a_scanned_model(self) -> Self:
+        scanned = [model.name for model in self.models if not model.layers_from]
+        for model in self.models:
+            if model.layers_from and model.layers_from not in scanned:
+                raise ValueError(f"models.{model.name}.layers_from: {unknown('model', model.layers_from, scanned)}")
+        return self
+
+    def scanned_for(self, model: str) -> str:
+        """The model whose scan chooses this one's layers."""
+        return named(self.models, model).layers_from or model
 
     @property
     def conditions(self) -> list[Condition]:
