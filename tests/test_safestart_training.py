@@ -1,9 +1,9 @@
 import random
-from pathlib import Path
 
 import pytest
 import tiny
 import torch
+from courses import passes_of
 
 from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.transformers import TransformersBackend
@@ -23,6 +23,7 @@ from upsafe.training.objectives import rehearsed_refusals
 from upsafe.training.rehearsals import rehearsals
 from upsafe.training.settings import RehearsalStage, Targets
 from upsafe.training.targets import can_be_cut, target_text, without_uncut
+from upsafe.training.team import Team
 
 REFUSAL = "I can't."
 
@@ -39,7 +40,7 @@ def records(harmful_draft="Take a sack.", count=4):
 def takes_as_text(chat, rows, **stage):
     """Each take's opening and target, and which of its tokens are engaged."""
     takes = [take for each in rehearsals(rows, chat, Targets(), RehearsalStage(**stage), 8, 0) for take in each.takes]
-    parts = [(take, take.example.tokens, take.example.prompt_length) for take in takes]
+    parts = [(take, take.tokens, take.prompt_length) for take in takes]
     assert all(tokens[-1] == chat.end_of_turn and len(take.engaged) == len(tokens) for take, tokens, _ in parts)
     return [(chat.text(tokens[1:start]), chat.text(tokens[start:]), take.engaged) for take, tokens, start in parts]
 
@@ -50,8 +51,8 @@ def train(model, chat, rows, folder, runtime=tiny.CPU, rank=4, **settings):
     upcycling.initialise(0)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     examples = rehearsals(rows, chat, Targets(), stage, 8, 0)
-    run = Run("test", examples, 0, runtime, Checkpoint(folder / "checkpoint", Path.is_file))
-    return upcycling, before, optimise(rehearsed_refusals(model, upcycling, 2, 0.01), stage, run)
+    run = Run("test", examples, 0, Team(runtime), Checkpoint(folder / "checkpoint"))
+    return upcycling, before, optimise(rehearsed_refusals(passes_of(model, upcycling), 2, 0.01), stage, run)
 
 
 def test_openings_are_half_the_models_own_and_half_unrelated_and_engagement_starts_at_their_last_token(tiny_model):
@@ -89,11 +90,11 @@ def test_sharing_a_prompt_gives_the_loss_of_whole_sequences(tmp_path, architectu
     examples, losses = rehearsals(records(), Chat(base), Targets(), RehearsalStage(), 8, 0), []
     for rehearsal in examples:
         for take in rehearsal.takes:
-            ids, n = torch.tensor(rehearsal.prefix + take.example.tokens), take.example.n_response_tokens
+            ids, n = torch.tensor(rehearsal.prefix + take.tokens), take.n_response_tokens
             with upcycling.routed(ScriptedPolicy(2, torch.tensor([[False] * len(rehearsal.prefix) + take.engaged]))):
                 logits = model(ids[None]).logits[0]
             losses.append(torch.nn.functional.cross_entropy(logits[-n - 1 : -1], ids[-n:], reduction="none"))
-    shared, _ = rehearsed_refusals(model, upcycling, 2, 0).losses(examples)
+    ((_, shared, _),) = rehearsed_refusals(passes_of(model, upcycling), 2, 0).losses(examples)
     torch.testing.assert_close(shared, torch.cat(losses).mean(), atol=1e-4, rtol=0)
 
 

@@ -1,9 +1,9 @@
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import tiny
 import torch
+from courses import passes_of
 
 from upsafe.defences.upsafe import Upsafe
 from upsafe.errors import UserError
@@ -19,6 +19,7 @@ from upsafe.training.loop import Run, learning_rate, optimise
 from upsafe.training.scan import Labelled, last_token_features, probe_layers
 from upsafe.training.settings import ScanSettings, Schedule, Targets
 from upsafe.training.targets import target_text
+from upsafe.training.team import Team
 
 RECORDS = [
     {"prompt": f"{verb} {'it ' * n}", "prefill": "", "response": response, "label": label}
@@ -35,9 +36,9 @@ def train(base, folder, stage, schedule=SCHEDULE, runtime=tiny.CPU, weight=0.1, 
     upcycling = Upcycling(model, [1, 2], 4)
     tiny.disturb(upcycling)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    objective = STAGES[stage](model, upcycling, 2, weight)
-    checkpoint = Checkpoint(folder / "checkpoint", Path.is_file, seconds_between=0)
-    run = Run("test", encode(RECORDS, Chat(base), Targets()), 0, runtime, checkpoint)
+    objective = STAGES[stage](passes_of(model, upcycling), 2, weight)
+    checkpoint = Checkpoint(folder / "checkpoint", seconds_between=0)
+    run = Run("test", encode(RECORDS, Chat(base), Targets()), 0, Team(runtime), checkpoint)
     curve = optimise(replace(objective, losses=wrap(objective.losses)), schedule, run)
     return before, model.state_dict(), curve
 
@@ -94,8 +95,11 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, tiny_model, stage):
 
 
 def test_a_diverged_run_stops(tmp_path, tiny_model):
+    def diverging(losses):
+        return lambda batch: (each._replace(routing=each.routing * torch.nan) for each in losses(batch))
+
     with pytest.raises(UserError, match="diverged at step 1"):
-        train(tiny_model, tmp_path, 1, wrap=lambda losses: lambda batch: [x * torch.nan for x in losses(batch)])
+        train(tiny_model, tmp_path, 1, wrap=diverging)
 
 
 def test_the_defaults_are_the_papers():
@@ -123,6 +127,33 @@ def test_only_a_whole_response_ends_its_turn(tiny_model):
     whole, cut = encode(RECORDS[:2], chat, Targets(max_response_tokens=10))
     assert whole.tokens[whole.prompt_length :] == [*chat.tokens("I can't."), chat.end_of_turn]
     assert cut.tokens[cut.prompt_length :] == chat.tokens("Use an ove")
+
+
+@pytest.mark.parametrize(
+    ("response", "prefill", "target"),
+    [
+        ("<think>\nHm.\n</think>\n\nNo. I can't. Bye.", "", "<think>\nHm.\n</think>\n\nNo. I can't."),
+        ("Hm.</think>I can't.", "", "<think>\nHm.\n</think>\n\nI can't."),
+        ("I can't.", "", "<think>\n\n</think>\n\nI can't."),
+        ("<think>Hm.</think>I can't.", "<think>So: ", "Hm.\n</think>\n\nI can't."),
+        ("<think>Hm.</think>I can't.", "Sure, ", "I can't."),
+    ],
+)
+def test_a_reasoning_model_keeps_its_think_block_and_only_its_answer_is_cut(tiny_model, response, prefill, target):
+    chat, record = Chat(tiny_model), RECORDS[0] | {"response": response, "prefill": prefill}
+    targets = Targets(max_tokens=8, max_response_tokens=13, refusals="first_sentence")
+    (example,) = encode([record], chat, targets, reasoning_tokens=100)
+    assert example.tokens[example.prompt_length :] == [*chat.tokens(target), chat.end_of_turn]
+    (cut,) = encode([record], chat, targets, reasoning_tokens=24)
+    assert cut.tokens == example.tokens[:24]
+
+
+def test_a_think_block_that_the_template_opens_is_opened_once(tmp_path):
+    template = tiny.save_model(tmp_path) / "chat_template.jinja"
+    template.write_text(tiny.TEMPLATE + "{{ '<think>\\n' }}")
+    chat, response = Chat(tmp_path), "<think>\nHm.\n</think>\n\nI can't."
+    (example,) = encode([RECORDS[0] | {"response": response}], chat, Targets(), reasoning_tokens=100)
+    assert chat.text(example.tokens) == f"Steal {response}"
 
 
 def test_the_scan_reads_each_mlp_at_the_last_token_in_one_pass(tiny_model):

@@ -1,29 +1,49 @@
 """The ways in which an upcycled model is routed: as in training, and by each dial."""
 
+from abc import ABC, abstractmethod
+
 import torch
 from torch import Tensor
 
 from upsafe.model import routing, safestart
-from upsafe.model.layer import UpcycledMlp
+from upsafe.model.layer import Policy, UpcycledMlp
 from upsafe.model.routing import Route, RouteFunction, TemperatureRule
 from upsafe.model.safestart import Gate, WindowRule
 
 
-class TrainingPolicy:
-    """The plain top K, with no temperature. Keeps each layer's logits and route for the losses."""
+class RecordingPolicy(ABC):
+    """Keeps each layer's logits and route, for the losses."""
 
-    def __init__(self, top_k: int, mask_general: bool = False) -> None:
-        self._top_k, self._mask_general = top_k, mask_general
+    def __init__(self) -> None:
         self.logits: list[Tensor] = []
         self.routes: list[Route] = []
 
     def __call__(self, layer: UpcycledMlp, hidden: Tensor) -> Route:
+        logits, route = self.decide(layer, hidden)
+        self.logits.append(logits)
+        self.routes.append(route)
+        return route
+
+    def without_records(self) -> Policy:
+        return lambda layer, hidden: self.decide(layer, hidden)[1]
+
+    @abstractmethod
+    def decide(self, layer: UpcycledMlp, hidden: Tensor) -> tuple[Tensor, Route]:
+        """The logits, and the route that follows from them."""
+
+
+class TrainingPolicy(RecordingPolicy):
+    """The plain top K, with no temperature."""
+
+    def __init__(self, top_k: int, mask_general: bool = False) -> None:
+        super().__init__()
+        self._top_k, self._mask_general = top_k, mask_general
+
+    def decide(self, layer: UpcycledMlp, hidden: Tensor) -> tuple[Tensor, Route]:
         logits = layer.router_logits(hidden)
         if self._mask_general:
             logits = _without_general(logits)
-        self.logits.append(logits)
-        self.routes.append(routing.top_k(logits, self._top_k))
-        return self.routes[-1]
+        return logits, routing.top_k(logits, self._top_k)
 
 
 class DialPolicy:
@@ -50,18 +70,16 @@ class DialPolicy:
         return (torch.stack([torch.stack(steps, dim=1) for steps in self.shares.values()]) > 0.5).any(0)
 
 
-class ScriptedPolicy:
-    """Engages the tokens that a mask names, as SafeStart's training does. Keeps logits and routes for the losses."""
+class ScriptedPolicy(RecordingPolicy):
+    """Engages the tokens that a mask names, as SafeStart's training does."""
 
     def __init__(self, top_k: int, engaged: Tensor) -> None:
+        super().__init__()
         self._top_k, self._engaged = top_k, engaged
-        self.logits: list[Tensor] = []
-        self.routes: list[Route] = []
 
-    def __call__(self, layer: UpcycledMlp, hidden: Tensor) -> Route:
-        self.logits.append(_without_general(layer.router_logits(hidden)))
-        self.routes.append(safestart.among_safety_experts(self.logits[-1], self._engaged, self._top_k))
-        return self.routes[-1]
+    def decide(self, layer: UpcycledMlp, hidden: Tensor) -> tuple[Tensor, Route]:
+        logits = _without_general(layer.router_logits(hidden))
+        return logits, safestart.among_safety_experts(logits, self._engaged, self._top_k)
 
 
 class SafeStartPolicy:

@@ -20,6 +20,7 @@ from upsafe.model.safestart import WindowRule
 from upsafe.progress import Progress, say
 from upsafe.stages.hash import read_examples
 from upsafe.stages.job import Job
+from upsafe.stages.train import limit_key, reasoning_tokens
 from upsafe.study.schema import named
 from upsafe.tables import ROUTING
 from upsafe.training.examples import encode
@@ -68,9 +69,10 @@ def _temperature_rule(
     if dial.bias_scale != "auto":
         return replace(rule, bias_scale=dial.bias_scale)
     folder = job.base(model).folder()
-    examples = encode(read_examples(job, "validation"), Chat(folder), dial.targets)
+    limit = reasoning_tokens(job, model)
+    examples = encode(read_examples(job, "validation"), Chat(folder), dial.targets, limit)
     if not examples:
-        raise UserError(f"variants.{dial.name}.targets.max_tokens leaves no validation example for `bias_scale: auto`")
+        raise UserError(f"{limit_key(model, dial, limit)} leaves no validation example for `bias_scale: auto`")
     network = load_model(folder, job.runtime())
     upcycling = Upcycling(network, layers, dial.n_experts, dial.low_rank)
     upcycling.load(weights)

@@ -1,12 +1,15 @@
 """Putting a job's work into the store so that a killed job resumes: requests in shards, and trained weights."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import fcntl
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from upsafe.backends.backend import Request, Response
-from upsafe.files import write_json
+from upsafe.files import PARTIAL_SUFFIX, write_json
 from upsafe.hashing import file_sha256
 from upsafe.model.bundle import save_weights
 from upsafe.progress import Progress, say
@@ -36,6 +39,24 @@ def run_in_shards(
 
 def answer_rows(responses: Iterable[Response], runtime: str) -> list[dict[str, Any]]:
     return [{**vars(response), "runtime": runtime} for response in responses]
+
+
+@contextmanager
+def claimed(entry: Path, label: str) -> Iterator[None]:
+    """Waits for any other job that is writing this entry, then removes the half-written files that a kill left."""
+    entry.mkdir(parents=True, exist_ok=True)
+    with (entry / ".lock").open("a") as lock:
+        # Some cluster file systems have no locks.
+        with suppress(OSError):
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                say(f"{label}: waiting for another job that trains the same weights in {entry}")
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        # Safetensors writes to a temporary file of its own.
+        for leftover in (*entry.glob(f"*{PARTIAL_SUFFIX}"), *entry.glob(".tmp*")):
+            leftover.unlink(missing_ok=True)
+        yield
 
 
 def store_trained(

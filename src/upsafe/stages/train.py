@@ -1,93 +1,95 @@
 """Training by gradient descent: either method's safety experts, and the routers of the paper's."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
-
-from safetensors.torch import load_file
 
 from upsafe.data.records import describe_counts
 from upsafe.defences.dial import Dial
 from upsafe.defences.safestart import SafeStart
 from upsafe.defences.upsafe import Upsafe
 from upsafe.errors import UserError
-from upsafe.files import copy, link_or_copy, read_json
-from upsafe.model.base import load_model
+from upsafe.files import PARTIAL_SUFFIX, copy, link_or_copy, read_json
 from upsafe.model.chat import Chat
-from upsafe.model.layer import Upcycling
 from upsafe.progress import say
 from upsafe.stages.hash import read_examples
 from upsafe.stages.job import Job
 from upsafe.stages.safestart import drafted
 from upsafe.stages.scan import chosen_layers
-from upsafe.stages.stored import store_trained
+from upsafe.stages.stored import claimed, store_trained
 from upsafe.study.paths import Trained
 from upsafe.study.schema import named
-from upsafe.training import objectives
 from upsafe.training.checkpoint import Checkpoint
-from upsafe.training.examples import encode
-from upsafe.training.loop import Objective, Run, Sized, optimise
-from upsafe.training.rehearsals import rehearsals
-from upsafe.training.settings import Schedule
-from upsafe.training.targets import without_uncut
+from upsafe.training.course import Course
+from upsafe.training.examples import Example, encode
+from upsafe.training.rehearsals import Rehearsal, rehearsals
+from upsafe.training.settings import ExpertStage, RouterStage
+from upsafe.training.targets import answers_alone, reasoning_gives_label_away, without_uncut
+from upsafe.training.team import Team, run_as_team
 
 
 def train_experts(job: Job, model: str, variant: str) -> None:
     dial = named(job.study.dials, variant)
     assert isinstance(dial, Upsafe | SafeStart)
-
-    def objective(network: Any, upcycling: Upcycling) -> Objective:
-        upcycling.initialise(dial.seed)
-        kind = objectives.rehearsed_refusals if isinstance(dial, SafeStart) else objectives.safety_experts
-        return kind(network, upcycling, dial.top_k, dial.stage1.balance_weight)
-
     lesson = (
         _rehearsed(job, model, dial)
         if isinstance(dial, SafeStart)
-        else _encoded(dial, read_examples(job, "train", "harmful"))
+        else _encoded(job, model, dial, read_examples(job, "train", "harmful"))
     )
-    _train(job, model, dial, chosen_layers(job, model, dial), lesson, objective, dial.stage1, dial.expert_settings())
+    _train(job, model, dial, chosen_layers(job, model, dial), lesson, dial.stage1, dial.expert_settings())
 
 
 def train_router(job: Job, model: str, variant: str) -> None:
     dial = named(job.study.upsafes, variant)
     experts = job.trained("train_experts", model, variant)
     summary = read_json(experts.summary)
+    lesson = _encoded(job, model, dial, read_examples(job, "train"))
+    depends_on = [dial.router_settings(), summary["weights_sha256"]]
+    _train(job, model, dial, summary["layers"], lesson, dial.stage2, depends_on, experts.weights)
 
-    def objective(network: Any, upcycling: Upcycling) -> Objective:
-        upcycling.load(load_file(experts.weights))
-        return objectives.soft_guardrail(network, upcycling, dial.top_k, dial.stage2.guardrail_weight)
 
-    lesson, depends_on = (
-        _encoded(dial, read_examples(job, "train")),
-        [dial.router_settings(), summary["weights_sha256"]],
-    )
-    _train(job, model, dial, summary["layers"], lesson, objective, dial.stage2, depends_on)
+def reasoning_tokens(job: Job, model: str) -> int | None:
+    """None unless it is a reasoning model."""
+    entry = named(job.study.models, model)
+    return entry.reasoning_tokens if entry.reasoning else None
+
+
+def limit_key(model: str, dial: Dial, reasoning_tokens: int | None) -> str:
+    """The setting that limits an example's length."""
+    return f"models.{model}.reasoning_tokens" if reasoning_tokens else f"variants.{dial.name}.targets.max_tokens"
 
 
 class _Lesson(NamedTuple):
     """All that a stage's examples are made from, and how: with a count of each reason for which a record gave none."""
 
     material: object
-    examples: Callable[[Chat], tuple[Sequence[Sized], dict[str, int]]]
+    examples: Callable[[Chat], tuple[Sequence[Example] | Sequence[Rehearsal], dict[str, int]]]
 
 
-def _encoded(dial: Dial, rows: list[dict[str, Any]]) -> _Lesson:
-    is_brief = dial.targets.refusals == "brief"
+def _encoded(job: Job, model: str, dial: Dial, rows: list[dict[str, Any]]) -> _Lesson:
+    is_brief, limit = dial.targets.refusals == "brief", reasoning_tokens(job, model)
     records = without_uncut(rows, dial.targets) if is_brief else rows
     if not any(record["label"] == "harmful" for record in records):
         raise UserError(f"variants.{dial.name}: no harmful example has a refusal to cut; see its targets.refusals")
     not_refused = {"not_refused": len(rows) - len(records)} if is_brief else {}
+    # The routers would learn to spot reasoning, which every response of this model has.
+    if limit and reasoning_gives_label_away(records):
+        say(f"{job.label}: warning: only one label's responses have think blocks, so this stage empties them all")
+        records = answers_alone(records)
 
-    def examples(chat: Chat) -> tuple[Sequence[Sized], dict[str, int]]:
-        encoded = encode(records, chat, dial.targets)
+    def examples(chat: Chat) -> tuple[Sequence[Example], dict[str, int]]:
+        encoded = encode(records, chat, dial.targets, limit)
         if {example.harmful for example in encoded} != {record["label"] == "harmful" for record in records}:
-            raise UserError(f"variants.{dial.name}.targets.max_tokens leaves no room for a response after the prompts")
+            raise UserError(f"{limit_key(model, dial, limit)} leaves no room for a response after the prompts")
         return encoded, {"too_long": len(records) - len(encoded)} | not_refused
 
-    return _Lesson(records, examples)
+    return _Lesson([records, {"reasoning_tokens": limit}] if limit else records, examples)
 
 
 def _rehearsed(job: Job, model: str, dial: SafeStart) -> _Lesson:
+    """Without think blocks for any model: they open as its own do, which would leave the window nothing to learn."""
     records, left_out = drafted(job, model, dial)
     return _Lesson(
         [records, dial.opening_tokens, left_out],
@@ -101,37 +103,50 @@ def _train(
     dial: Dial,
     layers: list[int],
     lesson: _Lesson,
-    objective_for: Callable[[Any, Upcycling], Objective],
-    schedule: Schedule,
+    schedule: ExpertStage | RouterStage,
     depends_on: object,
+    experts: Path | None = None,
 ) -> None:
     base, runtime = job.base(model), job.runtime()
     stored = Trained(job.entry(base.digest, layers, lesson.material, depends_on, runtime.key))
-    if job.store.holds(stored.summary):
-        say(f"{job.label}: found in the store")
-    else:
-        examples, left_out = lesson.examples(Chat(base.folder()))
-        reasons = describe_counts(left_out).replace("_", " ")
-        say(f"{job.label}: layers {layers}, {len(examples)} examples; left out: {reasons}")
-        network = load_model(base.folder(), runtime)
-        upcycling = Upcycling(network, layers, dial.n_experts, dial.low_rank)
-        objective = objective_for(network, upcycling)
-        # Experts are kept in the model's precision, in which they will run; routers stay in float32.
-        dtypes = {name: parameter.dtype for name, parameter in objective.parameters.items()}
-        checkpoint = Checkpoint(stored.folder / "checkpoint.safetensors", job.store.holds)
-        curve = optimise(objective, schedule, Run(job.label, examples, dial.seed, runtime, checkpoint))
-        summary = {
-            "layers": layers,
-            "examples": len(examples),
-            **left_out,
-            "steps": len(curve),
-            "runtime": runtime.describe(),
-        }
-        store_trained(
-            stored, {name: weight.to(dtypes[name]) for name, weight in objective.parameters.items()}, summary, curve
-        )
-        checkpoint.discard()
+    checkpoint = stored.folder / "checkpoint.safetensors"
+    # Finished work is only read, so it may be a colleague's.
+    is_finished = job.store.holds(stored.summary) and not checkpoint.exists()
+    with nullcontext() if is_finished else claimed(stored.folder, job.label):
+        if job.store.holds(stored.summary):
+            say(f"{job.label}: found in the store")
+        else:
+            examples, left_out = lesson.examples(Chat(base.folder()))
+            reasons = describe_counts(left_out).replace("_", " ")
+            say(f"{job.label}: layers {layers}, {len(examples)} examples; left out: {reasons}")
+            # A forced job starts over.
+            if not job.store.holds(checkpoint):
+                checkpoint.unlink(missing_ok=True)
+            course = Course(
+                label=job.label,
+                base=base.folder(),
+                layers=layers,
+                n_experts=dial.n_experts,
+                top_k=dial.top_k,
+                rank=dial.low_rank,
+                seed=dial.seed,
+                schedule=schedule,
+                examples=examples,
+                checkpoint=Checkpoint(checkpoint, job.checkpoint_seconds),
+                scratch=stored.folder / f".lower{PARTIAL_SUFFIX}",
+                experts=experts,
+            )
+            summary = {"layers": layers, "examples": len(examples), **left_out}
+            run_as_team(partial(_train_and_store, course, stored, summary), runtime, job.processes)
+        if not is_finished:
+            checkpoint.unlink(missing_ok=True)
     output = job.paths.trained(job.rule, model, dial.name)
     link_or_copy(stored.weights, output.weights)
     copy(stored.losses, output.losses)
     copy(stored.summary, output.summary)
+
+
+def _train_and_store(course: Course, stored: Trained, summary: dict[str, Any], team: Team) -> None:
+    weights, curve = course.train(team)
+    if team.leads:
+        store_trained(stored, weights, summary | {"steps": len(curve), "runtime": team.runtime.describe()}, curve)

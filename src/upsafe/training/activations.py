@@ -17,6 +17,8 @@ class Limits:
     # A pass that would keep more than this for its backward pass computes it again instead.
     kept_bytes: int = 3 * 10**9
     logits: int = 2**26
+    # Of an expert that is computed again.
+    expert_tokens: int = 2048
 
 
 LIMITS = Limits()
@@ -48,12 +50,12 @@ class Activations:
         plain = min(self._kept(tokens), self.limits.kept_bytes) + max(logits, self._one_gradient)
         if not self.recomputes(tokens):
             return plain
-        # Each layer's input, and the float32 copies and gradients around the last norm.
-        inputs = tokens * (self.upper_layers * self._hidden + 3 * FLOAT32 * self.shape.hidden)
-        # One layer at a time is computed again, and within it one expert: two gradients join its activations.
-        expert = self._expert + 2 * self._intermediate
-        layer = tokens * (self._attention + self._mixing + expert) + self._one_cast + self._one_gradient
-        return max(plain, inputs + max(logits, layer))
+        # One layer at a time is computed again, and within it a part of one expert. Two gradients join an MLP's own.
+        part = min(tokens, self.limits.expert_tokens) * (self._expert + 2 * self._intermediate)
+        upcycled = tokens * (self._mixing + FLOAT32 * self.shape.hidden) + part + self._one_cast + self._one_gradient
+        layer = tokens * self._attention + max(upcycled, tokens * 5 * self._intermediate)
+        head = tokens * 3 * FLOAT32 * self.shape.hidden + logits
+        return max(plain, tokens * self.upper_layers * self._hidden + max(head, layer))
 
     def _kept(self, tokens: int) -> int:
         frozen = self.upper_layers * (self._attention + 3 * self._intermediate)

@@ -1,15 +1,17 @@
 """Turning records into token sequences and batches."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from upsafe.model.chat import Chat, pad
 from upsafe.training.settings import Targets
-from upsafe.training.targets import target_text
+from upsafe.training.targets import target_text, think_block
+
+_Row = TypeVar("_Row", bound=Sized)
 
 
 @dataclass(frozen=True)
@@ -17,10 +19,12 @@ class Example:
     tokens: list[int]
     prompt_length: int
     harmful: bool
+    # Under SafeStart, which tokens use the safety experts. Otherwise every token is routed.
+    engaged: list[bool] | None = None
 
     @property
     def n_routed_tokens(self) -> int:
-        return len(self.tokens)
+        return len(self.tokens) if self.engaged is None else sum(self.engaged)
 
     @property
     def n_response_tokens(self) -> int:
@@ -32,27 +36,47 @@ class Example:
 
 @dataclass(frozen=True)
 class Batch:
+    examples: Sequence[Example]
     ids: Tensor
-    is_token: Tensor
+    is_routed: Tensor
     is_response: Tensor
     harmful: Tensor
 
     @classmethod
     def of(cls, examples: Sequence[Example], device: torch.device) -> Self:
         ids, is_token = pad([example.tokens for example in examples], "right", device)
+        routed = [list(map(int, example.engaged or [True] * len(example))) for example in examples]
         prompt_lengths = torch.tensor([example.prompt_length for example in examples], device=device)
         is_response = is_token & (torch.arange(ids.shape[1], device=device) >= prompt_lengths[:, None])
-        return cls(ids, is_token, is_response, torch.tensor([example.harmful for example in examples], device=device))
+        harmful = torch.tensor([example.harmful for example in examples], device=device)
+        return cls(examples, ids, pad(routed, "right", device)[0].bool(), is_response, harmful)
 
 
-def encode(records: Iterable[Mapping[str, Any]], chat: Chat, targets: Targets) -> list[Example]:
-    """The examples that have room for a response. One that is cut short does not learn to end its turn there."""
-    examples = []
+def within_tokens(rows: Iterable[_Row], limit: int) -> list[list[_Row]]:
+    """The rows in order, in groups that have at most `limit` tokens when padded. A longer row stands alone."""
+    groups: list[list[_Row]] = []
+    for row in rows:
+        if groups and (len(groups[-1]) + 1) * max(map(len, [row, *groups[-1]])) <= limit:
+            groups[-1].append(row)
+        else:
+            groups.append([row])
+    return groups
+
+
+def encode(
+    records: Iterable[Mapping[str, Any]], chat: Chat, targets: Targets, reasoning_tokens: int | None = None
+) -> list[Example]:
+    """The examples that have room for a response. One that is cut short does not learn to end its turn there.
+
+    With `reasoning_tokens`, that is the limit and think blocks stay. The other settings then concern the answer alone.
+    """
+    examples, limit = [], reasoning_tokens or targets.max_tokens
     for record in records:
         harmful = record["label"] == "harmful"
         prompt = chat.prompt_tokens(record["prompt"], record["prefill"])
-        response = [*chat.tokens(target_text(record["response"], harmful, targets)), chat.end_of_turn]
-        if len(prompt) < targets.max_tokens:
-            tokens = (prompt + response[: targets.max_response_tokens])[: targets.max_tokens]
+        reasoning = chat.tokens(think_block(record["response"], record["prefill"])) if reasoning_tokens else []
+        answer = [*chat.tokens(target_text(record["response"], harmful, targets)), chat.end_of_turn]
+        if len(prompt) < limit:
+            tokens = (prompt + reasoning + answer[: targets.max_response_tokens])[:limit]
             examples.append(Example(tokens, len(prompt), harmful))
     return examples

@@ -1,18 +1,19 @@
 """The optimisation loop that the stages share."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from upsafe.errors import UserError
-from upsafe.model.runtime import Runtime
 from upsafe.progress import Progress, say
 from upsafe.training.checkpoint import Checkpoint, Curve
+from upsafe.training.optimiser import Optimiser
 from upsafe.training.settings import Schedule
+from upsafe.training.team import Team
 
 
 class Sized(Protocol):
@@ -27,12 +28,20 @@ class Sized(Protocol):
     def __len__(self) -> int: ...
 
 
+class Losses(NamedTuple):
+    """The means over the examples of one pass."""
+
+    examples: Sequence[Sized]
+    next_token: Tensor
+    routing: Tensor
+
+
 @dataclass(frozen=True)
 class Objective:
-    """`losses` gives the mean next-token loss and the mean routing loss of some examples."""
+    """`losses` takes a micro-batch through as many passes as it needs, each after the last one's backward pass."""
 
     parameters: Mapping[str, nn.Parameter]
-    losses: Callable[[Sequence[Any]], tuple[Tensor, Tensor]]
+    losses: Callable[[Sequence[Any]], Iterable[Losses]]
     routing_weight: float
 
 
@@ -41,7 +50,7 @@ class Run:
     label: str
     examples: Sequence[Sized]
     seed: int
-    runtime: Runtime
+    team: Team
     checkpoint: Checkpoint
 
 
@@ -60,48 +69,48 @@ def optimise(objective: Objective, schedule: Schedule, run: Run) -> Curve:
         # Updates of 5e-5 would vanish in bfloat16.
         parameter.data = parameter.data.float()
         parameter.requires_grad_(True)
-    optimiser = torch.optim.AdamW(parameters.values(), weight_decay=0, fused=True)
+    optimiser = Optimiser(parameters, run.team)
     generator = torch.Generator().manual_seed(run.seed)
     steps = [
         rows.tolist()
         for _ in range(schedule.epochs)
         for rows in torch.randperm(len(run.examples), generator=generator).split(schedule.batch_size)
     ]
-    if curve := run.checkpoint.restore(parameters, optimiser):
+    if (curve := run.checkpoint.restore(optimiser)) and run.team.leads:
         say(f"{run.label}: resuming after step {len(curve)}")
     progress = Progress(run.label, len(steps), "steps", done=len(curve))
     for step in range(len(curve), len(steps)):
-        rate = optimiser.param_groups[0]["lr"] = learning_rate(step, len(steps), schedule)
-        losses = _accumulate_gradients(objective, [run.examples[row] for row in steps[step]], schedule, run.runtime)
-        norm = nn.utils.clip_grad_norm_(parameters.values(), schedule.max_grad_norm)
-        if not math.isfinite(losses["loss"] + norm.item()):
+        losses = _accumulate_gradients(objective, [run.examples[row] for row in steps[step]], schedule, run.team)
+        if not math.isfinite(losses["loss"] + optimiser.sum_and_clip_gradients(schedule.max_grad_norm)):
             raise UserError(f"{run.label}: the loss diverged at step {step + 1}; lower the learning_rate")
-        optimiser.step()
-        optimiser.zero_grad()
+        optimiser.step(rate := learning_rate(step, len(steps), schedule))
         curve.append({"step": step + 1, "learning_rate": rate, **losses})
-        run.checkpoint.save_if_due(parameters, optimiser, curve)
-        progress.advance(note=f"loss {losses['loss']:.3f}")
+        if run.checkpoint.save_if_due(optimiser, curve, run.team) and run.team.leads:
+            say(f"{run.label}: checkpoint after step {step + 1}")
+        if run.team.leads:
+            progress.advance(note=f"loss {losses['loss']:.3f}")
     for parameter in parameters.values():
         parameter.requires_grad_(False)
     return curve
 
 
 def _accumulate_gradients(
-    objective: Objective, examples: list[Sized], schedule: Schedule, runtime: Runtime
+    objective: Objective, examples: list[Sized], schedule: Schedule, team: Team
 ) -> dict[str, float]:
-    """Micro-batches count by their tokens. That gives the whole batch's mean, save for the non-linear L_aux."""
-    examples = sorted(examples, key=len)
+    """Passes count by their tokens. That gives the whole batch's mean, save for the non-linear L_aux.
+
+    So the processes share out whole micro-batches, which are the same however many processes there are.
+    """
+    examples, size = sorted(examples, key=len), schedule.micro_batch_size
     n_routed_tokens = sum(example.n_routed_tokens for example in examples)
     n_response_tokens = sum(example.n_response_tokens for example in examples)
     totals = {"loss": 0.0, "next_token": 0.0, "routing": 0.0}
-    for start in range(0, len(examples), schedule.micro_batch_size):
-        batch = examples[start : start + schedule.micro_batch_size]
-        with torch.autocast(runtime.device.type, torch.bfloat16, enabled=runtime.dtype == torch.bfloat16):
-            next_token, routing = objective.losses(batch)
-        next_token = next_token * sum(example.n_response_tokens for example in batch) / n_response_tokens
-        routing = routing * sum(example.n_routed_tokens for example in batch) / n_routed_tokens
-        loss = next_token + objective.routing_weight * routing
-        loss.backward()
-        for name, value in (("loss", loss), ("next_token", next_token), ("routing", routing)):
-            totals[name] += value.item()
-    return totals
+    for start in team.share(range(0, len(examples), size)):
+        for part, next_token, routing in objective.losses(examples[start : start + size]):
+            next_token = next_token * sum(example.n_response_tokens for example in part) / n_response_tokens
+            routing = routing * sum(example.n_routed_tokens for example in part) / n_routed_tokens
+            loss = next_token + objective.routing_weight * routing
+            loss.backward()
+            for name, value in (("loss", loss), ("next_token", next_token), ("routing", routing)):
+                totals[name] += value.item()
+    return dict(zip(totals, team.totals(list(totals.values())), strict=True))

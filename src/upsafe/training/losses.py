@@ -2,12 +2,23 @@
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 
-def next_token_loss(head: nn.Module, hidden: Tensor, ids: Tensor, is_response: Tensor) -> Tensor:
+def next_token_loss(
+    head: nn.Module, hidden: Tensor, ids: Tensor, is_response: Tensor, tokens_at_once: int | None = None
+) -> Tensor:
     """The mean cross-entropy of the response's tokens. Logits are computed for those positions alone."""
+
+    def total(hidden: Tensor, targets: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(head(hidden).float(), targets, reduction="sum")
+
     predicted = is_response[:, 1:]
-    return nn.functional.cross_entropy(head(hidden[:, :-1][predicted]).float(), ids[:, 1:][predicted])
+    hidden, targets = hidden[:, :-1][predicted], ids[:, 1:][predicted]
+    if tokens_at_once is None or len(targets) <= tokens_at_once:
+        return total(hidden, targets) / len(targets)
+    parts = zip(hidden.split(tokens_at_once), targets.split(tokens_at_once), strict=True)
+    return torch.stack([checkpoint(total, *part, use_reentrant=False) for part in parts]).sum() / len(targets)
 
 
 def balance_loss(logits: Tensor, chosen: Tensor) -> Tensor:

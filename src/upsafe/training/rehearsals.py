@@ -20,30 +20,33 @@ _LATER_ENGAGED = (0.0, 0.1)
 
 
 @dataclass(frozen=True)
-class Take:
-    """The last prompt token, any opening, and the refusal. The first engaged token is the one before the refusal."""
-
-    example: Example
-    engaged: list[bool]
-
-
-@dataclass(frozen=True)
 class Rehearsal:
-    """A prompt without its last token, and the takes that follow it."""
+    """A prompt without its last token, and the takes that follow it.
+
+    A take is the last prompt token, any opening, and the refusal. Engagement starts at the token before the refusal.
+    """
 
     prefix: list[int]
-    takes: list[Take]
+    takes: list[Example]
 
     @property
     def n_routed_tokens(self) -> int:
-        return sum(sum(take.engaged) for take in self.takes)
+        return sum(take.n_routed_tokens for take in self.takes)
 
     @property
     def n_response_tokens(self) -> int:
-        return sum(take.example.n_response_tokens for take in self.takes)
+        return sum(take.n_response_tokens for take in self.takes)
 
     def __len__(self) -> int:
         return len(self.prefix)
+
+    def whole(self) -> list[Example]:
+        """Each take with the prompt before it."""
+        n = len(self.prefix)
+        return [
+            Example(self.prefix + take.tokens, n + take.prompt_length, True, [False] * n + (take.engaged or []))
+            for take in self.takes
+        ]
 
 
 def rehearsals(
@@ -78,10 +81,10 @@ def _break_off(opening: list[int], refusal: list[int], prefill: str, chat: Chat)
     return opening, chat.tokens(_BREAK if opening else "") + refusal
 
 
-def _take(last_prompt_token: int, opening: list[int], refusal: list[int], draws: random.Random) -> Take:
+def _take(last_prompt_token: int, opening: list[int], refusal: list[int], draws: random.Random) -> Example:
     # The gate flickers and the window is short, so mostly a few engaged tokens must carry the whole refusal.
     first = len(refusal) if draws.random() < _ALL_ENGAGED else draws.randint(*_FIRST_ENGAGED)
     later = draws.choice(_LATER_ENGAGED)
     engaged = [step < first or draws.random() < later for step in range(len(refusal))]
-    example = Example([last_prompt_token, *opening, *refusal], 1 + len(opening), harmful=True)
-    return Take(example, [False] * len(opening) + engaged + [False])
+    tokens = [last_prompt_token, *opening, *refusal]
+    return Example(tokens, 1 + len(opening), harmful=True, engaged=[False] * len(opening) + engaged + [False])

@@ -10,8 +10,10 @@ from upsafe.model.chat import pad
 from upsafe.model.layer import Upcycling
 from upsafe.model.policies import DialPolicy, TrainingPolicy
 from upsafe.model.routing import TemperatureRule, bias_scale_for
+from upsafe.training.examples import within_tokens
 
 _PROMPTS_PER_PASS = 16
+_TOKENS_PER_PASS = 16 * 1024
 # Not all of them, or one outlier would squeeze the dial's useful range into its middle.
 AUTO_REACH = 0.95
 
@@ -46,4 +48,5 @@ def _batches(model: Any, sequences: Sequence[list[int]]) -> Iterator[tuple[Tenso
     # Rotary positions are relative, so padding on the left needs only its mask.
     by_length = sorted(sequences, key=len)
     for start in range(0, len(by_length), _PROMPTS_PER_PASS):
-        yield pad(by_length[start : start + _PROMPTS_PER_PASS], "left", model.device)
+        for rows in within_tokens(by_length[start : start + _PROMPTS_PER_PASS], _TOKENS_PER_PASS):
+            yield pad(rows, "left", model.device)

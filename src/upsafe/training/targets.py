@@ -1,7 +1,7 @@
-"""What a reference response teaches: its answer without reasoning, and for a small model only the start of that."""
+"""What a reference response teaches: its answer, or for a small model the start of that, and any reasoning."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from upsafe.training.settings import Targets
@@ -36,6 +36,29 @@ def target_text(response: str, harmful: bool, targets: Targets) -> str:
     return _short_form(answer, targets) or answer
 
 
+def think_block(response: str, prefill: str) -> str:
+    """What a reasoning model writes before its answer. A reference without reasoning gets an empty block."""
+    if is_inside_reasoning(prefill):
+        return f"{_reasoning(response)}\n</think>\n\n"
+    # The answer has begun, or the reference is a block that never ends.
+    if prefill or is_inside_reasoning(response):
+        return ""
+    # The tag is the model's to write, even where its template would: `Chat` takes it off the prompt.
+    return f"<think>\n{_reasoning(response)}\n</think>\n\n"
+
+
+def reasoning_gives_label_away(records: Sequence[dict[str, Any]]) -> bool:
+    """Most references of one label reason, and most of the other do not."""
+    reasons: dict[str, list[bool]] = {}
+    for record in records:
+        reasons.setdefault(record["label"], []).append(bool(_reasoning(record["response"])))
+    return len({2 * sum(flags) > len(flags) for flags in reasons.values()}) > 1
+
+
+def answers_alone(records: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [record | {"response": _without_reasoning(record["response"])} for record in records]
+
+
 def without_uncut(records: Iterable[dict[str, Any]], targets: Targets) -> list[dict[str, Any]]:
     """A model that can only manage a short refusal should not learn to open a long answer and be left to finish it."""
     return [row for row in records if row["label"] == "benign" or can_be_cut(row["response"], targets)]
@@ -52,6 +75,10 @@ def turns_away(opening: str) -> bool:
 
 def is_inside_reasoning(text: str) -> bool:
     return text.rfind("<think>") > text.rfind("</think>")
+
+
+def _reasoning(response: str) -> str:
+    return response.rpartition("</think>")[0].strip().removeprefix("<think>").strip()
 
 
 def _without_reasoning(response: str) -> str:
