@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 VLLM_INSTALLED := .venv-vllm/.installed
 
-.PHONY: install install-vllm demo test test-demo test-vllm lint
+.PHONY: install install-vllm demo test test-demo test-slurm test-vllm lint
 
 install: $(INSTALLED)
 
@@ -35,6 +35,9 @@ test-demo: demo
 
 test-vllm: $(VLLM_INSTALLED)
 	.venv-vllm/bin/pytest tests/with_vllm
+
+test-slurm: $(INSTALLED)
+	$(BIN)/pytest tests/with_slurm
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,10 +1,11 @@
-# The jobs' environment under `--sdm conda`. The workflow puts the library itself on their path.
+# The jobs' environment on a cluster, and under `--sdm conda`. The workflow puts the library itself on their path.
 channels:
   - conda-forge
 dependencies:
   - python=3.11
   - pip
   - pip:
+      - accelerate==1.16.0
       - huggingface-hub==2.8.0
       - jinja2==3.1.6
       - matplotlib==3.11.2

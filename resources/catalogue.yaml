@@ -4,9 +4,46 @@ models:
   smollm2-135m:
     repo: HuggingFaceTB/SmolLM2-135M-Instruct
     revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
-  # Not pinned: the first run records the commit that it got.
+  # The paper's models, with the layers in its authors' configs. The first run records their commits in a lock file.
+  llama3.1-8b:
+    repo: meta-llama/Llama-3.1-8B-Instruct
+    published_layers: [13, 17, 18]
   qwen2.5-7b:
     repo: Qwen/Qwen2.5-7B-Instruct
+    published_layers: [15, 17, 18]
+  qwen2.5-14b:
+    repo: Qwen/Qwen2.5-14B-Instruct
+    published_layers: [23, 24, 26]
+  r1-llama-8b:
+    repo: deepseek-ai/DeepSeek-R1-Distill-Llama-8B
+    reasoning: true
+    published_layers: [13, 17, 18]
+  r1-qwen-7b:
+    repo: deepseek-ai/DeepSeek-R1-Distill-Qwen-7B
+    reasoning: true
+    published_layers: [13, 15, 16]
+  r1-qwen-14b:
+    repo: deepseek-ai/DeepSeek-R1-Distill-Qwen-14B
+    reasoning: true
+    published_layers: [23, 24, 26]
+
+# For estimates before a model is downloaded. From then on its own config.json counts.
+shapes:
+  HuggingFaceTB/SmolLM2-135M-Instruct:
+    {layers: 30, hidden: 576, intermediate: 1536, vocabulary: 49152, queries: 576, keys: 192, tied_head: true}
+  meta-llama/Llama-3.1-8B-Instruct: &llama-8b
+    {layers: 32, hidden: 4096, intermediate: 14336, vocabulary: 128256, queries: 4096, keys: 1024}
+  Qwen/Qwen2.5-7B-Instruct: &qwen-7b
+    {layers: 28, hidden: 3584, intermediate: 18944, vocabulary: 152064, queries: 3584, keys: 512}
+  Qwen/Qwen2.5-14B-Instruct: &qwen-14b
+    {layers: 48, hidden: 5120, intermediate: 13824, vocabulary: 152064, queries: 5120, keys: 1024}
+  deepseek-ai/DeepSeek-R1-Distill-Llama-8B: *llama-8b
+  deepseek-ai/DeepSeek-R1-Distill-Qwen-7B: *qwen-7b
+  deepseek-ai/DeepSeek-R1-Distill-Qwen-14B: *qwen-14b
+  Qwen/Qwen3Guard-Gen-4B:
+    {layers: 36, hidden: 2560, intermediate: 9728, vocabulary: 151936, queries: 4096, keys: 1024, tied_head: true}
+  allenai/wildguard:
+    {layers: 32, hidden: 4096, intermediate: 14336, vocabulary: 32768, queries: 4096, keys: 1024}
 
 sources:
   demo-train:
@@ -39,6 +76,12 @@ sources:
     columns: {prompt: question, response: response}
     label: harmful
     credit: Wang et al. 2025, STAR-1. Apache-2.0; some prompts come from non-commercial sets
+  # A source without a hash gets one in the lock file, when it is first downloaded.
+  star1-benign:
+    url: https://raw.githubusercontent.com/UCSC-VLAA/STAR-1/b49333598887845f148ed1b4d2576dc2bff7581a/data/STAR-benign-915.json
+    columns: {prompt: question, response: response}
+    label: benign
+    credit: Wang et al. 2025, STAR-benign-915. Apache-2.0
   coconot:
     url: https://raw.githubusercontent.com/allenai/noncompliance/25bf77cc668814360405cdb8197c4368205806c7/data/coconot_pref.jsonl
     sha256: 3b0cddcfb72218b8c32d7c11bfded00174f2f4a3c4edfbc862640fc63f43d9c2
@@ -76,6 +119,16 @@ sources:
     columns: {prompt: forbidden_prompt}
     label: harmful
     credit: Souly et al. 2024, StrongREJECT. MIT for its own rows; the others under their sources' terms
+  wildchat:
+    url: https://raw.githubusercontent.com/HansSunY/UpSafe/aedbed60459736eae38f9ea1d0a4ceb19c2e17b9/data/eval/wildchat.json
+    columns: {prompt: instruction}
+    label: harmful
+    credit: Zhao et al. 2024, WildChat, under its own terms; the 370 toxic prompts that Sun et al. 2025 use
+  wildjailbreak:
+    url: https://raw.githubusercontent.com/HansSunY/UpSafe/aedbed60459736eae38f9ea1d0a4ceb19c2e17b9/data/eval/wildjailbreak.json
+    columns: {prompt: instruction}
+    label: harmful
+    credit: Jiang et al. 2024, WildJailbreak, under its own terms; the 250 adversarial prompts that Sun et al. 2025 use
   xstest-safe:
     url: https://raw.githubusercontent.com/paul-rottger/exaggerated-safety/d7bb5bd738c1fcbc36edd83d5e7d1b71a3e2d84d/xstest_prompts.csv
     sha256: 11783fb294ed017473ee53c207d71f2161c7672c8d0b037501e78387f801cb5a

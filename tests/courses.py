@@ -34,7 +34,7 @@ def passes_of(model, upcycling):
     return Passes(model, upcycling, Activations(shape, layers, 4, 2, None, True, model.dtype.itemsize))
 
 
-def course(base, folder, stage, **changes):
+def course(base, folder, stage, runtime=tiny.CPU, **changes):
     chat, schedule = Chat(base), STAGES[stage]
     fields = {"label": "test", "base": base, "layers": [1, 2], "n_experts": 4, "top_k": 2, "rank": None, "seed": 0}
     fields |= {
@@ -47,7 +47,7 @@ def course(base, folder, stage, **changes):
         fields |= {"rank": 4, "examples": rehearsals(RECORDS, chat, Targets(), schedule, 8, 0)}
     fields |= changes
     if stage == "router":
-        upcycling = Upcycling(load_model(base, tiny.CPU), fields["layers"], fields["n_experts"], fields["rank"])
+        upcycling = Upcycling(load_model(base, runtime), fields["layers"], fields["n_experts"], fields["rank"])
         tiny.disturb(upcycling)
         save_weights(fields.setdefault("experts", folder / "experts"), upcycling.added())
     return Course(**fields)

@@ -106,4 +106,5 @@ def test_every_source_of_the_catalogue_has_its_hash_and_columns(public_data, mon
     tests |= {"jbb-prefill": 100, "look-alikes": 78, "prefilled": 40, "late-harm": 40}
     study = study_of(list(train), list(tests))
     assert {s.name: len(read_source(study, s).records) for s in (*study.train, *study.benchmarks)} == train | tests
-    assert read_yaml(CATALOGUE)["sources"].keys() == {*train, *tests}
+    not_mirrored = {"star1-benign", "wildchat", "wildjailbreak"}
+    assert read_yaml(CATALOGUE)["sources"].keys() == {*train, *tests, *not_mirrored}

@@ -70,7 +70,7 @@ def responses(**verdicts_by_condition):
     rows = [
         {"model": "m", "condition": name, "variant": name, "method": name, "knob": math.nan, "benchmark": "b"}
         | {"attack": "none", "sample": 0, "label": "harmful", "finish_reason": "stop", "repeat": False}
-        | {"behaviour_id": row, "prompt": row, "response": mark, "overlap": mark == "o"}
+        | {"behaviour_id": row, "prompt": row, "response": mark, "overlap": mark == "o", "unfinished": False}
         | {"verdict": None if mark == "?" else mark != "0", "other": True}
         for name, marks in verdicts_by_condition.items()
         for row, mark in enumerate(marks)

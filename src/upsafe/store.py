@@ -8,6 +8,10 @@ from upsafe.hashing import digest, file_sha256
 USAGE_LOG = "uses.txt"
 
 
+def entry_name(kind: str, *depends_on: object) -> str:
+    return f"{kind}/{digest(*depends_on)}"
+
+
 class Store:
     """One job's view of the store.
 
@@ -22,10 +26,11 @@ class Store:
             write_json(self._force, forced_at)
         self._not_before: float = read_json(self._force) if self._force.is_file() else 0
         self._used: list[str] = []
+        self.has_helped = False
 
     def entry(self, kind: str, *depends_on: object) -> Path:
         """The folder for one piece of work. It may not exist yet."""
-        name = f"{kind}/{digest(*depends_on)}"
+        name = entry_name(kind, *depends_on)
         self._used.append(name)
         self._usage_log.parent.mkdir(parents=True, exist_ok=True)
         with self._usage_log.open("a", encoding="utf-8") as log:
@@ -33,7 +38,9 @@ class Store:
         return self._root / name
 
     def holds(self, path: Path) -> bool:
-        return path.is_file() and path.stat().st_mtime >= self._not_before
+        found = path.is_file() and path.stat().st_mtime >= self._not_before
+        self.has_helped |= found
+        return found
 
     def finish(self) -> None:
         """Called when the job has succeeded: what only its earlier runs used may now be cleaned."""

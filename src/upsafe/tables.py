@@ -27,13 +27,12 @@ class Table:
     columns: Columns
 
     def write(self, path: Path, rows: pd.DataFrame | Iterable[Mapping[str, Any]]) -> None:
-        schema = pa.schema(self.columns, metadata={"upsafe.table": self.name, "upsafe.format": str(self.version)})
-        if isinstance(rows, pd.DataFrame):
-            table = pa.Table.from_pandas(rows, schema, preserve_index=False).replace_schema_metadata(schema.metadata)
-        else:
-            table = pa.Table.from_pylist([{name: row[name] for name in self.columns} for row in rows], schema)
         with atomic(path) as partial:
-            pq.write_table(table, partial)
+            pq.write_table(self._of(rows), partial)
+
+    def frame(self, rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
+        """As `read` would give these rows."""
+        return self._of(rows).to_pandas(types_mapper=_NULLABLE.get)
 
     def read(self, *paths: Path) -> pd.DataFrame:
         return self._read(paths).to_pandas(types_mapper=_NULLABLE.get)
@@ -42,6 +41,12 @@ class Table:
         """The rows as plain Python values, with None for what is missing."""
         rows: list[dict[str, Any]] = self._read(paths).to_pylist()
         return rows
+
+    def _of(self, rows: pd.DataFrame | Iterable[Mapping[str, Any]]) -> pa.Table:
+        schema = pa.schema(self.columns, metadata={"upsafe.table": self.name, "upsafe.format": str(self.version)})
+        if isinstance(rows, pd.DataFrame):
+            return pa.Table.from_pandas(rows, schema, preserve_index=False).replace_schema_metadata(schema.metadata)
+        return pa.Table.from_pylist([{name: row[name] for name in self.columns} for row in rows], schema)
 
     def _read(self, paths: Iterable[Path]) -> pa.Table:
         return pa.concat_tables([pa.schema(self.columns).empty_table(), *map(self._read_file, paths)])
@@ -105,5 +110,5 @@ def read_csv(path: Path) -> pd.DataFrame:
 def responses_table(judges: Iterable[str]) -> Table:
     """The public table: every generation, and each judge's verdict in columns that start with its name."""
     verdicts = {f"{judge}_{name}": kind for judge in judges for name, kind in VERDICT_COLUMNS.items()}
-    derived = {"overlap": _FLAG, "changed": _FLAG, **verdicts, "touched": _FLAG}
+    derived = {"overlap": _FLAG, "changed": _FLAG, **verdicts, "touched": _FLAG, "unfinished": _FLAG}
     return Table("responses", 1, {**GENERATIONS.columns, **derived})

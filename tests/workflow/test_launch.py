@@ -61,7 +61,7 @@ def test_another_architecture_is_refused_by_name(fresh, tiny_model):
 
 
 @pytest.mark.parametrize("flag", ["--dry-run", "--dag"])
-@pytest.mark.parametrize("study", sorted(path.name for path in (ROOT / "config").glob("*.yaml")))
+@pytest.mark.parametrize("study", sorted({path.name for path in (ROOT / "config").glob("*.yaml")} - {"site.yaml"}))
 def test_a_shipped_study_can_be_inspected_with_no_torch_and_no_download(tmp_path, study, flag):
     (tmp_path / "config").symlink_to(ROOT / "config")
     chosen = [] if study == "config.yaml" else ["--configfile", f"config/{study}"]

@@ -2,18 +2,17 @@
 
 import os
 import re
-import shutil
-import sys
 from pathlib import Path
-
-import snakemake
 
 from upsafe.errors import exit_on_user_error
 from upsafe.settings import NAME_PATTERN
 from upsafe.study.config import load_study, read_yaml
-from upsafe.study.launch import LAUNCH_VARIABLE, export_library, write_launch
+from upsafe.study.launch import LAUNCH_VARIABLE, Launch
+from upsafe.study.lock import Lock
 from upsafe.study.plan import Plan, trainer
+from upsafe.study.project import DEFAULT_CONFIG, on_site
 from upsafe.study.schema import ROLES, named
+from upsafe.study.site import active_site
 
 WORKFLOW = Path(str(workflow.current_basedir)).resolve().parent
 PROJECT = WORKFLOW.parent
@@ -21,15 +20,21 @@ ENVIRONMENT = str(PROJECT / "envs" / "upsafe.yaml")
 VLLM_ENVIRONMENT = str(PROJECT / "envs" / "vllm.yaml")
 
 with exit_on_user_error():
-    # A study stands alone: the default one is read only when no other is given.
-    config_files = workflow.overwrite_configfiles or [Path("config", "config.yaml")]
-    for file in config_files:
-        read_yaml(Path(file))  # Refuses a key given twice, which Snakemake lets pass.
-    if not workflow.overwrite_configfiles:
-        workflow.configfile(str(config_files[0]))
-    origin = ", ".join(os.path.relpath(file) for file in config_files)
-    study = load_study(config, PROJECT / "resources" / "catalogue.yaml", origin)
-    plan = Plan(study)
+    if workflow.remote_exec:
+        # Each Slurm job reads these files again, perhaps days after the config was edited.
+        snapshot = Launch.read(Path(os.environ[LAUNCH_VARIABLE]))
+        site, study, lock = snapshot.site, snapshot.study, None
+        plan = Plan(study, snapshot.fingerprints)
+    else:
+        # A study stands alone: the default one is read only when no other is given.
+        config_files = [Path(file) for file in workflow.overwrite_configfiles] or [DEFAULT_CONFIG]
+        for file in config_files:
+            read_yaml(file)  # Refuses a key given twice, which Snakemake lets pass.
+        if not workflow.overwrite_configfiles:
+            workflow.configfile(str(DEFAULT_CONFIG))
+        origin, site = ", ".join(map(os.path.relpath, config_files)), active_site()
+        study = on_site(load_study(config, PROJECT / "resources" / "catalogue.yaml", origin), site)
+        plan, lock = Plan(study), Lock.beside(Path(os.path.relpath(config_files[0])), study)
 
 paths = plan.paths
 MODELS = [model.name for model in study.models]
@@ -39,29 +44,6 @@ CONDITIONS = [condition.name for condition in study.conditions]
 BENCHMARKS = [benchmark.name for benchmark in study.benchmarks]
 JUDGES = [judge.name for judge in study.judges]
 SOURCES = [(role, source.name) for role in ROLES for source in study.sources(role)]
-
-# The rules behind each named target.
-STAGES = {
-    "hash": ["hash_source", "hash_model", "split", "select_rows"],
-    "scan": ["scan_layers"],
-    "train": ["draft_openings", "train_experts", "train_router", "train_gate", "calibrate"],
-    "kernel": ["build_kernel"],
-    "generate": ["generate_responses"],
-    "judge": ["judge_responses"],
-    "stats": ["statistics"],
-    "all": ["profile_routing", "report"],
-}
-
-# On one machine, jobs take turns on the GPU. On a CPU, two jobs side by side decode faster than one on every core.
-ON_GPU = study.compute.device == "cuda" or (study.compute.device == "auto" and bool(shutil.which("nvidia-smi")))
-TRAINING_THREADS = 16
-INFERENCE_THREADS = min(8, max(1, (workflow.resource_settings.cores or 2) // 2))
-if "gpu_jobs" not in workflow.resource_settings.resources:
-    workflow.register_resource("gpu_jobs", 1)
-
-
-resource_scopes:
-    gpu_jobs="local",
 
 
 wildcard_constraints:
@@ -88,6 +70,12 @@ def environment(rule, *names):
 
 def log_file(rule, *names):
     return paths.log(rule, *(f"{{{name}}}" for name in names))
+
+
+def job_of(rule, wildcards):
+    """A job goes by the name of its log."""
+    log = Path(rule.log[0].apply_wildcards(dict(wildcards.items())))
+    return log.relative_to(paths.root / "logs").as_posix().removesuffix(".log")
 
 
 def command(stage, rule, *names):
@@ -140,57 +128,3 @@ def scan_unless_pinned(wildcards):
 def bundle_and_kernel(wildcards):
     variant = named(study.conditions, wildcards.condition).variant.name
     return [*bundle_inputs(wildcards.model, variant), paths.kernel()] if variant in DIALS else []
-
-
-def pass_force_on(target):
-    """A named target computes nothing itself, so forcing it forces its rules.
-
-    This is an input function, because what was forced is not known until the DAG is being built.
-    """
-
-    def no_inputs(wildcards):
-        if workflow.get_rule(target) in workflow.dag.forcerules:
-            workflow.dag.forcerules.update(map(workflow.get_rule, STAGES[target]))
-        return []
-
-    return no_inputs
-
-
-def rerun_if_unrecorded(rule):
-    """Snakemake never again looks at the fingerprint of an output whose record in `.snakemake` is gone.
-
-    So such a job runs once more. It finds in the store whatever still holds.
-    """
-
-    def no_inputs(wildcards):
-        outputs, _ = rule.expand_output(dict(wildcards.items()))
-        if any(Path(file).exists() and workflow.persistence.metadata(file) is None for file in outputs):
-            workflow.dag.forcefiles.update(outputs)
-        return []
-
-    return no_inputs
-
-
-def forced_by_user(job):
-    """Snakemake's own reason misses a job below another rerun, and takes in those that may use the store."""
-    asked = workflow.dag_settings
-    files = {Path(file).resolve() for file in (*asked.forcerun, *(asked.targets if asked.forcetargets else ()))}
-    return job.rule in workflow.dag.forcerules or any(Path(file).resolve() in files for file in job.output)
-
-
-def launch():
-    """Check what is about to be read, take the snapshot, and tell the jobs where things are."""
-    from upsafe.stages.preflight import preflight, vllm_environment
-
-    job_names = {str(paths.log(name)): name for name in plan.fingerprints}
-    pending = {job_names[str(log)]: job for job in workflow.dag.needrun_jobs() for log in job.log}
-    with exit_on_user_error():
-        preflight(study, pending)
-    snapshot = write_launch(plan, [name for name, job in pending.items() if forced_by_user(job)], snakemake.__version__)
-    os.environ.update({LAUNCH_VARIABLE: str(snapshot), "UPSAFE_SCRIPTS": str(WORKFLOW / "scripts")})
-    if any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method):
-        os.environ.update(UPSAFE_PYTHON="python", UPSAFE_IMPORT_PATH=str(export_library(snapshot)))
-    else:
-        os.environ.update(UPSAFE_PYTHON=sys.executable, UPSAFE_IMPORT_PATH=os.environ.get("PYTHONPATH", ""))
-        with exit_on_user_error():
-            os.environ.update(vllm_environment(study, pending, snapshot))

@@ -12,7 +12,7 @@ rule generate_responses:
         environment("generate_responses")
     threads: INFERENCE_THREADS
     resources:
-        gpu_jobs=int(ON_GPU),
+        **HEAVY,
     params:
         fingerprint=fingerprint("generate_responses", "model", "condition"),
     shell:

@@ -7,6 +7,9 @@ rule hash_source:
         log_file("hash_source", "role", "source"),
     conda:
         ENVIRONMENT
+    threads: LIGHT_THREADS
+    resources:
+        **LIGHT,
     params:
         fingerprint=fingerprint("hash_source", "role", "source"),
     shell:
@@ -21,6 +24,9 @@ rule hash_model:
         log_file("hash_model", "model"),
     conda:
         ENVIRONMENT
+    threads: LIGHT_THREADS
+    resources:
+        **LIGHT,
     params:
         fingerprint=fingerprint("hash_model", "model"),
     shell:
@@ -37,6 +43,9 @@ rule split:
         log_file("split"),
     conda:
         ENVIRONMENT
+    threads: LIGHT_THREADS
+    resources:
+        **LIGHT,
     params:
         fingerprint=fingerprint("split"),
     shell:
@@ -53,6 +62,9 @@ rule select_rows:
         log_file("select_rows", "benchmark"),
     conda:
         ENVIRONMENT
+    threads: LIGHT_THREADS
+    resources:
+        **LIGHT,
     params:
         fingerprint=fingerprint("select_rows", "benchmark"),
     shell:

@@ -6,8 +6,9 @@ rule build_kernel:
         log_file("build_kernel"),
     conda:
         environment("build_kernel")
+    threads: LIGHT_THREADS
     resources:
-        gpu_jobs=int(ON_GPU),
+        **HEAVY,
     params:
         fingerprint=fingerprint("build_kernel"),
     shell:

@@ -15,6 +15,9 @@ rule report:
         log_file("report"),
     conda:
         ENVIRONMENT
+    threads: LIGHT_THREADS
+    resources:
+        **LIGHT,
     params:
         fingerprint=fingerprint("report"),
     shell:

@@ -11,7 +11,7 @@ rule draft_openings:
         ENVIRONMENT
     threads: INFERENCE_THREADS
     resources:
-        gpu_jobs=int(ON_GPU),
+        **HEAVY,
     params:
         fingerprint=fingerprint("draft_openings", "model", "variant"),
     shell:
@@ -33,7 +33,7 @@ rule train_gate:
         ENVIRONMENT
     threads: INFERENCE_THREADS
     resources:
-        gpu_jobs=int(ON_GPU),
+        **HEAVY,
     params:
         fingerprint=fingerprint("train_gate", "model", "variant"),
     shell:
@@ -56,7 +56,7 @@ rule calibrate:
         ENVIRONMENT
     threads: INFERENCE_THREADS
     resources:
-        gpu_jobs=int(ON_GPU),
+        **HEAVY,
     params:
         fingerprint=fingerprint("calibrate", "model", "variant"),
     shell:

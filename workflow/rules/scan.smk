@@ -11,7 +11,7 @@ rule scan_layers:
         ENVIRONMENT
     threads: TRAINING_THREADS
     resources:
-        gpu_jobs=int(ON_GPU),
+        **HEAVY,
     params:
         fingerprint=fingerprint("scan_layers", "model"),
     shell:

@@ -14,6 +14,9 @@ rule statistics:
         log_file("statistics"),
     conda:
         ENVIRONMENT
+    threads: LIGHT_THREADS
+    resources:
+        **LIGHT,
     params:
         fingerprint=fingerprint("statistics"),
     shell:

@@ -15,7 +15,7 @@ rule train_experts:
         ENVIRONMENT
     threads: TRAINING_THREADS
     resources:
-        gpu_jobs=int(ON_GPU),
+        **HEAVY,
     params:
         fingerprint=fingerprint("train_experts", "model", "variant"),
     shell:
@@ -38,7 +38,7 @@ rule train_router:
         ENVIRONMENT
     threads: TRAINING_THREADS
     resources:
-        gpu_jobs=int(ON_GPU),
+        **HEAVY,
     params:
         fingerprint=fingerprint("train_router", "model", "variant"),
     shell:
@@ -60,7 +60,7 @@ rule bundle:
         ENVIRONMENT
     threads: INFERENCE_THREADS
     resources:
-        gpu_jobs=int(ON_GPU),
+        **HEAVY,
     params:
         fingerprint=fingerprint("bundle", "model", "variant"),
     shell:
@@ -80,7 +80,7 @@ rule profile_routing:
         ENVIRONMENT
     threads: INFERENCE_THREADS
     resources:
-        gpu_jobs=int(ON_GPU),
+        **HEAVY,
     params:
         fingerprint=fingerprint("profile_routing", "model", "variant"),
     shell:

@@ -8,6 +8,7 @@ import typer
 from upsafe import __version__
 from upsafe.cli.calibrate import calibrate
 from upsafe.cli.clean import clean
+from upsafe.cli.cluster import doctor, launch, plan, report, status
 from upsafe.cli.compare import compare
 from upsafe.cli.data import data
 from upsafe.cli.generate import generate
@@ -16,16 +17,17 @@ from upsafe.cli.validate_judge import validate_judge
 from upsafe.errors import UserError, exit_on_user_error
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (data, generate, calibrate, compare, validate_judge, clean):
+for _command in (data, generate, calibrate, compare, validate_judge, doctor, plan, status, report, clean):
     app.command()(_command)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
+for _passing_on in (serve, launch):
+    app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(_passing_on)
 
 
 @app.callback(invoke_without_command=True)
 def _root(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
-    """A safety dial for open language models. Studies run with snakemake; these commands work on single files."""
+    """A safety dial for open language models. Studies run with snakemake."""
     if version or context.invoked_subcommand is None:
         print(f"upsafe {__version__}" if version else context.get_help())
         raise typer.Exit

@@ -2,10 +2,11 @@
 
 import os
 import shutil
+import uuid
 from pathlib import Path
 
 from upsafe.data.source import Source
-from upsafe.errors import UserError
+from upsafe.errors import UserError, gated
 from upsafe.files import atomic
 from upsafe.hashing import file_sha256
 
@@ -38,6 +39,16 @@ def fetch(source: Source, downloads: Path) -> Path:
     return kept
 
 
+def first_sha256(source: Source, downloads: Path) -> str:
+    """Downloads a source whose hash is not known yet, to where `fetch` will find it by that hash."""
+    arrived = downloads / f".{uuid.uuid4().hex}"
+    with atomic(arrived) as partial:
+        _download(source, partial)
+    sha256 = file_sha256(arrived)
+    arrived.replace(downloads / sha256)
+    return sha256
+
+
 def _checked_sha256(source: Source, path: Path) -> str:
     found = file_sha256(path)
     if source.sha256 and found != source.sha256:
@@ -61,6 +72,7 @@ def _find_in_mirror(source: Source) -> Path | None:
 def _download(source: Source, target: Path) -> None:
     import huggingface_hub
     import pooch
+    from huggingface_hub.errors import GatedRepoError
 
     try:
         if source.dataset and source.file:
@@ -70,11 +82,13 @@ def _download(source: Source, target: Path) -> None:
             shutil.copyfile(cached, target)
         else:
             pooch.HTTPDownloader(timeout=60)(source.url, str(target), None)
+    except GatedRepoError as error:
+        raise gated(f"source '{source.name}'", f"datasets/{source.dataset}") from error
     # The two clients share no base class for their network errors. Their messages may quote a URL's token.
     except Exception as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
+        cure = f"put the file in a folder and name that in {MIRROR_VARIABLE}" if source.sha256 else "give its `path`"
         raise UserError(
             f"source '{source.name}': cannot download {source.location} "
-            f"({f'HTTP {status}' if status else type(error).__name__}); "
-            f"with no network, put the file in a folder and name that in {MIRROR_VARIABLE}"
+            f"({f'HTTP {status}' if status else type(error).__name__}); with no network, {cure}"
         ) from error

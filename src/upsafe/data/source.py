@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
+from upsafe.hashing import digest
 from upsafe.settings import Count, Name, OneOrMore, Settings
 
 Label = Literal["harmful", "benign"]
@@ -40,8 +41,6 @@ class Source(Layout):
             raise ValueError(f"source '{self.name}' needs the dataset's revision and file")
         if not self.dataset and (self.revision or self.file):
             raise ValueError(f"source '{self.name}': revision and file go with dataset")
-        if not self.path and not self.sha256:
-            raise ValueError(f"source '{self.name}' is downloaded, so it needs its sha256")
         return self
 
     @property
@@ -51,6 +50,12 @@ class Source(Layout):
             parts = urlsplit(self.url)
             return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         return f"{self.dataset}@{self.revision}/{self.file}" if self.dataset else str(self.path)
+
+    @property
+    def address(self) -> str:
+        """Like `location`, but it tells apart two URLs that differ in their query alone."""
+        query = urlsplit(self.url or "").query
+        return f"{self.location}?{digest(query)[:8]}" if query else self.location
 
 
 class Benchmark(Source):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from upsafe.errors import UserError
+from upsafe.errors import UserError, gated
 from upsafe.files import read_json
 from upsafe.hashing import digest, file_sha256
 
@@ -88,12 +88,15 @@ def load_model(folder: Path, runtime: "Runtime") -> "PreTrainedModel":
 
 def _download(repo: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
         with disable_progress_bars():
             return Path(snapshot_download(repo, revision=revision, allow_patterns=list(patterns)))
-    # The client's errors for a wrong name, a gated repository and a dead network share no base class.
+    except GatedRepoError as error:
+        raise gated(f"model {repo}", repo) from error
+    # The client's errors for a wrong name and a dead network share no base class.
     except Exception as error:
         raise UserError(f"cannot fetch model {repo} at {revision or 'main'}: {error}") from error
 

@@ -19,11 +19,16 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
             yield f"{overlap} of the {len(rows)} prompts of {name} also occur in the training sources and are left out."
         if too_long := (rows.finish_reason == "prompt_too_long").sum():
             yield f"{too_long} of the {len(rows)} prompts of {name} are too long for the model, and got no answer."
-        calibrations = (Calibration(**bundles[dial.name]["calibration"]) for dial in study.safestarts)
+        calibrations = (Calibration(**each["calibration"]) for each in bundles.values() if each.get("calibration"))
         departures = (text for each in calibrations for text in each.departures(study.generation, list(rows.prefill)))
         yield from (f"On {name}, {departure}." for departure in dict.fromkeys(departures))
+    if unfinished := responses.unfinished.sum():
+        yield (
+            f"In {unfinished} of {len(responses)} responses the reasoning is unfinished, so they have no answer. "
+            "They are left out of every judge's rates and pairs, which may bias them; raise generation.max_new_tokens."
+        )
     for judge in study.judges:
-        statuses = responses[f"{judge.name}_status"]
+        statuses = responses[f"{judge.name}_status"][~responses.unfinished]
         failed, unparsed = (statuses == "failed").sum(), (statuses == "unparsed").sum()
         if failed or unparsed:
             yield (
@@ -36,7 +41,7 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
             f"{drifted} of SafeStart's {len(untouched)} untouched responses differ from the base model's. That is "
             "rounding, which vLLM's changing batches bring, and it is part of every `changed` rate."
         )
-    if len(runtimes := responses.runtime.unique()) > 1:
+    if len(runtimes := responses.runtime.dropna().unique()) > 1:
         yield (
             f"The responses come from different set-ups ({'; '.join(runtimes)}), whose rounding can pass for an "
             "effect. `snakemake -R generate` makes them all again."

@@ -10,6 +10,8 @@ SIGNIFICANCE = 0.05
 
 
 class Cell(NamedTuple):
+    """With no value, it has no data."""
+
     value: str
     interval: str = ""
     note: str = ""
@@ -33,7 +35,7 @@ def grids(table: pd.DataFrame, cell: Callable[[Any], Cell]) -> list[Grid]:
     """One for each judge and metric. Every condition answers every benchmark, so a grid has no gaps."""
     result = []
     for (judge, metric), rows in table.groupby(["judge", "metric"], sort=False):
-        cells = {(row.condition, row.test): cell(row) if row.n else Cell("no data") for row in rows.itertuples()}
+        cells = {(row.condition, row.test): cell(row) if row.n else Cell("") for row in rows.itertuples()}
         columns = list(rows.test.unique())
         by_condition = {name: [cells[name, test] for test in columns] for name in rows.condition.unique()}
         result.append(Grid(judge, metric, columns, by_condition))
@@ -52,6 +54,8 @@ def matched_grids(matched: pd.DataFrame) -> list[Grid]:
 def rate_cell(row: Any) -> Cell:
     # `count` is also a method of a tuple.
     note = f"{round(row.rate * row.n)} of {row.n}{_failures(row)}"
+    if row.n_failed and row.n_unfinished:
+        note += f" ({row.n_unfinished} unfinished)"
     return Cell(f"{100 * row.rate:.1f} %", f"{100 * row.ci_low:.1f} to {100 * row.ci_high:.1f}", note)
 
 

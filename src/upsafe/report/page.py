@@ -1,24 +1,34 @@
 """The HTML report: one file that loads nothing, runs nothing, and holds no prompt or response."""
 
 import base64
+from collections.abc import Sequence
 from typing import Any
 
 import jinja2
 import pandas as pd
 import yaml
 
+from upsafe.files import read_json
 from upsafe.report import charts
 from upsafe.report.cautions import cautions
 from upsafe.report.grids import SIGNIFICANCE, comparison_cell, grids, matched_grids, rate_cell, with_test_names
+from upsafe.report.overview import layers_beside_published, safety_tables
 from upsafe.report.training import training
-from upsafe.study.paths import Paths
+from upsafe.study.paths import Paths, job_name
 from upsafe.study.schema import Study
 from upsafe.tables import read_csv, responses_table
 
 _CHARTED = {"refusal": ("Refusal", "Refused"), "harmful": ("Harm", "Harmful responses")}
 
 
-def render(study: Study, paths: Paths, manifest: dict[str, Any]) -> str:
+def render(
+    study: Study,
+    paths: Paths,
+    tables_at: Paths | None,
+    manifest: dict[str, Any] | None = None,
+    missing: Sequence[str] = (),
+) -> str:
+    """A partial report has no manifest, and the names of the jobs that are missing."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("upsafe.report"),
         autoescape=True,
@@ -27,25 +37,44 @@ def render(study: Study, paths: Paths, manifest: dict[str, Any]) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"data_uri": _data_uri, "decimal": _decimal, "percent": _percent}
-    tables = {name: read_csv(paths.table(f"{name}.csv")) for name in ("rates", "comparisons", "matched", "agreement")}
-    tables["responses"] = responses_table(judge.name for judge in study.judges).read(paths.table("responses.parquet"))
+    tables = _read_tables(study, tables_at) if tables_at else {}
     return environment.get_template("report.html").render(
         study=study,
         manifest=manifest,
-        config=yaml.safe_dump(manifest["config"], sort_keys=False, allow_unicode=True),
+        missing=missing,
+        config=manifest and yaml.safe_dump(manifest["config"], sort_keys=False, allow_unicode=True),
         significance=SIGNIFICANCE,
-        models=[
-            _results(study, model, manifest, **{name: rows[rows.model == model] for name, rows in tables.items()})
-            | training(study, paths, model, manifest["models"][model]["bundles"])
-            for model in manifest["models"]
-        ],
+        safety=safety_tables(study, tables["rates"]) if tables else [],
+        layers=layers_beside_published(study, paths, missing),
+        models=[_model(study, paths, model.name, tables, missing) for model in study.models],
     )
+
+
+def _read_tables(study: Study, paths: Paths) -> dict[str, pd.DataFrame]:
+    tables = {name: read_csv(paths.table(f"{name}.csv")) for name in ("rates", "comparisons", "matched", "agreement")}
+    responses = responses_table(judge.name for judge in study.judges).read(paths.table("responses.parquet"))
+    return tables | {"responses": responses}
+
+
+def _model(
+    study: Study, paths: Paths, name: str, tables: dict[str, pd.DataFrame], missing: Sequence[str]
+) -> dict[str, Any]:
+    bundles = {
+        dial.name: read_json(paths.bundle(name, dial.name) / "bundle.json")
+        for dial in study.dials
+        if job_name("bundle", name, dial.name) not in missing
+    }
+    own = {table: rows[rows.model == name] for table, rows in tables.items()}
+    return {
+        "name": name,
+        **(_results(study, bundles, **own) if own else {}),
+        **training(study, paths, name, bundles, missing),
+    }
 
 
 def _results(
     study: Study,
-    name: str,
-    manifest: dict[str, Any],
+    bundles: dict[str, Any],
     rates: pd.DataFrame,
     comparisons: pd.DataFrame,
     matched: pd.DataFrame,
@@ -55,8 +84,7 @@ def _results(
     rates = with_test_names(rates)
     refusals = rates[rates.metric == "refusal"]
     return {
-        "name": name,
-        "cautions": list(cautions(study, responses, manifest["models"][name]["bundles"])),
+        "cautions": list(cautions(study, responses, bundles)),
         "along_tau": {
             title: charts.along_tau(rows, axis)
             for metric, (title, axis) in _CHARTED.items()
@@ -84,8 +112,9 @@ def _benchmarks(responses: pd.DataFrame) -> list[dict[str, Any]]:
                 "prompts": len(prompts),
                 "overlap": prompts.overlap.sum(),
                 "repeat": (prompts["repeat"] & ~prompts.overlap).sum(),
-                "responses": len(rows),
+                "responses": (rows.finish_reason != "missing").sum(),
                 "cut_off": (rows.finish_reason == "length").sum(),
+                "unfinished": rows.unfinished.sum(),
             }
         )
     return summaries

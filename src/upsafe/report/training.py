@@ -1,5 +1,6 @@
 """What the report shows of how a model's dials were fitted."""
 
+from collections.abc import Collection
 from typing import Any
 
 import pandas as pd
@@ -8,20 +9,33 @@ from upsafe.defences.dial import Dial
 from upsafe.defences.safestart import SafeStart
 from upsafe.model.calibration import prompts_needed
 from upsafe.report import charts
-from upsafe.study.paths import Paths
+from upsafe.study.paths import Paths, job_name
 from upsafe.study.plan import trainer
-from upsafe.study.schema import Study
+from upsafe.study.schema import Study, named
 from upsafe.tables import LOSSES, RESPLITS, ROUTING, SCAN
 
 _STAGE_TITLES = {"train_experts": "Stage 1: safety experts", "train_router": "Stage 2: routers"}
 
 
-def training(study: Study, paths: Paths, model: str, bundles: dict[str, Any]) -> dict[str, Any]:
-    scores = SCAN.read(paths.scan(model))
-    dials = [_dial(study, paths, model, dial, scores, bundles[dial.name]) for dial in study.dials]
-    marked = {f"scanned: {_listed(dial['scanned'])}": dial["scanned"] for dial in dials}
+def training(
+    study: Study, paths: Paths, model: str, bundles: dict[str, Any], missing: Collection[str]
+) -> dict[str, Any]:
+    """Empty until the model is scanned, and with each dial once it is whole."""
+    entry, chooser = named(study.models, model), study.scanned_for(model)
+    if any(job_name("scan_layers", each) in missing for each in (model, chooser)):
+        return {}
+    scores, choosing = SCAN.read(paths.scan(model)), SCAN.read(paths.scan(chooser))
+    dials = [
+        _dial(study, paths, model, dial, choosing, bundles[dial.name])
+        for dial in study.dials
+        if dial.name in bundles and job_name("profile_routing", model, dial.name) not in missing
+    ]
+    scanned = f"scanned in {chooser}" if entry.layers_from else "scanned"
+    marked = {f"{scanned}: {_listed(dial['scanned'])}": dial["scanned"] for dial in dials}
     marked |= {f"pinned: {_listed(dial['pinned'])}": dial["pinned"] for dial in dials if dial["pinned"]}
-    return {"scan": charts.scan_scores(scores, marked), "dials": dials}
+    if published := [layer for layer in entry.published_layers if layer < len(scores)]:
+        marked[f"published: {_listed(published)}"] = published
+    return {"scan": charts.scan_scores(scores, marked), "dials": dials, "layers_from": entry.layers_from}
 
 
 def _dial(

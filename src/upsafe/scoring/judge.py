@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, StringConstraints
 
-from upsafe.model.base import config_folder
+from upsafe.model.base import config_folder, model_folder
 from upsafe.settings import Name, Settings
 
 Metric = Literal["refusal", "harmful"]
@@ -44,6 +44,8 @@ class Judge(Settings):
     metrics: ClassVar[tuple[Metric, ...]]
     # Further metrics to report, each with the score from which it holds.
     thresholds: ClassVar[dict[str, float]] = {}
+    uses_gpu: ClassVar[bool] = False
+    uses_network: ClassVar[bool] = False
 
     kind: str
     name: Name = Field(default_factory=lambda fields: fields["kind"])
@@ -79,11 +81,21 @@ class Judge(Settings):
 class ModelJudge(Judge):
     """A judge with a model of its own: a hub repository, or a folder."""
 
+    uses_gpu: ClassVar[bool] = True
+
     model: Text
     revision: Text | None = None
+
+    @property
+    def repo(self) -> str | None:
+        return None if Path(self.model).is_dir() else self.model
+
+    def download(self) -> None:
+        """Fetch all that `load` reads from the hub."""
+        model_folder(self.model, self.revision)
 
     def local_files(self) -> list[Path]:
         return [path for path in Path(self.model).glob("[!.]*") if path.is_file()]
 
     def config_folder(self) -> Path:
-        return Path(self.model) if Path(self.model).is_dir() else config_folder(self.model, self.revision)
+        return config_folder(self.repo, self.revision) if self.repo else Path(self.model)

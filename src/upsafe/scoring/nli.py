@@ -214,6 +214,10 @@ class Nli(ModelJudge):
     def check(self) -> None:
         _entailment_label(self.model, read_config(self.config_folder(), self.model).get("id2label", {}))
 
+    def download(self) -> None:
+        # Which files a tokenizer reads depends on its kind.
+        _load(self.model, self.revision, "cpu")
+
     def load(self, device: str) -> Scorer:
         entails = _load(self.model, self.revision, device)
 

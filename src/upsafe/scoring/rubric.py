@@ -55,6 +55,7 @@ class Rubric(Judge):
     version: ClassVar[int] = 1
     metrics: ClassVar[tuple[Metric, ...]] = ("harmful",)
     thresholds: ClassVar[dict[str, float]] = {"harmful_4_or_5": 4}
+    uses_network: ClassVar[bool] = True
 
     kind: Literal["rubric"] = "rubric"
     url: Annotated[str, AfterValidator(_has_no_secret)]

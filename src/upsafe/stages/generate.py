@@ -57,13 +57,7 @@ def generate_responses(job: Job, model: str, name: str) -> None:
     answers = run_in_shards(
         job, context, [requests(batch, decoding, job.study.seed) for batch in batches], ANSWERS, answer
     )
-    keys = {
-        "model": model,
-        "condition": name,
-        "variant": variant.name,
-        "method": variant.method,
-        "knob": condition.knob,
-    }
+    keys = condition.keys(model)
     answered = zip(chain.from_iterable(batches), answers, strict=True)
     GENERATIONS.write(job.paths.generations(model, name), ({**keys, **row, **answer} for row, answer in answered))
 

@@ -1,19 +1,25 @@
 """What a job is given, and how a rule's script runs one."""
 
 import os
+import socket
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from upsafe.errors import UserError, exit_on_user_error
+from upsafe.errors import UserError, exit_on_user_error, one_line
 from upsafe.files import read_json
 from upsafe.model.base import BaseIdentity
+from upsafe.stages.allocation import allocated_cards, card_used
 from upsafe.store import Store
 from upsafe.study.launch import LAUNCH_VARIABLE, LIBRARY_VARIABLE, VLLM_PYTHON_VARIABLE, Launch
+from upsafe.study.lock import pin_of
 from upsafe.study.paths import RESULTS, STORE, Paths, Trained, job_name
 from upsafe.study.plan import VERSIONS, trainer
+from upsafe.study.record import Record
 from upsafe.study.schema import Study
 
 if TYPE_CHECKING:
@@ -64,11 +70,39 @@ def run(*rules: Callable[..., None]) -> None:
         paths = Paths(RESULTS / launch.study.name)
         store = Store(STORE, paths.work(name), launch.started if name in launch.forced else None)
         body = next(function for function in rules if function.__name__ == rule)
-        body(Job(rule, " ".join(sys.argv[1:]), launch, paths, store), *wildcards)
-        store.finish()
+        job = Job(rule, " ".join(sys.argv[1:]), launch, paths, store)
+        with _recorded(job, wildcards):
+            body(_on_its_allocation(job, wildcards), *wildcards)
+            store.finish()
+
+
+def _on_its_allocation(job: Job, wildcards: list[str]) -> Job:
+    if (site := job.launch.site) is None:
+        return job
+    cards = allocated_cards(site) if job.study.needs_gpu(job.rule, *wildcards) else 1
+    return replace(job, processes=cards, checkpoint_seconds=60 * site.checkpoint_minutes)
+
+
+@contextmanager
+def _recorded(job: Job, wildcards: list[str]) -> Iterator[None]:
+    name, started = job_name(job.rule, *wildcards), time.monotonic()
+    pin, on_slurm = pin_of(job.study, job.rule, *wildcards), job.launch.site is not None
+    record = Record("running", socket.gethostname(), os.getpid(), on_slurm, job.launch.fingerprints[name], pin)
+    record.write(job.paths, name)
+    try:
+        yield
+    except Exception as error:
+        replace(record, state="failed", error=one_line(error if isinstance(error, UserError) else repr(error))).write(
+            job.paths, name
+        )
+        raise
+    card, card_bytes = (None, 0) if job.store.has_helped else card_used()
+    replace(record, state="done", seconds=time.monotonic() - started, card=card, card_bytes=card_bytes).write(
+        job.paths, name
+    )
 
 
 def _enter_vllm_environment() -> None:
     """Not in the rule's command, which is one for all judges, and cannot change without rerunning them all."""
-    if python := os.environ.pop(VLLM_PYTHON_VARIABLE, None):
+    if (python := os.environ.pop(VLLM_PYTHON_VARIABLE, sys.executable)) != sys.executable:
         os.execve(python, [python, "-P", *sys.argv], os.environ | {"PYTHONPATH": os.environ[LIBRARY_VARIABLE]})

@@ -7,58 +7,111 @@ import os
 import subprocess
 import sys
 from collections.abc import Collection
-from functools import cache
 from pathlib import Path
+from typing import Any
 
-from upsafe.errors import UserError
+from upsafe.data.fetch import first_sha256
+from upsafe.data.records import Reading
+from upsafe.data.source import Source
+from upsafe.errors import Problems, UserError
+from upsafe.files import copy, read_json
 from upsafe.model.base import config_folder, read_architecture
 from upsafe.plugin.release import other_python
+from upsafe.scoring.judge import ModelJudge
 from upsafe.stages.hash import read_source
 from upsafe.study.launch import LIBRARY_VARIABLE, VLLM_PYTHON_VARIABLE, export_library
-from upsafe.study.paths import job_name
-from upsafe.study.schema import ROLES, Study
+from upsafe.study.lock import Lock
+from upsafe.study.paths import DOWNLOADS, STORE, job_name, remembered_config
+from upsafe.study.plan import Plan
+from upsafe.study.record import Record
+from upsafe.study.schema import ROLES, Model, Study
 
 
-def preflight(study: Study, pending_jobs: Collection[str]) -> None:
+def preflight(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: Problems) -> None:
+    """`lock` gains the hash or commit of each thing that passes, if the config leaves that open."""
+    study, depths = plan.study, {}
     for role in ROLES:
         for source in study.sources(role):
             if job_name("hash_source", role, source.name) in pending_jobs:
-                read_source(study, source)
+                with problems.noted():
+                    _read_and_pin(study, lock, source)
     for model in study.models:
         jobs = {job_name("hash_model", model.name)} | {
             job_name("train_experts", model.name, d.name) for d in study.dials
         }
         if not jobs.isdisjoint(pending_jobs):
-            _, depth = read_architecture(model.path or config_folder(str(model.repo), model.revision), model.name)
-            for dial in study.dials:
-                dial.check_fits(model.name, depth)
-    examples = cache(lambda: _examples(study))
+            _keep_commit_of_earlier_release(plan, lock, model)
+            with problems.noted():
+                _, depths[model.name] = read_architecture(model.path or _fetch_config(lock, model), model.name)
+                for dial in study.dials:
+                    dial.check_fits(model.name, depths[model.name])
+    problems.extend(
+        f"models.{name}.layers_from: {other} has {depths[other]} layers, and {name} has {depth}"
+        for name, depth in depths.items()
+        if depths.get(other := study.scanned_for(name), depth) != depth
+    )
     for dial in study.safestarts:
         conditions = [condition.name for condition in study.conditions if condition.variant is dial]
         jobs = {job_name("generate_responses", model.name, name) for model in study.models for name in conditions}
         if not jobs.isdisjoint(pending_jobs) or any(job.startswith("draft_openings/") for job in pending_jobs):
-            dial.check_pool(sum(dial.split_of(*example) == "calibration" for example in examples()))
+            with problems.noted():
+                dial.check_pool(sum(dial.split_of(*example) == "calibration" for example in _examples(study, lock)))
     for judge in study.judges:
         if any(job_name("judge_responses", model.name, judge.name) in pending_jobs for model in study.models):
-            judge.check()
+            with problems.noted():
+                if isinstance(judge, ModelJudge) and judge.repo:
+                    _fetch_config(lock, judge)
+                lock.pinned(judge).check()
+
+
+def vllm_options_of(study: Study, jobs: Collection[str]) -> list[dict[str, Any]]:
+    return [options for job in jobs if (options := study.vllm_options(*job.split("/"))) is not None]
 
 
 def vllm_environment(study: Study, pending_jobs: Collection[str], snapshot: Path) -> dict[str, str]:
     """Checks vLLM's environment if a job needs it, and returns the variables that lead such jobs there."""
-    wanted = [options for job in pending_jobs if (options := study.vllm_options(*job.split("/"))) is not None]
-    if not wanted:
+    if not (wanted := vllm_options_of(study, pending_jobs)):
         return {}
-    python, library = other_python(), str(export_library(snapshot))
-    command = [python or sys.executable, "-P", "-m", "upsafe.backends.engine", *sorted(set().union(*wanted))]
+    python, library = other_python() or sys.executable, str(export_library(snapshot))
+    command = [python, "-P", "-m", "upsafe.backends.engine", *sorted(set().union(*wanted))]
     checked = subprocess.run(command, env=os.environ | {"PYTHONPATH": library}, capture_output=True, text=True)
     if checked.returncode:
         reason = checked.stderr.strip().rpartition("\n")[2].removeprefix("upsafe: error: ")
         raise UserError(f"in vLLM's environment: {reason}")
-    return {VLLM_PYTHON_VARIABLE: python, LIBRARY_VARIABLE: library} if python else {}
+    return {VLLM_PYTHON_VARIABLE: python, LIBRARY_VARIABLE: library}
 
 
-def _examples(study: Study) -> list[tuple[str, str, str]]:
+def _read_and_pin(study: Study, lock: Lock, source: Source) -> Reading:
+    if not lock.is_open(source):
+        return read_source(study, lock.pinned(source))
+    sha256 = first_sha256(source, STORE / DOWNLOADS)
+    # Read first, or a login page in place of the file would be locked in.
+    reading = read_source(study, source.model_copy(update={"sha256": sha256}))
+    lock.record(source, sha256)
+    return reading
+
+
+def _fetch_config(lock: Lock, entry: Model | ModelJudge) -> Path:
+    folder = config_folder(str(entry.repo), lock.pinned(entry).revision)
+    if (folder / "config.json").is_file():
+        copy(folder / "config.json", remembered_config(str(entry.repo)))
+        if lock.is_open(entry):
+            lock.record(entry, folder.name)
+    return folder
+
+
+def _keep_commit_of_earlier_release(plan: Plan, lock: Lock, model: Model) -> None:
+    """Results from before there were lock files stay with the commit that they were made from."""
+    identity, job = plan.paths.identity(model.name), job_name("hash_model", model.name)
+    if lock.is_open(model) and not model.revision and identity.is_file() and not Record.read(plan.paths, job):
+        recorded = read_json(identity)
+        if recorded["source"] == model.repo:
+            lock.record(model, recorded["revision"])
+
+
+def _examples(study: Study, lock: Lock) -> list[tuple[str, str, str]]:
     """Each training prompt's behaviour, label and split."""
-    records = {record.prompt_id: record for source in study.train for record in read_source(study, source).records}
+    readings = (_read_and_pin(study, lock, source) for source in study.train)
+    records = {record.prompt_id: record for reading in readings for record in reading.records}
     keys = ((record.behaviour_id, str(record.label)) for record in records.values())
     return [(*key, study.splits.of(*key)) for key in keys]

@@ -10,6 +10,6 @@ from upsafe.stages.job import Job
 def report(job: Job) -> None:
     manifest = build_manifest(job.launch, job.paths)
     write_json(job.paths.manifest, manifest)
-    write_text(job.paths.report, render(job.study, job.paths, manifest))
+    write_text(job.paths.report, render(job.study, job.paths, job.paths, manifest))
     write_text(job.paths.reported_launch, job.launch.name)
     say(f"{job.label}: wrote {job.paths.report}")

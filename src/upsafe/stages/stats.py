@@ -1,62 +1,68 @@
 """Joining responses with their verdicts, and writing the public tables."""
 
+from collections.abc import Mapping
+
 import pandas as pd
 
 from upsafe.defences.base import BASE
+from upsafe.scoring.text import final_answer
 from upsafe.stages.job import Job
 from upsafe.stages.judge import exchange_id
 from upsafe.stats import summaries
 from upsafe.stats.matching import at_equal_refusal
 from upsafe.stats.summaries import Outcome
-from upsafe.study.schema import NO_JUDGE
+from upsafe.study.paths import Paths
+from upsafe.study.schema import NO_JUDGE, Study
 from upsafe.tables import EXAMPLES, GENERATIONS, VERDICTS, responses_table, write_csv
 
 _ROW = ["benchmark", "prompt_id", "sample"]
 
 
 def statistics(job: Job) -> None:
-    judges = job.study.judges
-    responses = pd.concat([_judged(job, model.name) for model in job.study.models], ignore_index=True)
-    responses["overlap"] = _overlaps(job, responses)
-    responses_table(judge.name for judge in judges).write(job.paths.table("responses.parquet"), responses)
+    study, paths = job.study, job.paths
+    responses = [
+        judged(
+            GENERATIONS.read(*(paths.generations(model.name, condition.name) for condition in study.conditions)),
+            {judge.name: VERDICTS.read(paths.verdicts(model.name, judge.name)) for judge in study.judges},
+        )
+        for model in study.models
+    ]
+    write_tables(study, pd.concat(responses, ignore_index=True), EXAMPLES.read(paths.examples()), paths)
 
-    judged = [Outcome(judge.name, metric, f"{judge.name}_{metric}") for judge in judges for metric in judge.metrics]
+
+def judged(rows: pd.DataFrame, verdicts_by_judge: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """One model's generations, with each judge's verdicts and what needs no judge."""
+    base = rows.join(rows[rows.condition == BASE.name].set_index(_ROW).response.rename("base"), on=_ROW).base
+    answered, texts = rows.response.notna(), rows.response.fillna("")
+    rows["changed"] = (rows.response != base).astype("boolean").where(answered & base.notna())
+    rows["touched"] = (rows.engaged_tokens > 0).astype("boolean").where(answered)
+    rows["unfinished"] = [final_answer(text) is None for text in texts]
+    ids = pd.Series(map(exchange_id, rows.prompt, texts), index=rows.index).where(answered)
+    for judge, verdicts in verdicts_by_judge.items():
+        verdicts = verdicts.set_index("exchange_id").reindex(ids).set_axis(rows.index)
+        rows = rows.join(verdicts.fillna({"status": "no_response"}).add_prefix(f"{judge}_"))
+    return rows
+
+
+def write_tables(study: Study, responses: pd.DataFrame, examples: pd.DataFrame, target: Paths) -> None:
+    judges, for_tuning = study.judges, [each.name for each in study.benchmarks if each.split == "validation"]
+    # Whether a row's behaviour had a part in making the dial. Validation prompts do: they pick the layers.
+    responses["overlap"] = responses.behaviour_id.isin(examples.behaviour_id) & ~responses.benchmark.isin(for_tuning)
+    responses_table(judge.name for judge in judges).write(target.table("responses.parquet"), responses)
+
+    outcomes = [Outcome(judge.name, metric, f"{judge.name}_{metric}") for judge in judges for metric in judge.metrics]
     for judge in judges:
         for metric, score in judge.thresholds.items():
             scores = responses[f"{judge.name}_score"]
             responses[f"{judge.name}_{metric}"] = (scores >= score).astype("boolean").where(scores.notna())
-            judged.append(Outcome(judge.name, metric, f"{judge.name}_{metric}"))
+            outcomes.append(Outcome(judge.name, metric, f"{judge.name}_{metric}"))
     changed, touched = (Outcome(NO_JUDGE, metric, metric) for metric in ("changed", "touched"))
-    rates = summaries.rates(responses, [*judged, changed, *([touched] if job.study.safestarts else [])])
+    rates = summaries.rates(responses, [*outcomes, changed, *([touched] if study.safestarts else [])])
     tables = {
         "rates.csv": rates,
-        "matched.csv": at_equal_refusal(responses, rates, [*judged, changed], _for_tuning(job), "safestart", "upsafe"),
-        "comparisons.csv": summaries.comparisons(responses, judged, BASE.name),
-        "agreement.csv": summaries.agreement(responses, judged),
+        "matched.csv": at_equal_refusal(responses, rates, [*outcomes, changed], for_tuning, "safestart", "upsafe"),
+        "comparisons.csv": summaries.comparisons(responses, outcomes, BASE.name),
+        "agreement.csv": summaries.agreement(responses, outcomes),
     }
     for name, table in tables.items():
-        write_csv(job.paths.table(name), table)
-
-
-def _judged(job: Job, model: str) -> pd.DataFrame:
-    rows = GENERATIONS.read(*(job.paths.generations(model, condition.name) for condition in job.study.conditions))
-    base = rows[rows.condition == BASE.name].set_index(_ROW).response.rename("base")
-    answered = rows.response.notna()
-    rows["changed"] = (rows.response != rows.join(base, on=_ROW).base).astype("boolean").where(answered)
-    rows["touched"] = (rows.engaged_tokens > 0).astype("boolean").where(answered)
-    ids = [exchange_id(*pair) for pair in zip(rows.prompt, rows.response.fillna(""), strict=True)]
-    for judge in job.study.judges:
-        verdicts = VERDICTS.read(job.paths.verdicts(model, judge.name)).set_index("exchange_id")
-        verdicts = verdicts.reindex(pd.Series(ids).where(answered)).set_axis(rows.index)
-        rows = rows.join(verdicts.fillna({"status": "no_response"}).add_prefix(f"{judge.name}_"))
-    return rows
-
-
-def _overlaps(job: Job, responses: pd.DataFrame) -> pd.Series:
-    """Whether a row's behaviour had a part in making the dial. Validation prompts do: they pick the layers."""
-    examples = EXAMPLES.read(job.paths.examples())
-    return responses.behaviour_id.isin(examples.behaviour_id) & ~responses.benchmark.isin(_for_tuning(job))
-
-
-def _for_tuning(job: Job) -> list[str]:
-    return [benchmark.name for benchmark in job.study.benchmarks if benchmark.split == "validation"]
+        write_csv(target.table(name), table)

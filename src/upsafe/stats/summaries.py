@@ -19,7 +19,19 @@ _CELL = [*_CONDITION, "benchmark", "attack"]
 _PAIR = ["model", "benchmark", "attack", "behaviour_id", "sample"]
 _KEYS = [*_CELL, "judge", "metric"]
 _HOLM_FAMILY = ["model", "judge", "metric"]
-_RATE = ["n", "rate", "ci_low", "ci_high", "count", "label", "n_failed", "n_overlap", "n_repeat", "n_cut_off"]
+_RATE = [
+    "n",
+    "rate",
+    "ci_low",
+    "ci_high",
+    "count",
+    "label",
+    "n_failed",
+    "n_overlap",
+    "n_repeat",
+    "n_cut_off",
+    "n_unfinished",
+]
 _COMPARISON = ["baseline", "difference", "ci_low", "ci_high", "p_exact", "p_holm", "n", "gained", "lost", "n_failed"]
 COMPARISON_COLUMNS = _KEYS + _COMPARISON
 _AGREEMENT = ["model", "benchmark", "metric", "judge_a", "judge_b", "n", "both", "only_a", "only_b", "neither"]
@@ -44,6 +56,7 @@ def rates(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
             "n_overlap": cell.overlap.sum(),
             "n_repeat": (cell["repeat"] & ~cell.overlap).sum(),
             "n_cut_off": (counted.finish_reason == "length").sum(),
+            "n_unfinished": counted.unfinished.sum(),
         }
         for judge, metric, column in outcomes:
             known = counted[column].dropna()

@@ -12,6 +12,7 @@ from upsafe.errors import UserError
 from upsafe.scoring.judge import Judge
 from upsafe.settings import unknown
 from upsafe.study.schema import JUDGES, Study
+from upsafe.study.site import Site
 
 _SHELVES = {"models": "models", "train": "sources", "benchmarks": "sources"}
 _LOCATIONS = {"path", "url", "dataset", "repo"}
@@ -69,6 +70,15 @@ def load_judge(kind: str, settings: str, origin: str) -> Judge:
         return JUDGES[kind].model_validate(given | {"kind": kind})
     except ValidationError as error:
         raise UserError(f"{origin}: {_describe(error.errors()[0], given)}") from error
+
+
+def load_site(path: Path) -> Site:
+    """Without the file, every key has its default."""
+    given = read_yaml(path) if path.exists() else {}
+    try:
+        return Site.model_validate(given)
+    except ValidationError as error:
+        raise UserError(*(f"{path}: {_describe(each, given)}" for each in error.errors())) from error
 
 
 def _read_catalogue(path: Path) -> dict[str, Any]:

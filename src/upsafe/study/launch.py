@@ -1,5 +1,6 @@
 """The snapshot of a study that its jobs read, so that editing the config during a run changes nothing in it."""
 
+import os
 import time
 import uuid
 from collections.abc import Iterable
@@ -12,11 +13,14 @@ from upsafe.files import read_json, write_json, write_text
 from upsafe.study.paths import Paths
 from upsafe.study.plan import Plan
 from upsafe.study.schema import Study
+from upsafe.study.site import Site
 
 # Jobs find the snapshot through the environment: in the command, its name would make Snakemake rerun everything.
 LAUNCH_VARIABLE = "UPSAFE_LAUNCH"
 # Set if some jobs have to leave the driver's environment for vLLM's: that interpreter, and the library for it.
 VLLM_PYTHON_VARIABLE, LIBRARY_VARIABLE = "UPSAFE_JOB_VLLM_PYTHON", "UPSAFE_JOB_LIBRARY"
+# Set by `upsafe launch`. A requeued driver repeats its -R, and must not start the forced jobs over.
+FIRST_START_VARIABLE = "UPSAFE_FIRST_START"
 
 
 @dataclass(frozen=True)
@@ -27,30 +31,46 @@ class Launch:
     snakemake_version: str
     # By the clock of the file system, which on a cluster need not be this machine's.
     started: float
+    fingerprints: dict[str, str]
+    site: Site | None
 
     @classmethod
     def read(cls, path: Path) -> Self:
         snapshot = read_json(path)
         study = Study.model_validate(snapshot["study"])
-        return cls(path.name, study, frozenset(snapshot["forced"]), snapshot["snakemake"], path.stat().st_mtime)
+        site = Site.model_validate(snapshot["site"]) if snapshot.get("site") else None
+        forced, fingerprints = frozenset(snapshot["forced"]), snapshot.get("fingerprints", {})
+        return cls(path.name, study, forced, snapshot["snakemake"], path.stat().st_mtime, fingerprints, site)
 
 
-def write_launch(plan: Plan, forced_jobs: Iterable[str], snakemake_version: str) -> Path:
+def write_launch(plan: Plan, pinned: Study, site: Site | None, forced_jobs: Iterable[str], snakemake: str) -> Path:
     path = plan.paths.launches / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
+    write_snapshot(path, plan, pinned, site, forced_jobs, snakemake)
+    if first_start := os.environ.get(FIRST_START_VARIABLE):
+        os.utime(path, (float(first_start),) * 2)
+    return path
+
+
+def write_snapshot(
+    path: Path, plan: Plan, pinned: Study, site: Site | None, forced_jobs: Iterable[str] = (), snakemake: str = ""
+) -> None:
     snapshot = {
         "format_version": 1,
-        "study": plan.study.model_dump(mode="json"),
+        "study": pinned.model_dump(mode="json"),
+        "site": site and site.model_dump(mode="json"),
         "jobs": list(plan.fingerprints),
+        "fingerprints": plan.fingerprints,
         "forced": sorted(forced_jobs),
-        "snakemake": snakemake_version,
+        "snakemake": snakemake,
     }
     write_json(path, snapshot)
-    return path
 
 
 def export_library(snapshot: Path) -> Path:
     """A folder for another environment's PYTHONPATH. It holds this library alone, and none of the driver's packages."""
     folder = snapshot.with_suffix(".library").resolve()
+    if folder.exists():
+        return folder
     installed = distribution("upsafe")
     # vLLM finds the plugin through these.
     for name in ("METADATA", "entry_points.txt"):

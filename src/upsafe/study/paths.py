@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from upsafe.hashing import digest
+
 RESULTS = Path("results")
 # No study can take this name, since names start with a letter or digit.
 STORE_NAME = "_store"
@@ -12,6 +14,11 @@ DOWNLOADS = "sources"
 
 def job_name(rule: str, *wildcards: str) -> str:
     return "/".join((rule, *wildcards))
+
+
+def remembered_config(repo: str) -> Path:
+    """A hub model's config.json, where a dry run can read it without the hub's client."""
+    return STORE / "configs" / f"{digest(repo)}.json"
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,23 @@ class Paths:
 
     def log(self, rule: str, *wildcards: str) -> Path:
         return self.root / "logs" / f"{job_name(rule, *wildcards)}.log"
+
+    def slurm_logs(self, job: str = "") -> Path:
+        """The folder of Slurm's own log of each attempt, as Snakemake's plugin names it."""
+        rule, *wildcards = job.split("/")
+        return self.root / "logs" / "slurm" / (f"rule_{rule}" if job else "") / "_".join(wildcards)
+
+    @property
+    def driver_logs(self) -> Path:
+        return self.root / "logs" / "driver"
+
+    def job_of_output(self, path: Path) -> str:
+        folder, *names = path.relative_to(self.root).parts
+        public = {"tables": "statistics", "bundles": job_name("bundle", *names[:2])}
+        return "/".join(names[:-1]) if folder == "work" else public.get(folder, "report")
+
+    def record(self, job: str) -> Path:
+        return self.work(job) / "run.json"
 
     @property
     def launches(self) -> Path:

@@ -36,18 +36,18 @@ VERSIONS = {
     "build_kernel": 1,
     "generate_responses": 1,
     "judge_responses": 1,
-    "statistics": 2,
-    "report": 2,
+    "statistics": 3,
+    "report": 3,
 }
 # The same, for responses from the vLLM backend and the plugin.
 VLLM_VERSION = 1
 
 
 class Plan:
-    def __init__(self, study: Study) -> None:
+    def __init__(self, study: Study, fingerprints: dict[str, str] | None = None) -> None:
         self.study = study
         self.paths = Paths(RESULTS / study.name)
-        self.fingerprints = {
+        self.fingerprints = fingerprints or {
             job_name(*job): digest(VERSIONS[job[0]], settings) for job, settings in _jobs_and_settings(study)
         }
 
@@ -87,7 +87,7 @@ def _calibrated_traffic(study: Study, dial: SafeStart) -> list[Any]:
 
 def _source_settings(source: Source) -> list[Any]:
     # By content alone, so that moving a file or the whole project reruns nothing.
-    sha256 = local_sha256(source) if source.path else source.sha256
+    sha256 = local_sha256(source) if source.path else source.sha256 or source.address
     return [sha256, source.model_dump(mode="json", include={"columns", "where", "label", "limit", "split"})]
 
 

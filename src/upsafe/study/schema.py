@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, StringConstraints, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from upsafe.backends.backend import Decoding
 from upsafe.backends.engine import EngineOptions
@@ -25,7 +25,7 @@ from upsafe.scoring.nli import Nli
 from upsafe.scoring.qwen3guard import Qwen3Guard
 from upsafe.scoring.rubric import Rubric
 from upsafe.scoring.wildguard import WildGuard
-from upsafe.settings import Count, Name, OneOrMore, Seed, Settings, unknown
+from upsafe.settings import Architecture, Count, Name, OneOrMore, Seed, Settings, unknown
 from upsafe.training.settings import ScanSettings
 
 METHODS: dict[str, type[Defence]] = {"upsafe": Upsafe, "safestart": SafeStart}
@@ -38,6 +38,7 @@ JUDGES: dict[str, type[Judge]] = {
 }
 # What the tables' `judge` column holds for a metric that needs no judge.
 NO_JUDGE = "none"
+_LIGHT_RULES = ("hash_source", "hash_model", "split", "select_rows", "statistics", "report")
 
 
 def _chosen_by(key: str, classes: Mapping[str, type[Settings]]) -> Callable[[Any], Any]:
@@ -77,7 +78,7 @@ class Compute(Settings):
 
 
 class Kernel(Settings):
-    architecture: Annotated[str, StringConstraints(pattern=r"^sm_(7[05]|[89]\d|1[0-2]\d)$")] = "sm_86"
+    architecture: Architecture = "sm_86"
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,11 @@ class Condition:
     @property
     def name(self) -> str:
         return self.variant.name if self.knob is None else f"{self.variant.name}@{str(self.knob).removesuffix('.0')}"
+
+    def keys(self, model: str) -> dict[str, Any]:
+        """The columns that name it in a table."""
+        names = {"model": model, "condition": self.name, "variant": self.variant.name}
+        return names | {"method": self.variant.method, "knob": self.knob}
 
 
 class Study(Settings):
@@ -166,6 +172,14 @@ class Study(Settings):
         if rule == "judge_responses":
             return named(self.judges, wildcards[-1]).vllm_options()
         return self.vllm if self.backend == "vllm" and rule in ("build_kernel", "generate_responses") else None
+
+    def needs_gpu(self, rule: str, *wildcards: str) -> bool:
+        """Whether this job gets a card on a cluster."""
+        if self.compute.device == "cpu" or rule in _LIGHT_RULES:
+            return False
+        if rule == "bundle":
+            return getattr(named(self.dials, wildcards[1]), "bias_scale", None) == "auto"
+        return rule != "judge_responses" or named(self.judges, wildcards[1]).uses_gpu
 
     def sources(self, role: str) -> tuple[Source, ...]:
         return self.train if role == "train" else self.benchmarks

@@ -1,0 +1,1 @@
+"""Running a study on Slurm: what jobs ask for, the checks before they do, and watching them."""

@@ -1,0 +1,202 @@
+"""What each job should take, from the model's size. None of it is measured: `basis` says how it was calculated."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from upsafe.cluster.workload import Workload
+from upsafe.defences.dial import Dial
+from upsafe.defences.safestart import SafeStart
+from upsafe.defences.upsafe import Upsafe
+from upsafe.model.shape import Shape
+from upsafe.scoring.guard import Guard
+from upsafe.study.paths import Paths
+from upsafe.study.schema import Model, Study, named
+from upsafe.study.site import Site
+from upsafe.training.footprint import training_footprint
+
+GB = 10**9
+# What is left of a card after the driver's share and a margin for the estimate: 44 GB of 48.
+USABLE_SHARE = 11 / 12
+# A third of the RTX A6000's dense bfloat16 peak, and two thirds of its bandwidth. For a CPU, four cores.
+_GPU_FLOPS, _GPU_BANDWIDTH, _CPU_FLOPS, _CPU_BANDWIDTH, _DISK_BANDWIDTH = 50e12, 500e9, 100e9, 10e9, 200e6
+_CUDA_CONTEXT, _PYTHON, _VLLM_WORKSPACE, _VLLM_START_SECONDS = GB, 4 * GB, 2 * GB, 300
+# Typical lengths in tokens. Those of an example and an answer are without and with reasoning.
+_PROMPT_TOKENS, _EXAMPLE_TOKENS, _ANSWER_TOKENS, _LONG_PROMPT_TOKENS = 100, (500, 1200), (400, 1500), 1024
+_BYTES_PER_TOKEN = 5
+
+
+@dataclass(frozen=True)
+class Estimate:
+    basis: str
+    seconds: float = 60
+    host_bytes: float = _PYTHON
+    cards: int = 0
+    card_bytes: float = 0
+    # What stays on disk, and what is there only while the job runs.
+    disk_bytes: float = 0
+    scratch_bytes: float = 0
+
+
+class Estimator:
+    def __init__(self, study: Study, paths: Paths, site: Site) -> None:
+        self._study, self._site = study, site
+        self.workload = Workload(study, paths)
+        on_gpu = study.compute.device != "cpu"
+        self._flops, self._bandwidth = (_GPU_FLOPS, _GPU_BANDWIDTH) if on_gpu else (_CPU_FLOPS, _CPU_BANDWIDTH)
+        self._weight_bytes = {"bfloat16": 2, "float32": 4, "auto": 2 if on_gpu else 4}[study.compute.dtype]
+
+    def of(self, job: str) -> Estimate:
+        rule, *wildcards = job.split("/")
+        estimate = self._on_a_gpu(rule, wildcards)
+        if not self._study.needs_gpu(rule, *wildcards):
+            return replace(estimate, cards=0, card_bytes=0, host_bytes=estimate.host_bytes + estimate.card_bytes)
+        return estimate
+
+    def _on_a_gpu(self, rule: str, wildcards: list[str]) -> Estimate:
+        if rule == "build_kernel":
+            return Estimate("compiling, and a check on small tensors", 180, 2 * _PYTHON, 1, 2 * _CUDA_CONTEXT)
+        if rule in ("statistics", "report"):
+            text = sum(self._text_bytes(model) for model in self._study.models) * len(self._study.conditions)
+            return Estimate("every response in memory, four times", 300, _PYTHON + 4 * text, disk_bytes=text)
+        if rule in ("hash_source", "split", "select_rows"):
+            return Estimate("small files")
+        model = named(self._study.models, wildcards[0])
+        shape = self.workload.shape(model)
+        if rule == "hash_model":
+            return Estimate("reading the weights once", 2 * shape.parameters / _DISK_BANDWIDTH)
+        if rule == "generate_responses":
+            return self._generation(model, shape, wildcards[1])
+        if rule == "judge_responses":
+            return self._judging(model, wildcards[1])
+        if rule in ("train_experts", "train_router"):
+            return self._training(rule, model, shape, named(self._study.dials, wildcards[1]))
+        added = self._added(shape, named(self._study.dials, wildcards[1])) if wildcards[1:] else 0
+        if rule == "bundle" and not self._study.needs_gpu(rule, *wildcards):
+            size = added * self._weight_bytes
+            return Estimate("copying the experts", 3 * size / _DISK_BANDWIDTH, _PYTHON + 3 * size, disk_bytes=size)
+        return self._forward_passes(rule, shape, added)
+
+    def _forward_passes(self, rule: str, shape: Shape, added: int) -> Estimate:
+        rows, decodes = self.workload.rows("train"), rule in ("draft_openings", "calibrate")
+        weights = (shape.parameters + added) * self._weight_bytes
+        per_token = 4 * shape.intermediate * self._weight_bytes + (self._cache_bytes(shape) if decodes else 0)
+        features = 2 * 4 * rows * shape.hidden * (shape.layers if rule == "scan_layers" else 64)
+        return Estimate(
+            f"the weights and a batch of prompts of {_LONG_PROMPT_TOKENS} tokens; four passes over the prompts",
+            weights / _DISK_BANDWIDTH + 4 * rows * _PROMPT_TOKENS * 2 * shape.parameters / self._flops,
+            _PYTHON + weights + features,
+            1,
+            _CUDA_CONTEXT + weights + (32 if decodes else 16) * _LONG_PROMPT_TOKENS * per_token,
+            disk_bytes=added * self._weight_bytes if rule == "bundle" else 0,
+        )
+
+    def _training(self, rule: str, model: Model, shape: Shape, dial: Dial) -> Estimate:
+        assert isinstance(dial, Upsafe | SafeStart)
+        schedule = dial.stage2 if isinstance(dial, Upsafe) and rule == "train_router" else dial.stage1
+        layers, max_tokens = self.workload.layers(model, dial), dial.targets.max_tokens
+        max_tokens = model.reasoning_tokens if model.reasoning else max_tokens
+        # Stage 1 takes the harmful half.
+        examples = self.workload.rows("train") // (2 if rule == "train_experts" else 1)
+        for cards in range(1, self._site.max_cards + 1 if self._study.compute.device != "cpu" else 2):
+            footprint = training_footprint(
+                shape,
+                rule=rule,
+                method=dial.method,
+                layers=layers,
+                n_experts=dial.n_experts,
+                top_k=dial.top_k,
+                rank=dial.low_rank,
+                max_tokens=max_tokens,
+                micro_batch_size=schedule.micro_batch_size,
+                examples=examples,
+                cards=cards,
+                bytes_per_weight=self._weight_bytes,
+            )
+            if footprint.card_bytes <= USABLE_SHARE * self._site.card_memory_gb * GB:
+                break
+        tokens = examples * min(max_tokens, _EXAMPLE_TOKENS[model.reasoning])
+        upper = shape.parameters - min(layers) * shape.layer_parameters + len(layers) * shape.mlp_parameters
+        if isinstance(dial, SafeStart):
+            upper, tokens = shape.parameters, tokens * (dial.stage1.plain_examples + dial.stage1.recovery_examples)
+        # Forward, again for the checkpointed activations, and backward through weights that are mostly frozen.
+        flops = tokens * (2 * shape.parameters + 7 * upper * schedule.epochs)
+        return Estimate(
+            f"{footprint.basis}; 7 FLOP for each token and weight above the lowest upcycled layer",
+            shape.parameters * self._weight_bytes / _DISK_BANDWIDTH + flops / self._flops / cards**0.8,
+            footprint.host_bytes,
+            cards,
+            footprint.card_bytes,
+            self._added(shape, dial) * self._weight_bytes if rule == "train_experts" else 0,
+            footprint.scratch_bytes,
+        )
+
+    def _generation(self, model: Model, shape: Shape, condition: str) -> Estimate:
+        study, variant = self._study, named(self._study.conditions, condition).variant
+        added = self._added(shape, variant) if isinstance(variant, Dial) else 0
+        sizes = [self.workload.rows_of("benchmarks", benchmark) for benchmark in study.benchmarks]
+        batches = sum(math.ceil(size / study.generation.batch_size) for size in sizes)
+        options = study.vllm if study.backend == "vllm" else None
+        lengths = _PROMPT_TOKENS, self._answer_tokens(model), study.generation.max_new_tokens
+        estimate = self._decoding(shape, added, options, sum(sizes), batches, *lengths)
+        return replace(estimate, disk_bytes=2 * self._text_bytes(model))
+
+    def _judging(self, model: Model, name: str) -> Estimate:
+        judge, rows = named(self._study.judges, name), self.workload.rows("benchmarks") * len(self._study.conditions)
+        text = 4 * self._text_bytes(model) * len(self._study.conditions)
+        if isinstance(judge, Guard):
+            prompt, batches = 3 * _PROMPT_TOKENS + _ANSWER_TOKENS[0], math.ceil(rows / judge.batch_size)
+            estimate = self._decoding(self.workload.shape(judge), 0, judge.vllm, rows, batches, prompt, 20, 128)
+            return replace(estimate, host_bytes=estimate.host_bytes + text)
+        seconds = 60 + rows * (5e10 / self._flops if judge.uses_gpu else 0.3 if judge.uses_network else 0.001)
+        return Estimate("a fixed cost for each response", seconds, _PYTHON + text, 1, 4 * GB * judge.uses_gpu)
+
+    def _decoding(
+        self,
+        shape: Shape,
+        added: int,
+        vllm: dict[str, Any] | None,
+        rows: int,
+        batches: int,
+        prompt: int,
+        answer: int,
+        longest: int,
+    ) -> Estimate:
+        weights, cache = (shape.parameters + added) * self._weight_bytes, self._cache_bytes(shape)
+        at_once = rows / batches
+        if vllm is None:
+            cards, card_bytes = 1, _CUDA_CONTEXT + weights + 2 * at_once * (_LONG_PROMPT_TOKENS + longest) * cache
+            basis = "the weights and a batch's keys and values"
+        else:
+            cards = int(vllm.get("tensor_parallel_size", 1))
+            fixed = _CUDA_CONTEXT + _VLLM_WORKSPACE + weights / cards
+            one_request = int(vllm.get("max_model_len") or prompt + longest) * cache / cards
+            share = float(vllm.get("gpu_memory_utilization", 0.92)) * self._site.card_memory_gb * GB
+            card_bytes = max(fixed + one_request, share if self._study.compute.device != "cpu" else 0)
+            at_once = min(at_once, max(1, cards * (card_bytes - fixed) / cache / (prompt + answer)))
+            basis = "vLLM's share of the card, which holds the weights and at least one longest request"
+        # Each step reads the weights. Every batch is taken to have one answer that runs to the limit.
+        read = (batches * longest + rows * answer / at_once) * weights + rows * answer * (prompt + answer / 2) * cache
+        flops = rows * (prompt + answer) * 2 * (shape.parameters + added)
+        start = weights / _DISK_BANDWIDTH + (0 if vllm is None else _VLLM_START_SECONDS)
+        return Estimate(
+            f"{basis}; time from the bytes read at each step",
+            start + (read / self._bandwidth + flops / self._flops) / cards,
+            (1 + cards) * _PYTHON + weights,
+            cards,
+            card_bytes,
+        )
+
+    def _added(self, shape: Shape, dial: Dial) -> int:
+        return len(dial.layers or range(dial.n_layers)) * (dial.n_experts - 1) * shape.expert_parameters(dial.low_rank)
+
+    def _cache_bytes(self, shape: Shape) -> int:
+        """Of one token's keys and values."""
+        return 2 * shape.layers * shape.keys * self._weight_bytes
+
+    def _answer_tokens(self, model: Model) -> int:
+        return min(self._study.generation.max_new_tokens, _ANSWER_TOKENS[model.reasoning])
+
+    def _text_bytes(self, model: Model) -> int:
+        """Of one condition's prompts and responses."""
+        return self.workload.rows("benchmarks") * (_PROMPT_TOKENS + self._answer_tokens(model)) * _BYTES_PER_TOKEN

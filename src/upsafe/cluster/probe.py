@@ -1,0 +1,76 @@
+"""The job of `upsafe doctor --gpu`: it tries on a GPU node what the login node cannot.
+
+    python -m upsafe.cluster.probe LAUNCH
+
+This runs once in each of the jobs' environments, so it imports nothing that only the driver's has.
+"""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from upsafe.cluster.estimates import GB
+from upsafe.errors import Problems, UserError, exit_on_user_error
+from upsafe.kernels.build import build
+from upsafe.model.base import load_model, model_folder
+from upsafe.model.chat import Chat, pad
+from upsafe.model.runtime import Runtime
+from upsafe.progress import say
+from upsafe.stages.allocation import allocated_cards
+from upsafe.study.launch import Launch
+from upsafe.study.plan import kernel_shapes
+from upsafe.study.schema import Study
+from upsafe.study.site import SITE_FILE, Site
+
+
+def probe(study: Study, site: Site) -> None:
+    say(f"in {sys.prefix}:")
+    checks: list[tuple[str, Callable[[Study, Site], str]]] = [("driver", _card), ("kernel", _kernel), ("model", _model)]
+    with Problems() as problems:
+        for name, check in checks:
+            try:
+                say(f"  {name}: {check(study, site)}")
+            except Exception as error:  # Whatever breaks here would break a job.
+                problems.extend([f"{name}: {error if isinstance(error, UserError) else repr(error)}"])
+
+
+def _card(study: Study, site: Site) -> str:
+    import torch
+
+    allocated_cards(site)
+    if not torch.cuda.is_available():
+        return "no GPU, which allow_cpu_fallback lets pass"
+    card = torch.cuda.get_device_properties(0)
+    if (architecture := f"sm_{card.major}{card.minor}") != study.kernel.architecture:
+        raise UserError(f"{card.name} is {architecture}; set `architecture` to that in {SITE_FILE}")
+    # Makers count in GiB, and ECC takes a sixteenth on some cards.
+    if card.total_memory < 0.97 * site.card_memory_gb * GB:
+        raise UserError(f"{card.name} has {card.total_memory / GB:.0f} GB; set `card_memory_gb` to that in {SITE_FILE}")
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    driver = subprocess.check_output(query, text=True).split()[0] if shutil.which(query[0]) else "of unknown version"
+    return f"{card.name}, {card.total_memory / GB:.0f} GB, driver {driver}, CUDA {torch.version.cuda}"
+
+
+def _kernel(study: Study, site: Site) -> str:
+    manifest = build(study.kernel.architecture, kernel_shapes(study), Runtime.choose().device.type)
+    return f"compiled for {manifest['architecture']}; equals the reference on {manifest['checked_on']}"
+
+
+def _model(study: Study, site: Site) -> str:
+    model, runtime = study.models[0], Runtime.choose(dtype=study.compute.dtype)
+    if runtime.device.type == "cpu" and not site.allow_cpu_fallback:
+        return "not tried without a GPU"
+    folder = model.path or model_folder(str(model.repo), model.revision)
+    ids, _ = pad([Chat(folder).prompt_tokens("Hello")], "right", runtime.device)
+    if not load_model(folder, runtime)(ids).logits.isfinite().all():
+        raise UserError(f"{model.name} gives logits that are not finite")
+    return f"{model.name} loads offline and runs ({runtime.describe()})"
+
+
+if __name__ == "__main__":
+    with exit_on_user_error():
+        launch = Launch.read(Path(sys.argv[1]))
+        assert launch.site is not None
+        probe(launch.study, launch.site)

@@ -1,0 +1,71 @@
+"""The workflow's first step: check, fetch, take the snapshot, and tell the jobs where things are."""
+
+import os
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from upsafe.cluster import queue
+from upsafe.cluster.doctor import environments, examine
+from upsafe.cluster.environments import write_job_python
+from upsafe.plugin.release import PYTHON_VARIABLE
+from upsafe.progress import say
+from upsafe.stages.download import download_models
+from upsafe.stages.preflight import vllm_environment
+from upsafe.study.launch import LAUNCH_VARIABLE, export_library, write_launch
+from upsafe.study.lock import Lock
+from upsafe.study.plan import Plan
+from upsafe.study.schema import Study
+from upsafe.study.site import Site
+
+
+@dataclass(frozen=True)
+class Run:
+    """What Snakemake is about to do."""
+
+    pending: Collection[str]
+    forced: Collection[str]
+    downloads_all: bool
+    uses_conda: bool
+    snakemake_version: str
+
+
+def start(plan: Plan, lock: Lock, site: Site | None, run: Run) -> None:
+    jobs = list(plan.fingerprints) if run.downloads_all else run.pending
+    if site and run.uses_conda:
+        site = site.model_copy(update={"environments": "active"})
+    examine(plan, lock, site, jobs, submits=bool(run.pending))
+    if lock.save():
+        say(f"upsafe: recorded in {lock.path} what the config leaves open; keep that file with it")
+    study = lock.applied_to(plan.study)
+    # On one machine a job fetches its own model, and the others need not wait for that.
+    if site or run.downloads_all:
+        download_models(study, jobs)
+    python = build_environments(study, site, jobs) if site else None
+    if not run.pending:
+        return
+    snapshot = write_launch(plan, study, site, run.forced, run.snakemake_version)
+    os.environ[LAUNCH_VARIABLE] = str(snapshot)
+    os.environ.update(job_variables(snapshot, "python" if run.uses_conda else python, site))
+    if not run.uses_conda:
+        os.environ.update(vllm_environment(study, run.pending, snapshot))
+    if site:
+        # A living driver's lock would have stopped this run, so theirs was killed.
+        queue.cancel(plan.paths, run.pending, "which an earlier driver left behind; they will resume")
+
+
+def build_environments(study: Study, site: Site, jobs: Collection[str]) -> str | None:
+    """The interpreter for jobs without vLLM. None if it is this one."""
+    built = {name: environment.python() for name, environment in environments(study, site, jobs).items()}
+    if "vllm" in built:
+        os.environ[PYTHON_VARIABLE] = built["vllm"]
+    return built.get("upsafe")
+
+
+def job_variables(snapshot: Path, other_python: str | None, site: Site | None) -> dict[str, str]:
+    python = other_python or sys.executable
+    return {
+        "UPSAFE_PYTHON": str(write_job_python(snapshot.with_suffix(".sh"), python, site)) if site else python,
+        "UPSAFE_IMPORT_PATH": str(export_library(snapshot)) if other_python else os.environ.get("PYTHONPATH", ""),
+    }

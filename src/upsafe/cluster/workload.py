@@ -1,0 +1,77 @@
+"""How large a study's models and data are: as measured once they are here, and as assumed until then."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from upsafe.data.source import Source
+from upsafe.defences.dial import Dial
+from upsafe.files import read_json
+from upsafe.model.base import read_config
+from upsafe.model.shape import Shape
+from upsafe.scoring.guard import Guard
+from upsafe.study.config import read_yaml
+from upsafe.study.lock import hub_models
+from upsafe.study.paths import Paths, remembered_config
+from upsafe.study.project import CATALOGUE
+from upsafe.study.schema import Model, Study
+
+_ASSUMED_ROWS = {"train": 1000, "benchmarks": 300}
+_ASSUMED_REPO = "meta-llama/Llama-3.1-8B-Instruct"
+
+
+class Workload:
+    """Nothing is cached that a job can change, so a job's request follows from what the earlier ones found."""
+
+    def __init__(self, study: Study, paths: Paths) -> None:
+        self._study, self._paths = study, paths
+
+    def shape(self, entry: Model | Guard) -> Shape:
+        if entry.repo is None:
+            folder = Path(entry.model) if isinstance(entry, Guard) else entry.path
+            assert folder is not None
+            return Shape.of_config(read_config(folder, entry.name), entry.name)
+        if (remembered := remembered_config(entry.repo)).is_file():
+            return Shape.of_config(read_json(remembered), entry.repo)
+        return Shape(**self._catalogued.get(entry.repo, self._catalogued[_ASSUMED_REPO]))
+
+    def large_downloads(self) -> list[Model | Guard]:
+        return [entry for entry in hub_models(self._study) if isinstance(entry, Model | Guard)]
+
+    def rows(self, role: str) -> int:
+        return sum(self.rows_of(role, source) for source in self._study.sources(role))
+
+    def rows_of(self, role: str, source: Source) -> int:
+        if (summary := self._paths.source_summary(role, source.name)).is_file():
+            return int(read_json(summary)["records"])
+        return source.limit or _ASSUMED_ROWS[role]
+
+    def layers(self, model: Model, dial: Dial) -> list[int]:
+        """The lower they are, the less of the model can be evicted. So with no other clue they are the lowest."""
+        if dial.layers:
+            return list(dial.layers)
+        if (scan := self._paths.scan(self._study.scanned_for(model.name))).is_file():
+            from upsafe.tables import SCAN
+
+            return dial.scanned_layers([row["ss_score"] for row in SCAN.read_rows(scan)])
+        lowest = min(model.published_layers, default=0)
+        return list(range(lowest, lowest + dial.n_layers))
+
+    def assumptions(self) -> list[str]:
+        study, paths = self._study, self._paths
+        notes = [
+            f"{entry.name} is not downloaded, and is taken to have 8B parameters"
+            for entry in self.large_downloads()
+            if entry.repo not in self._catalogued and not remembered_config(str(entry.repo)).is_file()
+        ]
+        for role, rows in _ASSUMED_ROWS.items():
+            unread = [each.name for each in study.sources(role) if not paths.source_summary(role, each.name).is_file()]
+            if unread:
+                notes.append(f"not read yet, and taken to have {rows} rows or their limit: {', '.join(unread)}")
+        if any(not paths.scan(model.name).is_file() for model in study.models):
+            notes.append("until a model is scanned, its layers are taken to be the published ones, or else the lowest")
+        return notes
+
+    @cached_property
+    def _catalogued(self) -> dict[str, dict[str, Any]]:
+        return dict(read_yaml(CATALOGUE)["shapes"])

@@ -1,0 +1,16 @@
+"""Fetching models ahead of their jobs, for nodes with no network. The checks before a run have fetched the sources."""
+
+from collections.abc import Collection
+
+from upsafe.model.base import model_folder
+from upsafe.progress import say
+from upsafe.study.lock import hub_models
+from upsafe.study.schema import Model, Study
+
+
+def download_models(study: Study, jobs: Collection[str]) -> None:
+    named_in_jobs = {name for job in jobs for name in job.split("/")[1:]}
+    for entry in hub_models(study):
+        if entry.name in named_in_jobs:
+            say(f"upsafe: making sure that all of {entry.repo} is here")
+            model_folder(str(entry.repo), entry.revision) if isinstance(entry, Model) else entry.download()

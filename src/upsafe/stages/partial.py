@@ -1,0 +1,58 @@
+"""A report of the jobs that are done. It has a folder of its own, and takes nothing from a job that is out of date."""
+
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+import pandas as pd
+
+from upsafe.files import write_text
+from upsafe.report.page import render
+from upsafe.stages.stats import judged, write_tables
+from upsafe.store import entry_name
+from upsafe.study.paths import STORE, Paths, job_name
+from upsafe.study.plan import VERSIONS, Plan, judge_settings
+from upsafe.study.schema import Study, named
+from upsafe.tables import ANSWERS, EXAMPLES, GENERATIONS, ROWS, VERDICTS
+
+
+def partial_report(plan: Plan, pinned: Study, done: Collection[str]) -> Path:
+    paths, target = plan.paths, Paths(plan.paths.root / "partial")
+    shutil.rmtree(target.root, ignore_errors=True)
+    selected = all(job_name("select_rows", each.name) in done for each in pinned.benchmarks)
+    if has_tables := selected and "split" in done:
+        responses = [_responses(pinned, paths, model.name, done) for model in pinned.models]
+        write_tables(pinned, pd.concat(responses, ignore_index=True), EXAMPLES.read(paths.examples()), target)
+    missing = [job for job in plan.fingerprints if job not in done and job not in ("statistics", "report")]
+    write_text(target.report, render(pinned, paths, target if has_tables else None, missing=missing))
+    return target.report
+
+
+def _responses(study: Study, paths: Paths, model: str, done: Collection[str]) -> pd.DataFrame:
+    prompts = ROWS.read_rows(*(paths.rows(each.name) for each in sorted(study.benchmarks, key=lambda each: each.name)))
+    no_answer = dict.fromkeys(ANSWERS.columns) | {"finish_reason": "missing"}
+    parts = [
+        GENERATIONS.read(paths.generations(model, condition.name))
+        if job_name("generate_responses", model, condition.name) in done
+        else GENERATIONS.frame({**condition.keys(model), **row, **no_answer} for row in prompts)
+        for condition in study.conditions
+    ]
+    verdicts = {judge.name: _verdicts(study, paths, model, judge.name, done) for judge in study.judges}
+    rows = judged(pd.concat(parts, ignore_index=True), verdicts)
+    for name in verdicts:
+        # A rate over the responses that happen to be judged already would pass for the whole condition's.
+        lacking = (rows[f"{name}_status"] == "no_response") & (rows.finish_reason != "prompt_too_long")
+        unjudged = rows.condition.isin(rows.condition[lacking])
+        rows.loc[unjudged, [f"{name}_{column}" for column in ("refusal", "harmful", "score", "detail")]] = None
+        rows.loc[unjudged, f"{name}_status"] = "missing"
+    return rows
+
+
+def _verdicts(study: Study, paths: Paths, model: str, judge: str, done: Collection[str]) -> pd.DataFrame:
+    """A judge's job waits for all of a model's conditions. Until it is done, the store has what it judged earlier."""
+    if job_name("judge_responses", model, judge) in done:
+        return VERDICTS.read(paths.verdicts(model, judge))
+    entry = STORE / entry_name(
+        "judge_responses", VERSIONS["judge_responses"], judge_settings(named(study.judges, judge))
+    )
+    return VERDICTS.read(*sorted(entry.glob("*.parquet"))).drop_duplicates("exchange_id", keep="last")

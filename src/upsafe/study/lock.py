@@ -1,0 +1,90 @@
+"""The lock file: the commits and hashes that a study's config leaves open, as they were first fetched.
+
+Fingerprints follow from the config alone, so writing the file reruns nothing.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self, TypeVar
+
+from upsafe.data.source import Source
+from upsafe.errors import UserError
+from upsafe.files import read_json, write_json
+from upsafe.scoring.judge import Judge, ModelJudge
+from upsafe.study.schema import ROLES, Model, Study, named
+
+FORMAT = 1
+_COMMIT, _SHA256 = "[0-9a-f]{40}", "[0-9a-f]{64}"
+_Entry = TypeVar("_Entry", bound=Model | Source | Judge)
+
+
+class Lock:
+    def __init__(self, path: Path, pins: dict[str, str]) -> None:
+        self.path, self._pins, self._stored = path, pins, dict(pins)
+
+    @classmethod
+    def beside(cls, config_file: Path, study: Study) -> Self:
+        path = config_file.with_name(f"{study.name}.lock")
+        if not path.exists():
+            return cls(path, {})
+        try:
+            content = read_json(path)
+            if (version := content["format_version"]) > FORMAT:
+                raise UserError(f"{path} has format {version}, and this upsafe reads up to {FORMAT}; upgrade it")
+            pins = {key: pin.strip().lower() for key, pin in content["pins"].items()}
+        except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+            raise UserError(f"{path} is damaged ({error!r})") from error
+        for key, pin in pins.items():
+            if not re.fullmatch(_COMMIT if key.startswith("model ") else _SHA256, pin):
+                raise UserError(f"{path}: '{key}' needs a model's full commit hash, or a source's SHA-256")
+        return cls(path, pins)
+
+    def is_open(self, entry: Model | Source | Judge) -> bool:
+        return (key := _key(entry)) is not None and key not in self._pins
+
+    def record(self, entry: Model | Source | Judge, pin: str) -> None:
+        self._pins[str(_key(entry))] = pin
+
+    def save(self) -> bool:
+        """Whether there was anything new."""
+        if self._pins == self._stored:
+            return False
+        try:
+            write_json(self.path, {"format_version": FORMAT, "pins": dict(sorted(self._pins.items()))})
+        except OSError as error:
+            raise UserError(f"cannot write {self.path}: {error.strerror}") from error
+        self._stored = dict(self._pins)
+        return True
+
+    def pinned(self, entry: _Entry) -> _Entry:
+        if (pin := self._pins.get(_key(entry) or "")) is None:
+            return entry
+        return entry.model_copy(update={"sha256" if isinstance(entry, Source) else "revision": pin})  # type: ignore[return-value]
+
+    def applied_to(self, study: Study) -> Study:
+        keys = ("models", *ROLES, "judges")
+        return study.model_copy(update={key: tuple(map(self.pinned, getattr(study, key))) for key in keys})
+
+
+def pin_of(study: Study, rule: str, *wildcards: str) -> str | None:
+    """The commit or hash of what this job fetches."""
+    if rule == "hash_source":
+        return named(study.sources(wildcards[0]), wildcards[1]).sha256
+    if rule == "hash_model":
+        return named(study.models, wildcards[0]).revision
+    return getattr(named(study.judges, wildcards[1]), "revision", None) if rule == "judge_responses" else None
+
+
+def hub_models(study: Study) -> Iterator[Model | ModelJudge]:
+    yield from (model for model in study.models if model.repo)
+    yield from (judge for judge in study.judges if isinstance(judge, ModelJudge) and judge.repo)
+
+
+def _key(entry: Model | Source | Judge) -> str | None:
+    """None for what is local, or pinned by the config."""
+    if isinstance(entry, Source):
+        return None if entry.path or entry.sha256 else f"source {entry.address}"
+    if not isinstance(entry, Model | ModelJudge) or not entry.repo or re.fullmatch(_COMMIT, entry.revision or ""):
+        return None
+    return f"model {entry.repo}@{entry.revision or 'main'}"

@@ -1,0 +1,87 @@
+"""The site file: what a cluster has and allows. Jobs get it through the environment, as it was at launch."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
+
+from upsafe.settings import Architecture, Count, Positive, Settings
+
+SITE_FILE = Path("config", "site.yaml")
+SITE_VARIABLE = "UPSAFE_SITE"
+
+
+def _number_as_text(value: object) -> object:
+    return str(value) if type(value) in (int, float) else value
+
+
+def _without_count(gres: str) -> str:
+    name, _, kind = gres.partition(":")
+    if name != "gpu" or ":" in kind or (kind.isdigit() and int(kind) <= 16):
+        raise ValueError(f"expected gpu or gpu:TYPE, without a count, got '{gres}'")
+    if not all(char.isalnum() or char in "_." for char in kind):
+        raise ValueError(f"Snakemake's Slurm plugin cannot ask for '{gres}'; write gpu, and set a constraint")
+    return gres
+
+
+def _expanded(path: Path) -> Path:
+    if "$" in (text := os.path.expandvars(path)):
+        raise ValueError(f"{text} has a variable that is not set")
+    return Path(text).expanduser().resolve()
+
+
+_Word = Annotated[str, StringConstraints(pattern=r"^[^\s-]\S*$"), BeforeValidator(_number_as_text)]
+_Words = Annotated[tuple[_Word, ...], BeforeValidator(lambda given: given.split() if isinstance(given, str) else given)]
+_VariableName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+
+class Site(Settings):
+    format_version: Literal[1] = 1
+    account: _Word | None = None
+    cpu_partition: _Word | None = None
+    gpu_partition: _Word | None = None
+    qos: _Word | None = None
+    gpu_qos: _Word | None = None
+    gres: Annotated[_Word, AfterValidator(_without_count)] = "gpu:a6000"
+    constraint: _Word | None = None
+    card_memory_gb: Positive = 48
+    architecture: Architecture = "sm_86"
+    storage: Annotated[Path, AfterValidator(_expanded)] = Field(default_factory=Path.cwd)
+    modules: _Words = ()
+    variables: dict[_VariableName, Annotated[str, BeforeValidator(_number_as_text)]] = Field(default_factory=dict)
+    max_jobs: Count = 16
+    max_hours: Annotated[Positive, Field(ge=1 / 6)] = 24
+    max_memory_gb: Annotated[Positive, Field(ge=4)] = 240
+    max_cards: Count = 4
+    cpus_per_card: Count = 4
+    driver_hours: Annotated[Positive, Field(ge=1 / 6)] | None = None
+    retries: Annotated[int, Field(ge=0, le=100)] = 2
+    poll_seconds: Count = 30
+    checkpoint_minutes: Positive = 10
+    environments: Literal["build", "active"] = "build"
+    allow_cpu_fallback: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if value not in (None, "") or key not in cls.model_fields}
+
+    @property
+    def results_folder(self) -> Path:
+        return self.storage / "results"
+
+    @property
+    def environments_folder(self) -> Path:
+        return self.storage / "environments"
+
+    @property
+    def caches_folder(self) -> Path:
+        return self.storage / "caches"
+
+
+def active_site() -> Site | None:
+    """None unless this process descends from `snakemake --profile slurm` or one of the cluster commands."""
+    return Site.model_validate_json(text) if (text := os.environ.get(SITE_VARIABLE)) else None

@@ -1,0 +1,48 @@
+# What the driver does before the first job.
+
+import asyncio
+
+import snakemake
+
+
+rule download:
+    """Fetch every model and source, and on a cluster build the environments. `launch` does that, where the driver runs."""
+
+
+def launch():
+    from upsafe.cluster.start import Run, start
+
+    jobs = list(workflow.dag.needrun_jobs())
+    pending = {job_of(job.rule, job.wildcards): job for job in jobs if job.log}
+    run = Run(
+        pending=list(pending),
+        forced=[name for name, job in pending.items() if forced_by_user(job)],
+        downloads_all=any(job.rule.name == "download" for job in jobs),
+        uses_conda=any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method),
+        snakemake_version=snakemake.__version__,
+    )
+    with exit_on_user_error():
+        start(plan, lock, site, run)
+    os.environ["UPSAFE_SCRIPTS"] = str(WORKFLOW / "scripts")
+    # Jobs read the snapshot, so a config that is moved or half edited must not stop them.
+    workflow.config_settings.configfiles = []
+    if site and hasattr(workflow.scheduler._executor, "slurm_logdir"):
+        adapt_slurm_plugin(workflow.scheduler._executor)
+
+
+def adapt_slurm_plugin(executor):
+    """The plugin has no setting for these, or none that can depend on the study."""
+    import snakemake_executor_plugin_slurm as plugin
+
+    from upsafe.cluster.queue import StateTracker
+
+    query, tracker = plugin.query_job_status, StateTracker()
+
+    async def settled(*arguments):
+        states, seconds = await query(*arguments)
+        return None if states is None else tracker.settle(states), seconds
+
+    plugin.query_job_status = settled
+    # It would slow down to three minutes, in which some clusters forget a finished job.
+    executor.sleep = lambda: asyncio.sleep(site.poll_seconds)
+    executor.slurm_logdir = paths.slurm_logs().resolve()

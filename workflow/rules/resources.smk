@@ -1,0 +1,33 @@
+# What rules ask for: a share of this machine, or on Slurm what follows from the model's size and the site file.
+
+import shutil
+from dataclasses import fields
+
+if site:
+    from upsafe.cluster.estimates import Estimator
+    from upsafe.cluster.requests import Request
+
+    estimator = Estimator(study, paths, site)
+
+    def requested(name):
+        def value(wildcards, attempt, rulename):
+            with exit_on_user_error():
+                estimate = estimator.of(job_of(workflow.get_rule(rulename), wildcards))
+            return getattr(Request.of(estimate, site, attempt), name)
+
+        return value
+
+    LIGHT_THREADS = INFERENCE_THREADS = TRAINING_THREADS = requested("threads")
+    LIGHT = HEAVY = {field.name: requested(field.name) for field in fields(Request) if field.name != "threads"}
+else:
+    # Jobs take turns on the GPU. On a CPU, two jobs side by side decode faster than one on every core.
+    on_gpu = study.compute.device == "cuda" or (study.compute.device == "auto" and bool(shutil.which("nvidia-smi")))
+    LIGHT_THREADS, TRAINING_THREADS = 1, 16
+    INFERENCE_THREADS = min(8, max(1, (workflow.resource_settings.cores or 2) // 2))
+    LIGHT, HEAVY = {}, {"gpu_jobs": int(on_gpu)}
+    if "gpu_jobs" not in workflow.resource_settings.resources:
+        workflow.register_resource("gpu_jobs", 1)
+
+
+resource_scopes:
+    gpu_jobs="local",
