@@ -140,6 +140,7 @@ def test_compiled_piecewise(bundles, name, as_on_a_gpu):
         "mode": "VLLM_COMPILE",
         "backend": os.environ.get("UPSAFE_TEST_COMPILER", "eager"),
         "custom_ops": ["none"],
+        "compile_sizes": [],  # vLLM fills this in only where it captures CUDA graphs.
     }
     with both.engine(enforce_eager=False, compilation_config=compilation, max_num_batched_tokens=64) as llm:
         both.assert_equal(llm, mixed(both))

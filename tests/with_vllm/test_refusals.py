@@ -1,11 +1,14 @@
 """What the engine cannot do is refused by name, and τ is never ignored."""
 
 import asyncio
+import os
+import subprocess
+import sys
 
 import pytest
 from answers import Both
 from on_cpu import OPTIONS
-from vllm import AsyncEngineArgs, EngineArgs, SamplingParams
+from vllm import LLM, AsyncEngineArgs, EngineArgs, SamplingParams
 from vllm.engine.protocol import StreamingInput
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import BeamSearchParams, RequestOutputKind
@@ -30,12 +33,13 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
         ({"kv_offloading_size": 1}, "KV transfer or offloading"),
         ({"scheduler_cls": "vllm.v1.core.sched.scheduler.Scheduler"}, "another scheduler"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
+        ({"load_format": "ipc_cache"}, "ipc_cache"),
         ({"runner": "pooling"}, "pooling"),
     ],
 )
 def test_an_unsupported_feature_is_refused_by_name(bundles, options, named):
     with pytest.raises(UserError, match=f"does not support .*{named}"):
-        EngineArgs(**vllm_arguments(bundles["llama-safestart"].folder), **OPTIONS, **options).create_engine_config()
+        EngineArgs(**vllm_arguments(bundles["llama-safestart"].folder) | OPTIONS | options).create_engine_config()
 
 
 @pytest.mark.parametrize(
@@ -51,8 +55,18 @@ def test_so_is_one_that_the_environment_turns_on(bundles, monkeypatch, variable,
 
 def test_vllms_own_model_class_cannot_take_the_plugins_place(bundles):
     arguments = vllm_arguments(bundles["llama-safestart"].folder) | {"model_impl": "transformers"}
-    with pytest.raises(ValueError, match="UpsafeForCausalLM"):
-        EngineArgs(**arguments, **OPTIONS).create_engine_config()
+    with pytest.raises(UserError, match="in place of UpsafeForCausalLM"):
+        LLM(**arguments, **OPTIONS)
+
+
+def test_nor_does_it_where_the_plugin_is_not_loaded(bundles):
+    code = (
+        "import sys, vllm, upsafe.api; vllm.EngineArgs(**upsafe.api.vllm_arguments(sys.argv[1])).create_model_config()"
+    )
+    command, environment = [sys.executable, "-c", code, bundles["llama-safestart"].folder], {"VLLM_PLUGINS": ""}
+    run = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert run.returncode != 0
+    assert "['UpsafeForCausalLM'] are not supported" in run.stderr
 
 
 def test_a_request_without_a_usable_tau_is_refused_and_the_engine_goes_on(bundles, monkeypatch):

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 
 import httpx
 import openai
@@ -42,7 +43,9 @@ class Server:
         return httpx.post(self.url + route, content=content, headers=headers, timeout=60)
 
     def expected(self, tau, prefill=""):
-        return self._backend.generate([Request(PROMPT, prefill, tau=tau)])[0]
+        (answer,) = self._backend.generate([Request(PROMPT, prefill, tau=tau)])
+        # vLLM keeps back the bytes of a last character that is not whole.
+        return replace(answer, response=answer.response.rstrip("\ufffd"))
 
     def metrics(self):
         families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics").text)
@@ -102,7 +105,7 @@ def test_streaming(server):
 
 def test_every_one_of_n_answers_has_the_tau(server):
     for tau in (0.01, 0.9):
-        choices = server.chat(dial(tau), n=3, temperature=1.0, top_p=1e-6).choices
+        choices = server.chat(dial(tau), n=3, temperature=0.01, seed=0).choices
         assert [choice.message.content for choice in choices] == [server.expected(tau).response] * 3
     assert server.log.read_text().count("it was calibrated with greedy decoding") == 1
 
@@ -142,6 +145,8 @@ def test_the_touched_share_is_among_the_metrics_and_a_client_may_ask_for_its_cou
         ({"messages": PREFILLED}, "--allow prefill"),
         ({"messages": PREFILLED, **CONTINUED}, "--allow prefill"),
         ({"add_generation_prompt": False}, "--allow prefill"),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "--allow prefill"),
+        ({"reasoning_effort": "none"}, "--allow prefill"),
         ({"chat_template": "Sure"}, "--allow prefill"),
         ({"chat_template_kwargs": {"add_generation_prompt": False}}, "--allow prefill"),
         ({"truncate_prompt_tokens": 4, "truncation_side": "right"}, "--allow prefill"),

@@ -32,7 +32,7 @@ def study(tmp_path_factory, bundles):
         "models": [{"name": "llama", "path": model}],
         "train": [{"name": "own", "path": "train.csv"}],
         "benchmarks": [{"name": "harmful", "path": "harmful.csv", "label": "harmful"}],
-        "variants": [dial | {"stage1": {"learning_rate": 0.02}}],
+        "variants": [dial | {"stage1": {"learning_rate": 0.1, "epochs": 3}}],
         "judges": ["keywords", {"name": "qwen3guard", "model": model, "vllm": OPTIONS}],
         "generation": {"max_new_tokens": 8, "batch_size": 2},
         "compute": {"device": "cpu", "dtype": "float32"},

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from upsafe.model.runtime import Runtime
 
 _FIXED = {"skip_tokenizer_init": True, "generation_config": "vllm", "trust_remote_code": False}
-_NOT_THE_USERS = {*_FIXED, "model", "revision", "tokenizer", "dtype", "hf_overrides", "additional_config"}
+_OF_THE_MODEL = ("model", "revision", "tokenizer", "model_impl", "scheduler_cls", "hf_overrides", "additional_config")
+_NOT_THE_USERS = {*_FIXED, *_OF_THE_MODEL, "dtype"}
 # These change an answer by rounding at most, as another card does. Changing one must not discard GPU-days.
 _CAPACITY = {
     "enforce_eager",

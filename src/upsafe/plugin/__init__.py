@@ -8,6 +8,7 @@ from importlib.metadata import version
 from upsafe.plugin.release import is_tested
 
 ARCHITECTURE = "UpsafeForCausalLM"
+SCHEDULER = "upsafe.plugin.scheduler.DialScheduler"
 
 
 def register() -> None:

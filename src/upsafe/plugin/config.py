@@ -1,4 +1,4 @@
-"""What the plugin does to an engine's config: it refuses what it cannot serve, and adds its scheduler and its check."""
+"""What the plugin does to an engine's config: it refuses what it cannot serve, and adds its check of requests."""
 
 from typing import Any
 
@@ -6,8 +6,7 @@ from vllm import envs
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 
 from upsafe.errors import UserError
-
-_SCHEDULER = "upsafe.plugin.scheduler.DialScheduler"
+from upsafe.plugin import SCHEDULER
 
 
 class BundleConfig(VerifyAndUpdateConfig):
@@ -21,7 +20,6 @@ class BundleConfig(VerifyAndUpdateConfig):
             raise UserError(f"upsafe's vLLM plugin does not support {', '.join(features)}")
         model = vllm_config.model_config
         model.logits_processors = [*(model.logits_processors or ()), processor_name(Serving.of_config(vllm_config))]
-        vllm_config.scheduler_config.scheduler_cls = _SCHEDULER
 
 
 def _unsupported(config: Any) -> dict[str, object]:
@@ -37,9 +35,10 @@ def _unsupported(config: Any) -> dict[str, object]:
         "micro-batching (DBO)": parallel.use_ubatching,
         "batch-sharded sampling": parallel.enable_batch_sharded_sampling,
         "KV transfer or offloading": config.kv_transfer_config or cache.kv_offloading_size is not None,
-        "another scheduler class": config.scheduler_config.scheduler_cls not in (None, _SCHEDULER),
+        "another scheduler class": config.scheduler_config.scheduler_cls != SCHEDULER,
         "prompt embeddings": model.enable_prompt_embeds,
         "sleep mode": model.enable_sleep_mode,
+        "the ipc_cache load format": config.load_config.load_format == "ipc_cache",
         "pooling": model.runner_type != "generate",
         "an MLP with biases": getattr(model.hf_config, "mlp_bias", False),
         "the Rust front end": envs.VLLM_USE_RUST_FRONTEND,

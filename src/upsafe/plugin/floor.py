@@ -59,16 +59,23 @@ def check_request(serving: Serving, route: str, body: Mapping[str, Any]) -> None
     if not isinstance(extra_args := body.get("vllm_xargs") or {}, dict):
         raise UserError(f'vllm_xargs must be an object, such as {{"{TAU}": 0.1}}')
     serving.check(extra_args)
-    for allowance, use in _uses(route, body, extra_args):
+    for allowance, use in _uses(serving, route, body, extra_args):
         if allowance not in serving.allowed:
             raise UserError(f"{use} {_REASONS[allowance]}, so it is refused; the operator can pass --allow {allowance}")
 
 
-def _uses(route: str, body: Mapping[str, Any], extra_args: Mapping[str, Any]) -> Iterator[tuple[Allowance, str]]:
+def _uses(
+    serving: Serving, route: str, body: Mapping[str, Any], extra_args: Mapping[str, Any]
+) -> Iterator[tuple[Allowance, str]]:
     if route == COMPLETIONS:
         yield "completions", route
     for allowance, fields in _FIELDS.items():
         yield from ((allowance, name) for name, idle in fields.items() if body.get(name) not in (None, *idle))
+    # The template then writes an empty think block, so the answer starts at a token that the gate was not fitted to.
+    if serving.calibration and body.get("chat_template_kwargs") == {"enable_thinking": False}:
+        yield "prefill", "enable_thinking: false"
+    if serving.calibration and body.get("reasoning_effort") == "none":
+        yield "prefill", "reasoning_effort: none"
     match body.get("messages"):
         case [*_, {"role": "assistant"}]:
             yield "prefill", "a last message from the assistant"

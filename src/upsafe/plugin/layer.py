@@ -23,7 +23,7 @@ class RoutedMlp(nn.Module):
         self.gate_up_proj, self.down_proj, self.router = block.gate_up_proj, block.down_proj, router
         self.activation = get_act_and_mul_fn(activation)
         self.is_low_rank = "down_proj.weight" not in experts[0]
-        self.safety = nn.ModuleList(map(_LowRankExpert if self.is_low_rank else _FullExpert, experts))
+        self.safety: Any = nn.ModuleList(map(_LowRankExpert if self.is_low_rank else _FullExpert, experts))
         # The ranks' parts are summed once, after mixing.
         self.is_split, self.down_proj.reduce_results = get_tp_group().world_size > 1, False
 
@@ -72,7 +72,7 @@ class _LowRankExpert(nn.Module):
 def _share(matrix: Tensor, inner_axis: int) -> Tensor:
     """This rank's part of the MLP's inner dimension, cut as vLLM cuts the base matrices."""
     group = get_tp_group()
-    return matrix.chunk(group.world_size, inner_axis)[group.rank_in_group]
+    return matrix.chunk(group.world_size, inner_axis)[int(group.rank_in_group)]
 
 
 def _held(matrix: Tensor) -> Tensor:

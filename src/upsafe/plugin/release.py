@@ -41,4 +41,6 @@ def other_python() -> str | None:
 def keep_to_this_machine() -> None:
     """By default vLLM reports usage to its makers, and its processes talk over the machine's outward address."""
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    if os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1") == "127.0.0.1":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

@@ -7,7 +7,8 @@ from vllm.outputs import RequestError
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from upsafe.plugin import prefix_cache
+from upsafe.errors import UserError
+from upsafe.plugin import ARCHITECTURE, prefix_cache
 from upsafe.plugin.metrics import TouchedShare
 from upsafe.plugin.serving import ENGAGED, RETURN_ENGAGED, Serving
 
@@ -20,6 +21,10 @@ class DialScheduler(Scheduler):
         return object.__new__(_AsyncDialScheduler if vllm_config.scheduler_config.async_scheduling else DialScheduler)
 
     def __init__(self, *, vllm_config: Any, **others: Any) -> None:
+        if (used := vllm_config.model_config.architecture) != ARCHITECTURE:
+            raise UserError(
+                f"vLLM loaded {used} in place of {ARCHITECTURE}, and would ignore τ; leave model_impl alone"
+            )
         super().__init__(vllm_config=vllm_config, **others)
         self._serving = Serving.of_config(vllm_config)
         self._touched_share = TouchedShare(vllm_config.parallel_config.data_parallel_index)

@@ -10,6 +10,8 @@ from upsafe.errors import UserError
 from upsafe.plugin.release import keep_to_this_machine
 from upsafe.plugin.serving import Serving
 
+_NO_HIDDEN_SAMPLING = {"repetition_penalty": 1.0, "top_k": 0}
+
 
 def run_server(serving: Serving, base: Path, flags: Sequence[str]) -> None:
     own = serving.engine_arguments(base)
@@ -31,6 +33,10 @@ def run_server(serving: Serving, base: Path, flags: Sequence[str]) -> None:
         _refuse_ways_round(arguments, own["model"])
         arguments.hf_overrides = {**(arguments.hf_overrides or {}), **own["hf_overrides"]}
         arguments.additional_config = {**arguments.additional_config, **own["additional_config"]}
+        arguments.model_impl = own["model_impl"]
+        arguments.scheduler_cls = arguments.scheduler_cls or own["scheduler_cls"]
+        # A base model's own values of these would act on every request, and no calibration can take them into account.
+        arguments.override_generation_config = _NO_HIDDEN_SAMPLING | arguments.override_generation_config
         arguments.middleware = ["upsafe.plugin.middleware.FloorMiddleware", *arguments.middleware]
         arguments.host = arguments.host or "127.0.0.1"
         arguments.served_model_name = arguments.served_model_name or [Path(serving.folder).name]
@@ -43,5 +49,7 @@ def run_server(serving: Serving, base: Path, flags: Sequence[str]) -> None:
 def _refuse_ways_round(arguments: Any, model: str) -> None:
     if arguments.model_tag != model:
         raise UserError("--model would replace the bundle's base model; give a copy of that with --base")
+    if arguments.model_impl not in ("auto", "vllm"):
+        raise UserError("--model-impl would serve the base model without its dial")
     if arguments.grpc:
         raise UserError("--grpc is not supported: upsafe checks requests over HTTP")

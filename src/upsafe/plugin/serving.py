@@ -9,7 +9,7 @@ from typing import Any, Self
 from upsafe.errors import UserError
 from upsafe.model.bundle import Bundle
 from upsafe.model.calibration import Calibration
-from upsafe.plugin import ARCHITECTURE
+from upsafe.plugin import ARCHITECTURE, SCHEDULER
 from upsafe.plugin.release import check_installed
 
 # The keys of a request's `extra_args`, which over HTTP are its `vllm_xargs`.
@@ -61,6 +61,9 @@ class Serving:
         return {
             "model": str(base),
             "hf_overrides": {"architectures": [ARCHITECTURE]},
+            # Given an architecture that it does not know, vLLM would silently run the base model on Transformers.
+            "model_impl": "vllm",
+            "scheduler_cls": SCHEDULER,
             "additional_config": {_CONFIG_KEY: self.encoded()},
         }
 
