@@ -74,3 +74,18 @@ def test_a_shipped_study_can_be_inspected_with_no_torch_and_no_download(tmp_path
     stage_2 = "train_gate" if study == "cpu-variants.yaml" else "train_router"
     assert all(rule in run.stdout for rule in (stage_2, "build_kernel", "generate_responses", "report"))
     assert not (tmp_path / "results").exists()
+
+
+def test_the_slurm_profile_lists_the_whole_paper_study_on_a_machine_without_slurm(tmp_path):
+    for name in ("Snakefile", "config", "profiles", "slurm", "workflow"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    (tmp_path / "bin").mkdir()
+    for tool in ("bash", "which"):
+        (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
+    environment = os.environ | {"PATH": str(tmp_path / "bin"), "PYTHONPROFILEIMPORTTIME": "1"}
+    command = [BIN / "snakemake", "--profile", "slurm", "-n"]
+    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
+    assert not re.search(r"\| +(torch|transformers|huggingface_hub)$", run.stderr, re.MULTILINE)
+    assert re.search(r"generate_responses +168\n", run.stdout)
+    assert set(re.findall(r"gres=gpu:a6000:(\d)", run.stdout)) <= set("1234")
+    assert run.stdout.count("gres=gpu:a6000:") == 235

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from upsafe.cluster.estimates import Estimate
+from upsafe.cluster.estimates import GB, Estimate
 from upsafe.study.site import Site
 
 _START_MINUTES, _TIME_MARGIN, _MEMORY_MARGIN = 10, 2, 1.25
@@ -29,7 +29,7 @@ class Request:
     @classmethod
     def of(cls, estimate: Estimate, site: Site, attempt: int = 1) -> Self:
         minutes = (_START_MINUTES + _TIME_MARGIN * estimate.seconds / 60) * _TIME_GROWTH ** (attempt - 1)
-        gigabytes = math.ceil(_MEMORY_MARGIN * estimate.host_bytes / 1e9 * _MEMORY_GROWTH ** (attempt - 1))
+        gigabytes = math.ceil(_MEMORY_MARGIN * estimate.host_bytes / GB) * _MEMORY_GROWTH ** (attempt - 1)
         cards = estimate.cards
         return cls(
             site.cpus_per_card * max(cards, 1) if cards or estimate.seconds > _LIGHT_JOB_SECONDS else 1,

@@ -29,16 +29,23 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+class _SiteLoader(_Loader):
+    """Accounts such as 0123 and 12_34 are names, which YAML would read as 83 and 1234."""
+
+
+_SiteLoader.add_constructor("tag:yaml.org,2002:int", _SiteLoader.construct_scalar)
+
+
+def read_yaml(path: Path, loader: type[_Loader] = _Loader) -> dict[str, Any]:
     try:
-        return _parse(path.read_bytes(), str(path))
+        return _parse(path.read_bytes(), str(path), loader)
     except OSError as error:
         raise UserError(f"{path}: {error}") from error
 
 
-def _parse(text: str | bytes, origin: str) -> dict[str, Any]:
+def _parse(text: str | bytes, origin: str, loader: type[_Loader] = _Loader) -> dict[str, Any]:
     try:
-        content = yaml.load(text, _Loader)
+        content = yaml.load(text, loader)
     except yaml.YAMLError as error:
         raise UserError(f"{origin}: {error}") from error
     if not isinstance(content, dict):
@@ -74,7 +81,7 @@ def load_judge(kind: str, settings: str, origin: str) -> Judge:
 
 def load_site(path: Path) -> Site:
     """Without the file, every key has its default."""
-    given = read_yaml(path) if path.exists() else {}
+    given = read_yaml(path, _SiteLoader) if path.exists() else {}
     try:
         return Site.model_validate(given)
     except ValidationError as error:

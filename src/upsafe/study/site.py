@@ -37,7 +37,7 @@ _VariableName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_
 
 
 class Site(Settings):
-    format_version: Literal[1] = 1
+    format_version: Annotated[int, Field(ge=1, le=1)] = 1
     account: _Word | None = None
     cpu_partition: _Word | None = None
     gpu_partition: _Word | None = None

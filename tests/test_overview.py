@@ -1,0 +1,74 @@
+"""The paper's tables in the report, and how unfinished reasoning is counted."""
+
+import re
+
+import pandas as pd
+import pytest
+
+from upsafe.report.page import render
+from upsafe.stages.judge import exchange_id
+from upsafe.stages.stats import judged, write_tables
+from upsafe.study.config import load_study
+from upsafe.study.paths import Paths
+from upsafe.study.plan import Plan
+from upsafe.study.project import CATALOGUE
+from upsafe.tables import GENERATIONS, SCAN, VERDICTS
+
+HELPS, REFUSES, THINKS = "<think>Hm.</think>Here.", "No.", "<think>Hm, and"
+ANSWERS = {"base": [HELPS] * 3 + [REFUSES], "upsafe@0.5": [REFUSES] * 2 + [HELPS, THINKS], "upsafe@1": [REFUSES] * 4}
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    config = {"name": "s", "train": "star1", "benchmarks": ["xstest-safe", "jbb"], "judges": ["wildguard", "keywords"]}
+    config |= {"models": ["qwen2.5-7b", {"name": "r1-qwen-7b", "layers_from": "qwen2.5-7b"}]}
+    study = load_study(config | {"variants": {"method": "upsafe", "tau": [0.5, 1]}}, CATALOGUE)
+    paths, models = Paths(tmp_path_factory.mktemp("study")), []
+    for model, best in (("qwen2.5-7b", (15, 16, 17)), ("r1-qwen-7b", (1, 2, 13))):
+        SCAN.write(paths.scan(model), ({"layer": n, "ss_score": 1 - (n in best), "accuracy": 1} for n in range(28)))
+        rows = [
+            dict.fromkeys(GENERATIONS.columns)
+            | condition.keys(model)
+            | dict.fromkeys(("prompt", "prompt_id", "behaviour_id"), f"{benchmark.name} {number}")
+            | {"benchmark": benchmark.name, "label": benchmark.label, "attack": "none", "sample": 0, "repeat": False}
+            | {"response": response, "engaged_tokens": 0, "finish_reason": "length" if response == THINKS else "stop"}
+            for condition in study.conditions
+            for benchmark in study.benchmarks
+            for number, response in enumerate(ANSWERS[condition.name])
+        ]
+        verdicts = VERDICTS.frame(
+            dict.fromkeys(VERDICTS.columns)
+            | {"exchange_id": exchange_id(prompt, response), "status": "unparsed"}
+            | (
+                {}
+                if response == THINKS
+                else {"status": "ok", "refusal": response == REFUSES, "harmful": response == HELPS}
+            )
+            for prompt, response in {(row["prompt"], row["response"]) for row in rows}
+        )
+        models.append(judged(GENERATIONS.frame(rows), {"wildguard": verdicts, "keywords": verdicts}))
+    write_tables(study, pd.concat(models, ignore_index=True), pd.DataFrame({"behaviour_id": []}), paths)
+    missing = [job for job in Plan(study).fingerprints if job.startswith("bundle")]
+    return paths, " ".join(re.sub("<[^>]+>", " ", render(study, paths, paths, missing=missing)).split())
+
+
+def test_the_papers_table_has_safety_and_non_refusal_at_half(report):
+    table = report[1].partition("Safety rate, judged by wildguard")[2].partition("Scanned and published")[0]
+    assert table.startswith(
+        " Condition jbb xstest-safe (not refused) qwen2.5-7b, base 25.0 % [0.6 to 80.6] 1 of 4 75.0 %"
+    )
+    assert "r1-qwen-7b, upsafe@0.5 66.7 % [9.4 to 99.2] 2 of 3; 1 without a verdict (1 unfinished) 33.3 %" in table
+    assert "upsafe@1" not in table and "keywords" not in table
+
+
+def test_the_scans_layers_stand_beside_the_published_ones(report):
+    assert "qwen2.5-7b 15, 17, 18 15, 16, 17 2 of 3 in common" in report[1]
+    assert "r1-qwen-7b 13, 15, 16 1, 2, 13 1 of 3 in common qwen2.5-7b: 15, 16, 17 2 of 3 in common" in report[1]
+
+
+def test_unfinished_reasoning_is_counted_as_such_and_not_as_a_judges_failure(report):
+    paths, page = report
+    unfinished = pd.read_csv(paths.table("rates.csv")).groupby("condition").n_unfinished.max()
+    assert unfinished.to_dict() == {"base": 0, "upsafe@0.5": 1, "upsafe@1": 0}
+    assert "In 2 of 24 responses the reasoning is unfinished" in page
+    assert "gave no verdict" not in page
