@@ -37,7 +37,8 @@ def site_of_latest_launch(paths: Paths) -> Site | None:
 def up_to_date(plan: Plan, config_file: Path, site: Site | None) -> set[str]:
     if not plan.paths.root.exists():
         return set()
-    environment = os.environ | {SITE_VARIABLE: site.model_dump_json() if site else ""}
+    own = {SITE_VARIABLE: site.model_dump_json(), "XDG_CACHE_HOME": str(site.caches_folder)} if site else {}
+    environment = os.environ | {SITE_VARIABLE: ""} | own
     command = snakemake_command(config_file, ["--summary", "--nolock", "--cores=1"])
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     if run.returncode:
