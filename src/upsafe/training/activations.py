@@ -50,10 +50,11 @@ class Activations:
         plain = min(self._kept(tokens), self.limits.kept_bytes) + max(logits, self._one_gradient)
         if not self.recomputes(tokens):
             return plain
-        # One layer at a time is computed again, and within it a part of one expert. Two gradients join an MLP's own.
+        # One layer at a time is computed again, and within it a part of one expert. Gradients join an MLP's own.
         part = min(tokens, self.limits.expert_tokens) * (self._expert + 2 * self._intermediate)
-        upcycled = tokens * (self._mixing + FLOAT32 * self.shape.hidden) + part + self._one_cast + self._one_gradient
-        layer = tokens * self._attention + max(upcycled, tokens * 5 * self._intermediate)
+        mixing = tokens * (self._mixing + FLOAT32 * self.shape.hidden + 2 * self._hidden)
+        upcycled = mixing + part + self._one_cast + self._one_gradient
+        layer = tokens * self._attention + max(upcycled, tokens * 6 * self._intermediate)
         head = tokens * 3 * FLOAT32 * self.shape.hidden + logits
         return max(plain, tokens * self.upper_layers * self._hidden + max(head, layer))
 
