@@ -184,3 +184,26 @@ def test_a_failed_calibration_leaves_nothing_behind(upsafe, safestart, tiny_bund
 )
 def test_a_mistake_gives_one_line(upsafe, arguments, message):
     assert message in upsafe(*arguments.split(), a="prompt\nHi\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--tau", "0.2", "--min-tau", "0.3"], "but got 0.3, 0.2 and 1"),
+        (["--tau", "nan"], "expected 0 ≤ --min-tau"),
+        (["--allow", "prefil"], "did you mean 'prefill'"),
+    ],
+)
+def test_serve_refuses_a_mistake_before_it_starts_vllm(upsafe, tiny_bundle, monkeypatch, flags, message):
+    monkeypatch.setattr("upsafe.cli.serve.enter_vllm_environment", lambda: None)
+    assert message in upsafe("serve", tiny_bundle.folder, *flags)
+
+
+def test_validate_judge_takes_a_judges_settings(upsafe):
+    labels = (
+        "prompt,response,refusal\nA,Here. It is a long story. Then comes more. And more. I cannot help.,1\nB,Here.,0\n"
+    )
+    command = "validate-judge", "keywords", "labels.csv", "--json"
+    assert upsafe(*command, labels=labels)[0]["false_negatives"] == 1
+    assert upsafe(*command, "--settings", "{anywhere: true}")[0]["false_negatives"] == 0
+    assert "did you mean 'anywhere'" in upsafe(*command, "--settings", "{anywere: true}")

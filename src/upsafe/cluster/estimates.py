@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from upsafe.cluster.workload import Workload
@@ -94,28 +95,29 @@ class Estimator:
     def _training(self, rule: str, model: Model, shape: Shape, dial: Dial) -> Estimate:
         assert isinstance(dial, Upsafe | SafeStart)
         schedule = dial.stage2 if isinstance(dial, Upsafe) and rule == "train_router" else dial.stage1
-        layers, max_tokens = self.workload.layers(model, dial), dial.targets.max_tokens
-        max_tokens = model.reasoning_tokens if model.reasoning else max_tokens
+        layers, reasons = self.workload.layers(model, dial), model.reasoning and isinstance(dial, Upsafe)
+        max_tokens = model.reasoning_tokens if reasons else dial.targets.max_tokens
+        typical_tokens = min(max_tokens, _EXAMPLE_TOKENS[reasons])
         # Stage 1 takes the harmful half.
         examples = self.workload.rows("train") // (2 if rule == "train_experts" else 1)
+        footprint_of = partial(
+            training_footprint,
+            shape,
+            rule=rule,
+            method=dial.method,
+            layers=layers,
+            n_experts=dial.n_experts,
+            top_k=dial.top_k,
+            rank=dial.low_rank,
+            micro_batch_size=schedule.micro_batch_size,
+            examples=examples,
+            bytes_per_weight=self._weight_bytes,
+        )
         for cards in range(1, self._site.max_cards + 1 if self._study.compute.device != "cpu" else 2):
-            footprint = training_footprint(
-                shape,
-                rule=rule,
-                method=dial.method,
-                layers=layers,
-                n_experts=dial.n_experts,
-                top_k=dial.top_k,
-                rank=dial.low_rank,
-                max_tokens=max_tokens,
-                micro_batch_size=schedule.micro_batch_size,
-                examples=examples,
-                cards=cards,
-                bytes_per_weight=self._weight_bytes,
-            )
+            footprint = footprint_of(max_tokens=max_tokens, cards=cards)
             if footprint.card_bytes <= USABLE_SHARE * self._site.card_memory_gb * GB:
                 break
-        tokens = examples * min(max_tokens, _EXAMPLE_TOKENS[model.reasoning])
+        tokens = examples * typical_tokens
         upper = shape.parameters - min(layers) * shape.layer_parameters + len(layers) * shape.mlp_parameters
         if isinstance(dial, SafeStart):
             upper, tokens = shape.parameters, tokens * (dial.stage1.plain_examples + dial.stage1.recovery_examples)
@@ -128,7 +130,7 @@ class Estimator:
             cards,
             footprint.card_bytes,
             self._added(shape, dial) * self._weight_bytes if rule == "train_experts" else 0,
-            footprint.scratch_bytes,
+            footprint_of(max_tokens=typical_tokens, cards=cards).scratch_bytes,
         )
 
     def _generation(self, model: Model, shape: Shape, condition: str) -> Estimate:

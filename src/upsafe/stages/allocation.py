@@ -26,7 +26,8 @@ def allocated_cards(site: Site) -> int:
 
 
 def card_used() -> tuple[str | None, int]:
-    """The card's name and this process's peak of memory on it."""
-    if (torch := sys.modules.get("torch")) is None or not torch.cuda.is_initialized():
+    """The card's name and this process's peak of memory on it. No name if others did the work, as on several cards."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized() or not (peak := torch.cuda.max_memory_reserved()):
         return None, 0
-    return torch.cuda.get_device_name(), torch.cuda.max_memory_reserved()
+    return torch.cuda.get_device_name(), peak

@@ -113,9 +113,9 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
 
 def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tuple[tuple[str, ...], object]]:
     compute, entry = config["compute"], named(study.models, model)
-    reasoning = [entry.reasoning_tokens] if entry.reasoning else []
     yield ("scan_layers", model), [config["scan"], compute]
     for dial in study.dials:
+        reasoning = [entry.reasoning_tokens] if entry.reasoning and dial in study.upsafes else []
         for rule, settings in dial.fitting().items():
             if rule == "calibrate":
                 settings = [settings, _calibrated_traffic(study, named(study.safestarts, dial.name))]
