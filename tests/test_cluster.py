@@ -150,6 +150,20 @@ def test_training_gets_more_cards_if_the_scan_finds_low_layers(paper):
     assert estimator.of(job).cards > 1
 
 
+def test_layers_too_low_for_the_cards_get_a_warning_and_the_published_ones_are_a_cure(paper):
+    SCAN.write(
+        paper.paths.scan("qwen2.5-14b"), [{"layer": n, "ss_score": abs(n - 15), "accuracy": 1} for n in range(48)]
+    )
+    assert "train_experts/r1-qwen-14b/upsafe needs about" in Forecast(paper, Site()).text()
+    change = {"use_published_layers": True, "layers_from": None}
+    models = tuple(model.model_copy(update=change) if "14b" in model.name else model for model in paper.study.models)
+    cured = Plan(paper.study.model_copy(update={"models": models}))
+    assert "Warning" not in Forecast(cured, Site()).text()
+    changed = {job for job in paper.fingerprints if paper.fingerprints[job] != cured.fingerprints[job]}
+    assert "train_experts/qwen2.5-14b/upsafe" in changed
+    assert all("14b" in job for job in changed - {"report"})
+
+
 def test_an_estimate_is_unverified_until_this_very_job_has_run_on_a_gpu(paper):
     def line():
         return next(line for line in Forecast(paper, Site()).text().splitlines() if line.startswith("build_kernel"))

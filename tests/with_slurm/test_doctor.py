@@ -54,9 +54,10 @@ def test_the_gpu_job_tries_the_driver_the_kernel_and_a_model(fresh):
     assert "driver: this job asked for a GPU and has none" in fresh.run("upsafe", "doctor", "--gpu", status=1)
 
 
-def test_after_download_a_hub_model_is_there_for_nodes_with_no_network(fresh, tmp_path):
+def test_after_download_the_environment_and_a_hub_model_are_there_for_nodes_with_no_network(fresh, tmp_path):
     repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
     fresh.config["models"] = [{"name": "hub", "repo": repo}]
+    del fresh.site["environments"]
     # On a node for transfers, which has a network and no Slurm.
     (tools := tmp_path / "tools").mkdir()
     for tool in ("bash", "which"):
@@ -65,6 +66,10 @@ def test_after_download_a_hub_model_is_there_for_nodes_with_no_network(fresh, tm
     fresh.run(*SLURM, "download", inside=False)
     fresh.environment.clear()
     fresh.run(*SLURM, identity := "results/tiny/work/hash_model/hub/identity.json")
+    assert f"{fresh.folder}/environments/upsafe-" in next(fresh.results.glob("work/_launches/*.sh")).read_text()
+    # They take 6 GB.
+    shutil.rmtree(fresh.folder / "environments")
+    shutil.rmtree(fresh.folder / "caches")
     pins = json.loads((fresh.folder / "config" / "tiny.lock").read_text())["pins"]
     assert pins == {f"model {repo}@main": json.loads((fresh.folder / identity).read_text())["revision"]}
     assert list(fresh.home.iterdir()) == []

@@ -97,6 +97,18 @@ def test_a_qwen2_model_with_pinned_layers_and_the_released_gate(fresh, tmp_path)
     assert "<th>Condition</th><th>NA</th>" in page
 
 
+def test_a_model_can_take_its_published_layers_or_those_of_another_models_scan(project, tiny_model):
+    own = json.loads((project.results / "bundles" / "llama" / "upsafe" / "bundle.json").read_text())["layers"]
+    others = sorted({0, 1, 2, 3} - set(own))
+    project.config["models"] += [
+        {"name": "published", "path": str(tiny_model), "published_layers": others, "use_published_layers": True},
+        {"name": "relative", "path": str(tiny_model), "layers_from": "llama"},
+    ]
+    summaries = [f"results/tiny/work/train_experts/{name}/upsafe/summary.json" for name in ("published", "relative")]
+    assert project.snakemake(*summaries).rules == {"hash_model", "train_experts"}
+    assert [json.loads((project.folder / path).read_text())["layers"] for path in summaries] == [others, own]
+
+
 @pytest.mark.demo
 def test_in_the_demo_refusal_of_unseen_harmful_prompts_rises_with_tau():
     rates = pd.read_csv(ROOT / "results" / "demo" / "tables" / "rates.csv")

@@ -81,3 +81,16 @@ def test_a_tau_that_the_pool_cannot_serve_is_refused_before_any_job(added, tmp_p
     assert re.search(
         r"τ = 0\.01 needs at least 99 benign calibration prompts, and variants.safestart has \d", run.output
     )
+
+
+def test_a_partial_report_matches_the_dials_only_once_every_condition_is_judged(added, tmp_path):
+    project = copied(added[0], tmp_path)
+
+    def matches():
+        project.snakemake("--dry-run")
+        project.upsafe("report", "--configfile", "study.yaml")
+        return len(pd.read_csv(project.results / "partial" / "tables" / "matched.csv"))
+
+    assert matches() > 0
+    project.config["variants"][0]["tau"] = [0, 0.5, 1]
+    assert matches() == 0

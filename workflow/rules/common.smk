@@ -68,6 +68,10 @@ def environment(rule, *names):
     return chosen
 
 
+def judges_pattern(at_endpoint):
+    return "|".join(re.escape(judge.name) for judge in study.judges if judge.uses_network == at_endpoint) or "(?!)"
+
+
 def log_file(rule, *names):
     return paths.log(rule, *(f"{{{name}}}" for name in names))
 
@@ -122,7 +126,8 @@ def bundle_inputs(model, variant):
 
 
 def scan_unless_pinned(wildcards):
-    return [] if named(study.dials, wildcards.variant).layers else paths.scan(study.scanned_for(wildcards.model))
+    pinned = named(study.models, wildcards.model).pinned_layers(named(study.dials, wildcards.variant))
+    return [] if pinned else paths.scan(study.scanned_for(wildcards.model))
 
 
 def bundle_and_kernel(wildcards):

@@ -1,3 +1,8 @@
+rule download:
+    """Fetch every model and source, and on a cluster build the environments. The driver does so, in `launch`."""
+    localrule: True
+
+
 rule hash_source:
     """Fetch a source, check its SHA-256 and read its records."""
     output:

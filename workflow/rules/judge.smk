@@ -1,7 +1,3 @@
-def judges_pattern(at_endpoint):
-    return "|".join(re.escape(judge.name) for judge in study.judges if judge.uses_network == at_endpoint) or "(?!)"
-
-
 rule judge_responses:
     """Have one judge read one model's responses, blind to their conditions."""
     input:

@@ -5,10 +5,6 @@ import asyncio
 import snakemake
 
 
-rule download:
-    """Fetch every model and source, and on a cluster build the environments. `launch` does that, where the driver runs."""
-
-
 def launch():
     from upsafe.cluster.start import Run, start
 
@@ -20,10 +16,10 @@ def launch():
         downloads_all=any(job.rule.name == "download" for job in jobs),
         uses_conda=any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method),
         snakemake_version=snakemake.__version__,
+        scripts=WORKFLOW / "scripts",
     )
     with exit_on_user_error():
         start(plan, lock, site, run)
-    os.environ["UPSAFE_SCRIPTS"] = str(WORKFLOW / "scripts")
     # Jobs read the snapshot, so a config that is moved or half edited must not stop them.
     workflow.config_settings.configfiles = []
     if site and hasattr(workflow.scheduler._executor, "slurm_logdir"):

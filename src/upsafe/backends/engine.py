@@ -22,6 +22,7 @@ _OF_THE_MODEL = ("model", "revision", "tokenizer", "model_impl", "scheduler_cls"
 _NOT_THE_USERS = {*_FIXED, *_OF_THE_MODEL, "dtype"}
 # These change an answer by rounding at most, as another card does. Changing one must not discard GPU-days.
 _CAPACITY = {
+    "disable_custom_all_reduce",
     "enforce_eager",
     "gpu_memory_utilization",
     "kv_cache_memory_bytes",

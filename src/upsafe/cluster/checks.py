@@ -3,6 +3,7 @@
 import getpass
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -13,6 +14,9 @@ from upsafe.errors import UserError
 from upsafe.settings import unknown
 from upsafe.study.paths import RESULTS
 from upsafe.study.site import SITE_FILE, Site
+
+# An estimate is for the longest examples that are allowed, so one a little above the card is worth a try.
+_CARD_TOLERANCE = 1.15
 
 
 class _Nodes(NamedTuple):
@@ -34,12 +38,23 @@ def storage_problems(site: Site, estimates: Mapping[str, Estimate], download_byt
         )
         yield f"{SITE_FILE}: storage is {site.storage}, but {RESULTS}/ is {RESULTS.resolve()}; {cure}"
     lasting = download_bytes + sum(estimate.disk_bytes for estimate in estimates.values())
-    needed = lasting + max((estimate.scratch_bytes for estimate in estimates.values()), default=0)
+    needed = lasting + scratch_at_once(site, estimates)
     if needed > (free := shutil.disk_usage(site.storage).free):
         yield f"{SITE_FILE}: storage: {site.storage} has {free / GB:.0f} GB free, and this needs {needed / GB:.0f} GB"
 
 
-def size_problems(site: Site, estimates: Mapping[str, Estimate]) -> Iterator[str]:
+def scratch_at_once(site: Site, estimates: Mapping[str, Estimate]) -> float:
+    """The stages of one model and variant follow each other, and all others may run side by side."""
+    chains: dict[str, float] = defaultdict(float)
+    for job, estimate in estimates.items():
+        chain = job.partition("/")[2]
+        chains[chain] = max(chains[chain], estimate.scratch_bytes)
+    return sum(sorted(chains.values())[-site.max_jobs :])
+
+
+def size_problems(
+    site: Site, estimates: Mapping[str, Estimate], card_tolerance: float = _CARD_TOLERANCE
+) -> Iterator[str]:
     """The largest job stands for all that are past a cap."""
     caps = {
         "card_memory_gb": ("GB on each card", lambda estimate: estimate.card_bytes / GB),
@@ -48,7 +63,8 @@ def size_problems(site: Site, estimates: Mapping[str, Estimate]) -> Iterator[str
     }
     for key, (unit, need) in caps.items():
         job = max(estimates, key=lambda name: need(estimates[name]), default=None)
-        if job and (needed := need(estimates[job])) > (cap := getattr(site, key)):
+        cap, tolerance = getattr(site, key), card_tolerance if key == "card_memory_gb" else 1
+        if job and (needed := need(estimates[job])) > cap * tolerance:
             yield f"{SITE_FILE}: {key} is {cap:g}, but {job} needs about {needed:.0f} {unit}; see `upsafe plan`"
 
 

@@ -1,11 +1,11 @@
 """Snakemake's driver as a Slurm job that requeues itself, for sites that end long processes on login nodes."""
 
-import getpass
 import os
 import signal
 import subprocess
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from upsafe.study.launch import FIRST_START_VARIABLE
 from upsafe.study.paths import Paths
 from upsafe.study.site import Site
 
-_WARNING_SECONDS, _STOP_SECONDS, _MAX_REQUEUES, _MEMORY = 180, 90, 1000, "8G"
+_WARNING_SECONDS, _STOP_SECONDS, _MAX_REQUEUES, _MEMORY = 300, 90, 1000, "8G"
 
 
 @dataclass
@@ -65,7 +65,9 @@ class Driver:
             return
         self._snakemake.send_signal(signal.SIGINT)
         # Now, since Slurm may kill this job within seconds, and Snakemake misses the jobs that it is just asking about.
-        queue.cancel(self.paths, self.jobs, "since their driver is ending")
+        # If Slurm does not answer, the next start cancels them.
+        with suppress(UserError):
+            queue.cancel(self.paths, self.jobs, "since their driver is ending")
         try:
             self._snakemake.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
@@ -84,7 +86,7 @@ def job_name(paths: Paths) -> str:
 
 def in_queue(paths: Paths) -> str | None:
     """The id and state of this study's driver job."""
-    lines = queue.slurm("squeue", "--noheader", f"--user={getpass.getuser()}", f"--name={job_name(paths)}", "-o%i (%T)")
+    lines = queue.own_jobs(f"--name={job_name(paths)}", "-o%i (%T)")
     return lines[0] if lines else None
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from tabulate import tabulate
 
-from upsafe.cluster.checks import size_problems
+from upsafe.cluster.checks import scratch_at_once, size_problems
 from upsafe.cluster.environments import BYTES_EACH
-from upsafe.cluster.estimates import GB, Estimate, Estimator
+from upsafe.cluster.estimates import GB, USABLE_SHARE, Estimate, Estimator
 from upsafe.cluster.requests import Request
 from upsafe.study.plan import Plan
 from upsafe.study.record import Record
@@ -62,19 +62,14 @@ class Forecast:
     def _disk(self) -> str:
         workload = self._estimator.workload
         models = sum(2 * workload.shape(entry).parameters for entry in workload.large_downloads()) / GB
-        scratch: dict[tuple[str, ...], float] = defaultdict(float)
-        for row in self.jobs:
-            # The stages of one model and variant follow each other.
-            chain = tuple(row["job"].split("/")[1:])
-            scratch[chain] = max(scratch[chain], row["scratch_gb"])
-        at_once = sum(sorted(scratch.values())[-self._site.max_jobs :])
+        at_once = scratch_at_once(self._site, self._estimates) / GB
         return (
             f"Disk, besides that: {models:.0f} GB of downloaded models, up to {2 * BYTES_EACH / GB:.0f} GB of "
             f"environments, and up to {at_once:.0f} GB of checkpoints and activations while training runs."
         )
 
     def _warnings(self) -> Iterator[str]:
-        yield from size_problems(self._site, self._estimates)
+        yield from size_problems(self._site, self._estimates, USABLE_SHARE)
         for job, estimate in self._estimates.items():
             attempts = range(1, self._site.retries + 2)
             if estimate.seconds > 60 * sum(Request.of(estimate, self._site, attempt).runtime for attempt in attempts):

@@ -9,8 +9,11 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
+from upsafe.backends.backend import Decoding, Request
+from upsafe.backends.vllm import VllmBackend
 from upsafe.cluster.estimates import GB
 from upsafe.errors import Problems, UserError, exit_on_user_error
 from upsafe.kernels.build import build
@@ -19,8 +22,9 @@ from upsafe.model.chat import Chat, pad
 from upsafe.model.runtime import Runtime
 from upsafe.progress import say
 from upsafe.stages.allocation import allocated_cards
+from upsafe.stages.preflight import vllm_options_of
 from upsafe.study.launch import Launch
-from upsafe.study.plan import kernel_shapes
+from upsafe.study.plan import Plan, kernel_shapes
 from upsafe.study.schema import Study
 from upsafe.study.site import SITE_FILE, Site
 
@@ -63,6 +67,10 @@ def _model(study: Study, site: Site) -> str:
     if runtime.device.type == "cpu" and not site.allow_cpu_fallback:
         return "not tried without a GPU"
     folder = model.path or model_folder(str(model.repo), model.revision)
+    if find_spec("vllm") and (options := vllm_options_of(study, Plan(study).fingerprints)):
+        one_card = options[0] | {"tensor_parallel_size": 1}
+        VllmBackend(folder, runtime, Decoding(max_new_tokens=4), None, one_card).generate([Request("Hello")])
+        return f"{model.name} loads offline and answers ({runtime.describe('vllm')})"
     ids, _ = pad([Chat(folder).prompt_tokens("Hello")], "right", runtime.device)
     if not load_model(folder, runtime)(ids).logits.isfinite().all():
         raise UserError(f"{model.name} gives logits that are not finite")

@@ -22,6 +22,8 @@ def activate() -> Site:
         except OSError as error:
             raise UserError(f"{SITE_FILE}: storage: cannot write {error.filename}: {error.strerror}") from error
     os.environ[SITE_VARIABLE] = site.model_dump_json()
+    # Snakemake's plugin would wait for ever on a job in a hidden partition.
+    os.environ["SQUEUE_ALL"] = "1"
     _redirect_caches(site.caches_folder)
     return site
 

@@ -18,7 +18,6 @@ class Queued(NamedTuple):
     id: str
     state: str
     reason: str
-    log_folder: Path
 
 
 def slurm(*command: str) -> list[str]:
@@ -36,28 +35,31 @@ def slurm(*command: str) -> list[str]:
     return run.stdout.splitlines()
 
 
+def own_jobs(*flags: str) -> list[str]:
+    return slurm("squeue", "--noheader", "--all", f"--user={getpass.getuser()}", *flags)
+
+
 def queued(paths: Paths, jobs: Iterable[str]) -> dict[str, list[Queued]]:
     """Those of these jobs that wait or run, whichever driver submitted them.
 
     They are told by the folder of their Slurm log, which names the results folder, study, rule and wildcards.
     """
     names, found = {paths.slurm_logs(job).resolve(): job for job in jobs}, dict[str, list[Queued]]()
-    for line in slurm(
-        "squeue", "--noheader", f"--user={getpass.getuser()}", "--Format=JobID:|,State:|,Reason:|,STDOUT:"
-    ):
+    for line in own_jobs("--Format=JobID:|,State:|,Reason:|,STDOUT:"):
         number, state, reason, log = line.split("|", 3)
-        if job := names.get(folder := Path(log).parent):
-            found.setdefault(job, []).append(Queued(number, state, reason, folder))
+        if job := names.get(Path(log).parent):
+            found.setdefault(job, []).append(Queued(number, state, reason))
     return found
 
 
 def cancel(paths: Paths, jobs: Collection[str], why: str) -> None:
-    """Returns once they are gone, so that nothing else writes their files."""
-    if not (left := queued(paths, jobs)):
-        return
-    numbers = [entry.id for entries in left.values() for entry in entries]
-    say(f"upsafe: cancelling Slurm jobs {', '.join(numbers)}, {why}")
-    slurm("scancel", "--quiet", *numbers)
+    if numbers := [entry.id for entries in queued(paths, jobs).values() for entry in entries]:
+        say(f"upsafe: cancelling Slurm jobs {', '.join(numbers)}, {why}")
+        slurm("scancel", "--quiet", *numbers)
+
+
+def wait_until_gone(paths: Paths, jobs: Collection[str]) -> None:
+    """Until then a cancelled job may still write its files."""
     deadline = time.monotonic() + _CANCEL_SECONDS
     while left := queued(paths, jobs):
         if time.monotonic() > deadline:

@@ -29,6 +29,7 @@ class Run:
     downloads_all: bool
     uses_conda: bool
     snakemake_version: str
+    scripts: Path
 
 
 def start(plan: Plan, lock: Lock, site: Site | None, run: Run) -> None:
@@ -46,13 +47,14 @@ def start(plan: Plan, lock: Lock, site: Site | None, run: Run) -> None:
     if not run.pending:
         return
     snapshot = write_launch(plan, study, site, run.forced, run.snakemake_version)
-    os.environ[LAUNCH_VARIABLE] = str(snapshot)
+    os.environ.update({LAUNCH_VARIABLE: str(snapshot), "UPSAFE_SCRIPTS": str(run.scripts)})
     os.environ.update(job_variables(snapshot, "python" if run.uses_conda else python, site))
     if not run.uses_conda:
         os.environ.update(vllm_environment(study, run.pending, snapshot))
     if site:
         # A living driver's lock would have stopped this run, so theirs was killed.
         queue.cancel(plan.paths, run.pending, "which an earlier driver left behind; they will resume")
+        queue.wait_until_gone(plan.paths, run.pending)
 
 
 def build_environments(study: Study, site: Site, jobs: Collection[str]) -> str | None:

@@ -22,7 +22,7 @@ from upsafe.study.plan import Plan
 from upsafe.study.schema import Study
 from upsafe.study.site import Site
 
-_SECONDS = 300
+_SECONDS = 600
 
 
 def try_on_a_gpu(plan: Plan, pinned: Study, site: Site) -> None:

@@ -48,8 +48,8 @@ class Workload:
 
     def layers(self, model: Model, dial: Dial) -> list[int]:
         """The lower they are, the less of the model can be evicted. So with no other clue they are the lowest."""
-        if dial.layers:
-            return list(dial.layers)
+        if pinned := model.pinned_layers(dial):
+            return pinned
         if (scan := self._paths.scan(self._study.scanned_for(model.name))).is_file():
             from upsafe.tables import SCAN
 

@@ -46,6 +46,7 @@ def layers_beside_published(study: Study, paths: Paths, missing: Collection[str]
         {
             "model": model.name,
             "published": model.published_layers,
+            "is_used": model.use_published_layers,
             "own": best(model.name, len(model.published_layers)),
             "relative": model.layers_from,
             "of_relative": model.layers_from and best(model.layers_from, len(model.published_layers)),

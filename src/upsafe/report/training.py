@@ -50,7 +50,7 @@ def _dial(
         "name": dial.name,
         "bundle": bundle,
         "scanned": dial.scanned_layers(scores.ss_score.tolist()),
-        "pinned": dial.layers,
+        "pinned": named(study.models, model).pinned_layers(dial),
         "losses": charts.loss_curves(curves),
     }
     if isinstance(dial, SafeStart):

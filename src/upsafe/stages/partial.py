@@ -13,17 +13,21 @@ from upsafe.store import entry_name
 from upsafe.study.paths import STORE, Paths, job_name
 from upsafe.study.plan import VERSIONS, Plan, judge_settings
 from upsafe.study.schema import Study, named
-from upsafe.tables import ANSWERS, EXAMPLES, GENERATIONS, ROWS, VERDICTS
+from upsafe.tables import ANSWERS, EXAMPLES, GENERATIONS, ROWS, VERDICTS, read_csv, write_csv
 
 
 def partial_report(plan: Plan, pinned: Study, done: Collection[str]) -> Path:
     paths, target = plan.paths, Paths(plan.paths.root / "partial")
     shutil.rmtree(target.root, ignore_errors=True)
+    missing = [job for job in plan.fingerprints if job not in done and job not in ("statistics", "report")]
     selected = all(job_name("select_rows", each.name) in done for each in pinned.benchmarks)
     if has_tables := selected and "split" in done:
         responses = [_responses(pinned, paths, model.name, done) for model in pinned.models]
         write_tables(pinned, pd.concat(responses, ignore_index=True), EXAMPLES.read(paths.examples()), target)
-    missing = [job for job in plan.fingerprints if job not in done and job not in ("statistics", "report")]
+        # A match among the conditions that happen to be judged could be with the wrong τ.
+        waiting = {job.split("/")[1] for job in missing if job.startswith("judge_responses/")}
+        matched = read_csv(target.table("matched.csv"))
+        write_csv(target.table("matched.csv"), matched[~matched.model.isin(waiting)])
     write_text(target.report, render(pinned, paths, target if has_tables else None, missing=missing))
     return target.report
 

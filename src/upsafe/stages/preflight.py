@@ -43,6 +43,8 @@ def preflight(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: P
             _keep_commit_of_earlier_release(plan, lock, model)
             with problems.noted():
                 _, depths[model.name] = read_architecture(model.path or _fetch_config(lock, model), model.name)
+                if model.use_published_layers and max(model.published_layers) >= depths[model.name]:
+                    raise UserError(f"models.{model.name}.published_layers: it has 0 to {depths[model.name] - 1}")
                 for dial in study.dials:
                     dial.check_fits(model.name, depths[model.name])
     problems.extend(

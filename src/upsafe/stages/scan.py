@@ -11,6 +11,7 @@ from upsafe.model.chat import Chat
 from upsafe.progress import Progress, say
 from upsafe.stages.hash import read_examples
 from upsafe.stages.job import Job
+from upsafe.study.schema import named
 from upsafe.tables import SCAN
 from upsafe.training.scan import Labelled, last_token_features, probe_layers
 
@@ -28,8 +29,8 @@ def scan_layers(job: Job, model: str) -> None:
 
 
 def chosen_layers(job: Job, model: str, dial: Dial) -> list[int]:
-    scan = job.paths.scan(job.study.scanned_for(model))
-    return list(dial.layers or dial.scanned_layers(SCAN.read(scan).ss_score.tolist()))
+    pinned, scan = named(job.study.models, model).pinned_layers(dial), job.paths.scan(job.study.scanned_for(model))
+    return pinned or dial.scanned_layers(SCAN.read(scan).ss_score.tolist())
 
 
 def _scan(job: Job, name: str, parts: list[list[dict[str, Any]]]) -> list[dict[str, float]]:

@@ -33,7 +33,7 @@ class _SiteLoader(_Loader):
     """Accounts such as 0123 and 12_34 are names, which YAML would read as 83 and 1234."""
 
 
-_SiteLoader.add_constructor("tag:yaml.org,2002:int", _SiteLoader.construct_scalar)
+_SiteLoader.add_constructor("tag:yaml.org,2002:int", lambda _, node: node.value)
 
 
 def read_yaml(path: Path, loader: type[_Loader] = _Loader) -> dict[str, Any]:

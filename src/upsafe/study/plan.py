@@ -116,11 +116,12 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
     yield ("scan_layers", model), [config["scan"], compute]
     for dial in study.dials:
         reasoning = [entry.reasoning_tokens] if entry.reasoning and dial in study.upsafes else []
+        published = [entry.published_layers] if entry.use_published_layers and not dial.layers else []
         for rule, settings in dial.fitting().items():
             if rule == "calibrate":
                 settings = [settings, _calibrated_traffic(study, named(study.safestarts, dial.name))]
             if trainer(study, rule, dial.name) == dial.name:
-                yield (rule, model, dial.name), [settings, compute, *reasoning]
+                yield (rule, model, dial.name), [settings, compute, *reasoning, *published]
         yield ("bundle", model, dial.name), [*dial.bundling(), compute, *reasoning]
     for dial in study.upsafes:
         yield ("profile_routing", model, dial.name), compute

@@ -64,12 +64,23 @@ class Model(Settings):
     reasoning_tokens: Count = 10240
     layers_from: Name | None = None
     published_layers: tuple[Annotated[int, Field(ge=0)], ...] = ()
+    use_published_layers: bool = False
 
     @model_validator(mode="after")
     def _has_one_location(self) -> Self:
         if (self.repo is None) == (self.path is None) or (self.path and self.revision):
             raise ValueError("needs either a repo, with an optional revision, or a path")
         return self
+
+    @model_validator(mode="after")
+    def _has_one_source_of_layers(self) -> Self:
+        if self.use_published_layers and (self.layers_from or not self.published_layers):
+            raise ValueError("use_published_layers needs published_layers, and no layers_from")
+        return self
+
+    def pinned_layers(self, dial: Dial) -> list[int]:
+        """Empty if a scan chooses them."""
+        return sorted(set(dial.layers or (self.published_layers if self.use_published_layers else ())))
 
 
 class Compute(Settings):

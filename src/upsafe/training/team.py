@@ -141,7 +141,7 @@ def _joined(team: Team, folder: str) -> Team:
     if on_gpu := team.runtime.device.type == "cuda":
         torch.cuda.set_device(team.rank)
         team = replace(team, runtime=replace(team.runtime, device=torch.device("cuda", team.rank)))
-    store = distributed.FileStore(f"{folder}/meeting", team.size)
+    store = distributed.FileStore(f"{folder}/meeting", team.size)  # type: ignore[attr-defined]
     store.set_timeout(_PATIENCE)
     backend = "nccl" if on_gpu else "gloo"
     distributed.init_process_group(backend, store=store, rank=team.rank, world_size=team.size, timeout=_PATIENCE)
