@@ -111,7 +111,7 @@ def test_dials_are_matched_on_validation_refusal_and_compared_on_the_other_bench
     table = pd.DataFrame(
         {"model": "m", "condition": name, "variant": name[0], "method": name[0], "knob": float(name[2:])}
         | {"benchmark": benchmark, "attack": "none", "behaviour_id": row, "sample": 0, "label": "harmful"}
-        | {"overlap": False, "repeat": False, "finish_reason": "stop", "verdict": row < count}
+        | {"overlap": False, "repeat": False, "unfinished": False, "finish_reason": "stop", "verdict": row < count}
         for name, counts in conditions.items()
         for benchmark, count in zip(("held-out", "test"), counts, strict=True)
         for row in range(10)
