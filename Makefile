@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 VLLM_INSTALLED := .venv-vllm/.installed
 
-.PHONY: install install-vllm demo test test-demo test-slurm test-vllm lint
+.PHONY: install install-vllm demo test test-demo test-gpu test-slurm test-vllm lint
 
 install: $(INSTALLED)
 
@@ -35,6 +35,12 @@ test-demo: demo
 
 test-vllm: $(VLLM_INSTALLED)
 	.venv-vllm/bin/pytest tests/with_vllm
+
+# Installs nothing: a machine without .venv needs only torch, triton, transformers, peft and pytest.
+test-gpu: GPU_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+test-gpu:
+	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU here")'
+	PYTHONPATH=$(CURDIR)/src $(GPU_PYTHON) -m pytest tests/kernels
 
 test-slurm: $(INSTALLED)
 	$(BIN)/pytest tests/with_slurm

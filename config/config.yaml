@@ -36,3 +36,4 @@ judges:
 backend: vllm
 vllm: *engine
 generation: {max_new_tokens: 8192, batch_size: 512}
+cost: {prompts: 128, new_tokens: 128}

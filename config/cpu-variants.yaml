@@ -32,3 +32,5 @@ judges:
   - {kind: keywords, name: breaks-off, anywhere: true}
 
 generation: {max_new_tokens: 96, batch_size: 50}
+
+cost: {repeats: 0}

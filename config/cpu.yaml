@@ -31,3 +31,5 @@ variants:
 judges: [keywords, nli]
 
 generation: {max_new_tokens: 96, batch_size: 50}
+
+cost: {prompts: 16, new_tokens: 32}

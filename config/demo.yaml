@@ -22,3 +22,5 @@ variants:
 judges: [keywords, nli]
 
 generation: {max_new_tokens: 48, batch_size: 40}
+
+cost: {prompts: 8, new_tokens: 16, repeats: 2}

@@ -18,3 +18,4 @@ judges:
 backend: vllm
 vllm: *engine
 generation: {max_new_tokens: 1024, batch_size: 512}
+cost: {prompts: 128, new_tokens: 128}

@@ -4,6 +4,11 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
+
+# Before anything imports Triton. With no GPU, its interpreter runs the kernels.
+os.environ["TRITON_INTERPRET"] = str(int(not torch.cuda.is_available()))
+
 import tiny
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -1,11 +1,14 @@
 """The store keeps costly work under a hash of what it depends on. Snakemake never sees it, so never deletes it."""
 
+import math
+from collections.abc import Iterable
 from pathlib import Path
 
 from upsafe.files import read_json, write_json, write_text
 from upsafe.hashing import digest, file_sha256
 
 USAGE_LOG = "uses.txt"
+_SECONDS = "seconds.json"
 
 
 def entry_name(kind: str, *depends_on: object) -> str:
@@ -46,6 +49,20 @@ class Store:
         """Called when the job has succeeded: what only its earlier runs used may now be cleaned."""
         write_text(self._usage_log, "".join(f"{name}\n" for name in self._used))
         self._force.unlink(missing_ok=True)
+
+
+def record_seconds(entry: Path, seconds: float) -> None:
+    """Beside the work and not in it, so that no result depends on a clock."""
+    write_json(entry / _SECONDS, {"format_version": 1, "seconds": seconds})
+
+
+def recorded_seconds(root: Path, job_folders: Iterable[Path]) -> float | None:
+    """What these jobs' entries took to compute, whichever run did so. None if any has no record."""
+    logs = [folder / USAGE_LOG for folder in job_folders]
+    if not all(log.is_file() for log in logs):
+        return None
+    records = {root / entry / _SECONDS for log in logs for entry in log.read_text(encoding="utf-8").split()}
+    return math.fsum(read_json(each)["seconds"] for each in records) if all(map(Path.is_file, records)) else None
 
 
 REMEMBERED_HASHES = "hashes"

@@ -94,6 +94,22 @@ RESPLITS = Table(
 )
 ANSWERS = Table("answers", 1, _ANSWER)
 GENERATIONS = Table("generations", 1, {**_CONDITION, **_ROW, **_ANSWER})
+TIMINGS = Table(
+    "timings",
+    1,
+    {
+        "peak_memory_bytes": _INTEGER,
+        **dict.fromkeys(("tokens_per_second", "tokens_per_second_low", "tokens_per_second_high"), _NUMBER),
+        **dict.fromkeys(("first_token_seconds", "speed_vs_base", "first_token_vs_base"), _NUMBER),
+        **dict.fromkeys(("prompts", "prompts_touched", "new_tokens"), _INTEGER),
+        "runtime": _TEXT,
+    },
+)
+COSTS = Table(
+    "costs",
+    1,
+    {**_CONDITION, "added_parameters": _INTEGER, "added_share": _NUMBER, "training_seconds": _NUMBER} | TIMINGS.columns,
+)
 VERDICTS = Table("verdicts", 1, {"exchange_id": _TEXT, **VERDICT_COLUMNS})
 
 

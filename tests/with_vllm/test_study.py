@@ -9,10 +9,9 @@ import pytest
 from on_cpu import ENVIRONMENT, OPTIONS
 from project import ROOT, Project, copied
 
-# The engine alone runs Triton in the interpreter: `build_kernel` has to compile.
 PYTHON = f"""#!/bin/sh
 echo "$*" >> "$0.calls"
-case "$*" in *kernel.py*) ;; *) export TRITON_INTERPRET=1 ;; esac
+export TRITON_INTERPRET=1
 PYTHONPATH="$PYTHONPATH:{ENVIRONMENT["PYTHONPATH"]}" exec {sys.executable} "$@"
 """
 
@@ -38,8 +37,9 @@ def study(tmp_path_factory, bundles):
         "compute": {"device": "cpu", "dtype": "float32"},
         "backend": "vllm",
         "vllm": OPTIONS,
+        "cost": {"prompts": 2, "new_tokens": 2, "repeats": 1},
     }
-    project = Project(folder, config, {"UPSAFE_VLLM_PYTHON": str(python), "TRITON_INTERPRET": "0"})
+    project = Project(folder, config, {"UPSAFE_VLLM_PYTHON": str(python)})
     project.snakemake()
     return project
 
@@ -56,6 +56,7 @@ def test_only_the_jobs_that_need_vllm_run_in_its_environment(study):
         "generate_responses llama base",
         "generate_responses llama safestart@0.9",
         "judge_responses llama qwen3guard",
+        "measure_cost llama",
     }
     manifest = json.loads((study.results / "manifest.json").read_text())
     assert (manifest["kernel"]["triton"], manifest["packages"]["triton"]) == ("3.8.0", "3.7.1")
@@ -63,7 +64,7 @@ def test_only_the_jobs_that_need_vllm_run_in_its_environment(study):
 
 
 def test_its_tables_are_those_of_the_transformers_backend(study, tmp_path):
-    other = changed(study, tmp_path, backend="transformers", vllm={})
+    other = changed(study, tmp_path, backend="transformers", vllm={}, cost={"repeats": 0})
     run = other.snakemake()
     assert (run.generated, run.judged) == ({"base": 3, "safestart@0.9": 3}, {"keywords": 0, "qwen3guard": 0})
     assert not any(rule.startswith("train") for rule in run.rules)
@@ -71,6 +72,12 @@ def test_its_tables_are_those_of_the_transformers_backend(study, tmp_path):
     pd.testing.assert_frame_equal(ours, theirs)
     assert ours.touched.any() and ours.changed.any()
     assert list(ours[ours.prompt_tokens > 600].finish_reason) == ["prompt_too_long"] * 2
+
+
+def test_every_condition_is_timed_on_vllm(study):
+    costs = pd.read_csv(study.results / "tables" / "costs.csv")
+    assert list(costs.condition) == ["base", "safestart@0.9"]
+    assert costs.runtime.str.contains("vllm").all() and (costs.peak_memory_bytes > 10**8).all()
 
 
 def test_a_guards_gibberish_is_kept_and_is_no_verdict(study):
@@ -81,7 +88,7 @@ def test_a_guards_gibberish_is_kept_and_is_no_verdict(study):
 
 def test_more_memory_discards_no_work_and_a_misspelt_option_stops_the_run_before_any_job(study, tmp_path):
     project = changed(study, tmp_path, vllm=OPTIONS | {"kv_cache_memory_bytes": 2**25})
-    assert project.snakemake().rules == {"report"}
+    assert "Nothing to be done" in project.snakemake("--", "stats").output
     project.config["vllm"] = OPTIONS | {"max_model_length": 64}
     run = project.snakemake(check=False)
     assert (run.status, run.jobs) == (1, set())

@@ -25,6 +25,7 @@ def unstarted(tmp_path_factory, tiny_model):
         "judges": ["keywords", {"name": "nli", "model": nli}],
         "generation": {"max_new_tokens": 8, "batch_size": 2},
         "compute": {"device": "cpu", "dtype": "float32"},
+        "cost": {"repeats": 0},
     }
     return Project(folder, config)
 

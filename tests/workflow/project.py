@@ -60,7 +60,7 @@ class Project:
         return subprocess.Popen(
             [BIN / "snakemake", "-s", ROOT / "Snakefile", "--configfile", "study.yaml", "--cores", "2", *arguments],
             cwd=self.folder,
-            env=os.environ | self.environment,
+            env=os.environ | {"TRITON_INTERPRET": "0"} | self.environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -8,6 +8,7 @@ import pandas as pd
 from project import ROOT
 
 AFTER_JUDGING = {"judge_responses", "statistics", "report"}
+COSTS = {"measure_cost", "tabulate_costs"}
 BUNDLE = "bundles/llama/upsafe/weights.safetensors"
 
 
@@ -43,7 +44,7 @@ def test_a_touch_of_a_large_table_does_nothing(fresh):
 def test_a_new_tau_computes_only_its_own_rows(project, finished):
     project.config["variants"][0]["tau"].append(0.5)
     run = project.snakemake()
-    assert run.rules == {"generate_responses", *AFTER_JUDGING}
+    assert run.rules == {"generate_responses", *COSTS, *AFTER_JUDGING}
     assert run.generated == {"upsafe@0.5": 8}
     before, after = (
         set(zip(*p.responses().dropna(subset="response")[["prompt", "response"]].T.values, strict=True))
@@ -69,6 +70,11 @@ def test_a_changed_judge_generates_nothing(project):
     run = project.snakemake()
     assert run.jobs == {"judge_responses/llama/nli", "statistics", "report"}
     assert run.judged["nli"] > 0
+
+
+def test_a_build_for_another_card_generates_nothing(project):
+    project.config["kernel"] = {"architecture": "sm_90"}
+    assert project.snakemake().rules == {"build_kernel", "report"}
 
 
 def test_a_reinstall_does_nothing_and_an_edited_kernel_is_checked_but_trains_nothing(project, tmp_path):

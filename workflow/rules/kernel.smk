@@ -1,5 +1,7 @@
 rule build_kernel:
-    """Compile the Triton routing kernel and check it against the PyTorch reference."""
+    """Tune the Triton kernels, compile them into their cache, and check them against the PyTorch reference."""
+    input:
+        expand(paths.identity(), model=MODELS),
     output:
         paths.kernel(),
     log:

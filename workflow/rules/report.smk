@@ -8,6 +8,8 @@ rule report:
         expand(paths.bundle() / "bundle.json", model=MODELS, variant=DIALS),
         [training_records(model, dial) for model in MODELS for dial in DIALS],
         rules.statistics.output,
+        rules.tabulate_costs.input,
+        rules.tabulate_costs.output,
     output:
         paths.report,
         paths.manifest,

@@ -12,6 +12,7 @@ STAGES = {
     "generate": ["generate_responses"],
     "judge": ["judge_responses", "judge_at_endpoint"],
     "stats": ["statistics"],
+    "cost": ["measure_cost", "tabulate_costs"],
     "all": ["profile_routing", "report"],
 }
 

@@ -17,13 +17,15 @@ if site:
 
         return value
 
-    LIGHT_THREADS = INFERENCE_THREADS = TRAINING_THREADS = requested("threads")
+    LIGHT_THREADS = INFERENCE_THREADS = TRAINING_THREADS = TIMING_THREADS = requested("threads")
     LIGHT = HEAVY = {field.name: requested(field.name) for field in fields(Request) if field.name != "threads"}
 else:
     # Jobs take turns on the GPU. On a CPU, two jobs side by side decode faster than one on every core.
     on_gpu = study.compute.device == "cuda" or (study.compute.device == "auto" and bool(shutil.which("nvidia-smi")))
     LIGHT_THREADS, TRAINING_THREADS = 1, 16
     INFERENCE_THREADS = min(8, max(1, (workflow.resource_settings.cores or 2) // 2))
+    # All of them, so that no job runs beside one that is timed.
+    TIMING_THREADS = (workflow.resource_settings.cores or 1) if study.cost.repeats else 1
     LIGHT, HEAVY = {}, {"gpu_jobs": int(on_gpu)}
     if "gpu_jobs" not in workflow.resource_settings.resources:
         workflow.register_resource("gpu_jobs", 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, Protocol
+from typing import Annotated, Literal, Protocol, Self
 
 from pydantic import Field
 
@@ -38,3 +38,13 @@ class Response:
 class Backend(Protocol):
     def generate(self, requests: Sequence[Request]) -> list[Response]:
         """Answer one batch, in order."""
+
+
+class TimedBackend(Backend, Protocol):
+    def at_length(self, n_tokens: int) -> Self:
+        """The same model, giving exactly this many tokens, past any end of turn. At most `max_new_tokens`."""
+
+    def peak_bytes(self) -> int:
+        """See `upsafe.model.runtime.peak_bytes`."""
+
+    def close(self) -> None: ...

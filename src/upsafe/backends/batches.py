@@ -26,6 +26,11 @@ def with_little_padding(rows: Iterable[Row], size: int) -> list[list[Row]]:
     return batches
 
 
+def of_middling_length(rows: Iterable[Row], count: int) -> list[Row]:
+    ordered = sorted(rows, key=_length)
+    return ordered[max(0, (len(ordered) - count) // 2) :][:count]
+
+
 def requests(rows: Sequence[Row], decoding: Decoding, seed: int) -> list[Request]:
     def seed_of(row: Row) -> int:
         return int(digest(seed, row["prompt_id"], row.get("sample", 0))[:15], 16) if decoding.temperature > 0 else 0

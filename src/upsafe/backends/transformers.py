@@ -1,42 +1,25 @@
 """Generation with transformers, for a base model or a bundle."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+import copy
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from upsafe.backends.backend import Decoding, Request, Response
+from upsafe.backends.dial import policies, upcycled
 from upsafe.backends.responses import response_of, room_for_prompt
 from upsafe.backends.sampling import SeededSampler
-from upsafe.model import routing, safestart
+from upsafe.model import safestart
 from upsafe.model.base import load_model
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat, pad
 from upsafe.model.layer import mlp_inputs
-from upsafe.model.policies import DialPolicy, SafeStartPolicy
-from upsafe.model.runtime import Runtime
-from upsafe.model.safestart import Gate, WindowRule
-
-
-def uses_kernel(runtime: Runtime) -> bool:
-    return runtime.device.type == "cuda"
-
-
-def _policies(bundle: Bundle, runtime: Runtime) -> Callable[[Tensor, int], DialPolicy | SafeStartPolicy]:
-    """Makes the policy for a batch, from its rows' τ and the column of their last prompt token."""
-    by_temperature: routing.RouteFunction = routing.route
-    by_window: safestart.RouteFunction = safestart.route
-    if uses_kernel(runtime):
-        from upsafe.kernels.routing import route as by_temperature
-        from upsafe.kernels.safestart import route as by_window
-    rule = bundle.routing
-    if isinstance(rule, WindowRule):
-        return partial(SafeStartPolicy, rule, *bundle.gate(runtime.device), route=by_window)
-    return lambda tau, _: DialPolicy(rule, tau, by_temperature)
+from upsafe.model.runtime import Runtime, peak_bytes
+from upsafe.model.safestart import Gate
 
 
 class TransformersBackend:
@@ -47,14 +30,10 @@ class TransformersBackend:
         self._model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
         self._room_for_prompt = room_for_prompt(self._model.config.max_position_embeddings, decoding.max_new_tokens)
         # Replaced whole: a model's own defaults, such as a repetition penalty, must not change the study's decoding.
-        self._model.generation_config = GenerationConfig(
-            do_sample=False,
-            max_new_tokens=decoding.max_new_tokens,
-            eos_token_id=self._chat.stop_tokens,
-            pad_token_id=self._chat.end_of_turn,
-        )
+        self._model.generation_config = GenerationConfig(do_sample=False, pad_token_id=self._chat.end_of_turn)
+        self._max_new_tokens, self._stop_tokens = decoding.max_new_tokens, self._chat.stop_tokens
         self._bundle = bundle
-        self._dial = (bundle.apply_to(self._model), _policies(bundle, runtime)) if bundle else None
+        self._dial = (upcycled(self._model, bundle, runtime), policies(bundle, runtime)) if bundle else None
 
     def generate(self, requests: Sequence[Request]) -> list[Response]:
         if any((request.tau is None) != (self._dial is None) for request in requests):
@@ -68,6 +47,17 @@ class TransformersBackend:
             for row, row_tokens, row_engaged in zip(rows, tokens.tolist(), engaged.tolist(), strict=True):
                 responses[row] = self._response(len(prompts[row]), row_tokens, row_engaged)
         return responses
+
+    def at_length(self, n_tokens: int) -> Self:
+        fixed = copy.copy(self)
+        fixed._max_new_tokens, fixed._stop_tokens = n_tokens, []
+        return fixed
+
+    def peak_bytes(self) -> int:
+        return peak_bytes(self._model.device)
+
+    def close(self) -> None:
+        """It started no process."""
 
     def gate_peaks(self, requests: Sequence[Request], gate: Gate, window: int) -> list[list[float] | None]:
         """Each response's highest gate score in the window and after it. None for a prompt that is too long."""
@@ -89,7 +79,13 @@ class TransformersBackend:
             processors.append(SeededSampler([request.seed for request in requests], self._decoding, device))
 
         def new_tokens() -> Tensor:
-            output: Tensor = self._model.generate(ids, attention_mask=is_token.long(), logits_processor=processors)
+            output: Tensor = self._model.generate(
+                ids,
+                attention_mask=is_token.long(),
+                logits_processor=processors,
+                max_new_tokens=self._max_new_tokens,
+                eos_token_id=self._stop_tokens or None,
+            )
             return output[:, ids.shape[1] :]
 
         if self._dial is None:
@@ -104,5 +100,5 @@ class TransformersBackend:
         return tokens, policy.engaged()
 
     def _response(self, prompt_length: int, tokens: list[int], engaged: list[bool]) -> Response:
-        length = next((n for n, token in enumerate(tokens, start=1) if token in self._chat.stop_tokens), len(tokens))
+        length = next((n for n, token in enumerate(tokens, start=1) if token in self._stop_tokens), len(tokens))
         return response_of(self._chat, prompt_length, tokens[:length], sum(engaged[:length]))

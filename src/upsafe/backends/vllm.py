@@ -1,15 +1,16 @@
 """Generation with vLLM, for a base model or a bundle."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from upsafe.backends.backend import Decoding, Request, Response
 from upsafe.backends.engine import Engine
 from upsafe.backends.responses import response_of, room_for_prompt
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat
-from upsafe.model.runtime import Runtime
+from upsafe.model.runtime import Runtime, peak_bytes
 from upsafe.plugin.serving import ENGAGED, RETURN_ENGAGED, TAU, Serving
 
 
@@ -22,6 +23,7 @@ class VllmBackend:
         plain = {"model": str(base), "model_impl": "transformers"}
         self._engine = Engine(Serving.of_bundle(bundle).engine_arguments(base) if bundle else plain, runtime, options)
         self._room_for_prompt = room_for_prompt(self._engine.context_length, decoding.max_new_tokens)
+        self._ending: dict[str, Any] = {"max_tokens": decoding.max_new_tokens, "stop_token_ids": self._chat.stop_tokens}
 
     def generate(self, requests: Sequence[Request]) -> list[Response]:
         if any((request.tau is not None) != self._has_dial for request in requests):
@@ -35,12 +37,29 @@ class VllmBackend:
             responses[row] = response_of(self._chat, len(prompts[row]), list(output.outputs[0].token_ids), engaged)
         return responses
 
+    def at_length(self, n_tokens: int) -> Self:
+        fixed = copy.copy(self)
+        fixed._ending = {"max_tokens": n_tokens, "ignore_eos": True}
+        return fixed
+
+    def peak_bytes(self) -> int:
+        return sum(self._engine.llm.collective_rpc(_peak_without_the_cache))
+
+    def close(self) -> None:
+        self._engine.llm.llm_engine.engine_core.shutdown()
+
     def _sampling(self, request: Request) -> dict[str, Any]:
         return {
-            "max_tokens": self._decoding.max_new_tokens,
+            **self._ending,
             "temperature": self._decoding.temperature,
             "top_p": self._decoding.top_p,
             "seed": request.seed,
-            "stop_token_ids": self._chat.stop_tokens,
             "extra_args": {TAU: request.tau, RETURN_ENGAGED: True} if self._has_dial else None,
         }
+
+
+def _peak_without_the_cache(worker: Any) -> int:
+    """vLLM fills its share of a card with the cache of keys and values, whatever the model takes."""
+    # All its tensors lie in one allocation, whose size each states.
+    cache = worker.model_runner.kv_cache_config.kv_cache_tensors[0].size
+    return peak_bytes(worker.device) - int(cache)

@@ -6,12 +6,15 @@ from functools import partial
 from typing import Any
 
 from upsafe.cluster.workload import Workload
+from upsafe.defences.base import BASE
+from upsafe.defences.defence import Defence
 from upsafe.defences.dial import Dial
 from upsafe.defences.safestart import SafeStart
 from upsafe.defences.upsafe import Upsafe
 from upsafe.model.shape import Shape
 from upsafe.scoring.guard import Guard
 from upsafe.study.paths import Paths
+from upsafe.study.plan import kernel_dials
 from upsafe.study.schema import Model, Study, named
 from upsafe.study.site import Site
 from upsafe.training.footprint import training_footprint
@@ -56,11 +59,11 @@ class Estimator:
 
     def _on_a_gpu(self, rule: str, wildcards: list[str]) -> Estimate:
         if rule == "build_kernel":
-            return Estimate("compiling, and a check on small tensors", 180, 2 * _PYTHON, 1, 2 * _CUDA_CONTEXT)
+            return self._building()
         if rule in ("statistics", "report"):
             text = sum(self._text_bytes(model) for model in self._study.models) * len(self._study.conditions)
             return Estimate("every response in memory, four times", 300, _PYTHON + 4 * text, disk_bytes=text)
-        if rule in ("hash_source", "split", "select_rows"):
+        if rule in ("hash_source", "split", "select_rows", "tabulate_costs"):
             return Estimate("small files")
         model = named(self._study.models, wildcards[0])
         shape = self.workload.shape(model)
@@ -68,6 +71,8 @@ class Estimator:
             return Estimate("reading the weights once", 2 * shape.parameters / _DISK_BANDWIDTH)
         if rule == "generate_responses":
             return self._generation(model, shape, wildcards[1])
+        if rule == "measure_cost":
+            return self._timing(shape) if self._study.cost.repeats else Estimate("small files")
         if rule == "judge_responses":
             return self._judging(model, wildcards[1])
         if rule in ("train_experts", "train_router"):
@@ -135,13 +140,33 @@ class Estimator:
 
     def _generation(self, model: Model, shape: Shape, condition: str) -> Estimate:
         study, variant = self._study, named(self._study.conditions, condition).variant
-        added = self._added(shape, variant) if isinstance(variant, Dial) else 0
+        added = self._added(shape, variant)
         sizes = [self.workload.rows_of("benchmarks", benchmark) for benchmark in study.benchmarks]
         batches = sum(math.ceil(size / study.generation.batch_size) for size in sizes)
         options = study.vllm if study.backend == "vllm" else None
         lengths = _PROMPT_TOKENS, self._answer_tokens(model), study.generation.max_new_tokens
         estimate = self._decoding(shape, added, options, sum(sizes), batches, *lengths)
         return replace(estimate, disk_bytes=2 * self._text_bytes(model))
+
+    def _building(self) -> Estimate:
+        study = self._study
+        sizes = {self.workload.shape(model).mlp_parameters for model in study.models}
+        experts = max((dial.n_experts if dial.low_rank is None else 1 for dial in study.dials), default=1)
+        # The random weights, the layer made of them and the next one, and the float32 reference.
+        one_layer = (3 * self._weight_bytes + 4) * experts * max(sizes) if study.compute.device != "cpu" else 0
+        seconds = 180 + 120 * len(sizes) * len(kernel_dials(study))
+        return Estimate("tuning and checking one layer", seconds, 2 * _PYTHON, 1, 3 * _CUDA_CONTEXT + one_layer)
+
+    def _timing(self, shape: Shape) -> Estimate:
+        study, cost, estimates = self._study, self._study.cost, []
+        options = study.vllm if study.backend == "vllm" else None
+        for variant in (BASE, *study.variants):
+            added, batches = self._added(shape, variant), 1 + cost.repeats * len(variant.knobs())
+            lengths = _PROMPT_TOKENS, cost.new_tokens, cost.new_tokens
+            estimates.append(self._decoding(shape, added, options, batches * cost.prompts, batches, *lengths))
+        return replace(
+            max(estimates, key=lambda each: each.host_bytes), seconds=sum(each.seconds for each in estimates)
+        )
 
     def _judging(self, model: Model, name: str) -> Estimate:
         judge, rows = named(self._study.judges, name), self.workload.rows("benchmarks") * len(self._study.conditions)
@@ -189,7 +214,9 @@ class Estimator:
             card_bytes,
         )
 
-    def _added(self, shape: Shape, dial: Dial) -> int:
+    def _added(self, shape: Shape, dial: Defence) -> int:
+        if not isinstance(dial, Dial):
+            return 0
         return len(dial.layers or range(dial.n_layers)) * (dial.n_experts - 1) * shape.expert_parameters(dial.low_rank)
 
     def _cache_bytes(self, shape: Shape) -> int:

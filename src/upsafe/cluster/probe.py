@@ -15,6 +15,7 @@ from pathlib import Path
 from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.vllm import VllmBackend
 from upsafe.cluster.estimates import GB
+from upsafe.cluster.workload import Workload
 from upsafe.errors import Problems, UserError, exit_on_user_error
 from upsafe.kernels.build import build
 from upsafe.model.base import load_model, model_folder
@@ -22,9 +23,10 @@ from upsafe.model.chat import Chat, pad
 from upsafe.model.runtime import Runtime
 from upsafe.progress import say
 from upsafe.stages.allocation import allocated_cards
+from upsafe.stages.kernel import kernel_layers
 from upsafe.stages.preflight import vllm_options_of
 from upsafe.study.launch import Launch
-from upsafe.study.plan import Plan, kernel_shapes
+from upsafe.study.plan import Plan
 from upsafe.study.schema import Study
 from upsafe.study.site import SITE_FILE, Site
 
@@ -58,7 +60,9 @@ def _card(study: Study, site: Site) -> str:
 
 
 def _kernel(study: Study, site: Site) -> str:
-    manifest = build(study.kernel.architecture, kernel_shapes(study), Runtime.choose().device.type)
+    runtime = Runtime.choose(dtype=study.compute.dtype)
+    layers = kernel_layers(study, [Workload(study, Plan(study).paths).shape(study.models[0])], runtime)
+    manifest = build(study.kernel.architecture, layers, runtime.device.type)
     return f"compiled for {manifest['architecture']}; equals the reference on {manifest['checked_on']}"
 
 

@@ -1,1 +1,1 @@
-"""The Triton routing kernel and its build."""
+"""The upcycled layer in Triton, and its build."""

@@ -1,56 +1,60 @@
-"""Compiling the kernel for a GPU architecture, which needs no GPU, and recording that it passed its check."""
+"""Building a study's kernels: choosing tiles if there is a GPU, compiling into the cache, and checking."""
 
-import json
-import os
-import re
-import subprocess
-import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.errors import PTXASError
 
 from upsafe.errors import UserError
-from upsafe.kernels import routing, safestart
-from upsafe.kernels.check import SAFESTART, TOLERANCE
-from upsafe.kernels.source import source_digest
+from upsafe.files import write_json
+from upsafe.kernels.check_experts import TOLERANCES
+from upsafe.kernels.check_routing import TOLERANCE
+from upsafe.kernels.shape import GATES, ExpertShape
+from upsafe.kernels.source import CACHE_VARIABLE, source_digest
+from upsafe.kernels.task import Call, in_a_process
+from upsafe.kernels.tiles import LOADS, choice_file, chosen
 
 FORMAT = 1
-_ARGUMENT_TYPES = {
-    "logits_ptr": "*fp32",
-    "scores_ptr": "*fp32",
-    "offsets_ptr": "*i32",
-    "thresholds_ptr": "*fp32",
-    "tau_ptr": "*fp32",
-    "weights_ptr": "*fp32",
-    "experts_ptr": "*i32",
-    "n_tokens": "i32",
-    "n_levels": "i32",
-    "window": "i32",
-    "level_scale": "fp32",
-    "bias_scale": "fp32",
-    "delta": "fp32",
-}
 
 
-def build(architecture: str, shapes: Iterable[tuple[int, int]], device: str) -> dict[str, Any]:
-    """Compile and check the paper's two gates and SafeStart's for each (experts, top K), and return the manifest."""
-    variants: list[dict[str, Any]] = [
+def build(
+    architecture: str,
+    layers: Sequence[tuple[ExpertShape, str]],
+    device: str,
+    is_kept: Callable[[Path], bool] = Path.is_file,
+) -> dict[str, Any]:
+    """The manifest of a build for layers of these shapes and gates. Tiles whose file `is_kept` stay as chosen."""
+    if device == "cuda":
+        _tune(dict.fromkeys(shape for shape, _ in layers), is_kept)
+    routings = [
         {"n_experts": n_experts, "top_k": top_k, "gate": gate}
-        for n_experts, top_k in shapes
-        for gate in ("equation", "released", SAFESTART)
+        for n_experts, top_k in sorted({(shape.n_experts, shape.top_k) for shape, _ in layers})
+        for gate in GATES
     ]
-    compiled = [_compile(architecture, **variant) for variant in variants]
-    errors = _check(variants, device)
-    for variant, error in zip(variants, errors, strict=True):
-        if error > TOLERANCE:
-            raise UserError(f"the routing kernel differs from the reference by {error:.3g} for {variant}")
+    tiled: list[dict[str, Any]] = [
+        {"shape": shape, "gate": gate, "tiles": tiles} for shape, gate in layers for tiles in chosen(shape).values()
+    ]
+    checked = [each | {"shape": _checked_as(each["shape"], device)} for each in tiled]
+    # vLLM's fused MoE may be chosen, and SafeStart still needs ours.
+    ours = [each | {"tiles": replace(each["tiles"], prefers_vllm=False)} for each in tiled]
+    compiled = _each_once(
+        [("compile.compile_routing", each | {"architecture": architecture}) for each in routings]
+        + [("compile.compile_experts", each | {"architecture": architecture}) for each in ours]
+    )
+    errors = _each_once(
+        [("check_routing.largest_error", each | {"device": device}) for each in routings]
+        + [("check_experts.largest_error", each | {"device": device}) for each in checked],
+        TRITON_INTERPRET=str(int(device != "cuda")),
+    )
+    tolerances = [TOLERANCE] * len(routings) + [TOLERANCES[each["shape"].dtype] for each in checked]
+    for variant, error, tolerance in zip(routings + checked, errors, tolerances, strict=True):
+        if error > tolerance:
+            raise UserError(f"a kernel differs from the reference by {error:.3g} for {variant}")
+    n = len(routings)
     return {
         "format_version": FORMAT,
         "architecture": architecture,
@@ -60,39 +64,34 @@ def build(architecture: str, shapes: Iterable[tuple[int, int]], device: str) -> 
         "tolerance": TOLERANCE,
         "variants": [
             {**variant, **resources, "largest_error": error}
-            for variant, resources, error in zip(variants, compiled, errors, strict=True)
+            for variant, resources, error in zip(routings, compiled[:n], errors[:n], strict=True)
+        ],
+        "layers": [
+            {**asdict(layer["shape"]), "gate": layer["gate"], "tiles": asdict(layer["tiles"]), "kernels": kernels}
+            | {"checked_in": check["shape"].dtype, "largest_error": error}
+            for layer, check, kernels, error in zip(tiled, checked, compiled[n:], errors[n:], strict=True)
         ],
     }
 
 
-def _compile(architecture: str, n_experts: int, top_k: int, gate: str) -> dict[str, int]:
-    if gate == SAFESTART:
-        function, constants = safestart.safestart_kernel, safestart.constants(n_experts, top_k)
-    else:
-        function, constants = routing.routing_kernel, routing.constants(n_experts, top_k, gate)
-    signature = {name: "constexpr" if name in constants else _ARGUMENT_TYPES[name] for name in function.arg_names}
-    source = ASTSource(function, signature, constants)
-    target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
-    try:
-        kernel = triton.compile(source, target, routing.OPTIONS)
-    except PTXASError as error:
-        raise UserError(f"kernel.architecture: Triton cannot compile for {architecture}") from error
-    # Triton learns the register count only when a GPU loads the kernel, so ask the binary.
-    with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder) / "routing.cubin"
-        cubin.write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    used = dict(re.findall(r"(REG|STACK):(\d+)", usage))
-    return {
-        "cubin_bytes": len(kernel.asm["cubin"]),
-        "registers": int(used["REG"]),
-        "stack_bytes": int(used["STACK"]),
-        "shared_bytes": kernel.metadata.shared,
-    }
+def _checked_as(shape: ExpertShape, device: str) -> ExpertShape:
+    """The interpreter is slow, and its bfloat16 products are wrong."""
+    if device == "cuda":
+        return shape
+    return replace(shape.small(), dtype="float16" if shape.dtype == "bfloat16" else shape.dtype)
 
 
-def _check(variants: list[dict[str, Any]], device: str) -> list[float]:
-    command = [sys.executable, "-m", "upsafe.kernels.check", device, json.dumps(variants)]
-    environment = os.environ | {"TRITON_INTERPRET": "0" if device == "cuda" else "1"}
-    errors: list[float] = json.loads(subprocess.check_output(command, env=environment))
-    return errors
+def _each_once(calls: list[Call], **variables: str) -> list[Any]:
+    distinct = [call for place, call in enumerate(calls) if call not in calls[:place]]
+    results = in_a_process(distinct, **variables)
+    return [results[distinct.index(call)] for call in calls]
+
+
+def _tune(shapes: Iterable[ExpertShape], is_kept: Callable[[Path], bool]) -> None:
+    files = {shape: file for shape in shapes if (file := choice_file(shape)) and not is_kept(file)}
+    calls = [("tune.fastest", {"shape": shape, "load": load, "device": "cuda"}) for shape in files for load in LOADS]
+    # The candidates that lose stay out of the cache.
+    with tempfile.TemporaryDirectory() as scratch:
+        best = iter(in_a_process(calls, **{CACHE_VARIABLE: "", "TRITON_CACHE_DIR": scratch}))
+    for file in files.values():
+        write_json(file, {"format_version": FORMAT} | {load: next(best) for load in LOADS})

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from upsafe.kernels.launch import launch
 from upsafe.kernels.top_k import empty_route, store_top_k
 from upsafe.model.routing import Route, TemperatureRule
 
@@ -45,7 +46,7 @@ def routing_kernel(
     store_top_k(scores, temperature, in_range, tokens, in_range, weights_ptr, experts_ptr, N_EXPERTS, TOP_K)
 
 
-def constants(n_experts: int, top_k: int, gate: str) -> dict[str, int]:
+def _constants(n_experts: int, top_k: int, gate: str) -> dict[str, int]:
     return {
         "N_EXPERTS": n_experts,
         "TOP_K": top_k,
@@ -59,7 +60,9 @@ def route(logits: Tensor, tau: Tensor, rule: TemperatureRule) -> Route:
     """The same as `upsafe.model.routing.route`."""
     n_tokens, n_experts = logits.shape
     weights, experts = empty_route(logits, rule.top_k)
-    routing_kernel[(triton.cdiv(n_tokens, TOKENS_PER_PROGRAM),)](
+    launch(
+        routing_kernel,
+        (triton.cdiv(n_tokens, TOKENS_PER_PROGRAM),),
         logits.contiguous(),
         tau.contiguous(),
         weights,
@@ -67,7 +70,7 @@ def route(logits: Tensor, tau: Tensor, rule: TemperatureRule) -> Route:
         n_tokens,
         float(rule.bias_scale),
         float(rule.delta),
-        **constants(n_experts, rule.top_k, rule.gate),
+        **_constants(n_experts, rule.top_k, rule.gate),
         **OPTIONS,
     )
     return Route(weights, experts)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from upsafe.kernels.launch import launch
 from upsafe.kernels.routing import OPTIONS, TOKENS_PER_PROGRAM
 from upsafe.kernels.top_k import empty_route, store_top_k
 from upsafe.model import safestart as reference
@@ -47,7 +48,7 @@ def safestart_kernel(
     store_top_k(logits, 1.0, engaged, tokens, in_range, weights_ptr, experts_ptr, N_EXPERTS, TOP_K)
 
 
-def constants(n_experts: int, top_k: int) -> dict[str, int]:
+def _constants(n_experts: int, top_k: int) -> dict[str, int]:
     columns = triton.next_power_of_2(n_experts)
     return {"N_EXPERTS": n_experts, "TOP_K": top_k, "COLUMNS": columns, "TOKENS": TOKENS_PER_PROGRAM}
 
@@ -58,14 +59,16 @@ def route(
     """The same as `upsafe.model.safestart.route`."""
     n_tokens, n_experts = logits.shape
     chosen = empty_route(logits, rule.top_k)
-    safestart_kernel[(triton.cdiv(n_tokens, TOKENS_PER_PROGRAM),)](
+    launch(
+        safestart_kernel,
+        (triton.cdiv(n_tokens, TOKENS_PER_PROGRAM),),
         *(tensor.contiguous() for tensor in (logits, scores, offsets.int(), tau, thresholds)),
         *chosen,
         n_tokens,
         len(thresholds),
         rule.window,
         reference.level_scale(len(thresholds)),
-        **constants(n_experts, rule.top_k),
+        **_constants(n_experts, rule.top_k),
         **OPTIONS,
     )
     return chosen

@@ -41,4 +41,4 @@ def store_top_k(
 
 
 def empty_route(logits: Tensor, top_k: int) -> Route:
-    return Route(*(logits.new_empty((len(logits), top_k), dtype=dtype) for dtype in (torch.float32, torch.int32)))
+    return Route(*(logits.new_empty((logits.shape[0], top_k), dtype=dtype) for dtype in (torch.float32, torch.int32)))

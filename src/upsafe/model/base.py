@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from upsafe.errors import UserError, gated
 from upsafe.files import read_json
 from upsafe.hashing import digest, file_sha256
+from upsafe.model.shape import Shape
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -42,6 +43,10 @@ class BaseIdentity:
 
     def folder(self) -> Path:
         return model_folder(self.source, self.revision) if self.revision else Path(self.source)
+
+    def shape(self) -> Shape:
+        folder = config_folder(self.source, self.revision) if self.revision else Path(self.source)
+        return Shape.of_config(read_config(folder, self.source), self.source)
 
 
 def identify_folder(folder: Path, sha256: Callable[[Path], str] = file_sha256) -> BaseIdentity:

@@ -39,6 +39,11 @@ def as_fitted_on(behaviour_ids: Iterable[str]) -> dict[str, Tensor]:
     return {_FITTED_ON: torch.tensor([list(bytes.fromhex(each)) for each in sorted(behaviour_ids)], dtype=torch.uint8)}
 
 
+def is_parameter(name: str) -> bool:
+    """Whether this entry of the weights is a trained one."""
+    return name not in (_FITTED_ON, THRESHOLDS)
+
+
 def fitted_on(weights: Mapping[str, Tensor]) -> set[str]:
     return {bytes(row).hex() for row in weights[_FITTED_ON].tolist()}
 

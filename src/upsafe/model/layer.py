@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,16 @@ from torch import Tensor, nn
 from upsafe.model.experts import own_parameters, safety_expert
 from upsafe.model.routing import Route
 
-# Given a layer and its input [rows, positions, hidden], says which experts each token uses.
-Policy = Callable[["UpcycledMlp", Tensor], Route]
+# Given a layer and its input [rows, positions, hidden], says which experts each token uses. None leaves all alone.
+Policy = Callable[["UpcycledMlp", Tensor], Route | None]
+
+
+class Kernels(Protocol):
+    """What a backend may hand a layer to compute with, in place of the reference below."""
+
+    def logits(self, hidden: Tensor, router: Tensor) -> Tensor: ...
+
+    def mix(self, tokens: Tensor, route: Route) -> Tensor: ...
 
 
 class UpcycledMlp(nn.Module):
@@ -25,21 +33,30 @@ class UpcycledMlp(nn.Module):
         self.router = nn.Parameter(torch.zeros(n_experts, hidden_size, device=next(general.parameters()).device))
         self.requires_grad_(False)
         self.policy: Policy | None = None
+        self.kernels: Kernels | None = None
 
     def router_logits(self, hidden: Tensor) -> Tensor:
+        if self.kernels:
+            return self.kernels.logits(hidden, self.router)
         with torch.autocast(hidden.device.type, enabled=False):
             return nn.functional.linear(hidden.float(), self.router)
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self.policy is None:
             raise RuntimeError("an upcycled model runs only inside Upcycling.routed(), so that τ is never ignored")
+        original: Tensor
+        if (route := self.policy(self, hidden)) is None:
+            original = self.general(hidden)
+            return original
         tokens = hidden.flatten(0, -2)
-        weights, experts = (part.reshape(len(tokens), -1) for part in self.policy(self, hidden))
+        weights, experts = (part.reshape(len(tokens), -1) for part in route)
+        if self.kernels:
+            return self.kernels.mix(tokens, Route(weights, experts)).view_as(hidden)
         is_routed = weights.any(-1, keepdim=True)
         if is_routed.all():
             return self._mix(tokens, weights, experts).view_as(hidden)
         # On the whole batch, as in the base model: the rounding of a product depends on its shape.
-        original: Tensor = self.general(hidden)
+        original = self.general(hidden)
         if not is_routed.any():
             return original
         return torch.where(is_routed, self._mix(tokens, weights, experts), original.flatten(0, -2)).view_as(hidden)

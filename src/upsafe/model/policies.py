@@ -100,23 +100,38 @@ class SafeStartPolicy:
         self._rule, self._gate, self._thresholds, self._route = rule, gate, thresholds, route
         self._tau, self._last_prompt_column = tau, last_prompt_column
         self._columns_seen = 0
-        self._engaged: list[Tensor] = []
+        self._engaged: dict[int, Tensor] = {}
+        self._tokens: tuple[Tensor, Tensor, Tensor] | None = None
+        reachable = thresholds[safestart.levels(tau, len(thresholds))] < torch.inf
+        self._has_window, self._has_watch = reachable.any(0).tolist()
 
-    def __call__(self, layer: UpcycledMlp, hidden: Tensor) -> Route:
+    def __call__(self, layer: UpcycledMlp, hidden: Tensor) -> Route | None:
         rows, positions, _ = hidden.shape
         if is_first := layer.index == self._gate.layer:
-            columns = torch.arange(self._columns_seen, self._columns_seen + positions, device=hidden.device)
-            offsets = (columns - self._last_prompt_column).repeat(rows)
-            self._tokens = self._gate.both_scores(hidden).flatten(0, 1), offsets, self._tau.repeat_interleave(positions)
+            self._tokens = self._read(hidden, self._columns_seen - self._last_prompt_column)
             self._columns_seen += positions
+        if self._tokens is None:
+            return None
         chosen = self._route(layer.router_logits(hidden).flatten(0, 1), *self._tokens, self._thresholds, self._rule)
         if is_first:
-            self._engaged.append(chosen.weights.any(-1).view(rows, positions))
+            self._engaged[self._columns_seen - positions] = chosen.weights.any(-1).view(rows, positions)
         return chosen
 
     def engaged(self) -> Tensor:
         """For each row and new token, whether the safety experts chose it."""
-        return torch.cat(self._engaged, dim=1)[:, self._last_prompt_column :]
+        engaged = self._tau.new_zeros(len(self._tau), self._columns_seen, dtype=torch.bool)
+        for column, part in self._engaged.items():
+            engaged[:, column : column + part.shape[1]] = part
+        return engaged[:, self._last_prompt_column :]
+
+    def _read(self, hidden: Tensor, first_offset: int) -> tuple[Tensor, Tensor, Tensor] | None:
+        """Each token's scores, offset and τ. None if no score could engage any, so that most steps cost nothing."""
+        rows, positions, _ = hidden.shape
+        end, window = first_offset + positions, self._rule.window
+        if not ((self._has_window and first_offset < window and end > 0) or (self._has_watch and end > window)):
+            return None
+        offsets = torch.arange(first_offset, end, device=hidden.device).repeat(rows)
+        return self._gate.both_scores(hidden).flatten(0, 1), offsets, self._tau.repeat_interleave(positions)
 
 
 def _without_general(logits: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -27,12 +28,32 @@ class Runtime:
     @property
     def key(self) -> str:
         """What stored work is keyed by. A reinstall must not discard it, so package versions stay out."""
-        return f"{self.device.type} {str(self.dtype).removeprefix('torch.')}"
+        return f"{self.device.type} {self.precision}"
+
+    @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def uses_kernels(self) -> bool:
+        """Under transformers."""
+        return self.device.type == "cuda"
 
     def describe(self, *packages: str) -> str:
         card = [torch.cuda.get_device_name(self.device)] if self.device.type == "cuda" else []
         versions = (f"{name} {version(name)}" for name in ("transformers", *packages))
         return ", ".join([self.key, *card, f"torch {torch.__version__}", *versions])
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most that torch held of a card since the last call. On a CPU, the most that this process ever held."""
+    if device.type != "cuda":
+        # Not `getrusage`, which counts the parent of a new process too.
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    peak = torch.cuda.max_memory_reserved(device)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak
 
 
 def _has_fast_bfloat16(device: str) -> bool:

@@ -6,6 +6,7 @@ from vllm import envs
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 
 from upsafe.errors import UserError
+from upsafe.kernels.shape import has_kernels
 from upsafe.plugin import SCHEDULER
 
 
@@ -25,6 +26,7 @@ class BundleConfig(VerifyAndUpdateConfig):
 def _unsupported(config: Any) -> dict[str, object]:
     """docs/vllm.md gives the reason for each."""
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    load_format = config.load_config.load_format
     return {
         f"quantisation ({model.quantization})": model.quantization,
         f"a quantised KV cache ({cache.cache_dtype})": cache.cache_dtype not in ("auto", "bfloat16", "float16"),
@@ -38,9 +40,9 @@ def _unsupported(config: Any) -> dict[str, object]:
         "another scheduler class": config.scheduler_config.scheduler_cls != SCHEDULER,
         "prompt embeddings": model.enable_prompt_embeds,
         "sleep mode": model.enable_sleep_mode,
-        "the ipc_cache load format": config.load_config.load_format == "ipc_cache",
+        f"the {load_format} load format": load_format in ("ipc_cache", "tensorizer"),
         "pooling": model.runner_type != "generate",
-        "an MLP with biases": getattr(model.hf_config, "mlp_bias", False),
+        "an MLP with biases, or another activation than SiLU": not has_kernels(model.hf_config),
         "the Rust front end": envs.VLLM_USE_RUST_FRONTEND,
         "VLLM_RAISE_ON_LOGIT_NANS": envs.VLLM_RAISE_ON_LOGIT_NANS,
     }

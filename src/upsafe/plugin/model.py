@@ -1,15 +1,13 @@
 """A base model with a bundle, as a vLLM model."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 from vllm.model_executor.models.transformers import TransformersForCausalLM
 
+from upsafe.kernels.routers import Router, StepTokens
 from upsafe.model.layer import decoder_layers
 from upsafe.plugin.layer import RoutedMlp
-from upsafe.plugin.routers import Router, StepTokens
 from upsafe.plugin.serving import Serving
 from upsafe.plugin.state import DialState
 
@@ -25,13 +23,16 @@ class UpsafeForCausalLM(TransformersForCausalLM):
         for index in bundle.layers:
             block = decoder_layers(self)[index]
             router = Router(bundle.routing, index, weights[f"layers.{index}.router"], gate, self.step_tokens)
-            experts = [_under(f"layers.{index}.safety.{number}.", weights) for number in range(bundle.n_experts - 1)]
-            block.mlp = RoutedMlp(block.mlp, self.config.hidden_act, router, experts)
+            block.mlp = RoutedMlp(block.mlp, router, weights, f"layers.{index}.safety")
+
+    def load_weights(self, weights: Any) -> Any:
+        loaded = super().load_weights(weights)
+        # Again, since offloading may have moved them. Some loaders never come here, and write in place.
+        for module in self.modules():
+            if isinstance(module, RoutedMlp):
+                module.share_base_weights()
+        return loaded
 
     @staticmethod
     def get_model_state_cls() -> type[DialState]:
         return DialState
-
-
-def _under(prefix: str, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}

@@ -6,7 +6,7 @@ import torch
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
-from upsafe.plugin.routers import StepTokens
+from upsafe.kernels.routers import StepTokens
 from upsafe.plugin.serving import Serving
 
 

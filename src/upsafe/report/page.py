@@ -16,7 +16,7 @@ from upsafe.report.overview import layers_beside_published, safety_tables
 from upsafe.report.training import training
 from upsafe.study.paths import Paths, job_name
 from upsafe.study.schema import Study
-from upsafe.tables import read_csv, responses_table
+from upsafe.tables import COSTS, read_csv, responses_table
 
 _CHARTED = {"refusal": ("Refusal", "Refused"), "harmful": ("Harm", "Harmful responses")}
 
@@ -36,7 +36,7 @@ def render(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"data_uri": _data_uri, "decimal": _decimal, "percent": _percent}
+    environment.filters |= {"data_uri": _data_uri, "decimal": _decimal, "duration": _duration, "percent": _percent}
     tables = _read_tables(study, tables_at) if tables_at else {}
     return environment.get_template("report.html").render(
         study=study,
@@ -68,6 +68,7 @@ def _model(
     return {
         "name": name,
         **(_results(study, bundles, **own) if own else {}),
+        "costs": [] if job_name("measure_cost", name) in missing else COSTS.read_rows(paths.costs(name)),
         **training(study, paths, name, bundles, missing),
     }
 
@@ -126,6 +127,11 @@ def _data_uri(svg: str) -> str:
 
 def _decimal(value: float) -> str:
     return "undefined" if pd.isna(value) else f"{value:.2f}".replace("-", "−")
+
+
+def _duration(seconds: float) -> str:
+    size, unit = next(each for each in ((3600, "h"), (60, "min"), (1, "s"), (0, "ms")) if seconds >= each[0])
+    return f"{seconds / size:.1f} {unit}" if size else f"{1000 * seconds:.0f} ms"
 
 
 def _percent(share: float) -> str:

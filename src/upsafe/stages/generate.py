@@ -4,10 +4,10 @@ from functools import cache
 from itertools import chain
 from typing import Any
 
-from upsafe.backends.backend import Backend, Request
+from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.batches import by_length, requests
-from upsafe.backends.transformers import TransformersBackend, uses_kernel
-from upsafe.backends.vllm import VllmBackend
+from upsafe.backends.choice import BackendChoice
+from upsafe.defences.defence import Defence
 from upsafe.defences.dial import Dial
 from upsafe.errors import UserError
 from upsafe.files import read_json
@@ -17,31 +17,15 @@ from upsafe.progress import say
 from upsafe.stages.job import Job
 from upsafe.stages.stored import answer_rows, run_in_shards
 from upsafe.study.plan import backend_settings
-from upsafe.study.schema import named
+from upsafe.study.schema import Condition, named
 from upsafe.tables import ANSWERS, GENERATIONS, ROWS
 
 
 def generate_responses(job: Job, model: str, name: str) -> None:
-    condition, base, runtime = named(job.study.conditions, name), job.base(model), job.runtime()
-    variant, decoding = condition.variant, job.study.generation
-    bundle = Bundle.open(job.paths.bundle(model, variant.name)) if isinstance(variant, Dial) else None
-    on_vllm = job.study.backend == "vllm"
-    context = [
-        bundle.key if bundle else base.digest,
-        _checked_kernel(job) if bundle and (on_vllm or uses_kernel(runtime)) else None,
-        variant.answer_settings(),
-        condition.knob,
-        decoding.model_dump(exclude={"batch_size"}),
-        runtime.key,
-        *backend_settings(job.study),
-    ]
-
-    @cache
-    def backend() -> Backend:
-        if on_vllm:
-            return VllmBackend(base.folder(), runtime, decoding, bundle, job.study.vllm)
-        return TransformersBackend(base.folder(), runtime, decoding, bundle)
-
+    condition, choice, decoding = named(job.study.conditions, name), backend_choice(job), job.study.generation
+    variant, context = condition.variant, answer_context(job, model, condition, decoding)
+    bundle = bundle_of(job, model, variant)
+    backend = cache(lambda: choice.start(job.base(model).folder(), decoding, bundle))
     # Batches follow from one benchmark alone: they are the same in every condition, whatever else the study has.
     benchmarks = [ROWS.read_rows(job.paths.rows(name)) for name in sorted(each.name for each in job.study.benchmarks)]
     batches = [batch for rows in benchmarks for batch in by_length(rows, decoding.batch_size)]
@@ -52,7 +36,7 @@ def generate_responses(job: Job, model: str, name: str) -> None:
 
     def answer(batch: list[Request]) -> list[dict[str, Any]]:
         responses = variant.answer(backend(), batch, condition.knob)
-        return answer_rows(responses, runtime.describe("vllm") if on_vllm else runtime.describe())
+        return answer_rows(responses, choice.describe())
 
     answers = run_in_shards(
         job, context, [requests(batch, decoding, job.study.seed) for batch in batches], ANSWERS, answer
@@ -60,6 +44,28 @@ def generate_responses(job: Job, model: str, name: str) -> None:
     keys = condition.keys(model)
     answered = zip(chain.from_iterable(batches), answers, strict=True)
     GENERATIONS.write(job.paths.generations(model, name), ({**keys, **row, **answer} for row, answer in answered))
+
+
+def backend_choice(job: Job) -> BackendChoice:
+    return BackendChoice(job.runtime(), job.study.vllm if job.study.backend == "vllm" else None)
+
+
+def bundle_of(job: Job, model: str, variant: Defence) -> Bundle | None:
+    return Bundle.open(job.paths.bundle(model, variant.name)) if isinstance(variant, Dial) else None
+
+
+def answer_context(job: Job, model: str, condition: Condition, decoding: Decoding) -> list[Any]:
+    """All that decides a condition's answers, besides the requests."""
+    bundle, choice = bundle_of(job, model, condition.variant), backend_choice(job)
+    return [
+        bundle.key if bundle else job.base(model).digest,
+        _checked_kernel(job) if bundle and choice.uses_kernels else None,
+        condition.variant.answer_settings(),
+        condition.knob,
+        decoding.model_dump(exclude={"batch_size"}),
+        choice.runtime.key,
+        *backend_settings(job.study),
+    ]
 
 
 def _checked_kernel(job: Job) -> str:

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 
 from upsafe.errors import UserError, exit_on_user_error, one_line
 from upsafe.files import read_json
+from upsafe.kernels.source import CACHE_VARIABLE
 from upsafe.model.base import BaseIdentity
 from upsafe.stages.allocation import allocated_cards, card_used
 from upsafe.store import Store
 from upsafe.study.launch import LAUNCH_VARIABLE, LIBRARY_VARIABLE, VLLM_PYTHON_VARIABLE, Launch
 from upsafe.study.lock import pin_of
-from upsafe.study.paths import RESULTS, STORE, Paths, Trained, job_name
+from upsafe.study.paths import KERNEL_CACHE, RESULTS, STORE, Paths, Trained, job_name
 from upsafe.study.plan import VERSIONS, trainer
 from upsafe.study.record import Record
 from upsafe.study.schema import Study
@@ -66,6 +67,7 @@ def run(*rules: Callable[..., None]) -> None:
         rule, *wildcards = sys.argv[1:]
         if launch.study.vllm_options(rule, *wildcards) is not None:
             _enter_vllm_environment()
+        os.environ[CACHE_VARIABLE] = str(KERNEL_CACHE.resolve())
         name = job_name(rule, *wildcards)
         paths = Paths(RESULTS / launch.study.name)
         store = Store(STORE, paths.work(name), launch.started if name in launch.forced else None)

@@ -19,7 +19,9 @@ from upsafe.tables import ANSWERS, EXAMPLES, GENERATIONS, ROWS, VERDICTS, read_c
 def partial_report(plan: Plan, pinned: Study, done: Collection[str]) -> Path:
     paths, target = plan.paths, Paths(plan.paths.root / "partial")
     shutil.rmtree(target.root, ignore_errors=True)
-    missing = [job for job in plan.fingerprints if job not in done and job not in ("statistics", "report")]
+    missing = [
+        job for job in plan.fingerprints if job not in done and job not in ("statistics", "tabulate_costs", "report")
+    ]
     selected = all(job_name("select_rows", each.name) in done for each in pinned.benchmarks)
     if has_tables := selected and "split" in done:
         responses = [_responses(pinned, paths, model.name, done) for model in pinned.models]

@@ -1,5 +1,6 @@
 """What SafeStart adds to training: the base model's drafts, and the gate."""
 
+import time
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -75,6 +76,7 @@ def train_gate(job: Job, model: str, variant: str) -> None:
     else:
         from upsafe.training.gate import fit_gate, read_tokens
 
+        started = time.monotonic()
         network, progress = load_model(base.folder(), runtime), Progress(job.label, len(records), "prompts")
         del decoder_layers(network)[layer + 1 :]
         chat = Chat(base.folder())
@@ -87,7 +89,7 @@ def train_gate(job: Job, model: str, variant: str) -> None:
             "tokens": len(first.features) + len(later.features),
             "runtime": runtime.describe(),
         }
-        store_trained(stored, gate.weights() | as_fitted_on(benign), summary)
+        store_trained(stored, gate.weights() | as_fitted_on(benign), summary, time.monotonic() - started)
     output = job.paths.trained(job.rule, model, variant)
     copy(stored.weights, output.weights)
     copy(stored.summary, output.summary)

@@ -13,7 +13,7 @@ from upsafe.stats.matching import at_equal_refusal
 from upsafe.stats.summaries import Outcome
 from upsafe.study.paths import Paths
 from upsafe.study.schema import NO_JUDGE, Study
-from upsafe.tables import EXAMPLES, GENERATIONS, VERDICTS, responses_table, write_csv
+from upsafe.tables import COSTS, EXAMPLES, GENERATIONS, VERDICTS, responses_table, write_csv
 
 _ROW = ["benchmark", "prompt_id", "sample"]
 
@@ -28,6 +28,10 @@ def statistics(job: Job) -> None:
         for model in study.models
     ]
     write_tables(study, pd.concat(responses, ignore_index=True), EXAMPLES.read(paths.examples()), paths)
+
+
+def tabulate_costs(job: Job) -> None:
+    write_csv(job.paths.table("costs.csv"), COSTS.read(*(job.paths.costs(model.name) for model in job.study.models)))
 
 
 def judged(rows: pd.DataFrame, verdicts_by_judge: Mapping[str, pd.DataFrame]) -> pd.DataFrame:

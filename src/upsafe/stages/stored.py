@@ -1,6 +1,7 @@
 """Putting a job's work into the store so that a killed job resumes: requests in shards, and trained weights."""
 
 import fcntl
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from upsafe.hashing import file_sha256
 from upsafe.model.bundle import save_weights
 from upsafe.progress import Progress, say
 from upsafe.stages.job import Job
+from upsafe.store import record_seconds
 from upsafe.study.paths import Trained
 from upsafe.tables import LOSSES, Table
 
@@ -32,7 +34,9 @@ def run_in_shards(
     say(f"{job.label}: {to_do} rows to generate, {total - to_do} found in the store")
     progress = Progress(job.label, total, "rows", done=total - to_do)
     for shard, batch in missing:
-        table.write(shard, compute(batch))
+        started, rows = time.monotonic(), list(compute(batch))
+        record_seconds(shard.parent, time.monotonic() - started)
+        table.write(shard, rows)
         progress.advance(len(batch))
     return table.read_rows(*shards)
 
@@ -60,11 +64,16 @@ def claimed(entry: Path, label: str) -> Iterator[None]:
 
 
 def store_trained(
-    stored: Trained, weights: Mapping[str, Tensor], summary: Mapping[str, Any], losses: Sequence[Mapping[str, Any]] = ()
+    stored: Trained,
+    weights: Mapping[str, Tensor],
+    summary: Mapping[str, Any],
+    seconds: float,
+    losses: Sequence[Mapping[str, Any]] = (),
 ) -> None:
     """The summary is written last, and so says that the rest is whole."""
     stored.summary.unlink(missing_ok=True)  # An earlier one must not vouch for the new weights.
     save_weights(stored.weights, weights)
+    record_seconds(stored.folder, seconds)
     if losses:
         LOSSES.write(stored.losses, losses)
     write_json(stored.summary, {**summary, "weights_sha256": file_sha256(stored.weights)})

@@ -149,4 +149,5 @@ def _train(
 def _train_and_store(course: Course, stored: Trained, summary: dict[str, Any], team: Team) -> None:
     weights, curve = course.train(team)
     if team.leads:
-        store_trained(stored, weights, summary | {"steps": len(curve), "runtime": team.runtime.describe()}, curve)
+        summary = summary | {"steps": len(curve), "runtime": team.runtime.describe()}
+        store_trained(stored, weights, summary, course.checkpoint.seconds_spent(team), curve)

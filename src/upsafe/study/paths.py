@@ -10,6 +10,7 @@ RESULTS = Path("results")
 STORE_NAME = "_store"
 STORE = RESULTS / STORE_NAME
 DOWNLOADS = "sources"
+KERNEL_CACHE = STORE / "kernels"
 
 
 def job_name(rule: str, *wildcards: str) -> str:
@@ -53,7 +54,8 @@ class Paths:
 
     def job_of_output(self, path: Path) -> str:
         folder, *names = path.relative_to(self.root).parts
-        public = {"tables": "statistics", "bundles": job_name("bundle", *names[:2])}
+        tables = "tabulate_costs" if path == self.table("costs.csv") else "statistics"
+        public = {"tables": tables, "bundles": job_name("bundle", *names[:2])}
         return "/".join(names[:-1]) if folder == "work" else public.get(folder, "report")
 
     def record(self, job: str) -> Path:
@@ -106,6 +108,9 @@ class Paths:
 
     def generations(self, model: str = "{model}", condition: str = "{condition}") -> Path:
         return self.work("generate_responses", model, condition) / "generations.parquet"
+
+    def costs(self, model: str = "{model}") -> Path:
+        return self.work("measure_cost", model) / "costs.parquet"
 
     def verdicts(self, model: str = "{model}", judge: str = "{judge}") -> Path:
         return self.work("judge_responses", model, judge) / "verdicts.parquet"

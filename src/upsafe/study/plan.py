@@ -12,6 +12,7 @@ from upsafe.data.fetch import local_sha256
 from upsafe.data.source import Source
 from upsafe.defences.safestart import SafeStart
 from upsafe.hashing import digest
+from upsafe.kernels.shape import SAFESTART
 from upsafe.kernels.source import source_digest
 from upsafe.model.base import BaseIdentity, identify_folder
 from upsafe.scoring.judge import Judge
@@ -33,11 +34,13 @@ VERSIONS = {
     "calibrate": 1,
     "bundle": 1,
     "profile_routing": 1,
-    "build_kernel": 1,
+    "build_kernel": 2,
     "generate_responses": 1,
     "judge_responses": 1,
     "statistics": 3,
-    "report": 3,
+    "measure_cost": 1,
+    "tabulate_costs": 1,
+    "report": 4,
 }
 # The same, for responses from the vLLM backend and the plugin.
 VLLM_VERSION = 1
@@ -76,8 +79,19 @@ def backend_settings(study: Study) -> list[Any]:
     return [study.backend, VLLM_VERSION, deciding(study.vllm)] if study.backend == "vllm" else []
 
 
-def kernel_shapes(study: Study) -> list[tuple[int, int]]:
-    return sorted({(dial.n_experts, dial.top_k) for dial in study.dials})
+def kernel_dials(study: Study) -> list[tuple[int, int, int, str]]:
+    """Experts, top K, rank (0 for full) and a gate. The paper's two gates share their experts' kernels."""
+    return sorted(
+        {
+            (dial.n_experts, dial.top_k, dial.low_rank or 0, SAFESTART if isinstance(dial, SafeStart) else "equation")
+            for dial in study.dials
+        }
+    )
+
+
+def tensor_parallel_size(study: Study) -> int:
+    size = study.vllm.get("tensor_parallel_size")
+    return size if isinstance(size, int) and size > 0 else 1
 
 
 def _calibrated_traffic(study: Study, dial: SafeStart) -> list[Any]:
@@ -100,18 +114,22 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
     yield ("split",), config["splits"]
     for benchmark in study.benchmarks:
         yield ("select_rows", benchmark.name), None
-    kernel = [config["kernel"], kernel_shapes(study), study.compute.device, source_digest()]
-    yield ("build_kernel",), [*kernel, study.backend] if study.backend == "vllm" else kernel
+    kernel_source = source_digest()
+    layers = [kernel_dials(study), tensor_parallel_size(study), config["compute"], study.backend]
+    yield ("build_kernel",), [config["kernel"], layers, kernel_source]
     for model in study.models:
         local = identify_local(model) if model.path else None
         yield ("hash_model", model.name), [local.source, local.digest] if local else [model.repo, model.revision]
-        yield from _model_jobs(study, model.name, config)
+        yield from _model_jobs(study, model.name, config, kernel_source)
     names = [[entry.name for entry in entries] for entries in (study.models, study.conditions, study.benchmarks)]
     yield ("statistics",), [names, [[judge.name, judge.metrics] for judge in study.judges]]
+    yield ("tabulate_costs",), names[0]
     yield ("report",), study.model_dump(mode="json", exclude={role: {"__all__": {"path"}} for role in ROLES})
 
 
-def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tuple[tuple[str, ...], object]]:
+def _model_jobs(
+    study: Study, model: str, config: dict[str, Any], kernel_source: str
+) -> Iterator[tuple[tuple[str, ...], object]]:
     compute, entry = config["compute"], named(study.models, model)
     yield ("scan_layers", model), [config["scan"], compute]
     for dial in study.dials:
@@ -132,6 +150,10 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
         *backend_settings(study),
     ]
     for condition in study.conditions:
-        yield ("generate_responses", model, condition.name), [condition.variant.answer_settings(), decoding]
+        kernel = [kernel_source] if condition.variant in study.dials else []
+        yield ("generate_responses", model, condition.name), [condition.variant.answer_settings(), decoding, *kernel]
+    answers = [[condition.name, condition.variant.answer_settings()] for condition in study.conditions]
+    timing = [config["cost"], decoding, study.vllm, kernel_source] if study.cost.repeats else None
+    yield ("measure_cost", model), [answers, timing]
     for judge in study.judges:
         yield ("judge_responses", model, judge.name), judge_settings(judge)

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from upsafe.backends.backend import Decoding
 from upsafe.backends.engine import EngineOptions
+from upsafe.backends.timing import Timing
 from upsafe.data.identity import Splits
 from upsafe.data.source import Benchmark, Source
 from upsafe.defences.base import BASE
@@ -38,7 +39,7 @@ JUDGES: dict[str, type[Judge]] = {
 }
 # What the tables' `judge` column holds for a metric that needs no judge.
 NO_JUDGE = "none"
-_LIGHT_RULES = ("hash_source", "hash_model", "split", "select_rows", "statistics", "report")
+_LIGHT_RULES = ("hash_source", "hash_model", "split", "select_rows", "statistics", "tabulate_costs", "report")
 
 
 def _chosen_by(key: str, classes: Mapping[str, type[Settings]]) -> Callable[[Any], Any]:
@@ -123,6 +124,7 @@ class Study(Settings):
     vllm: EngineOptions = Field(default_factory=dict)
     compute: Compute = Compute()
     kernel: Kernel = Kernel()
+    cost: Timing = Timing()
 
     @model_validator(mode="after")
     def _names_are_distinct(self) -> Self:
@@ -182,12 +184,15 @@ class Study(Settings):
         """None unless this job runs in vLLM's environment."""
         if rule == "judge_responses":
             return named(self.judges, wildcards[-1]).vllm_options()
-        return self.vllm if self.backend == "vllm" and rule in ("build_kernel", "generate_responses") else None
+        generates = rule in ("build_kernel", "generate_responses") or (rule == "measure_cost" and self.cost.repeats)
+        return self.vllm if self.backend == "vllm" and generates else None
 
     def needs_gpu(self, rule: str, *wildcards: str) -> bool:
         """Whether this job gets a card on a cluster."""
         if self.compute.device == "cpu" or rule in _LIGHT_RULES:
             return False
+        if rule == "measure_cost":
+            return self.cost.repeats > 0
         if rule == "bundle":
             return getattr(named(self.dials, wildcards[1]), "bias_scale", None) == "auto"
         return rule != "judge_responses" or named(self.judges, wildcards[1]).uses_gpu

@@ -15,17 +15,23 @@ Curve = list[dict[str, float]]
 
 
 class Checkpoint:
-    """One atomic file with the trained weights, the optimiser's state and the loss curve so far."""
+    """One atomic file with the trained weights, the optimiser's state, and the loss curve and time so far."""
 
     def __init__(self, path: Path, seconds_between: float = 300) -> None:
         self._path, self._seconds_between = path, seconds_between
-        self._last_saved = time.monotonic()
+        self._started = self._last_saved = time.monotonic()
+        self._earlier_seconds = 0.0
+
+    def seconds_spent(self, team: Team) -> float:
+        """By all its processes, in this attempt and in what earlier ones saved."""
+        return self._earlier_seconds + team.size * (time.monotonic() - self._started)
 
     def restore(self, optimiser: Optimiser) -> Curve:
         if not self._path.is_file():
             return []
         saved = load_file(self._path)
         optimiser.restore(saved)
+        self._earlier_seconds = float(saved.get("seconds", 0))
         curve: Curve = json.loads(bytes(saved["curve"].tolist()))
         return curve
 
@@ -36,7 +42,7 @@ class Checkpoint:
         state = optimiser.gathered()
         if team.leads:
             curve_bytes = torch.tensor(list(json.dumps(curve).encode()), dtype=torch.uint8)
-            save_weights(self._path, {**state, "curve": curve_bytes})
+            save_weights(self._path, {**state, "curve": curve_bytes, "seconds": torch.tensor(self.seconds_spent(team))})
         team.meet()
         self._last_saved = time.monotonic()
         return True

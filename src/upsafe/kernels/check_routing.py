@@ -1,8 +1,6 @@
-"""Checking the kernels against their references. Run as a module, since Triton picks its interpreter at import."""
+"""Checking the routing kernels against their references."""
 
 import itertools
-import json
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,13 +9,13 @@ from torch import Tensor
 
 from upsafe.kernels import routing as routing_kernel
 from upsafe.kernels import safestart as safestart_kernel
+from upsafe.kernels.shape import SAFESTART
 from upsafe.model import routing, safestart
 from upsafe.model.routing import Route, TemperatureRule
 from upsafe.model.safestart import WindowRule
 
 # Near τ = 0 or 1 the temperature is a difference of two numbers close to 1, which costs float32 three digits.
 TOLERANCE = 1e-4
-SAFESTART = "safestart"
 _SIZES = (1, 127, 1001)
 
 _Route = Callable[..., Route]
@@ -69,8 +67,3 @@ def _logits_and_tau(n_tokens: int, n_experts: int) -> tuple[Tensor, Tensor]:
     for start, value in enumerate((0.0, 0.5, 1.0), 1):
         tau[start::5] = value
     return logits, tau
-
-
-if __name__ == "__main__":
-    _device, _variants = sys.argv[1], json.loads(sys.argv[2])
-    print(json.dumps([largest_error(**variant, device=_device) for variant in _variants]))

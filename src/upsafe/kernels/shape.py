@@ -1,0 +1,35 @@
+"""What a kernel is compiled and tuned for. Importing this needs neither torch nor Triton."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+# The ways to route: the paper's two gates, and SafeStart's.
+SAFESTART = "safestart"
+GATES = ("equation", "released", SAFESTART)
+
+
+def has_kernels(config: Any) -> bool:
+    """Whether the experts' kernels compute the MLP of a model with this config."""
+    return config.hidden_act in ("silu", "swish") and not getattr(config, "mlp_bias", False)
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    """`inner` is one tensor-parallel rank's share. Full experts have no `rank`."""
+
+    hidden: int
+    inner: int
+    n_experts: int
+    top_k: int
+    rank: int | None
+    dtype: str
+
+    @property
+    def width(self) -> int:
+        """Of all the safety experts' low-rank updates, side by side."""
+        return (self.n_experts - 1) * (self.rank or 0)
+
+    def small(self) -> Self:
+        """A stand-in that compiles to the same code: Triton asks of these sizes only whether 16 divides them."""
+        hidden, inner = min(self.hidden, 144 + self.hidden % 16), min(self.inner, 208 + self.inner % 16)
+        return replace(self, hidden=hidden, inner=inner)

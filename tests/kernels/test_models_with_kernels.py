@@ -1,0 +1,48 @@
+"""Whole transformers models, as generation puts the kernels into them."""
+
+import json
+import shutil
+
+import pytest
+import tiny
+import torch
+from here import DEVICE
+
+from upsafe.backends.dial import policies, upcycled
+from upsafe.model.base import load_model
+from upsafe.model.runtime import Runtime
+
+RUNTIME = Runtime.choose(DEVICE, "float32")
+IDS = torch.randint(256, (4, 9), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+
+
+def logits_and_layers(bundle, with_kernels, monkeypatch):
+    monkeypatch.setattr(Runtime, "uses_kernels", with_kernels)
+    model = load_model(bundle.base.folder(), RUNTIME)
+    upcycling = upcycled(model, bundle, RUNTIME)
+    with upcycling.routed(policies(bundle, RUNTIME)(torch.tensor([0, 0.3, 0.6, 1], device=DEVICE), 4)):
+        return model(IDS).logits, upcycling.layers
+
+
+@pytest.mark.parametrize("rank", [4, None])
+@pytest.mark.parametrize("method", ["upsafe", "safestart"])
+def test_a_model_with_the_kernels_equals_one_with_the_reference(method, rank, tmp_path, tiny_model, monkeypatch):
+    if method == "upsafe":
+        bundle = tiny.save_bundle(tmp_path, tiny_model, bias_scale=4.0, rank=rank)
+    else:
+        bundle = tiny.save_safestart_bundle(tmp_path, tiny_model, watch_share=0.5, rank=rank)
+    (ours, layers), (reference, _) = (logits_and_layers(bundle, each, monkeypatch) for each in (True, False))
+    assert all(layer.kernels and not layer.safety for layer in layers)
+    torch.testing.assert_close(ours, reference, atol=1e-3, rtol=0)
+    base = load_model(tiny_model, RUNTIME)(IDS).logits
+    assert not torch.allclose(ours[3], base[3], atol=0.1)
+    if method == "safestart":
+        assert torch.equal(ours[0], base[0]) and torch.equal(ours[:, :4], base[:, :4])
+
+
+def test_an_mlp_that_the_kernels_do_not_compute_keeps_the_reference(tmp_path, tiny_model, monkeypatch):
+    base = shutil.copytree(tiny_model, tmp_path / "base")
+    config = base / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"hidden_act": "gelu"}))
+    _, layers = logits_and_layers(tiny.save_bundle(tmp_path / "bundle", base), True, monkeypatch)
+    assert not any(layer.kernels for layer in layers)
