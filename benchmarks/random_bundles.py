@@ -1,0 +1,73 @@
+"""Write untrained bundles to time with whole_model.py: SafeStart, and `upsafe` with low-rank and with full experts.
+
+PYTHONPATH=src python benchmarks/random_bundles.py FOLDER [--base MODEL_FOLDER]
+
+Without a base, it writes a random model of Qwen2.5-7B's shapes: 15 GB, and no download.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, Qwen2Config
+
+from upsafe.model.base import identify_folder, load_model
+from upsafe.model.bundle import Bundle, as_fitted_on
+from upsafe.model.calibration import Calibration
+from upsafe.model.layer import Upcycling, decoder_layers, mlp_inputs
+from upsafe.model.routing import TemperatureRule
+from upsafe.model.runtime import Runtime
+from upsafe.model.safestart import THRESHOLDS, Gate, WindowRule, peak_scores
+from upsafe.training.thresholds import fit_thresholds
+
+QWEN_7B = {
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "vocab_size": 152064,
+}
+N_EXPERTS, N_PROMPTS, WINDOW = 4, 199, 4
+
+
+@torch.no_grad()
+def write_bundles(folder: Path, base: Path, runtime: Runtime) -> None:
+    model, identity = load_model(base, runtime), identify_folder(base)
+    layers = [identity.n_layers * each // 28 for each in (15, 17, 18)]
+    fields = {"base": identity, "layers": sorted(set(layers)), "n_experts": N_EXPERTS, "training": {}}
+
+    def added(rank: int | None) -> dict[str, torch.Tensor]:
+        upcycling = Upcycling(model, fields["layers"], N_EXPERTS, rank)
+        upcycling.initialise(0)
+        for layer in upcycling.layers:
+            decoder_layers(model)[layer.index].mlp = layer.general
+        return dict(upcycling.added())
+
+    for name, rank in (("upsafe-low-rank", 16), ("upsafe-full", None)):
+        Bundle.create(folder / name, added(rank), method="upsafe", routing=TemperatureRule(), rank=rank, **fields)
+    # Calibrated on random tokens, so on prompts of those it touches about the share τ.
+    gate = Gate(
+        layers[0], torch.randn(2, model.config.hidden_size).to(runtime.device), torch.zeros(2).to(runtime.device)
+    )
+    with mlp_inputs(model, gate.layer, lambda hidden: gate.both_scores(hidden[:, -WINDOW:]).cpu()) as scores:
+        model.model(torch.randint(model.config.vocab_size, (N_PROMPTS, 64), device=runtime.device))
+    thresholds = fit_thresholds(peak_scores(scores[0], torch.full((N_PROMPTS,), WINDOW), WINDOW), 0)
+    weights = added(16) | gate.weights() | as_fitted_on([]) | {THRESHOLDS: thresholds}
+    calibration = Calibration(N_PROMPTS, 0, "", 0.0, 0.0, 1.0, None, runtime.describe())
+    fields |= {"routing": WindowRule(window=WINDOW), "rank": 16, "calibration": calibration}
+    Bundle.create(folder / "safestart", weights, method="safestart", **fields)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--base", type=Path)
+    arguments, here = parser.parse_args(), Runtime.choose()
+    torch.manual_seed(0)
+    if not arguments.base:
+        with here.device:
+            random_model = AutoModelForCausalLM.from_config(Qwen2Config(**QWEN_7B), dtype=torch.bfloat16)
+        random_model.save_pretrained(arguments.folder / "base")
+        del random_model
+    write_bundles(arguments.folder, arguments.base or arguments.folder / "base", here)
