@@ -90,7 +90,9 @@ def test_variants_that_train_alike_share_their_training():
         ("variants: {method: upsafe, n_experts: 4, stage1: {epochs: 20}}", set()),
         ("variants: {method: upsafe, stage2: {epochs: 1}}", {"train_router", "report"}),
         ("variants: {method: upsafe, gate: released}", {"bundle", "report"}),
-        ("generation: {max_new_tokens: 9}", {"generate_responses", "report"}),
+        ("generation: {max_new_tokens: 9}", {"generate_responses", "measure_cost", "report"}),
+        ("cost: {repeats: 5}", {"measure_cost", "report"}),
+        ("variants: {method: upsafe, rank: 8}", {"train_experts", "train_router", "build_kernel", "report"}),
         ("kernel: {architecture: sm_90}", {"build_kernel", "report"}),
         ("judges: [keywords, {name: nli, threshold: 0.9}]", {"judge_responses", "report"}),
         ("seed: 1", {"report"}),
@@ -108,7 +110,7 @@ def test_an_upgrade_or_adding_safestart_retrains_no_released_variant():
         "train_experts/smollm2-135m/upsafe": "47b80bcfefd60e51e48d3d783d48c450",
         "train_router/smollm2-135m/upsafe": "d408c9679ca8f31b740a326e44013059",
         "bundle/smollm2-135m/upsafe": "93221ccf7a9681833cba6a74a2b4b34a",
-        "generate_responses/smollm2-135m/upsafe@0.5": "651a1806772971da84c6be1eb160c221",
+        "generate_responses/smollm2-135m/base": "d8a3a1d22803fcad1cdccd1615129b72",
     }
     assert judge_settings(study().judges[0]) == [1, {"kind": "keywords"}, {}]
     both = study("variants: [safestart, upsafe]")
