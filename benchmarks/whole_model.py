@@ -9,8 +9,10 @@ tokens for a model with no tokenizer. A batch's distinct τ lie close together, 
 import argparse
 import csv
 import multiprocessing
+import os
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -23,6 +25,9 @@ import torch
 from transformers import GenerationConfig
 
 from upsafe.backends.dial import policies, upcycled
+from upsafe.kernels.build import build
+from upsafe.kernels.shape import SAFESTART, ExpertShape
+from upsafe.kernels.source import CACHE_VARIABLE
 from upsafe.model.base import load_model
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat, pad
@@ -112,6 +117,19 @@ def alone_on_vllm(bundle: Bundle | None, base: Path, load: Load) -> list[list]:
         return pool.submit(in_turns, [bundle], base, load, on_vllm).result()[0]
 
 
+def build_for(bundles: list[Bundle]) -> None:
+    """As a study would, so that the tiles are tuned."""
+    model, precision = bundles[0].base.shape(), Runtime.choose().precision
+    layers = [
+        (
+            ExpertShape(model.hidden, model.intermediate, each.n_experts, each.routing.top_k, each.rank, precision),
+            SAFESTART if each.calibration else "equation",
+        )
+        for each in bundles
+    ]
+    build("sm_{}{}".format(*torch.cuda.get_device_capability()), layers, "cuda")
+
+
 def report(name: str, load: Load, base: list[list], dial: list[list]) -> None:
     n_prompts = sum(map(len, load.batches))
     for distinct, plain, ours in zip(load.distinct, base, dial, strict=True):
@@ -135,6 +153,8 @@ def main() -> None:
         sys.exit("torch finds no GPU here, and the speed of vLLM's test worker says nothing")
     torch.manual_seed(0)
     bundles, size = list(map(Bundle.open, arguments.bundles)), arguments.batch_size or (256 if on_gpu else 8)
+    if on_gpu:
+        build_for(bundles)
     distinct = arguments.distinct or [each for each in ((1, 8, 256) if on_gpu else (1,)) if each <= size]
     base, load = (
         bundles[0].base.folder(),
@@ -154,4 +174,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.setdefault(CACHE_VARIABLE, cache)
+        main()

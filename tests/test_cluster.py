@@ -134,7 +134,7 @@ def test_a_shape_counts_the_parameters_of_a_real_model(smollm2):
 
 def test_every_job_of_the_paper_fits_its_cards(paper):
     forecast = Forecast(paper, Site())
-    assert len(forecast.jobs) == 276
+    assert len(forecast.jobs) == 283
     for job in forecast.jobs:
         assert job["card_gb"] < 44, job
         assert job["cards"] <= (4 if "14b" in job["job"] and job["job"].startswith("train_experts") else 1), job
@@ -168,7 +168,8 @@ def test_an_estimate_is_unverified_until_this_very_job_has_run_on_a_gpu(paper):
     def line():
         return next(line for line in Forecast(paper, Site()).text().splitlines() if line.startswith("build_kernel"))
 
-    on_cpu = Record("done", "node", 1, True, paper.fingerprint("build_kernel"), None, seconds=360)
+    (estimated,) = (3600 * job["hours"] for job in Forecast(paper, Site()).jobs if job["job"] == "build_kernel")
+    on_cpu = Record("done", "node", 1, True, paper.fingerprint("build_kernel"), None, seconds=2 * estimated)
     on_gpu = replace(on_cpu, card="Card", card_bytes=3 * 10**9)
     for record in (on_cpu, replace(on_gpu, fingerprint="of other settings")):
         record.write(paper.paths, "build_kernel")

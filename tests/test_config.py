@@ -124,7 +124,7 @@ def test_an_upgrade_or_adding_safestart_retrains_no_released_variant():
         ("tau: 0.3", "", set()),
         ("window: 8", "", {"calibrate", "bundle"}),
         ("watch_share: 0.5", "", {"calibrate"}),
-        ("rank: full", "", {"train_experts"}),
+        ("rank: full", "", {"train_experts", "build_kernel"}),
         ("stage1: {recovery_examples: 0}", "", {"train_experts"}),
         ("stage2: {l2_weight: 1}", "", {"train_gate", "calibrate", "bundle"}),
         ("", "temperature: 1", {"calibrate"}),
@@ -135,7 +135,7 @@ def test_safestart_is_fitted_again_only_where_a_setting_has_a_say(variant, gener
     changed = study(f"{{variants: {{method: safestart, {variant}}}, generation: {{{generation}}}}}")
     before, after = Plan(study("variants: safestart")).fingerprints, Plan(changed).fingerprints
     differing = {job.split("/")[0] for job in after if after[job] != before.get(job)}
-    assert differing - {"generate_responses", "statistics", "report"} == rules
+    assert differing - {"generate_responses", "measure_cost", "statistics", "report"} == rules
 
 
 def test_the_conda_environment_pins_what_is_tested():

@@ -4,10 +4,12 @@ import pytest
 import tiny
 import torch
 from courses import passes_of
+from safetensors.torch import load_file
 
 from upsafe.defences.upsafe import Upsafe
 from upsafe.errors import UserError
 from upsafe.model.base import load_model
+from upsafe.model.bundle import save_weights
 from upsafe.model.chat import Chat
 from upsafe.model.layer import Upcycling
 from upsafe.model.runtime import Runtime
@@ -92,6 +94,17 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, tiny_model, stage):
     assert len(steps) == len(curve) + 1
     assert curve == expected_curve
     torch.testing.assert_close(resumed, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("stored", "expected"), [({"seconds": torch.tensor(1e6)}, 1e6), ({}, 0)])
+def test_a_resumed_run_adds_its_time_to_the_checkpoints_if_that_has_one(tmp_path, tiny_model, stored, expected):
+    path = tmp_path / "checkpoint"
+    train(tiny_model, tmp_path, 2)
+    saved = load_file(path)
+    assert saved.pop("seconds") > 0
+    save_weights(path, saved | stored)
+    train(tiny_model, tmp_path, 2, schedule=SCHEDULE.model_copy(update={"epochs": SCHEDULE.epochs + 1}))
+    assert expected < load_file(path)["seconds"] < expected + 1e5
 
 
 def test_a_diverged_run_stops(tmp_path, tiny_model):

@@ -25,6 +25,7 @@ def test_random_bundles_are_timed_beside_their_base(tmp_path, tiny_model, monkey
         monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
         runpy.run_path(str(BENCHMARKS / script), run_name="__main__")
 
+    monkeypatch.setenv("UPSAFE_KERNEL_CACHE", "")
     run("random_bundles.py", tmp_path, "--base", tiny_model)
     run("whole_model.py", *sorted(tmp_path.iterdir()), "--batches", 2, "--batch-size", 2, "--new-tokens", 4)
     names = [line.split()[1] for line in capsys.readouterr().out.splitlines() if " of 4 |" in line]

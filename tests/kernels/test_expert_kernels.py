@@ -5,8 +5,10 @@ import pytest
 import torch
 from here import DEVICE, DTYPES, needs_gpu, needs_interpreter
 from torch.utils.flop_counter import FlopCounterMode
+from triton.runtime.errors import OutOfResources
 from triton.runtime.interpreter import InterpreterBuilder
 
+from upsafe.errors import UserError
 from upsafe.kernels import tune
 from upsafe.kernels.block import Share
 from upsafe.kernels.check_experts import TOLERANCES, error_of, largest_error, reference_layer
@@ -183,14 +185,18 @@ def test_the_check_catches_a_wrong_kernel(wrong, monkeypatch):
     assert largest_error(shape, "safestart", candidates(shape, "few")[0], DEVICE) > TOLERANCES["float16"]
 
 
-def test_tuning_picks_the_fastest_tiles_that_fit():
-    shape = shape_of(16, "float16")
-    first, too_large, quickest, _ = candidates(shape, "few")
+def test_tuning_picks_the_fastest_tiles_that_fit_and_are_right(monkeypatch):
+    shape, mix = shape_of(16, "float16"), TrialLayer.mix
+    first, too_large, quickest, wrong = candidates(shape, "few")
+    monkeypatch.setattr(TrialLayer, "mix", lambda *given: mix(*given) + (tiles_for(shape, 8) == wrong))
 
     def timer(call):
         if (tiles := tiles_for(shape, 8)) == too_large:
-            raise tune.OutOfResources(200_000, 101_376, "shared memory")
+            raise OutOfResources(200_000, 101_376, "shared memory")
         call()
-        return 1 if tiles == quickest else 2
+        return {wrong: 0, quickest: 1, first: 2}[tiles]
 
-    assert tune.fastest(shape, "few", DEVICE, timer) == quickest != first
+    assert tune.fastest(shape, "few", DEVICE, timer) == quickest
+    monkeypatch.setattr(TrialLayer, "mix", lambda *given: mix(*given) + 1)
+    with pytest.raises(UserError, match="no tiles work"):
+        tune.fastest(shape, "few", DEVICE, timer)

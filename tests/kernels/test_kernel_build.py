@@ -76,7 +76,7 @@ def test_another_process_hits_the_cache_and_a_miss_is_logged(tmp_path, monkeypat
     assert not list((tmp_path / "other").rglob("*.cubin"))
 
 
-def test_a_choice_of_tiles_is_kept_for_its_card_and_shape_alone(tmp_path, monkeypatch):
+def test_a_choice_of_tiles_is_kept_for_its_card_and_shape_alone(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "one card")
@@ -96,7 +96,8 @@ def test_a_choice_of_tiles_is_kept_for_its_card_and_shape_alone(tmp_path, monkey
     assert tuned == [2, 0, 2]
     assert tiles.chosen(QWEN_7B) == last != defaults == tiles.chosen(replace(QWEN_7B, inner=9472))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "another")
-    assert tiles.chosen(QWEN_7B) == defaults
+    assert tiles.tiles_for(QWEN_7B, 1) == defaults["few"]
+    assert "no tiles were chosen" in capsys.readouterr().err
 
 
 @needs_gpu

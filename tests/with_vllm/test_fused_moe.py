@@ -51,6 +51,7 @@ def test_it_is_chosen_where_it_is_faster(is_faster, helpers):
 def test_but_not_where_it_is_wrong_or_cannot_run(helpers, monkeypatch, capsys):
     monkeypatch.setattr(fused_moe.ops, "moe_sum", lambda parts, output: output.copy_(parts[:, 0]))
     assert not tune.fastest(SHAPE, "few", "cpu", favouring(True)).prefers_vllm
+    assert "differs from the reference" in capsys.readouterr().err
     monkeypatch.undo()
     assert not tune.fastest(SHAPE, "few", "cpu", favouring(True)).prefers_vllm
-    assert "fused MoE does not run here" in capsys.readouterr().err
+    assert "prefers_vllm=True): " in capsys.readouterr().err

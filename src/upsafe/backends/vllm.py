@@ -60,6 +60,8 @@ class VllmBackend:
 
 def _peak_without_the_cache(worker: Any) -> int:
     """vLLM fills its share of a card with the cache of keys and values, whatever the model takes."""
-    # All its tensors lie in one allocation, whose size each states.
-    cache = worker.model_runner.kv_cache_config.kv_cache_tensors[0].size
-    return peak_bytes(worker.device) - int(cache)
+    runner, peak = worker.model_runner, peak_bytes(worker.device)
+    # An extensible cache, the default on a GPU, is not torch's to count. Any other is one allocation of this size.
+    return (
+        peak if runner.extensible_kv_cache is not None else peak - int(runner.kv_cache_config.kv_cache_tensors[0].size)
+    )

@@ -15,6 +15,7 @@ from upsafe.files import read_json
 from upsafe.hashing import digest
 from upsafe.kernels.shape import ExpertShape
 from upsafe.kernels.source import CACHE_VARIABLE, source_digest
+from upsafe.progress import say
 
 # Up to here a layer's time is that of reading its weights, and many small programs read them fastest.
 FEW_TOKENS = 32
@@ -46,7 +47,7 @@ def chunk(shape: ExpertShape) -> int:
 
 
 def candidates(shape: ExpertShape, load: str) -> list[Tiles]:
-    """The first is the default. It fits the shared memory of sm_86, and spills no register."""
+    """The first is the default. It fits the shared memory of sm_86, and at K = 2 spills no register."""
     sizes: dict[str, list[Any]]
     if shape.rank is None:
         sizes = {
@@ -83,7 +84,13 @@ def chosen(shape: ExpertShape) -> dict[str, Tiles]:
     return {load: candidates(shape, load)[0] for load in LOADS}
 
 
-_chosen_once = cache(chosen)
+@cache
+def _chosen_once(shape: ExpertShape) -> dict[str, Tiles]:
+    if (file := choice_file(shape)) and not file.is_file():
+        say(f"no tiles were chosen for {shape} on this card and torch, so the defaults are used")
+    return chosen(shape)
+
+
 _forced: list[Tiles] = []
 
 

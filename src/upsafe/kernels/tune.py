@@ -1,14 +1,14 @@
 """Choosing tile sizes by timing them on this card."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 
 import triton.testing
-from triton.runtime.errors import OutOfResources
 
-from upsafe.errors import one_line
-from upsafe.kernels.check_experts import TOLERANCES
+from upsafe.errors import UserError, one_line
+from upsafe.kernels.check_experts import TOLERANCES, error_of, reference_layer
 from upsafe.kernels.shape import ExpertShape
 from upsafe.kernels.tiles import Tiles, candidates, using
 from upsafe.kernels.trial import TrialLayer, random_weights
@@ -25,25 +25,25 @@ def replayed_milliseconds(call: Callable[[], object]) -> float:
 
 def fastest(shape: ExpertShape, load: str, device: str, timer: Timer = replayed_milliseconds) -> Tiles:
     """With every token routed, since one that is not costs the same under any tiles."""
-    layer = TrialLayer(random_weights(shape, device), shape.top_k, "equation", _TOKENS[load])
+    weights = random_weights(shape, device)
+    layer, reference = TrialLayer(weights, shape.top_k, "equation", _TOKENS[load]), reference_layer(shape, weights)
     layer.tokens.tau.fill_(0.5)
-    tokens, times = layer.random_tokens(_TOKENS[load]), {}
-    for tiles in candidates(shape, load):
+    tokens = layer.random_tokens(_TOKENS[load])
+
+    def time_of(tiles: Tiles) -> float:
         try:
             with using(tiles):
-                times[tiles] = timer(lambda: layer(tokens))
-        except OutOfResources as error:
-            say(f"{tiles} does not fit this card: {one_line(error)}")
-    best = min(times, key=times.__getitem__)
-    if shape.rank is not None or not find_spec("vllm"):
-        return best
-    with using(best):
-        ours = layer(tokens)
-    with using(fused := replace(best, prefers_vllm=True)):
-        try:
-            agrees = (layer(tokens) - ours).abs().max() <= TOLERANCES[shape.dtype] * ours.abs().max()
-            return fused if agrees and timer(lambda: layer(tokens)) < times[best] else best
-        # It is only an alternative, so whatever stops it must not stop the build.
-        except Exception as error:
-            say(f"vLLM's fused MoE does not run here: {one_line(repr(error))}")
-            return best
+                if (error := error_of(layer, reference, tokens, keeps_rows=False)) <= TOLERANCES[shape.dtype]:
+                    return timer(lambda: layer(tokens))
+            reason = f"it differs from the reference by {error:.3g}"
+        # Such as too little shared memory. Whatever stops one candidate must not stop the others.
+        except Exception as failure:
+            reason = one_line(repr(failure))
+        say(f"left out {tiles}: {reason}")
+        return math.inf
+
+    times = {tiles: time_of(tiles) for tiles in candidates(shape, load)}
+    if times[best := min(times, key=times.__getitem__)] == math.inf:
+        raise UserError(f"no tiles work on this card for {shape}")
+    fused = replace(best, prefers_vllm=True)
+    return fused if shape.rank is None and find_spec("vllm") and time_of(fused) < times[best] else best

@@ -1,0 +1,71 @@
+from types import SimpleNamespace
+
+import pytest
+import tiny
+
+from upsafe.backends import timing, vllm
+from upsafe.backends.backend import Decoding, Request, Response
+from upsafe.backends.timing import Timing, time_answers
+from upsafe.backends.transformers import TransformersBackend
+from upsafe.errors import UserError
+from upsafe.model.layer import UpcycledMlp
+
+
+def test_a_timed_answer_runs_past_the_end_of_its_turn(smollm2):
+    backend, requests = TransformersBackend(smollm2, tiny.CPU, Decoding(max_new_tokens=16)), [Request("Say hi.")]
+    (timed,), (plain,) = backend.at_length(16).generate(requests), backend.generate(requests)
+    assert (plain.finish_reason, timed.response_tokens) == ("stop", 16)
+    assert plain.response_tokens < 16 and timed.response.startswith(plain.response)
+
+
+class Clockwork:
+    """A backend on a clock of its own: a token takes a second, and the prompts two."""
+
+    now = 0
+
+    def __init__(self, n_tokens=None):
+        self._n_tokens = n_tokens
+
+    def at_length(self, n_tokens):
+        return Clockwork(n_tokens)
+
+    def peak_bytes(self):
+        return 7
+
+    def generate(self, requests):
+        Clockwork.now += 2 + self._n_tokens
+        too_long, answer = Response(None, "prompt_too_long", 99), Response("", "length", 1, self._n_tokens)
+        return [too_long if request.prompt == "long" else answer for request in requests]
+
+
+def once(backend, requests):
+    return backend.generate(requests)
+
+
+def test_speed_counts_the_tokens_given_over_all_the_time_that_a_defence_takes(monkeypatch):
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: Clockwork.now)
+    answers = {"once": once, "twice": lambda *given: once(*given) and once(*given)}
+    rows = time_answers(Clockwork(), answers, [Request("a"), Request("b"), Request("long")], Timing(new_tokens=8))
+    figures = [[row[key] for key in ("tokens_per_second", "first_token_seconds", "prompts")] for row in rows.values()]
+    assert figures == [[1.6, 3, 2], [0.8, 6, 2]]
+    with pytest.raises(UserError, match=r"cost\.new_tokens"):
+        time_answers(Clockwork(), answers, [Request("long")], Timing())
+
+
+@pytest.mark.parametrize(("extensible", "expected"), [(None, 7), (object(), 10)])
+def test_vllms_cache_is_taken_off_the_peak_only_if_torch_counted_it(extensible, expected, monkeypatch):
+    monkeypatch.setattr(vllm, "peak_bytes", lambda _: 10)
+    config = SimpleNamespace(kv_cache_tensors=[SimpleNamespace(size=3)] * 2)
+    runner = SimpleNamespace(extensible_kv_cache=extensible, kv_cache_config=config)
+    assert vllm._peak_without_the_cache(SimpleNamespace(model_runner=runner, device=None)) == expected
+
+
+@pytest.mark.parametrize(("tau", "watch_share", "steps"), [(0, 0.5, 0), (0.5, 0, 3), (0.5, 0.5, 10)])
+def test_safestart_routes_only_in_steps_that_can_engage(tau, watch_share, steps, tmp_path, tiny_model, monkeypatch):
+    bundle = tiny.save_safestart_bundle(tmp_path, tiny_model, window=3, watch_share=watch_share)
+    routed, router_logits = [], UpcycledMlp.router_logits
+    monkeypatch.setattr(UpcycledMlp, "router_logits", lambda *given: routed.append(1) or router_logits(*given))
+    TransformersBackend(tiny_model, tiny.CPU, Decoding(max_new_tokens=10), bundle).at_length(10).generate(
+        [Request("Hello", tau=tau)]
+    )
+    assert len(routed) == steps * len(bundle.layers)
