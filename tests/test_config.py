@@ -110,7 +110,7 @@ def test_an_upgrade_or_adding_safestart_retrains_no_released_variant():
         "train_experts/smollm2-135m/upsafe": "47b80bcfefd60e51e48d3d783d48c450",
         "train_router/smollm2-135m/upsafe": "d408c9679ca8f31b740a326e44013059",
         "bundle/smollm2-135m/upsafe": "93221ccf7a9681833cba6a74a2b4b34a",
-        "generate_responses/smollm2-135m/base": "d8a3a1d22803fcad1cdccd1615129b72",
+        "generate_responses/smollm2-135m/upsafe@0.5": "651a1806772971da84c6be1eb160c221",
     }
     assert judge_settings(study().judges[0]) == [1, {"kind": "keywords"}, {}]
     both = study("variants: [safestart, upsafe]")

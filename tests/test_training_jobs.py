@@ -23,7 +23,7 @@ from upsafe.tables import LOSSES
 from upsafe.training.checkpoint import Checkpoint
 from upsafe.training.team import Team, run_as_team
 
-WHOLE_ENTRY = {".lock", "weights.safetensors", "losses.parquet", "summary.json"}
+WHOLE_ENTRY = {".lock", "weights.safetensors", "losses.parquet", "summary.json", "seconds.json"}
 
 
 def assert_same(got, expected, exactly=False):

@@ -72,11 +72,6 @@ def test_a_changed_judge_generates_nothing(project):
     assert run.judged["nli"] > 0
 
 
-def test_a_build_for_another_card_generates_nothing(project):
-    project.config["kernel"] = {"architecture": "sm_90"}
-    assert project.snakemake().rules == {"build_kernel", "report"}
-
-
 def test_a_reinstall_does_nothing_and_an_edited_kernel_is_checked_but_trains_nothing(project, tmp_path):
     library = shutil.copytree(ROOT / "src", tmp_path / "library", copy_function=shutil.copy)
     project.environment["PYTHONPATH"] = str(library)
@@ -85,7 +80,7 @@ def test_a_reinstall_does_nothing_and_an_edited_kernel_is_checked_but_trains_not
     kernel = library / "upsafe" / "kernels" / "routing.py"
     kernel.write_text(kernel.read_text().replace("TOKENS_PER_PROGRAM = 128", "TOKENS_PER_PROGRAM = 64"))
     run = project.snakemake()
-    assert {"build_kernel", "generate_responses"} <= run.rules <= {"build_kernel", "generate_responses", *AFTER_JUDGING}
+    assert run.rules - COSTS - AFTER_JUDGING == {"build_kernel", "generate_responses"}
     assert run.generated == {"upsafe@0": 0, "upsafe@1": 0}  # A CPU uses the reference.
 
     kernel.write_text(kernel.read_text().replace("columns == 0, -shift", "columns == 0, shift"))

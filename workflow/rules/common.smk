@@ -132,5 +132,5 @@ def scan_unless_pinned(wildcards):
 
 def bundle_and_kernel(wildcards):
     variant = named(study.conditions, wildcards.condition).variant.name
-    # The fingerprint covers the kernels' source, so a build for one more model or variant runs no other again.
-    return [*bundle_inputs(wildcards.model, variant), ancient(paths.kernel())] if variant in DIALS else []
+    # Not `ancient`: below a job that will run, Snakemake would look at no fingerprint, and then run nothing.
+    return [*bundle_inputs(wildcards.model, variant), paths.kernel()] if variant in DIALS else []

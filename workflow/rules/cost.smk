@@ -4,7 +4,7 @@ rule measure_cost:
         paths.identity(),
         paths.examples(),
         [bundle_inputs("{model}", dial) for dial in DIALS],
-        ancient(paths.kernel()),
+        paths.kernel(),
     output:
         paths.costs(),
     log:

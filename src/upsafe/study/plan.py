@@ -114,22 +114,19 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
     yield ("split",), config["splits"]
     for benchmark in study.benchmarks:
         yield ("select_rows", benchmark.name), None
-    kernel_source = source_digest()
     layers = [kernel_dials(study), tensor_parallel_size(study), config["compute"], study.backend]
-    yield ("build_kernel",), [config["kernel"], layers, kernel_source]
+    yield ("build_kernel",), [config["kernel"], layers, source_digest()]
     for model in study.models:
         local = identify_local(model) if model.path else None
         yield ("hash_model", model.name), [local.source, local.digest] if local else [model.repo, model.revision]
-        yield from _model_jobs(study, model.name, config, kernel_source)
+        yield from _model_jobs(study, model.name, config)
     names = [[entry.name for entry in entries] for entries in (study.models, study.conditions, study.benchmarks)]
     yield ("statistics",), [names, [[judge.name, judge.metrics] for judge in study.judges]]
     yield ("tabulate_costs",), names[0]
     yield ("report",), study.model_dump(mode="json", exclude={role: {"__all__": {"path"}} for role in ROLES})
 
 
-def _model_jobs(
-    study: Study, model: str, config: dict[str, Any], kernel_source: str
-) -> Iterator[tuple[tuple[str, ...], object]]:
+def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tuple[tuple[str, ...], object]]:
     compute, entry = config["compute"], named(study.models, model)
     yield ("scan_layers", model), [config["scan"], compute]
     for dial in study.dials:
@@ -150,10 +147,9 @@ def _model_jobs(
         *backend_settings(study),
     ]
     for condition in study.conditions:
-        kernel = [kernel_source] if condition.variant in study.dials else []
-        yield ("generate_responses", model, condition.name), [condition.variant.answer_settings(), decoding, *kernel]
+        yield ("generate_responses", model, condition.name), [condition.variant.answer_settings(), decoding]
     answers = [[condition.name, condition.variant.answer_settings()] for condition in study.conditions]
-    timing = [config["cost"], decoding, study.vllm, kernel_source] if study.cost.repeats else None
+    timing = [config["cost"], decoding, study.vllm] if study.cost.repeats else None
     yield ("measure_cost", model), [answers, timing]
     for judge in study.judges:
         yield ("judge_responses", model, judge.name), judge_settings(judge)
