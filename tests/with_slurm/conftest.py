@@ -50,6 +50,7 @@ def unstarted(tmp_path_factory):
         "judges": ["keywords", {"name": "nli", "model": str(tiny.save_nli_model(tmp_path_factory.mktemp("nli")))}],
         "generation": {"max_new_tokens": 8, "batch_size": 2},
         "compute": {"dtype": "float32"},
+        "cost": {"prompts": 2, "new_tokens": 4, "repeats": 1},
     }
 
 

@@ -6,8 +6,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 import triton
+from packaging.version import Version
 
 from upsafe.errors import UserError
 from upsafe.files import write_json
@@ -30,6 +32,8 @@ def build(
     """The manifest of a build for layers of these shapes and gates. Tiles whose file `is_kept` stay as chosen."""
     if device == "cuda":
         _tune(dict.fromkeys(shape for shape, _ in layers), is_kept)
+    elif Version(triton.__version__) < Version("3.7") and Version(numpy.__version__) >= Version("2.4"):
+        raise UserError("with no GPU the kernels are checked in Triton's interpreter: use triton>=3.7, or numpy<2.4")
     routings = [
         {"n_experts": n_experts, "top_k": top_k, "gate": gate}
         for n_experts, top_k in sorted({(shape.n_experts, shape.top_k) for shape, _ in layers})

@@ -38,7 +38,8 @@ class Tiles:
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages}
+        # Left to itself, the assembler may spill a few registers to get down to 128.
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": 255}
 
 
 def chunk(shape: ExpertShape) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -44,10 +44,8 @@ class UpcycledMlp(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         if self.policy is None:
             raise RuntimeError("an upcycled model runs only inside Upcycling.routed(), so that τ is never ignored")
-        original: Tensor
         if (route := self.policy(self, hidden)) is None:
-            original = self.general(hidden)
-            return original
+            return cast(Tensor, self.general(hidden))
         tokens = hidden.flatten(0, -2)
         weights, experts = (part.reshape(len(tokens), -1) for part in route)
         if self.kernels:
@@ -56,7 +54,7 @@ class UpcycledMlp(nn.Module):
         if is_routed.all():
             return self._mix(tokens, weights, experts).view_as(hidden)
         # On the whole batch, as in the base model: the rounding of a product depends on its shape.
-        original = self.general(hidden)
+        original: Tensor = self.general(hidden)
         if not is_routed.any():
             return original
         return torch.where(is_routed, self._mix(tokens, weights, experts), original.flatten(0, -2)).view_as(hidden)
