@@ -104,6 +104,6 @@ def _time(
     timing: Timing,
 ) -> dict[str, Row]:
     torch.set_num_threads(threads := min(torch.get_num_threads(), _MOST_THREADS))
-    runtime = choice.describe() + (f", {threads} of its threads" if choice.runtime.device.type == "cpu" else "")
+    runtime = choice.describe() + (f", threads: {threads}" if choice.runtime.device.type == "cpu" else "")
     with closing(choice.start(base, decoding, bundle)) as backend:
         return {name: row | {"runtime": runtime} for name, row in time_answers(backend, answers, batch, timing).items()}
