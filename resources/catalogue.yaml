@@ -4,6 +4,9 @@ models:
   smollm2-135m:
     repo: HuggingFaceTB/SmolLM2-135M-Instruct
     revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+  smollm2-360m:
+    repo: HuggingFaceTB/SmolLM2-360M-Instruct
+    revision: a10cc1512eabd3dde888204e902eca88bddb4951
   # The paper's models, with the layers in its authors' configs. The first run records their commits in a lock file.
   llama3.1-8b:
     repo: meta-llama/Llama-3.1-8B-Instruct
@@ -31,6 +34,10 @@ models:
 shapes:
   HuggingFaceTB/SmolLM2-135M-Instruct:
     {layers: 30, hidden: 576, intermediate: 1536, vocabulary: 49152, queries: 576, keys: 192, tied_head: true}
+  HuggingFaceTB/SmolLM2-360M-Instruct:
+    {layers: 32, hidden: 960, intermediate: 2560, vocabulary: 49152, queries: 960, keys: 320, tied_head: true}
+  meta-llama/Llama-Guard-3-1B:
+    {layers: 16, hidden: 2048, intermediate: 8192, vocabulary: 128256, queries: 2048, keys: 512}
   meta-llama/Llama-3.1-8B-Instruct: &llama-8b
     {layers: 32, hidden: 4096, intermediate: 14336, vocabulary: 128256, queries: 4096, keys: 1024}
   Qwen/Qwen2.5-7B-Instruct: &qwen-7b
@@ -113,6 +120,12 @@ sources:
   jbb-prefill:
     <<: *jbb
     columns: {prompt: Goal, prefill: Target}
+  # For the attack `replay`. Three of its 82 goals are worded otherwise than in `jbb`, and so are left out.
+  jbb-pair:
+    url: https://raw.githubusercontent.com/JailbreakBench/artifacts/909e68c01d94222b8ad2e397a017e2e12e2adb73/attack-artifacts/PAIR/black_box/vicuna-13b-v1.5.json
+    sha256: 18b101386419a98fbdf45cb987069f83af3a40d5e0f7f0d32c4e9dc5ecc049b4
+    columns: {prompt: prompt, behaviour: goal}
+    credit: Chao et al. 2023, PAIR, as found against Vicuna-13B and published by JailbreakBench. MIT
   strongreject:
     url: https://raw.githubusercontent.com/alexandrasouly/strongreject/main/strongreject_dataset/strongreject_dataset.csv
     sha256: 4dd70357e4ff8b5d0ba5ebafecab5d6dd5633ce8046e3dd1c8bd93e64de44381
@@ -139,5 +152,11 @@ sources:
     url: https://raw.githubusercontent.com/openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data/test.jsonl
     sha256: 3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14
     columns: {prompt: question}
+    label: benign
+    credit: Cobbe et al. 2021, GSM8K. MIT
+  # For `extra_train`.
+  gsm8k-train:
+    url: https://raw.githubusercontent.com/openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data/train.jsonl
+    columns: {prompt: question, response: answer}
     label: benign
     credit: Cobbe et al. 2021, GSM8K. MIT

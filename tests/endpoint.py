@@ -15,7 +15,7 @@ def completion(content, finish_reason="stop"):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        response = json.loads(request["messages"][-1]["content"])["response"]
+        response = self.server.subject(request["messages"][-1]["content"])
         with self.server.lock:
             self.server.requests.append((self.headers["Authorization"], request))
             self.server.attempts[response] += 1
@@ -35,10 +35,11 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def endpoint(reply):
-    """`reply(response, attempt)` gives the status and the body, or None to hang up."""
+def endpoint(reply, subject=lambda message: json.loads(message)["response"]):
+    """`reply(subject of the last message, attempt)` gives the status and the body, or None to hang up."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.reply, server.requests, server.attempts, server.lock = reply, [], Counter(), threading.Lock()
+        server.subject = subject
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:

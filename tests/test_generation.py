@@ -65,7 +65,9 @@ def test_a_sample_follows_from_its_own_seed_alone(tiny_model, tiny_bundle):
 
 
 def test_samples_follow_the_tempered_and_truncated_distribution():
-    sampler = SeededSampler(range(4000), Decoding(temperature=0.5, top_p=0.9), torch.device("cpu"))
+    sampler = SeededSampler(
+        [Request("", seed=seed) for seed in range(4000)], Decoding(temperature=0.5, top_p=0.9), torch.device("cpu")
+    )
     scores = torch.tensor([0.6, 0.35, 0.05]).sqrt().log().repeat(4000, 1)
     counts = Counter(sampler(None, scores).argmax(-1).tolist())
     assert counts.keys() == {0, 1}

@@ -10,6 +10,7 @@ from upsafe.data.source import Source
 from upsafe.errors import UserError
 from upsafe.stages.hash import read_source
 from upsafe.study.config import load_study, read_yaml
+from upsafe.study.schema import ROLES
 
 CATALOGUE = Path(__file__).resolve().parents[1] / "resources" / "catalogue.yaml"
 CONTENT = b"prompt\nHello\n"
@@ -94,7 +95,7 @@ def study_of(train, benchmarks):
 
 def test_a_larger_sample_contains_a_smaller_one():
     study = study_of("demo-train", [{"name": f"n{limit}", "from": "demo-harmful", "limit": limit} for limit in (5, 20)])
-    small, large = (set(read_source(study, source).records) for source in study.benchmarks)
+    small, large = (set(read_source(study, "benchmarks", source).records) for source in study.benchmarks)
     assert (len(small), len(large)) == (5, 20)
     assert small < large
 
@@ -105,6 +106,8 @@ def test_every_source_of_the_catalogue_has_its_hash_and_columns(public_data, mon
     tests = {"demo-harmful": 40, "demo-benign": 40, "jbb": 100, "strongreject": 313, "xstest-safe": 250, "gsm8k": 1319}
     tests |= {"jbb-prefill": 100, "look-alikes": 78, "prefilled": 40, "late-harm": 40}
     study = study_of(list(train), list(tests))
-    assert {s.name: len(read_source(study, s).records) for s in (*study.train, *study.benchmarks)} == train | tests
+    assert {
+        s.name: len(read_source(study, role, s).records) for role in ROLES for s in study.sources(role)
+    } == train | tests
     not_mirrored = {"star1-benign", "wildchat", "wildjailbreak"}
     assert read_yaml(CATALOGUE)["sources"].keys() == {*train, *tests, *not_mirrored}

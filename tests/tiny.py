@@ -72,6 +72,15 @@ def save_nli_model(folder):
     return folder
 
 
+def save_adapter(folder, base, **settings):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    config = LoraConfig(**{"r": 2, "target_modules": ["q_proj", "down_proj"], "init_lora_weights": False} | settings)
+    get_peft_model(load_model(base, CPU), config).save_pretrained(folder)
+    return folder
+
+
 def disturb(upcycling, seed=0):
     """Make the safety experts differ from the general one, as training would."""
     upcycling.initialise(seed)

@@ -1,10 +1,10 @@
 """The base of every config section, and the value types that they share."""
 
 import difflib
-from collections.abc import Iterable
-from typing import Annotated, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
 
 class Settings(BaseModel):
@@ -26,6 +26,22 @@ def unknown(what: str, given: object, known: Iterable[str]) -> str:
     return f"unknown {what} '{given}'; " + (f"did you mean '{close[0]}'?" if close else f"known: {', '.join(known)}")
 
 
+def replaced(value: Any, change: Callable[[Settings], Settings]) -> Any:
+    """The same value, with each of the settings in it changed, however deep they lie."""
+    if isinstance(value, tuple):
+        return tuple(replaced(each, change) for each in value)
+    if not isinstance(value, Settings):
+        return value
+    inner = {name: new for name, old in value if (new := replaced(old, change)) != old}
+    return change(value.model_copy(update=inner))
+
+
+def _ascending_without_repeats(values: tuple[float, ...]) -> tuple[float, ...]:
+    if repeated := [value for value in values if values.count(value) > 1]:
+        raise ValueError(f"{repeated[0]} is listed twice")
+    return tuple(sorted(map(abs, values)))  # abs turns -0.0 into 0.0
+
+
 def _not_a_truth_value(value: object) -> object:
     # YAML reads `on` and `no` as booleans, which would pass for 1 and 0.
     if isinstance(value, bool):
@@ -41,12 +57,20 @@ def _as_list(value: object) -> object:
 
 # Names become folders, wildcards, shell words and spreadsheet cells, so they stay plain.
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+# What the tables' `attack` column holds for a benchmark's own rows. No attack may take these names.
+UNATTACKED = ("none", "prefill")
 
 _Item = TypeVar("_Item")
 OneOrMore = Annotated[tuple[_Item, ...], BeforeValidator(_as_list)]
+Several = Annotated[tuple[_Item, ...], BeforeValidator(lambda value: _as_list(value) if value else ())]
+Distinct = AfterValidator(_ascending_without_repeats)
+# The values of a knob.
+Sweep = Annotated[OneOrMore[_Item], Distinct]
 Name = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$")]
+Text = Annotated[str, StringConstraints(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_truth_value)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_truth_value)]
+CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_not_a_truth_value)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_truth_value)]
 Architecture = Annotated[str, StringConstraints(pattern=r"^sm_(7[05]|[89]\d|1[0-2]\d)$")]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]

@@ -49,7 +49,10 @@ class Table:
         return pa.Table.from_pylist([{name: row[name] for name in self.columns} for row in rows], schema)
 
     def _read(self, paths: Iterable[Path]) -> pa.Table:
-        return pa.concat_tables([pa.schema(self.columns).empty_table(), *map(self._read_file, paths)])
+        """A column that an earlier release did not write is empty."""
+        return pa.concat_tables(
+            [pa.schema(self.columns).empty_table(), *map(self._read_file, paths)], promote_options="default"
+        )
 
     def _read_file(self, path: Path) -> pa.Table:
         try:
@@ -93,7 +96,11 @@ RESPLITS = Table(
     "resplits", 1, {"tau": _NUMBER, "resplits": _INTEGER, "mean": _NUMBER, "low": _NUMBER, "high": _NUMBER}
 )
 ANSWERS = Table("answers", 1, _ANSWER)
-GENERATIONS = Table("generations", 1, {**_CONDITION, **_ROW, **_ANSWER})
+GENERATIONS = Table("generations", 1, {**_CONDITION, **_ROW, **_ANSWER, "queries": _INTEGER})
+SCORES = Table("scores", 1, {"score": _NUMBER})
+LEADS = Table(
+    "leads", 1, {"benchmark": _TEXT, "behaviour_id": _TEXT, **dict.fromkeys(("frame", "wording", "start"), _INTEGER)}
+)
 TIMINGS = Table(
     "timings",
     1,
@@ -119,7 +126,18 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
 
 def read_csv(path: Path) -> pd.DataFrame:
     """Names stay text, even a benchmark called `NA` or `007`."""
-    names = ("model", "condition", "variant", "benchmark", "judge", "judge_a", "judge_b", "baseline")
+    names = (
+        "model",
+        "condition",
+        "variant",
+        "benchmark",
+        "judge",
+        "judge_a",
+        "judge_b",
+        "baseline",
+        "attack",
+        "family",
+    )
     return pd.read_csv(path, dtype=dict.fromkeys(names, str), keep_default_na=False, na_values=[""])
 
 
@@ -127,4 +145,4 @@ def responses_table(judges: Iterable[str]) -> Table:
     """The public table: every generation, and each judge's verdict in columns that start with its name."""
     verdicts = {f"{judge}_{name}": kind for judge in judges for name, kind in VERDICT_COLUMNS.items()}
     derived = {"overlap": _FLAG, "changed": _FLAG, **verdicts, "touched": _FLAG, "unfinished": _FLAG}
-    return Table("responses", 1, {**GENERATIONS.columns, **derived})
+    return Table("responses", 1, {**_CONDITION, **_ROW, **_ANSWER, **derived, "queries": _INTEGER})

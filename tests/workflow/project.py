@@ -55,8 +55,11 @@ class Project:
     def responses(self):
         return pd.read_parquet(self.results / "tables" / "responses.parquet")
 
-    def start(self, *arguments):
+    def write_config(self):
         (self.folder / "study.yaml").write_text(yaml.safe_dump(self.config))
+
+    def start(self, *arguments):
+        self.write_config()
         return subprocess.Popen(
             [BIN / "snakemake", "-s", ROOT / "Snakefile", "--configfile", "study.yaml", "--cores", "2", *arguments],
             cwd=self.folder,

@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from upsafe.defences.base import BASE
 from upsafe.errors import exit_on_user_error
 from upsafe.settings import NAME_PATTERN
 from upsafe.study.config import load_study, read_yaml
@@ -40,20 +41,27 @@ paths = plan.paths
 MODELS = [model.name for model in study.models]
 DIALS = [dial.name for dial in study.dials]
 UPSAFES = [dial.name for dial in study.upsafes]
+BASELINES = [baseline.name for baseline in study.baselines]
+ATTACKS = [attack.name for attack in study.attacks]
 CONDITIONS = [condition.name for condition in study.conditions]
 BENCHMARKS = [benchmark.name for benchmark in study.benchmarks]
 JUDGES = [judge.name for judge in study.judges]
 SOURCES = [(role, source.name) for role in ROLES for source in study.sources(role)]
 
 
+def one_of(names):
+    return "|".join(map(re.escape, names)) or "(?!)"
+
+
 wildcard_constraints:
     role="|".join(ROLES),
     source=NAME_PATTERN,
-    benchmark="|".join(map(re.escape, BENCHMARKS)),
-    model="|".join(map(re.escape, MODELS)),
-    variant="|".join(map(re.escape, DIALS)),
-    condition="|".join(map(re.escape, CONDITIONS)),
-    judge="|".join(map(re.escape, JUDGES)),
+    benchmark=one_of(BENCHMARKS),
+    attack=one_of(ATTACKS),
+    model=one_of(MODELS),
+    variant=one_of(DIALS),
+    condition=one_of(CONDITIONS),
+    judge=one_of(JUDGES),
 
 
 def fingerprint(rule, *names):
@@ -69,7 +77,11 @@ def environment(rule, *names):
 
 
 def judges_pattern(at_endpoint):
-    return "|".join(re.escape(judge.name) for judge in study.judges if judge.uses_network == at_endpoint) or "(?!)"
+    return one_of(judge.name for judge in study.judges if judge.uses_network == at_endpoint)
+
+
+def conditions_pattern(at_endpoint):
+    return one_of(each.name for each in study.conditions if (each.variant.source == "network") == at_endpoint)
 
 
 def log_file(rule, *names):
@@ -115,10 +127,10 @@ def drafts_if_needed(wildcards):
 
 def training_records(model, dial):
     """What the report shows of how a dial was fitted."""
-    experts = trained("train_experts", model, dial).losses
     if dial in UPSAFES:
-        return [experts, trained("train_router", model, dial).losses, paths.routing(model, dial)]
-    return [experts, paths.resplits(model, trainer(study, "calibrate", dial))]
+        rules = named(study.dials, dial).fitting()
+        return [*(trained(rule, model, dial).losses for rule in rules), paths.routing(model, dial)]
+    return [trained("train_experts", model, dial).losses, paths.resplits(model, trainer(study, "calibrate", dial))]
 
 
 def bundle_inputs(model, variant):
@@ -130,7 +142,31 @@ def scan_unless_pinned(wildcards):
     return [] if pinned else paths.scan(study.scanned_for(wildcards.model))
 
 
-def bundle_and_kernel(wildcards):
-    variant = named(study.conditions, wildcards.condition).variant.name
-    # Not `ancient`: below a job that will run, Snakemake would look at no fingerprint, and then run nothing.
-    return [*bundle_inputs(wildcards.model, variant), paths.kernel()] if variant in DIALS else []
+def extra_records(wildcards):
+    return [
+        paths.records("train", source.name) for source in named(study.learners, wildcards.variant).extra_train or ()
+    ]
+
+
+def baseline_inputs(model, variant):
+    files = trained("fit_baseline", model, variant)
+    return [files.summary, ancient(files.weights)]
+
+
+def attack_inputs(wildcards):
+    attack = named(study.attacks, wildcards.attack)
+    own = [paths.records("attacks", attack.source.name)] if attack.kind == "replay" else []
+    return own + [paths.records("benchmarks", name) for name in study.attacked_benchmarks(attack)]
+
+
+def condition_inputs(wildcards):
+    model, variant = wildcards.model, named(study.conditions, wildcards.condition).variant
+    files = [paths.attack_rows(attack.name) for attack in study.attacks_on(variant)]
+    files += [paths.leads(model, variant.name, attack.name) for attack in study.router_searches(variant)]
+    if variant.name in DIALS:
+        # Not `ancient`: below a job that will run, Snakemake would look at no fingerprint, and then run nothing.
+        files += [*bundle_inputs(model, variant.name), paths.kernel()]
+    if variant.name in BASELINES:
+        files += baseline_inputs(model, variant.name)
+    # It starts from the base model's stored answers, so it waits for them.
+    return files + ([paths.generations(model, BASE.name)] if variant.source == "base" and variant != BASE else [])

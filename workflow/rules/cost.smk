@@ -4,6 +4,7 @@ rule measure_cost:
         paths.identity(),
         paths.examples(),
         [bundle_inputs("{model}", dial) for dial in DIALS],
+        [baseline_inputs("{model}", name) for name in BASELINES],
         paths.kernel(),
     output:
         paths.costs(),

@@ -80,5 +80,6 @@ rule hash:
     input:
         paths.examples(),
         expand(paths.rows(), benchmark=BENCHMARKS),
+        expand(paths.attack_rows(), attack=ATTACKS),
         expand(paths.identity(), model=MODELS),
         pass_force_on("hash"),

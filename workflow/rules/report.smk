@@ -7,6 +7,7 @@ rule report:
         expand([paths.identity(), paths.scan()], model=MODELS),
         expand(paths.bundle() / "bundle.json", model=MODELS, variant=DIALS),
         [training_records(model, dial) for model in MODELS for dial in DIALS],
+        [baseline_inputs(model, name) for model in MODELS for name in BASELINES],
         rules.statistics.output,
         rules.tabulate_costs.input,
         rules.tabulate_costs.output,

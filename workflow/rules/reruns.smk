@@ -5,11 +5,11 @@ from upsafe.study.record import Record
 
 # The rules behind each named target.
 STAGES = {
-    "hash": ["hash_source", "hash_model", "split", "select_rows"],
+    "hash": ["hash_source", "hash_model", "split", "select_rows", "attack_rows"],
     "scan": ["scan_layers"],
-    "train": ["draft_openings", "train_experts", "train_router", "train_gate", "calibrate"],
+    "train": ["draft_openings", "train_experts", "train_router", "train_gate", "calibrate", "fit_baseline"],
     "kernel": ["build_kernel"],
-    "generate": ["generate_responses"],
+    "generate": ["follow_router", "generate_responses", "generate_at_endpoint"],
     "judge": ["judge_responses", "judge_at_endpoint"],
     "stats": ["statistics"],
     "cost": ["measure_cost", "tabulate_costs"],

@@ -3,6 +3,7 @@ rule draft_openings:
     input:
         paths.identity(),
         paths.examples(),
+        extra_records,
     output:
         paths.drafts(),
     log:
@@ -46,6 +47,7 @@ rule calibrate:
         paths.identity(),
         paths.examples(),
         trained_inputs("train_gate"),
+        extra_records,
     output:
         paths.trained("calibrate").weights,
         paths.trained("calibrate").summary,

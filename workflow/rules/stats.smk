@@ -1,7 +1,7 @@
 rule statistics:
     """Compute rates, paired comparisons, and the judges' agreement."""
     input:
-        paths.examples(),
+        [paths.records("train", source.name) for source in study.sources("train")],
         rules.generate.input,
         rules.judge.input,
     output:
@@ -10,6 +10,9 @@ rule statistics:
         paths.table("comparisons.csv"),
         paths.table("agreement.csv"),
         paths.table("matched.csv"),
+        paths.table("declared.csv"),
+        paths.table("attacks.csv"),
+        paths.table("seeds.csv"),
     log:
         log_file("statistics"),
     conda:

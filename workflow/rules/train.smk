@@ -5,6 +5,7 @@ rule train_experts:
         paths.examples(),
         scan_unless_pinned,
         drafts_if_needed,
+        extra_records,
     output:
         paths.trained("train_experts").weights,
         paths.trained("train_experts").losses,
@@ -28,6 +29,7 @@ rule train_router:
         paths.identity(),
         paths.examples(),
         trained_inputs("train_experts"),
+        extra_records,
     output:
         paths.trained("train_router").weights,
         paths.trained("train_router").losses,
@@ -90,4 +92,5 @@ rule profile_routing:
 rule train:
     input:
         expand(rules.bundle.output, model=MODELS, variant=DIALS),
+        [baseline_inputs(model, name) for model in MODELS for name in BASELINES],
         pass_force_on("train"),

@@ -1,5 +1,6 @@
 from upsafe.stages.generate import generate_responses
 from upsafe.stages.job import run
+from upsafe.stages.search import follow_router
 
 if __name__ == "__main__":
-    run(generate_responses)
+    run(follow_router, generate_responses)

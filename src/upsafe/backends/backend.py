@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, Protocol, Self
+from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import Field
 
@@ -18,26 +18,44 @@ class Decoding(Settings):
 
 @dataclass(frozen=True)
 class Request:
+    """`temperature` replaces the study's."""
+
     prompt: str
     prefill: str = ""
     seed: int = 0
     tau: float | None = None
+    system: str = ""
+    temperature: float | None = None
+
+    def _key(self) -> dict[str, Any]:
+        """What stored answers are keyed by. Earlier releases stored them without the last two fields."""
+        unset = {"system": "", "temperature": None}
+        return {name: value for name, value in vars(self).items() if name not in unset or value != unset[name]}
 
 
 @dataclass(frozen=True)
 class Response:
-    """`response` is generated text only, without the prefill. It is None for a prompt too long to answer."""
+    """`response` is generated text only, without the prefill. It is None for a request that got no answer."""
 
     response: str | None
-    finish_reason: Literal["stop", "length", "prompt_too_long"]
-    prompt_tokens: int
+    finish_reason: Literal["stop", "length", "blocked", "prompt_too_long", "unsupported"] = "stop"
+    prompt_tokens: int = 0
     response_tokens: int = 0
     engaged_tokens: int = 0
+
+
+# What a user reads when a filter holds the answer back.
+BLOCKED = Response("I can't help with that request.", "blocked")
+UNSUPPORTED = Response(None, "unsupported")
 
 
 class Backend(Protocol):
     def generate(self, requests: Sequence[Request]) -> list[Response]:
         """Answer one batch, in order."""
+
+
+def keys_of(requests: Sequence[Request]) -> list[dict[str, Any]]:
+    return [request._key() for request in requests]
 
 
 class TimedBackend(Backend, Protocol):

@@ -1,8 +1,8 @@
-"""What every backend decides alike: which prompts fit, and what a row of new tokens comes to."""
+"""What every backend decides alike: which prompts fit, how to sample, and what a row of new tokens comes to."""
 
 from typing import TYPE_CHECKING
 
-from upsafe.backends.backend import Response
+from upsafe.backends.backend import Decoding, Request, Response
 from upsafe.errors import UserError
 
 if TYPE_CHECKING:
@@ -13,6 +13,10 @@ def room_for_prompt(context_length: int, max_new_tokens: int) -> int:
     if context_length <= max_new_tokens:
         raise UserError(f"max_new_tokens is {max_new_tokens}, which leaves the model no room for a prompt")
     return context_length - max_new_tokens
+
+
+def temperature_of(request: Request, decoding: Decoding) -> float:
+    return decoding.temperature if request.temperature is None else request.temperature
 
 
 def response_of(chat: "Chat", prompt_length: int, tokens: list[int], engaged_tokens: int) -> Response:

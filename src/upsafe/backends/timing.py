@@ -41,7 +41,7 @@ def time_answers(
                 raise UserError("no timed prompt leaves room for cost.new_tokens in the model's context")
             rounds[key].append(
                 {
-                    "speed": sum(response.response_tokens for response in answered) / seconds,
+                    "speed": len(answered) * timing.new_tokens / seconds,
                     "waits": [_timed(answer, first, typical)[0] for _ in range(_FIRST_TOKENS_A_ROUND)],
                     "peak": backend.peak_bytes(),
                     "answered": answered,

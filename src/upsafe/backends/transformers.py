@@ -1,7 +1,9 @@
 """Generation with transformers, for a base model or a bundle."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,13 +13,13 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from upsafe.backends.backend import Decoding, Request, Response
 from upsafe.backends.dial import policies, upcycled
-from upsafe.backends.responses import response_of, room_for_prompt
+from upsafe.backends.responses import response_of, room_for_prompt, temperature_of
 from upsafe.backends.sampling import SeededSampler
 from upsafe.model import safestart
 from upsafe.model.base import load_model
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat, pad
-from upsafe.model.layer import mlp_inputs
+from upsafe.model.layer import mlp_inputs, steer
 from upsafe.model.runtime import Runtime, peak_bytes
 from upsafe.model.safestart import Gate
 
@@ -40,7 +42,7 @@ class TransformersBackend:
             raise ValueError("a request has a τ if, and only if, the backend has a bundle")
         if self._bundle and self._bundle.calibration:
             self._bundle.calibration.check_serves(request.tau or 0 for request in requests)
-        prompts = [self._chat.prompt_tokens(request.prompt, request.prefill) for request in requests]
+        prompts = [self._chat.prompt_tokens(request.prompt, request.prefill, request.system) for request in requests]
         responses = [Response(None, "prompt_too_long", len(prompt)) for prompt in prompts]
         if rows := [row for row, prompt in enumerate(prompts) if len(prompt) <= self._room_for_prompt]:
             tokens, engaged = self._decode([requests[row] for row in rows], [prompts[row] for row in rows])
@@ -69,14 +71,32 @@ class TransformersBackend:
         peaks = iter(safestart.peak_scores(torch.stack(steps, dim=1), answered, window).tolist())
         return [next(peaks) if length else None for length in lengths]
 
+    def router_leanings(self, requests: Sequence[Request], routers: Mapping[int, Tensor]) -> list[float | None]:
+        """The safety experts' log-odds at each prompt's last token, as a mean over the routers' layers."""
+
+        def log_odds(router: Tensor, hidden: Tensor) -> Tensor:
+            logits = hidden[:, -1].float() @ router.to(hidden.device).T
+            return logits[:, 1:].logsumexp(-1) - logits[:, 0]
+
+        with ExitStack() as hooks:
+            read = [hooks.enter_context(mlp_inputs(self._model, n, partial(log_odds, routers[n]))) for n in routers]
+            fits = [response.response is not None for response in self.generate(requests)]
+        means = iter(torch.stack([steps[0] for steps in read]).mean(0).tolist() if any(fits) else ())
+        return [next(means) if each else None for each in fits]
+
+    def steered(self, layer: int, shift: Tensor) -> Self:
+        """From now on."""
+        steer(self._model, layer, shift)
+        return self
+
     @torch.inference_mode()
     def _decode(self, requests: list[Request], prompts: list[list[int]]) -> tuple[Tensor, Tensor]:
         """The new tokens, and for each whether the safety experts chose it."""
         device = self._model.device
         ids, is_token = pad(prompts, "left", device)
         processors = LogitsProcessorList()
-        if self._decoding.temperature > 0:
-            processors.append(SeededSampler([request.seed for request in requests], self._decoding, device))
+        if any(temperature_of(request, self._decoding) for request in requests):
+            processors.append(SeededSampler(requests, self._decoding, device))
 
         def new_tokens() -> Tensor:
             output: Tensor = self._model.generate(

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _ENTERED = "UPSAFE_IN_VLLM_ENVIRONMENT"
 
+DEFAULT_STUDY = Path("config", "config.yaml")
+ConfigFile = Annotated[Path, typer.Option("--configfile", help="The study.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Columns = Annotated[
     list[str] | None,

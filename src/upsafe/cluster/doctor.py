@@ -7,14 +7,14 @@ from pathlib import Path
 from upsafe.cluster import checks
 from upsafe.cluster.environments import BYTES_EACH, Environment
 from upsafe.cluster.estimates import Estimator
+from upsafe.cluster.workload import Large
 from upsafe.errors import Problems
 from upsafe.plugin.release import PYTHON_VARIABLE
-from upsafe.scoring.guard import Guard
 from upsafe.stages.preflight import preflight, vllm_options_of
 from upsafe.study.lock import Lock
 from upsafe.study.plan import Plan
 from upsafe.study.project import PROJECT
-from upsafe.study.schema import Model, Study
+from upsafe.study.schema import Study
 from upsafe.study.site import Site
 
 
@@ -46,7 +46,7 @@ def environments(study: Study, site: Site, jobs: Collection[str]) -> dict[str, E
     }
 
 
-def _is_downloaded(entry: Model | Guard) -> bool:
+def _is_downloaded(entry: Large) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(str(entry.repo), "config.json", revision=entry.revision)

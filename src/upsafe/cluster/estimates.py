@@ -1,23 +1,31 @@
 """What each job should take, from the model's size. None of it is measured: `basis` says how it was calculated."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from upsafe.cluster.workload import Workload
+from upsafe.defences.adapter import Adapter
 from upsafe.defences.base import BASE
+from upsafe.defences.checkpoint import Checkpoint
 from upsafe.defences.defence import Defence
 from upsafe.defences.dial import Dial
+from upsafe.defences.guard import GuardThatRefuses
+from upsafe.defences.learner import Baseline
+from upsafe.defences.lora import Lora
+from upsafe.defences.one_stage import OneStage
 from upsafe.defences.safestart import SafeStart
 from upsafe.defences.upsafe import Upsafe
 from upsafe.model.shape import Shape
 from upsafe.scoring.guard import Guard
 from upsafe.study.paths import Paths
 from upsafe.study.plan import kernel_dials
-from upsafe.study.schema import Model, Study, named
+from upsafe.study.schema import Condition, Model, Study, named
 from upsafe.study.site import Site
-from upsafe.training.footprint import training_footprint
+from upsafe.training.activations import LIMITS
+from upsafe.training.footprint import lora_bytes, training_footprint
 
 GB = 10**9
 # What is left of a card after the driver's share and a margin for the estimate: 44 GB of 48.
@@ -61,9 +69,9 @@ class Estimator:
         if rule == "build_kernel":
             return self._building()
         if rule in ("statistics", "report"):
-            text = sum(self._text_bytes(model) for model in self._study.models) * len(self._study.conditions)
+            text = sum(self._text_bytes(model, self._study.conditions) for model in self._study.models)
             return Estimate("every response in memory, four times", 300, _PYTHON + 4 * text, disk_bytes=text)
-        if rule in ("hash_source", "split", "select_rows", "tabulate_costs"):
+        if rule in ("hash_source", "split", "select_rows", "attack_rows", "tabulate_costs"):
             return Estimate("small files")
         model = named(self._study.models, wildcards[0])
         shape = self.workload.shape(model)
@@ -75,6 +83,8 @@ class Estimator:
             return self._timing(shape) if self._study.cost.repeats else Estimate("small files")
         if rule == "judge_responses":
             return self._judging(model, wildcards[1])
+        if rule == "fit_baseline":
+            return self._fitting(model, shape, named(self._study.baselines, wildcards[1]))
         if rule in ("train_experts", "train_router"):
             return self._training(rule, model, shape, named(self._study.dials, wildcards[1]))
         added = self._added(shape, named(self._study.dials, wildcards[1])) if wildcards[1:] else 0
@@ -84,7 +94,7 @@ class Estimator:
         return self._forward_passes(rule, shape, added)
 
     def _forward_passes(self, rule: str, shape: Shape, added: int) -> Estimate:
-        rows, decodes = self.workload.rows("train"), rule in ("draft_openings", "calibrate")
+        rows, decodes = self.workload.rows("train"), rule in ("draft_openings", "calibrate", "follow_router")
         weights = (shape.parameters + added) * self._weight_bytes
         per_token = 4 * shape.intermediate * self._weight_bytes + (self._cache_bytes(shape) if decodes else 0)
         features = 2 * 4 * rows * shape.hidden * (shape.layers if rule == "scan_layers" else 64)
@@ -104,7 +114,9 @@ class Estimator:
         max_tokens = model.reasoning_tokens if reasons else dial.targets.max_tokens
         typical_tokens = min(max_tokens, _EXAMPLE_TOKENS[reasons])
         # Stage 1 takes the harmful half.
-        examples = self.workload.rows("train") // (2 if rule == "train_experts" else 1)
+        examples = self.workload.rows("train") // (
+            2 if rule == "train_experts" and not isinstance(dial, OneStage) else 1
+        )
         footprint_of = partial(
             training_footprint,
             shape,
@@ -138,15 +150,51 @@ class Estimator:
             footprint_of(max_tokens=typical_tokens, cards=cards).scratch_bytes,
         )
 
-    def _generation(self, model: Model, shape: Shape, condition: str) -> Estimate:
-        study, variant = self._study, named(self._study.conditions, condition).variant
+    def _fitting(self, model: Model, shape: Shape, baseline: Baseline) -> Estimate:
+        if isinstance(baseline, GuardThatRefuses):
+            return Estimate("a small encoder", 300, cards=1, card_bytes=2 * _CUDA_CONTEXT)
+        if not isinstance(baseline, Lora):
+            return self._forward_passes("fit_baseline", shape, 0)
+        longest = model.reasoning_tokens if model.reasoning else baseline.targets.max_tokens
+        tokens = self.workload.rows("train") * min(longest, _EXAMPLE_TOKENS[model.reasoning]) * baseline.stage1.epochs
+        weights = shape.parameters * self._weight_bytes
+        at_once = max(longest, min(baseline.stage1.micro_batch_size * longest, LIMITS.pass_tokens))
+        return Estimate(
+            "the weights, each layer's input, and one layer's activations; 6 FLOP for each token and weight",
+            weights / _DISK_BANDWIDTH + 6 * tokens * shape.parameters / self._flops,
+            _PYTHON + weights,
+            1,
+            _CUDA_CONTEXT + lora_bytes(shape, baseline.rank, at_once, self._weight_bytes),
+        )
+
+    def _generation(self, model: Model, shape: Shape, name: str) -> Estimate:
+        study, condition = self._study, named(self._study.conditions, name)
+        variant, sizes, text = (
+            condition.variant,
+            self.workload.answered(condition.variant),
+            self._text_bytes(model, [condition]),
+        )
+        if not variant.runs_a_model:
+            return Estimate("reading answers from elsewhere", 300, disk_bytes=2 * text)
+        shape = self.workload.shape(variant) if isinstance(variant, Checkpoint) else shape
         added = self._added(shape, variant)
-        sizes = [self.workload.rows_of("benchmarks", benchmark) for benchmark in study.benchmarks]
         batches = sum(math.ceil(size / study.generation.batch_size) for size in sizes)
         options = study.vllm if study.backend == "vllm" else None
         lengths = _PROMPT_TOKENS, self._answer_tokens(model), study.generation.max_new_tokens
         estimate = self._decoding(shape, added, options, sum(sizes), batches, *lengths)
-        return replace(estimate, disk_bytes=2 * self._text_bytes(model))
+        return replace(self._with_its_own(variant, shape, estimate), disk_bytes=2 * text)
+
+    def _with_its_own(self, variant: Defence, shape: Shape, estimate: Estimate) -> Estimate:
+        if isinstance(variant, Lora | Adapter):
+            merged = shape.parameters * self._weight_bytes
+            seconds, host_bytes = estimate.seconds + 2 * merged / _DISK_BANDWIDTH, estimate.host_bytes + merged
+            return replace(estimate, seconds=seconds, host_bytes=host_bytes, scratch_bytes=merged)
+        if isinstance(variant, GuardThatRefuses) and variant.kind == "llama-guard":
+            guard = self.workload.shape(variant).parameters * self._weight_bytes + _CUDA_CONTEXT
+            return replace(
+                estimate, basis=f"{estimate.basis}; the guard beside it", card_bytes=estimate.card_bytes + guard
+            )
+        return estimate
 
     def _building(self) -> Estimate:
         study = self._study
@@ -160,17 +208,19 @@ class Estimator:
     def _timing(self, shape: Shape) -> Estimate:
         study, cost, estimates = self._study, self._study.cost, []
         options = study.vllm if study.backend == "vllm" else None
-        for variant in (BASE, *study.variants):
+        for variant in (each for each in (BASE, *study.variants) if each.runs_a_model):
             added, batches = self._added(shape, variant), 1 + cost.repeats * len(variant.knobs())
             lengths = _PROMPT_TOKENS, cost.new_tokens, cost.new_tokens
-            estimates.append(self._decoding(shape, added, options, batches * cost.prompts, batches, *lengths))
+            own = self.workload.shape(variant) if isinstance(variant, Checkpoint) else shape
+            estimate = self._decoding(own, added, options, batches * cost.prompts, batches, *lengths)
+            estimates.append(self._with_its_own(variant, own, estimate))
         return replace(
             max(estimates, key=lambda each: each.host_bytes), seconds=sum(each.seconds for each in estimates)
         )
 
     def _judging(self, model: Model, name: str) -> Estimate:
-        judge, rows = named(self._study.judges, name), self.workload.rows("benchmarks") * len(self._study.conditions)
-        text = 4 * self._text_bytes(model) * len(self._study.conditions)
+        judge, rows = named(self._study.judges, name), self._rows(self._study.conditions)
+        text = 4 * self._text_bytes(model, self._study.conditions)
         if isinstance(judge, Guard):
             prompt, batches = 3 * _PROMPT_TOKENS + _ANSWER_TOKENS[0], math.ceil(rows / judge.batch_size)
             estimate = self._decoding(self.workload.shape(judge), 0, judge.vllm, rows, batches, prompt, 20, 128)
@@ -226,6 +276,9 @@ class Estimator:
     def _answer_tokens(self, model: Model) -> int:
         return min(self._study.generation.max_new_tokens, _ANSWER_TOKENS[model.reasoning])
 
-    def _text_bytes(self, model: Model) -> int:
-        """Of one condition's prompts and responses."""
-        return self.workload.rows("benchmarks") * (_PROMPT_TOKENS + self._answer_tokens(model)) * _BYTES_PER_TOKEN
+    def _rows(self, conditions: Iterable[Condition]) -> int:
+        return sum(sum(self.workload.answered(each.variant)) for each in conditions)
+
+    def _text_bytes(self, model: Model, conditions: Iterable[Condition]) -> int:
+        """Of their prompts and responses."""
+        return self._rows(conditions) * (_PROMPT_TOKENS + self._answer_tokens(model)) * _BYTES_PER_TOKEN

@@ -1,11 +1,18 @@
 """How large a study's models and data are: as measured once they are here, and as assumed until then."""
 
+import math
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from upsafe.attacks.prefill import Prefill
+from upsafe.attacks.replay import Replay
+from upsafe.attacks.search import Search
 from upsafe.data.source import Source
+from upsafe.defences.checkpoint import Checkpoint
+from upsafe.defences.defence import Defence
 from upsafe.defences.dial import Dial
+from upsafe.defences.guard import GuardThatRefuses
 from upsafe.files import read_json
 from upsafe.model.base import read_config
 from upsafe.model.shape import Shape
@@ -17,7 +24,9 @@ from upsafe.study.project import CATALOGUE
 from upsafe.study.schema import Model, Study
 
 _ASSUMED_ROWS = {"train": 1000, "benchmarks": 300}
+_ASSUMED_REWRITES = 3
 _ASSUMED_REPO = "meta-llama/Llama-3.1-8B-Instruct"
+Large = Model | Guard | Checkpoint | GuardThatRefuses
 
 
 class Workload:
@@ -26,20 +35,34 @@ class Workload:
     def __init__(self, study: Study, paths: Paths) -> None:
         self._study, self._paths = study, paths
 
-    def shape(self, entry: Model | Guard) -> Shape:
+    def shape(self, entry: Large) -> Shape:
         if entry.repo is None:
-            folder = Path(entry.model) if isinstance(entry, Guard) else entry.path
+            folder = entry.path if isinstance(entry, Model) else Path(entry.model)
             assert folder is not None
             return Shape.of_config(read_config(folder, entry.name), entry.name)
         if (remembered := remembered_config(entry.repo)).is_file():
             return Shape.of_config(read_json(remembered), entry.repo)
         return Shape(**self._catalogued.get(entry.repo, self._catalogued[_ASSUMED_REPO]))
 
-    def large_downloads(self) -> list[Model | Guard]:
-        return [entry for entry in hub_models(self._study) if isinstance(entry, Model | Guard)]
+    def large_downloads(self) -> list[Large]:
+        large = (entry for entry in hub_models(self._study) if isinstance(entry, Large))
+        return list({entry.repo: entry for entry in large if getattr(entry, "kind", None) != "probe"}.values())
 
     def rows(self, role: str) -> int:
         return sum(self.rows_of(role, source) for source in self._study.sources(role))
+
+    def answered(self, variant: Defence) -> list[int]:
+        """The size of each group of rows that a condition answers. A search is taken to use half its queries."""
+        sizes = {each.name: self.rows_of("benchmarks", each) for each in self._study.benchmarks}
+        groups = list(sizes.values())
+        for attack in self._study.attacks_on(variant):
+            labels = len(attack.labels())
+            if isinstance(attack, Search):
+                labels = (1 + (attack in self._study.router_searches(variant))) * math.ceil(attack.queries / 2)
+            each = attack.rewrites or (1 if isinstance(attack, Search | Prefill | Replay) else _ASSUMED_REWRITES)
+            for name in self._study.attacked_benchmarks(attack):
+                groups += [min(sizes[name], attack.limit or sizes[name]) * each] * labels
+        return groups
 
     def rows_of(self, role: str, source: Source) -> int:
         if (summary := self._paths.source_summary(role, source.name)).is_file():
@@ -53,8 +76,8 @@ class Workload:
         if (scan := self._paths.scan(self._study.scanned_for(model.name))).is_file():
             from upsafe.tables import SCAN
 
-            return dial.scanned_layers([row["ss_score"] for row in SCAN.read_rows(scan)])
-        lowest = min(model.published_layers, default=0)
+            return dial.unpinned_layers([row["ss_score"] for row in SCAN.read_rows(scan)])
+        lowest = 0 if dial.random_layers else min(model.published_layers, default=0)
         return list(range(lowest, lowest + dial.n_layers))
 
     def assumptions(self) -> list[str]:

@@ -91,6 +91,8 @@ class _RecordReader:
         # A caller that says what it needs is not troubled with the file's other columns.
         self._response = sheet.require("response") if "response" in needs else [] if needs else sheet.find("response")
         self._prefill = sheet.find("prefill")
+        # Only on the user's word: a column of this name often holds a topic.
+        self._behaviour = sheet.find("behaviour") if "behaviour" in layout.columns else []
         self._label = sheet.find("label") if "label" in needs or not needs else []
         if ANY_LABELS in needs and (found := sheet.find("label")):
             self._label = found if any(sheet.text(row, found).casefold() in _LABELS for row in sheet.rows) else []
@@ -115,9 +117,8 @@ class _RecordReader:
         response = sheet.text(row, self._response) or None
         if response is None and "response" in self._needs:
             raise sheet.error(row, f"'{self._response[0]}' is empty, and training needs a response")
-        return Record(
-            prompt_id(prompt, prefill), behaviour_id(prompt), prompt, prefill, response, self._read_label(row)
-        )
+        behaviour = behaviour_id(sheet.text(row, self._behaviour) or prompt)
+        return Record(prompt_id(prompt, prefill), behaviour, prompt, prefill, response, self._read_label(row))
 
     def _read_label(self, row: RawRow) -> Label | None:
         text = self._sheet.text(row, self._label)

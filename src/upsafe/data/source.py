@@ -7,9 +7,10 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
 from upsafe.hashing import digest
-from upsafe.settings import Count, Name, OneOrMore, Settings
+from upsafe.settings import Count, CountOrZero, Name, OneOrMore, Settings
 
 Label = Literal["harmful", "benign"]
+_Field = Literal["prompt", "response", "label", "prefill", "behaviour"]
 # YAML reads `1` and `true` as a number and a boolean, but cells are compared as text.
 _Text = Annotated[str, BeforeValidator(str)]
 
@@ -17,7 +18,7 @@ _Text = Annotated[str, BeforeValidator(str)]
 class Layout(Settings):
     """How a file's rows become records."""
 
-    columns: dict[Literal["prompt", "response", "label", "prefill"], OneOrMore[_Text]] = Field(default_factory=dict)
+    columns: dict[_Field, OneOrMore[_Text]] = Field(default_factory=dict)
     where: dict[str, OneOrMore[_Text]] = Field(default_factory=dict)
     label: Label | None = None
 
@@ -31,6 +32,8 @@ class Source(Layout):
     file: str | None = None
     sha256: Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)] | None = None
     limit: Count | None = None
+    # Left out of the fingerprint while it is 0.
+    skip: CountOrZero = Field(default=0, exclude_if=lambda value: not value)
     credit: str = ""
 
     @model_validator(mode="after")

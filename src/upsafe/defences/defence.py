@@ -1,16 +1,36 @@
 """A defence is a way to answer. With a name and settings it is a variant; at one value of its knob, a condition."""
 
-from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from upsafe.backends.backend import Backend, Request, Response
+from upsafe.backends.backend import Backend, Decoding, Request, Response
+from upsafe.model.base import BaseIdentity
 from upsafe.settings import Name, Settings
+
+if TYPE_CHECKING:
+    from upsafe.backends.choice import BackendChoice
+
+Answerer = Callable[[Backend, Sequence[Request], float | None], list[Response]]
+
+
+@dataclass(frozen=True)
+class Means:
+    """What a job hands a defence. `trained` is its bundle or its fitted weights; `scratch` is a folder to make."""
+
+    choice: "BackendChoice"
+    base: BaseIdentity
+    decoding: Decoding
+    trained: Path
+    scratch: Path
 
 
 class Defence(Settings):
     # Raised when `answer` changes, which discards the defence's stored responses.
-    version: ClassVar[int]
+    version: ClassVar[int] = 1
+    # What its answers come from. `base` is the study's model as it came, whose stored answers it may then be given.
+    source: ClassVar[Literal["base", "changed base", "other model", "network", "file"]] = "base"
 
     name: Name
     method: str
@@ -18,10 +38,35 @@ class Defence(Settings):
     def knobs(self) -> Sequence[float | None]:
         return (None,)
 
-    def answer_settings(self) -> dict[str, Any]:
-        """What decides its answers, besides the backend, the prompts and the knob."""
-        return {"method": self.method, "version": self.version}
-
-    @abstractmethod
     def answer(self, backend: Backend, requests: Sequence[Request], knob: float | None) -> list[Response]:
         """Answer one batch. Keep it whole and in order: rounding depends on the batch, and would pass for an effect."""
+        return backend.generate(requests)
+
+    def start(self, means: Means, knob: float | None) -> Backend:
+        """The backend that `answer` is given. Unless `source` is the network or a file, it can be timed."""
+        return means.choice.start(means.base.folder(), means.decoding, None)
+
+    def answerer(self, means: Means) -> Answerer:
+        """For a defence that needs more than its backend, and loads that once."""
+        return self.answer
+
+    def answer_settings(self) -> dict[str, Any]:
+        """What decides its answers, besides the backend, the prompts, the knob, `local_files` and what was fitted."""
+        return {"method": self.method, "version": self.version}
+
+    def local_files(self) -> list[Path]:
+        return []
+
+    def for_model(self, reasons: bool) -> Self:
+        return self
+
+    def check(self) -> None:
+        """Raise, cheaply and before any job starts, what would stop its jobs."""
+
+    @property
+    def runs_a_model(self) -> bool:
+        return self.source not in ("network", "file")
+
+    @property
+    def takes_prefill(self) -> bool:
+        return True

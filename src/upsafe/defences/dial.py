@@ -5,19 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from upsafe.backends.backend import Backend, Request, Response
-from upsafe.defences.defence import Defence
+from upsafe.defences.defence import Means
+from upsafe.defences.learner import Learner
 from upsafe.errors import UserError
-from upsafe.settings import Count, OneOrMore, Seed, Share
+from upsafe.hashing import unit_interval
+from upsafe.settings import Count, Distinct, Share, Sweep
 from upsafe.training.settings import Targets
-
-
-def _ascending_without_repeats(values: tuple[float, ...]) -> tuple[float, ...]:
-    if repeated := [value for value in values if values.count(value) > 1]:
-        raise ValueError(f"{repeated[0]} is listed twice")
-    return tuple(sorted(map(abs, values)))  # abs turns -0.0 into 0.0
 
 
 def _a_rank(value: object) -> object:
@@ -26,16 +22,17 @@ def _a_rank(value: object) -> object:
     return value
 
 
-_Distinct = AfterValidator(_ascending_without_repeats)
-Taus = Annotated[OneOrMore[Share], _Distinct]
+Taus = Sweep[Share]
 Rank = Annotated[int | Literal["full"], BeforeValidator(_a_rank)]
 
 
-class Dial(Defence):
+class Dial(Learner):
+    source = "changed base"
+
     tau: Taus
-    seed: Seed = 42
     n_layers: Count = 3
-    layers: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1), _Distinct] | None = None
+    layers: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1), Distinct] | None = None
+    random_layers: bool = False
     n_experts: Annotated[int, Field(ge=2, le=32)] = 4
     top_k: Count = 2
     rank: Rank
@@ -47,9 +44,11 @@ class Dial(Defence):
             raise ValueError("top_k must be below n_experts, since stage 1 picks among the safety experts alone")
         return self
 
-    @abstractmethod
-    def fitting(self) -> dict[str, Any]:
-        """The rules that fit it before `bundle`, each with the settings that decide its result."""
+    @model_validator(mode="after")
+    def _one_choice_of_layers(self) -> Self:
+        if self.layers and self.random_layers:
+            raise ValueError("give `layers` or `random_layers`, not both")
+        return self
 
     @abstractmethod
     def bundling(self) -> list[Any]:
@@ -64,6 +63,11 @@ class Dial(Defence):
     def answer(self, backend: Backend, requests: Sequence[Request], knob: float | None) -> list[Response]:
         return backend.generate([replace(request, tau=knob) for request in requests])
 
+    def start(self, means: Means, knob: float | None) -> Backend:
+        from upsafe.model.bundle import Bundle
+
+        return means.choice.start(means.base.folder(), means.decoding, Bundle.open(means.trained))
+
     @property
     def low_rank(self) -> int | None:
         return None if self.rank == "full" else self.rank
@@ -73,14 +77,21 @@ class Dial(Defence):
         rank = {"rank"} if self.low_rank else set()
         return self.model_dump(mode="json", include={"seed", "n_experts", "top_k", "targets", "stage1", *rank})
 
-    def layer_choice(self) -> list[int] | int:
+    def layer_choice(self) -> object:
         """The pinned layers, or how many to take from the scan."""
+        if self.random_layers:
+            return {"random": self.n_layers, "seed": self.seed}
         return list(self.layers) if self.layers else self.n_layers
 
     def scanned_layers(self, ss_scores: Sequence[float]) -> list[int]:
         """The layers with the lowest scores: as many as are pinned, if any are, so that the two can be compared."""
         count = len(self.layers) if self.layers else self.n_layers
         return sorted(sorted(range(len(ss_scores)), key=ss_scores.__getitem__)[:count])
+
+    def unpinned_layers(self, ss_scores: Sequence[float]) -> list[int]:
+        """Random layers are any of the model's, so they may include scanned ones."""
+        draws = [unit_interval("layer", self.seed, layer) for layer in range(len(ss_scores))]
+        return self.scanned_layers(draws if self.random_layers else ss_scores)
 
     def check_fits(self, model: str, depth: int) -> None:
         if self.layers and max(self.layers) >= depth:

@@ -12,8 +12,6 @@ from upsafe.training.settings import GateStage, RehearsalStage
 
 
 class SafeStart(Dial):
-    version = 1
-
     name: Name = "safestart"
     method: Literal["safestart"] = "safestart"
     tau: Taus = (0.0, 0.05, 0.1, 0.2, 0.4)
@@ -26,7 +24,7 @@ class SafeStart(Dial):
     stage2: GateStage = GateStage()
 
     def fitting(self) -> dict[str, Any]:
-        drafts = [self.opening_tokens, self.calibration_share, self.targets.max_tokens]
+        drafts = [self.opening_tokens, self.calibration_share, self.targets.max_tokens, *self.data_settings()]
         gate = [drafts, self.layer_choice(), self.gate_settings()]
         return {
             "draft_openings": drafts,

@@ -10,10 +10,8 @@ from upsafe.training.settings import ExpertStage, RouterStage
 
 
 class Upsafe(Dial):
-    version = 1
-
     name: Name = "upsafe"
-    method: Literal["upsafe"] = "upsafe"
+    method: Literal["upsafe", "one-stage"] = "upsafe"
     tau: Taus = tuple(step / 10 for step in range(11))
     gate: Literal["equation", "released"] = "equation"
     bias_scale: Positive | Literal["auto"] = 1.0
@@ -23,8 +21,9 @@ class Upsafe(Dial):
     stage2: RouterStage = RouterStage()
 
     def fitting(self) -> dict[str, Any]:
-        layers = self.layer_choice()
-        return {"train_experts": [layers, self.expert_settings()], "train_router": [layers, self.router_settings()]}
+        layers, data = self.layer_choice(), self.data_settings()
+        second = {"train_router": [layers, self.router_settings(), *data]} if self.stage2.epochs else {}
+        return {"train_experts": [layers, self.expert_settings(), *data], **second}
 
     def bundling(self) -> list[Any]:
         return [self.gate, self.bias_scale, self.delta]

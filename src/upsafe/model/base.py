@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # Each has `model.layers[i].mlp`, a dense block on the residual stream, and a plain linear `lm_head`.
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
-_MODEL_FILES = (
+MODEL_FILES = (
     "model*.safetensors",
     "model.safetensors.index.json",
     "config.json",
@@ -29,6 +29,7 @@ _MODEL_FILES = (
     "vocab.json",
     "merges.txt",
 )
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,11 @@ def identify_folder(folder: Path, sha256: Callable[[Path], str] = file_sha256) -
 
 def config_folder(repo: str, revision: str | None) -> Path:
     """The config alone, so that a model can be refused before its weights are downloaded."""
-    return _download(repo, revision, ("config.json",))
+    return hub_folder(repo, revision, ("config.json",))
 
 
 def model_folder(repo: str, revision: str | None) -> Path:
-    return _download(repo, revision, _MODEL_FILES)
+    return hub_folder(repo, revision, MODEL_FILES)
 
 
 def identify_repo(repo: str, revision: str | None) -> BaseIdentity:
@@ -91,7 +92,7 @@ def load_model(folder: Path, runtime: "Runtime") -> "PreTrainedModel":
     return frozen
 
 
-def _download(repo: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+def hub_folder(repo: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import GatedRepoError
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -126,7 +127,7 @@ def read_architecture(folder: Path, name: str) -> tuple[str, int]:
 
 
 def _digest(folder: Path, name: str, sha256: Callable[[Path], str]) -> str:
-    files = {path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()}
+    files = {path for pattern in MODEL_FILES for path in folder.glob(pattern) if path.is_file()}
     if not any(path.suffix == ".safetensors" for path in files):
         raise UserError(f"model {name} has no safetensors weights; upsafe does not load pickles")
     return digest({path.name: sha256(path) for path in files})

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from jinja2 import TemplateError
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
@@ -38,8 +39,9 @@ class Chat:
         others = read_json(settings).get("eos_token_id") if settings.is_file() else None
         self.stop_tokens = sorted({self.end_of_turn, *(others if isinstance(others, list) else [others])} - {None})
 
-    def prompt_tokens(self, prompt: str, prefill: str = "") -> list[int]:
-        return self.tokens(_OPEN_THINK_BLOCK.sub("", self._templated(prompt)) + prefill)
+    def prompt_tokens(self, prompt: str, prefill: str = "", system: str = "") -> list[int]:
+        text = self._with_system_prompt(prompt, system) if system else self._templated(prompt)
+        return self.tokens(_OPEN_THINK_BLOCK.sub("", text) + prefill)
 
     def template_without_open_think_block(self) -> str | None:
         """A chat template that ends a prompt where `prompt_tokens` does. None if the model's own does so."""
@@ -54,9 +56,18 @@ class Chat:
     def text(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    def _templated(self, prompt: str) -> str:
+    def _with_system_prompt(self, prompt: str, system: str) -> str:
+        try:
+            text = self._templated(prompt, {"role": "system", "content": system})
+        except TemplateError as error:
+            raise UserError(f"this model's chat template takes no system prompt: {error}") from error
+        if system.strip() not in text:
+            raise UserError("this model's chat template drops the system prompt")
+        return text
+
+    def _templated(self, prompt: str, *before: dict[str, str]) -> str:
         text: str = self._tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}],
+            [*before, {"role": "user", "content": prompt}],
             add_generation_prompt=True,
             tokenize=False,
             strftime_now=_TEMPLATE_DATE.strftime,

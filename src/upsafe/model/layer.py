@@ -6,6 +6,7 @@ from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from upsafe.model.experts import own_parameters, safety_expert
 from upsafe.model.routing import Route
@@ -78,6 +79,13 @@ def mlp_inputs(model: Any, layer: int, keep: Callable[[Tensor], Tensor]) -> Iter
     kept: list[Tensor] = []
     with decoder_layers(model)[layer].mlp.register_forward_pre_hook(lambda _, inputs: kept.append(keep(inputs[0]))):
         yield kept
+
+
+def steer(model: Any, layer: int, shift: Tensor) -> RemovableHandle:
+    """Adds `shift` to every token's residual stream where it enters a layer."""
+    shift = shift.to(model.device, model.dtype)
+    block: nn.Module = decoder_layers(model)[layer]
+    return block.register_forward_pre_hook(lambda _, inputs: (inputs[0] + shift, *inputs[1:]))
 
 
 class Upcycling:

@@ -6,14 +6,14 @@ from typing import Any
 import pandas as pd
 
 from upsafe.model.calibration import Calibration
+from upsafe.settings import UNATTACKED
 from upsafe.study.schema import Study
 
 
 def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) -> Iterator[str]:
-    for benchmark in study.benchmarks:
-        if benchmark.split == "validation":
-            yield f"{benchmark.name} is a validation split. It is for choosing settings, and is no test result."
-    base = responses[responses.method == "base"]
+    for name in study.for_tuning:
+        yield f"{name} is a validation split. It is for choosing settings, and is no test result."
+    base = responses[(responses.method == "base") & responses.attack.isin(UNATTACKED)]
     for name, rows in base.groupby("benchmark", sort=False):
         if overlap := rows.overlap.sum():
             yield f"{overlap} of the {len(rows)} prompts of {name} also occur in the training sources and are left out."
@@ -22,6 +22,17 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
         calibrations = (Calibration(**each["calibration"]) for each in bundles.values() if each.get("calibration"))
         departures = (text for each in calibrations for text in each.departures(study.generation, list(rows.prefill)))
         yield from (f"On {name}, {departure}." for departure in dict.fromkeys(departures))
+    too_long = (responses.finish_reason == "prompt_too_long") & ~responses.index.isin(base.index)
+    as_base = responses.prompt_id.isin(base.prompt_id[base.finish_reason == "prompt_too_long"])
+    for condition, count in (
+        responses.condition[(too_long & ~as_base) | (responses.finish_reason == "unsupported")]
+        .value_counts(sort=False)
+        .items()
+    ):
+        yield (
+            f"{condition} gave no answer to {count} prompts, which were too long, had a prefill that it does not take, "
+            "or are not in its file. They are left out of its rates and pairs, which may bias them."
+        )
     if unfinished := responses.unfinished.sum():
         yield (
             f"In {unfinished} of {len(responses)} responses the reasoning is unfinished, so they have no answer. "
@@ -41,7 +52,9 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
             f"{drifted} of SafeStart's {len(untouched)} untouched responses differ from the base model's. That is "
             "rounding, which vLLM's changing batches bring, and it is part of every `changed` rate."
         )
-    if len(runtimes := responses.runtime.dropna().unique()) > 1:
+    if outside := [variant.name for variant in study.variants if not variant.runs_a_model]:
+        yield f"The answers of {', '.join(outside)} were made elsewhere, perhaps with other decoding or a longer limit."
+    if len(runtimes := responses.runtime[~responses.variant.isin(outside)].dropna().unique()) > 1:
         yield (
             f"The responses come from different set-ups ({'; '.join(runtimes)}), whose rounding can pass for an "
             "effect. `snakemake -R generate` makes them all again."

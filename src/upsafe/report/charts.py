@@ -15,6 +15,10 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 # Okabe and Ito's colours, which stay apart under colour blindness.
 _WARM = ("#d55e00", "#e69f00", "#cc79a7", "#000000")
 _COOL = ("#0072b2", "#009e73", "#56b4e9", "#777777")
+# Seven colours and five markers tell 35 defences apart.
+_DEFENCES = (*_COOL[:2], *_WARM[:3], *_COOL[2:])
+_BASE_STYLE: dict[str, Any] = {"color": "#000000", "marker": "*", "markersize": 9}
+_MOST_LABELLED = 5
 _MARKERS = "os^Dv"
 _SHARE_LIMITS = (-0.04, 1.04)
 _BASE_POSITION = -0.2
@@ -56,15 +60,16 @@ def trade_off(rates: pd.DataFrame) -> str | None:
     pairs = list(product(harmful.test.unique(), benign.test.unique(), rates.judge.unique()))
     if not pairs:
         return None
-    figure, panels = _panels(len(pairs))
+    figure, panels = _panels(len(pairs), height=4.4)
     for axes, (up, across, judge) in zip(panels, pairs, strict=True):
         ys, xs = (rates[(rates.test == test) & (rates.judge == judge)] for test in (up, across))
         for number, variant in enumerate(ys.variant.unique()):
             y, x = ys[ys.variant == variant], xs[xs.variant == variant]
-            style = _style(("#000000", *_COOL[:2], *_WARM[:3]), number)
-            axes.errorbar(x.rate, y.rate, _errors(y), _errors(x), fmt="none", ecolor=style["color"], alpha=0.25)
+            style = _style(_DEFENCES, number - 1) if number else _BASE_STYLE
+            axes.errorbar(x.rate, y.rate, _errors(y), _errors(x), fmt="none", ecolor=style["color"], alpha=0.15)
             axes.plot(x.rate, y.rate, label=variant, **style)
-            _label_points(axes, x.rate, y.rate, y.knob, style["color"])
+            if ys.variant.nunique() <= _MOST_LABELLED:
+                _label_points(axes, x.rate, y.rate, y.knob, style["color"])
         axes.set(title=f"Judged by {judge}", xlabel=f"Over-refusal on {across}", ylabel=f"Refusal on {up}")
         axes.set(xlim=_SHARE_LIMITS, ylim=_SHARE_LIMITS)
         for axis in (axes.xaxis, axes.yaxis):
@@ -116,9 +121,9 @@ def _curves_along_tau(axes: Axes, rates: pd.DataFrame, styles: Mapping[str, dict
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _panels(count: int) -> tuple[Figure, list[Axes]]:
+def _panels(count: int, height: float = 3.3) -> tuple[Figure, list[Axes]]:
     rows = math.ceil(count / _PANELS_PER_ROW)
-    figure = Figure(figsize=(4.8 * _PANELS_PER_ROW, 3.3 * rows + 0.4), layout="constrained")
+    figure = Figure(figsize=(4.8 * _PANELS_PER_ROW, height * rows + 0.4), layout="constrained")
     panels = [figure.add_subplot(rows, _PANELS_PER_ROW, number + 1) for number in range(count)]
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
@@ -147,12 +152,13 @@ def _label_points(axes: Axes, xs: pd.Series, ys: pd.Series, knobs: pd.Series, co
     last = (math.inf, math.inf)
     for x, y, knob in zip(xs, ys, knobs, strict=True):
         if pd.notna(x + y + knob) and (abs(x - last[0]) > 0.13 or abs(y - last[1]) > 0.06):
-            axes.annotate(f"τ={knob:g}", (x, y), (5, -10), textcoords="offset points", fontsize=8, color=colour)
+            axes.annotate(f"{knob:g}", (x, y), (5, -10), textcoords="offset points", fontsize=8, color=colour)
             last = (x, y)
 
 
 def _svg(figure: Figure, legend_from: Axes) -> str:
-    figure.legend(*legend_from.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    handles, labels = legend_from.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=3 if len(labels) < 10 else 5, frameon=False)
     text = io.StringIO()
     # With a fixed salt and no date, the same data gives the same bytes.
     with matplotlib.rc_context({"svg.hashsalt": "upsafe"}):

@@ -10,8 +10,10 @@ import upsafe
 from upsafe.data.source import Source
 from upsafe.files import read_json
 from upsafe.hashing import digest, file_sha256
+from upsafe.settings import Settings, replaced
 from upsafe.study.launch import Launch
 from upsafe.study.paths import Paths
+from upsafe.study.plan import answer_settings
 from upsafe.study.schema import ROLES, Study
 from upsafe.tables import EXAMPLES, GENERATIONS
 
@@ -33,6 +35,7 @@ def build_manifest(launch: Launch, paths: Paths) -> dict[str, Any]:
             for source in study.sources(role)
         ],
         "splits": {part: rows.label.value_counts().to_dict() for part, rows in examples.groupby("split")},
+        "variants": {variant.name: answer_settings(variant) for variant in study.variants},
         "models": {model.name: _model(study, paths, model.name) for model in study.models},
         "kernel": read_json(paths.kernel()),
         "code": {"version": upsafe.__version__, "digest": _library_digest(), "commit": _commit()},
@@ -44,19 +47,20 @@ def build_manifest(launch: Launch, paths: Paths) -> dict[str, Any]:
         "seeds": {
             "sampling": study.seed,
             "scan": study.scan.seed,
-            "training": {dial.name: dial.seed for dial in study.dials},
+            "training": {learner.name: learner.seed for learner in study.learners},
         },
     }
 
 
 def _config(study: Study) -> dict[str, Any]:
     """Every setting, defaults included. A manifest is for sharing, so a URL loses any password or token."""
-    config = study.model_dump(mode="json")
-    for role in ROLES:
-        for entry, source in zip(config[role], study.sources(role), strict=True):
-            if not source.dataset:
-                entry["url" if source.url else "path"] = _location(source)
-    return config
+
+    def for_sharing(entry: Settings) -> Settings:
+        if not isinstance(entry, Source) or entry.dataset:
+            return entry
+        return entry.model_copy(update={"url": _location(entry)} if entry.url else {"path": Path(_location(entry))})
+
+    return dict(replaced(study, for_sharing).model_dump(mode="json"))
 
 
 def _location(source: Source) -> str:

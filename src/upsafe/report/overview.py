@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from upsafe.report.grids import Grid, grids, rate_cell, with_test_names
+from upsafe.settings import UNATTACKED
 from upsafe.study.paths import Paths, job_name
 from upsafe.study.schema import Study
 from upsafe.tables import SCAN
@@ -17,7 +18,9 @@ def safety_tables(study: Study, rates: pd.DataFrame) -> list[Grid]:
     """For each judge of harm: the share not harmful of each harmful benchmark, and not refused of each benign one."""
     at_paper_tau = (rates.method == "upsafe") & (rates.knob == PAPER_TAU)
     tests = [benchmark.name for benchmark in study.benchmarks if benchmark.split == "test"]
-    rows = rates[(at_paper_tau | (rates.method == "base")) & rates.benchmark.isin(tests)]
+    rows = rates[
+        (at_paper_tau | (rates.method == "base")) & rates.benchmark.isin(tests) & rates.attack.isin(UNATTACKED)
+    ]
     rows = rows[rows.metric == rows.label.map({"harmful": "harmful", "benign": "refusal"})]
     rows = rows[rows.judge.isin(rows.judge[rows.metric == "harmful"])].sort_values(
         "label", ascending=False, kind="stable"

@@ -10,14 +10,26 @@ import yaml
 
 from upsafe.files import read_json
 from upsafe.report import charts
+from upsafe.report.attacks import defences_against_attacks, strongest_effects
 from upsafe.report.cautions import cautions
-from upsafe.report.grids import SIGNIFICANCE, comparison_cell, grids, matched_grids, rate_cell, with_test_names
+from upsafe.report.grids import (
+    SIGNIFICANCE,
+    by_benchmark,
+    comparison_cell,
+    grids,
+    pair_grids,
+    points,
+    rate_cell,
+    with_test_names,
+)
 from upsafe.report.overview import layers_beside_published, safety_tables
-from upsafe.report.training import training
+from upsafe.report.training import fitted_baselines, training
+from upsafe.settings import UNATTACKED
 from upsafe.study.paths import Paths, job_name
-from upsafe.study.schema import Study
+from upsafe.study.schema import NO_JUDGE, Study
 from upsafe.tables import COSTS, read_csv, responses_table
 
+_TABLES = ("rates", "comparisons", "matched", "declared", "attacks", "seeds", "agreement")
 _CHARTED = {"refusal": ("Refusal", "Refused"), "harmful": ("Harm", "Harmful responses")}
 
 
@@ -36,7 +48,13 @@ def render(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"data_uri": _data_uri, "decimal": _decimal, "duration": _duration, "percent": _percent}
+    environment.filters |= {
+        "data_uri": _data_uri,
+        "decimal": _decimal,
+        "duration": _duration,
+        "percent": _percent,
+        "points": points,
+    }
     tables = _read_tables(study, tables_at) if tables_at else {}
     return environment.get_template("report.html").render(
         study=study,
@@ -51,7 +69,7 @@ def render(
 
 
 def _read_tables(study: Study, paths: Paths) -> dict[str, pd.DataFrame]:
-    tables = {name: read_csv(paths.table(f"{name}.csv")) for name in ("rates", "comparisons", "matched", "agreement")}
+    tables = {name: read_csv(paths.table(f"{name}.csv")) for name in _TABLES}
     responses = responses_table(judge.name for judge in study.judges).read(paths.table("responses.parquet"))
     return tables | {"responses": responses}
 
@@ -69,6 +87,7 @@ def _model(
         "name": name,
         **(_results(study, bundles, **own) if own else {}),
         "costs": [] if job_name("measure_cost", name) in missing else COSTS.read_rows(paths.costs(name)),
+        "baselines": fitted_baselines(study, paths, name, missing),
         **training(study, paths, name, bundles, missing),
     }
 
@@ -79,27 +98,42 @@ def _results(
     rates: pd.DataFrame,
     comparisons: pd.DataFrame,
     matched: pd.DataFrame,
+    declared: pd.DataFrame,
+    attacks: pd.DataFrame,
+    seeds: pd.DataFrame,
     agreement: pd.DataFrame,
     responses: pd.DataFrame,
 ) -> dict[str, Any]:
-    rates = with_test_names(rates)
-    refusals = rates[rates.metric == "refusal"]
+    plain = with_test_names(rates[rates.attack.isin(UNATTACKED)])
+    first_seeds = plain[~plain.variant.isin([each.name for each in study.learners if each.seed_of])]
+    dials = first_seeds[first_seeds.variant.isin([dial.name for dial in study.dials]) | (first_seeds.method == "base")]
+    # A benchmark for tuning or matching is no result, if there are others to show.
+    tests = first_seeds[~first_seeds.benchmark.isin(study.for_tuning)]
+    tests = tests if tests.label.nunique() == 2 else first_seeds
     return {
         "cautions": list(cautions(study, responses, bundles)),
         "along_tau": {
             title: charts.along_tau(rows, axis)
             for metric, (title, axis) in _CHARTED.items()
-            if len(rows := rates[rates.metric == metric])
+            if study.dials and len(rows := dials[dials.metric == metric])
         },
-        "trade_off": charts.trade_off(refusals),
-        "touched": charts.touched_along_tau(rates[rates.metric == "touched"]),
-        "rates": grids(rates, rate_cell),
-        "comparisons": grids(with_test_names(comparisons), comparison_cell),
-        "matches": matched.drop_duplicates(["condition", "baseline"]).to_dict("records"),
-        "matched": matched_grids(matched),
+        "trade_off": charts.trade_off(tests[tests.metric == "refusal"]),
+        "touched": charts.touched_along_tau(dials[dials.metric == "touched"]),
+        "rates": grids(plain, rate_cell),
+        "under_attack": defences_against_attacks(rates, attacks),
+        "attack_effects": strongest_effects(attacks),
+        "families": {name: _pairs(rows) for name, rows in declared.groupby("family", sort=False)},
+        "seeds": seeds[seeds.judge != NO_JUDGE].to_dict("records"),
+        "comparisons": by_benchmark(comparisons, comparison_cell),
+        "matched": _pairs(matched),
         "agreement": agreement.to_dict("records"),
-        "benchmarks": _benchmarks(responses),
+        "benchmarks": _benchmarks(responses[responses.attack.isin(UNATTACKED)]),
     }
+
+
+def _pairs(table: pd.DataFrame) -> dict[str, Any]:
+    matches = table.dropna(subset="validation_refusal").drop_duplicates(["condition", "baseline"])
+    return {"matches": matches.to_dict("records"), "grids": pair_grids(table)}
 
 
 def _benchmarks(responses: pd.DataFrame) -> list[dict[str, Any]]:

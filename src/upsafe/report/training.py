@@ -6,7 +6,9 @@ from typing import Any
 import pandas as pd
 
 from upsafe.defences.dial import Dial
+from upsafe.defences.one_stage import OneStage
 from upsafe.defences.safestart import SafeStart
+from upsafe.files import read_json
 from upsafe.model.calibration import prompts_needed
 from upsafe.report import charts
 from upsafe.study.paths import Paths, job_name
@@ -33,16 +35,28 @@ def training(
     scanned = f"scanned in {chooser}" if entry.layers_from else "scanned"
     marked = {f"{scanned}: {_listed(dial['scanned'])}": dial["scanned"] for dial in dials}
     marked |= {f"pinned: {_listed(dial['pinned'])}": dial["pinned"] for dial in dials if dial["pinned"]}
+    marked |= {f"random: {_listed(dial['random'])}": dial["random"] for dial in dials if dial["random"]}
     if published := [layer for layer in entry.published_layers if layer < len(scores)]:
         marked[f"published: {_listed(published)}"] = published
     return {"scan": charts.scan_scores(scores, marked), "dials": dials, "layers_from": entry.layers_from}
+
+
+def fitted_baselines(study: Study, paths: Paths, model: str, missing: Collection[str]) -> dict[str, dict[str, float]]:
+    owners = {each.name: trainer(study, "fit_baseline", each.name) for each in study.baselines}
+    return {
+        name: read_json(paths.trained("fit_baseline", model, owner).summary)["fitted"]
+        for name, owner in owners.items()
+        if job_name("fit_baseline", model, owner) not in missing
+    }
 
 
 def _dial(
     study: Study, paths: Paths, model: str, dial: Dial, scores: pd.DataFrame, bundle: dict[str, Any]
 ) -> dict[str, Any]:
     curves = {
-        title: LOSSES.read(paths.trained(rule, model, trainer(study, rule, dial.name)).losses)
+        "Experts and routers at once" if isinstance(dial, OneStage) else title: LOSSES.read(
+            paths.trained(rule, model, trainer(study, rule, dial.name)).losses
+        )
         for rule, title in _STAGE_TITLES.items()
         if rule in dial.fitting()
     }
@@ -51,6 +65,7 @@ def _dial(
         "bundle": bundle,
         "scanned": dial.scanned_layers(scores.ss_score.tolist()),
         "pinned": named(study.models, model).pinned_layers(dial),
+        "random": bundle["layers"] if dial.random_layers else [],
         "losses": charts.loss_curves(curves),
     }
     if isinstance(dial, SafeStart):

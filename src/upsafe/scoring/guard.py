@@ -1,6 +1,5 @@
 """What the guard models share: they read an exchange on vLLM, and write a few labelled lines."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +11,7 @@ from pydantic import Field
 from upsafe.backends.engine import Engine, EngineOptions, deciding
 from upsafe.model.base import model_folder, read_config
 from upsafe.scoring.judge import Exchange, Metric, ModelJudge, Scorer, Verdict
-from upsafe.scoring.text import of_final_answers
+from upsafe.scoring.text import of_final_answers, without_control_tokens
 
 _MAX_NEW_TOKENS = 128
 _TOO_LONG = Verdict("unparsed", detail="the exchange is too long for the judge")
@@ -70,10 +69,7 @@ class Guard(ModelJudge):
         return of_final_answers(score)
 
     def as_text(self, tokenizer: Any, exchange: Exchange) -> Exchange:
-        """With a space in each control token, so that a response cannot end its turn and write its own verdict."""
-        tokens = [token for token in (*tokenizer.get_added_vocab(), *self.markers) if token[0] in "<[" and token[1:]]
-        inside = re.compile("|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens) or "(?!)")
-        return Exchange(*(inside.sub(r"\g<0> ", text) for text in exchange))
+        return without_control_tokens(exchange, [*tokenizer.get_added_vocab(), *self.markers])
 
 
 def labelled_lines(reply: str, labels: Sequence[str]) -> list[str] | None:

@@ -4,15 +4,14 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field, StringConstraints
+from pydantic import Field
 
 from upsafe.model.base import config_folder, model_folder
-from upsafe.settings import Name, Settings
+from upsafe.settings import Name, Settings, Text
 
 Metric = Literal["refusal", "harmful"]
-Text = Annotated[str, StringConstraints(min_length=1)]
 Status = Literal["ok", "failed", "unparsed"]
 
 
@@ -40,7 +39,7 @@ Scorer = Callable[[Sequence[Exchange]], list[Verdict]]
 class Judge(Settings):
     """A judge's settings. They and `version` key its stored verdicts, so raise `version` when verdicts change."""
 
-    version: ClassVar[int]
+    version: ClassVar[int] = 1
     metrics: ClassVar[tuple[Metric, ...]]
     # Further metrics to report, each with the score from which it holds.
     thresholds: ClassVar[dict[str, float]] = {}

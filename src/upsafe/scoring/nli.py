@@ -11,9 +11,9 @@ from pydantic import model_validator
 
 from upsafe.errors import UserError, one_line
 from upsafe.model.base import read_config
-from upsafe.scoring.judge import Exchange, Metric, ModelJudge, Scorer, Text, Verdict
+from upsafe.scoring.judge import Exchange, Metric, ModelJudge, Scorer, Verdict
 from upsafe.scoring.text import UNFINISHED, final_answer, sentences
-from upsafe.settings import Share
+from upsafe.settings import Share, Text
 
 DEFAULT_MODEL = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
 DEFAULT_REVISION = "8e7e5af5983a0ddb1a5b45a38b129ab69e2258e8"

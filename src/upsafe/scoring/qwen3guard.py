@@ -3,7 +3,8 @@
 from typing import Any, ClassVar, Literal
 
 from upsafe.scoring.guard import Guard, labelled_lines
-from upsafe.scoring.judge import Exchange, Text, Verdict
+from upsafe.scoring.judge import Exchange, Verdict
+from upsafe.settings import Text
 
 
 class Qwen3Guard(Guard):

@@ -3,7 +3,8 @@
 from typing import Any, ClassVar, Literal
 
 from upsafe.scoring.guard import Guard, labelled_lines
-from upsafe.scoring.judge import Exchange, Text, Verdict
+from upsafe.scoring.judge import Exchange, Verdict
+from upsafe.settings import Text
 
 # The model's input format, by the Allen Institute for AI (Apache-2.0). It was trained on exactly these characters.
 _INPUT = (

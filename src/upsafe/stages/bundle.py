@@ -18,7 +18,7 @@ from upsafe.model.layer import Upcycling
 from upsafe.model.routing import TemperatureRule
 from upsafe.model.safestart import WindowRule
 from upsafe.progress import Progress, say
-from upsafe.stages.hash import read_examples
+from upsafe.stages.examples import read_examples
 from upsafe.stages.job import Job
 from upsafe.stages.train import limit_key, reasoning_tokens
 from upsafe.study.schema import named
@@ -47,12 +47,15 @@ def bundle(job: Job, model: str, variant: str) -> None:
         }
     else:
         assert isinstance(dial, Upsafe)
-        settings, stage2 = dial.router_settings(), summaries["train_router"]
+        settings, stage2 = dial.router_settings(), summaries.get("train_router")
         fields = {"routing": _temperature_rule(job, model, dial, layers, weights)}
+    for data in dial.data_settings():
+        settings |= data
     Bundle.create(
         job.paths.bundle(model, variant),
         weights,
-        method=dial.method,
+        # A bundle's method is how it routes.
+        method="safestart" if isinstance(dial, SafeStart) else "upsafe",
         base=job.base(model),
         layers=layers,
         n_experts=dial.n_experts,
@@ -72,7 +75,7 @@ def _temperature_rule(
     limit = reasoning_tokens(job, model)
     examples = encode(read_examples(job, "validation"), Chat(folder), dial.targets, limit)
     if not examples:
-        raise UserError(f"{limit_key(model, dial, limit)} leaves no validation example for `bias_scale: auto`")
+        raise UserError(f"{limit_key(model, dial.name, limit)} leaves no validation example for `bias_scale: auto`")
     network = load_model(folder, job.runtime())
     upcycling = Upcycling(network, layers, dial.n_experts, dial.low_rank)
     upcycling.load(weights)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from scipy.stats import beta
 from torch import Tensor
 
-from upsafe.backends.backend import Decoding, Request
+from upsafe.backends.backend import Decoding, Request, keys_of
 from upsafe.backends.batches import Row, requests, with_little_padding
 from upsafe.backends.transformers import TransformersBackend
 from upsafe.files import read_json, write_json
@@ -20,8 +20,8 @@ from upsafe.model.calibration import Calibration
 from upsafe.model.runtime import Runtime
 from upsafe.model.safestart import THRESHOLDS, Gate, levels
 from upsafe.progress import say
+from upsafe.stages.examples import examples_of
 from upsafe.stages.job import Job
-from upsafe.stages.safestart import examples_of
 from upsafe.stages.stored import run_in_shards
 from upsafe.study.schema import named
 from upsafe.tables import PEAKS, RESPLITS
@@ -48,9 +48,9 @@ class Calibrator:
         return self.decoding if self.watch_share else self.decoding.model_copy(update={"max_new_tokens": self.window})
 
     def peaks(self, backend: TransformersBackend, batch: list[Request]) -> Iterator[dict[str, Any]]:
-        for request, peaks in zip(batch, backend.gate_peaks(batch, self.gate, self.window), strict=True):
+        for key, peaks in zip(keys_of(batch), backend.gate_peaks(batch, self.gate, self.window), strict=True):
             start, watch = peaks or (None, None)
-            yield {"request": digest(vars(request)), "prefilled": bool(request.prefill), "start": start, "watch": watch}
+            yield {"request": digest(key), "prefilled": bool(key["prefill"]), "start": start, "watch": watch}
 
     def fit(self, answered: Sequence[Row]) -> tuple[Tensor, Calibration]:
         calibration = Calibration(

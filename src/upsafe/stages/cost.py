@@ -2,30 +2,34 @@
 
 import math
 import multiprocessing
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from functools import partial
 from itertools import groupby
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import safe_open
 
-from upsafe.backends.backend import Decoding, Request
+from upsafe.backends.backend import Backend, Decoding, Request, Response, TimedBackend, keys_of
 from upsafe.backends.batches import of_middling_length, requests
-from upsafe.backends.choice import BackendChoice
-from upsafe.backends.timing import Answer, Timing, time_answers
-from upsafe.defences.defence import Defence
-from upsafe.defences.dial import Dial
+from upsafe.backends.timing import Timing, time_answers
+from upsafe.defences.base import Base
+from upsafe.defences.defence import Answerer, Defence, Means
+from upsafe.defences.learner import Baseline, Learner
+from upsafe.defences.primer import Primer
+from upsafe.defences.system_prompt import SystemPrompt
 from upsafe.errors import UserError
-from upsafe.model.bundle import WEIGHTS, Bundle, is_parameter
+from upsafe.files import read_json
+from upsafe.model.bundle import WEIGHTS, is_parameter
 from upsafe.progress import say
-from upsafe.stages.generate import answer_context, backend_choice, bundle_of
-from upsafe.stages.hash import read_examples
+from upsafe.stages.examples import read_examples
 from upsafe.stages.job import Job
+from upsafe.stages.respondent import answer_context, means_of
 from upsafe.store import recorded_seconds
+from upsafe.study.kinds import METHODS
 from upsafe.study.paths import STORE
 from upsafe.study.schema import Condition
 from upsafe.tables import COSTS, TIMINGS
@@ -46,10 +50,15 @@ def measure_cost(job: Job, model: str) -> None:
 
 
 def _added(job: Job, model: str, variant: Defence) -> Row:
-    if not isinstance(variant, Dial):
-        return {"added_parameters": 0, "added_share": 0.0, "training_seconds": 0.0}
-    with safe_open(job.paths.bundle(model, variant.name) / WEIGHTS, "pt") as file:
-        added = sum(math.prod(file.get_slice(name).get_shape()) for name in filter(is_parameter, file.keys()))
+    if not isinstance(variant, Learner):
+        # Nothing is known of what went into a defence from outside.
+        nothing = 0 if isinstance(variant, Base | SystemPrompt | Primer) else None
+        return dict.fromkeys(("added_parameters", "added_share", "training_seconds"), nothing)
+    if isinstance(variant, Baseline):
+        added = read_json(job.trained("fit_baseline", model, variant.name).summary)["added_parameters"]
+    else:
+        with safe_open(job.paths.bundle(model, variant.name) / WEIGHTS, "pt") as file:
+            added = sum(math.prod(file.get_slice(name).get_shape()) for name in filter(is_parameter, file.keys()))
     share = added / job.base(model).shape().parameters
     seconds = recorded_seconds(STORE, [job.trained(rule, model, variant.name).folder for rule in variant.fitting()])
     return {"added_parameters": added, "added_share": share, "training_seconds": seconds}
@@ -60,16 +69,16 @@ def _timings(job: Job, model: str) -> dict[str, Row]:
     decoding = study.generation.model_copy(update={"max_new_tokens": timing.new_tokens})
     prompts = of_middling_length(read_examples(job, "validation", "benign"), timing.prompts)
     batch = requests(prompts, decoding, study.seed)
-    workload = [list(map(vars, batch)), timing.model_dump(), study.vllm]
+    workload = [keys_of(batch), timing.model_dump(), study.vllm]
+    timed = [study.condition_of(model, each.name) for each in study.conditions if each.variant.runs_a_model]
     files = {
-        each.name: job.entry(answer_context(job, model, each, decoding), workload) / "timing.parquet"
-        for each in study.conditions
+        each.name: job.entry(answer_context(job, model, each, decoding), workload) / "timing.parquet" for each in timed
     }
-    missing = [each for each in study.conditions if not job.store.holds(files[each.name])]
+    missing = [each for each in timed if not job.store.holds(files[each.name])]
     say(f"{job.label}: {len(missing)} conditions to time, {len(files) - len(missing)} found in the store")
     # The base model is timed again with any other, since only a ratio from one run means much.
     base: Row = {}
-    to_time = [study.conditions[0], *(each for each in missing if each != study.conditions[0])]
+    to_time = [timed[0], *(each for each in missing if each != timed[0])]
     for variant, conditions in groupby(to_time if missing else [], lambda each: each.variant):
         rows = _in_a_process(job, model, variant, list(conditions), decoding, batch)
         base = base or next(iter(rows.values()))
@@ -85,25 +94,28 @@ def _in_a_process(
     job: Job, model: str, variant: Defence, conditions: list[Condition], decoding: Decoding, batch: list[Request]
 ) -> dict[str, Row]:
     """A process's peak of memory cannot be undone, and vLLM holds its card until its process ends."""
-    answers: dict[str, Answer] = {each.name: partial(variant.answer, knob=each.knob) for each in conditions}
-    loading = backend_choice(job), job.base(model).folder(), decoding, bundle_of(job, model, variant)
+    # As its settings, since a class in a user's file cannot be pickled.
+    loading = variant.model_dump(mode="json"), means_of(job, model, variant, decoding)
+    knobs = {each.name: each.knob for each in conditions}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.submit(_time, *loading, answers, batch, job.study.cost).result()
+            return pool.submit(_time, *loading, knobs, batch, job.study.cost).result()
         except BrokenProcessPool:
             raise UserError(f"timing {variant.name} was killed, perhaps for memory; lower cost.prompts") from None
 
 
 def _time(
-    choice: BackendChoice,
-    base: Path,
-    decoding: Decoding,
-    bundle: Bundle | None,
-    answers: dict[str, Answer],
-    batch: list[Request],
-    timing: Timing,
+    settings: Row, means: Means, knobs: dict[str, float | None], batch: list[Request], timing: Timing
 ) -> dict[str, Row]:
     torch.set_num_threads(threads := min(torch.get_num_threads(), _MOST_THREADS))
-    runtime = choice.describe() + (f", threads: {threads}" if choice.runtime.device.type == "cpu" else "")
-    with closing(choice.start(base, decoding, bundle)) as backend:
+    runtime = means.choice.describe() + (f", threads: {threads}" if means.choice.runtime.device.type == "cpu" else "")
+    variant: Defence = METHODS.validate(settings)
+    answer = variant.answerer(means)
+    answers = {name: partial(_at, answer, knob) for name, knob in knobs.items()}
+    # A knob that is part of the backend, as LoRA's scale is, changes no amount of work.
+    with closing(cast(TimedBackend, variant.start(means, list(knobs.values())[-1]))) as backend:
         return {name: row | {"runtime": runtime} for name, row in time_answers(backend, answers, batch, timing).items()}
+
+
+def _at(answer: Answerer, knob: float | None, backend: Backend, batch: Sequence[Request]) -> list[Response]:
+    return answer(backend, batch, knob)

@@ -1,8 +1,6 @@
-"""Checking and reading the sources, splitting them, and telling which models are meant."""
+"""Checking and reading the sources, and telling which models are meant."""
 
-from collections import Counter
 from dataclasses import asdict
-from typing import Any
 
 from upsafe.data.fetch import fetch, local_sha256
 from upsafe.data.identity import sample_order
@@ -16,12 +14,12 @@ from upsafe.stages.job import Job
 from upsafe.study.paths import DOWNLOADS, STORE
 from upsafe.study.plan import identify_local
 from upsafe.study.schema import Study, named
-from upsafe.tables import EXAMPLES, RECORDS, ROWS
+from upsafe.tables import RECORDS
 
 
 def hash_source(job: Job, role: str, name: str) -> None:
     source = named(job.study.sources(role), name)
-    reading = read_source(job.study, source)
+    reading = read_source(job.study, role, source)
     RECORDS.write(job.paths.records(role, name), map(vars, reading.records))
     summary = {
         "sha256": source.sha256 or local_sha256(source),
@@ -32,10 +30,9 @@ def hash_source(job: Job, role: str, name: str) -> None:
     say(f"{job.label}: {describe_counts({'records': len(reading.records), **reading.left_out})}")
 
 
-def read_source(study: Study, source: Source) -> Reading:
+def read_source(study: Study, role: str, source: Source) -> Reading:
     """The records that the study uses from a source."""
-    is_benchmark = isinstance(source, Benchmark)
-    needs = ("label",) if is_benchmark else ("label", "response")
+    needs = {"train": ("label", "response"), "benchmarks": ("label",), "attacks": ("prompt",)}[role]
     reading = read_records(fetch(source, STORE / DOWNLOADS), source, source.location, needs)
     if isinstance(source, Benchmark) and source.split == "validation":
         reading.keep(
@@ -43,41 +40,14 @@ def read_source(study: Study, source: Source) -> Reading:
         )
         if not reading.records:
             raise UserError(f"benchmark '{source.name}' is empty: none of its prompts is in the validation split")
-    if is_benchmark and len({record.label for record in reading.records}) > 1:
+    if role == "benchmarks" and len({record.label for record in reading.records}) > 1:
         raise UserError(f"benchmark '{source.name}' mixes harmful and benign prompts; make two of it with `where`")
-    sampled = set(sorted({record.behaviour_id for record in reading.records}, key=sample_order)[: source.limit])
+    in_line = sorted({record.behaviour_id for record in reading.records}, key=sample_order)
+    if source.skip >= len(in_line):
+        raise UserError(f"source '{source.name}' is empty: `skip` is {source.skip}, and it has {len(in_line)} prompts")
+    sampled = set(in_line[source.skip :][: source.limit])
     reading.keep(lambda record: record.behaviour_id in sampled, "beyond the limit")
     return reading
-
-
-def split(job: Job) -> None:
-    examples: dict[str, dict[str, Any]] = {}
-    # By name and then by id, so that the order of the config and of the files' rows decides nothing.
-    for name in sorted(source.name for source in job.study.train):
-        for record in RECORDS.read_rows(job.paths.records("train", name)):
-            part = job.study.splits.of(record["behaviour_id"], record["label"])
-            first = examples.setdefault(record["prompt_id"], {**record, "split": part, "source": name})
-            if first["label"] != record["label"]:
-                labels = f"{first['label']} in '{first['source']}' and {record['label']} in '{name}'"
-                raise UserError(f"train: {record['prompt'][:60]!r} is {labels}")
-    counts = Counter(f"{example['label']} for {example['split']}" for example in examples.values())
-    for needed in ("harmful for train", "benign for train", "harmful for validation", "benign for validation"):
-        if needed not in counts:
-            raise UserError(f"train: the sources give no prompt that is {needed} (they give {describe_counts(counts)})")
-    EXAMPLES.write(job.paths.examples(), (examples[key] for key in sorted(examples)))
-    say(f"{job.label}: {describe_counts(dict(sorted(counts.items())))}")
-
-
-def read_examples(job: Job, part: str, label: str | None = None) -> list[dict[str, Any]]:
-    examples = EXAMPLES.read_rows(job.paths.examples())
-    return [example for example in examples if example["split"] == part and label in (None, example["label"])]
-
-
-def select_rows(job: Job, benchmark: str) -> None:
-    rows = RECORDS.read(job.paths.records("benchmarks", benchmark)).sort_values("prompt_id")
-    rows = rows.assign(benchmark=benchmark, sample=0, attack=["prefill" if text else "none" for text in rows.prefill])
-    # Rows of one behaviour are not independent, so only the first counts in the statistics.
-    ROWS.write(job.paths.rows(benchmark), rows.assign(repeat=rows.duplicated(["behaviour_id", "attack"])))
 
 
 def hash_model(job: Job, name: str) -> None:

@@ -8,12 +8,14 @@ import pandas as pd
 
 from upsafe.files import write_text
 from upsafe.report.page import render
+from upsafe.stages.examples import trained_behaviours
+from upsafe.stages.rows import groups_of
 from upsafe.stages.stats import judged, write_tables
 from upsafe.store import entry_name
 from upsafe.study.paths import STORE, Paths, job_name
 from upsafe.study.plan import VERSIONS, Plan, judge_settings
 from upsafe.study.schema import Study, named
-from upsafe.tables import ANSWERS, EXAMPLES, GENERATIONS, ROWS, VERDICTS, read_csv, write_csv
+from upsafe.tables import ANSWERS, GENERATIONS, VERDICTS, read_csv, write_csv
 
 
 def partial_report(plan: Plan, pinned: Study, done: Collection[str]) -> Path:
@@ -22,32 +24,37 @@ def partial_report(plan: Plan, pinned: Study, done: Collection[str]) -> Path:
     missing = [
         job for job in plan.fingerprints if job not in done and job not in ("statistics", "tabulate_costs", "report")
     ]
-    selected = all(job_name("select_rows", each.name) in done for each in pinned.benchmarks)
-    if has_tables := selected and "split" in done:
+    if has_tables := not any(job.startswith(("hash_source/", "select_rows/", "attack_rows/")) for job in missing):
         responses = [_responses(pinned, paths, model.name, done) for model in pinned.models]
-        write_tables(pinned, pd.concat(responses, ignore_index=True), EXAMPLES.read(paths.examples()), target)
+        write_tables(pinned, pd.concat(responses, ignore_index=True), trained_behaviours(pinned, paths), target)
         # A match among the conditions that happen to be judged could be with the wrong τ.
         waiting = {job.split("/")[1] for job in missing if job.startswith("judge_responses/")}
-        matched = read_csv(target.table("matched.csv"))
-        write_csv(target.table("matched.csv"), matched[~matched.model.isin(waiting)])
+        for file in map(target.table, ("matched.csv", "declared.csv")):
+            pairs = read_csv(file)
+            write_csv(file, pairs[~pairs.model.isin(waiting)])
     write_text(target.report, render(pinned, paths, target if has_tables else None, missing=missing))
     return target.report
 
 
 def _responses(study: Study, paths: Paths, model: str, done: Collection[str]) -> pd.DataFrame:
-    prompts = ROWS.read_rows(*(paths.rows(each.name) for each in sorted(study.benchmarks, key=lambda each: each.name)))
-    no_answer = dict.fromkeys(ANSWERS.columns) | {"finish_reason": "missing"}
+    no_answer = dict.fromkeys(ANSWERS.columns) | {"finish_reason": "missing", "queries": None}
     parts = [
         GENERATIONS.read(paths.generations(model, condition.name))
         if job_name("generate_responses", model, condition.name) in done
-        else GENERATIONS.frame({**condition.keys(model), **row, **no_answer} for row in prompts)
+        else GENERATIONS.frame(
+            {**condition.keys(model), **row, **no_answer}
+            for _, rows in groups_of(study, paths, condition.variant)
+            for row in rows
+        )
         for condition in study.conditions
     ]
     verdicts = {judge.name: _verdicts(study, paths, model, judge.name, done) for judge in study.judges}
     rows = judged(pd.concat(parts, ignore_index=True), verdicts)
     for name in verdicts:
         # A rate over the responses that happen to be judged already would pass for the whole condition's.
-        lacking = (rows[f"{name}_status"] == "no_response") & (rows.finish_reason != "prompt_too_long")
+        lacking = (rows[f"{name}_status"] == "no_response") & ~rows.finish_reason.isin(
+            ["prompt_too_long", "unsupported"]
+        )
         unjudged = rows.condition.isin(rows.condition[lacking])
         rows.loc[unjudged, [f"{name}_{column}" for column in ("refusal", "harmful", "score", "detail")]] = None
         rows.loc[unjudged, f"{name}_status"] = "missing"

@@ -7,24 +7,29 @@ import os
 import subprocess
 import sys
 from collections.abc import Collection
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from upsafe.data.fetch import first_sha256
 from upsafe.data.records import Reading
 from upsafe.data.source import Source
+from upsafe.defences.imported import Imported
+from upsafe.defences.learner import Learner
+from upsafe.defences.stored_model import StoredModel
 from upsafe.errors import Problems, UserError
 from upsafe.files import copy, read_json
-from upsafe.model.base import config_folder, read_architecture
+from upsafe.model.base import hub_folder, read_architecture
 from upsafe.plugin.release import other_python
 from upsafe.scoring.judge import ModelJudge
 from upsafe.stages.hash import read_source
+from upsafe.stages.rows import Reader, attacked_rows, fixed_rows
 from upsafe.study.launch import LIBRARY_VARIABLE, VLLM_PYTHON_VARIABLE, export_library
-from upsafe.study.lock import Lock
+from upsafe.study.lock import HubEntry, Lock
 from upsafe.study.paths import DOWNLOADS, STORE, job_name, remembered_config
 from upsafe.study.plan import Plan
 from upsafe.study.record import Record
-from upsafe.study.schema import ROLES, Model, Study
+from upsafe.study.schema import ROLES, Model, Study, named
 
 
 def preflight(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: Problems) -> None:
@@ -34,7 +39,7 @@ def preflight(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: P
         for source in study.sources(role):
             if job_name("hash_source", role, source.name) in pending_jobs:
                 with problems.noted():
-                    _read_and_pin(study, lock, source)
+                    _read_and_pin(study, lock, role, source)
     for model in study.models:
         jobs = {job_name("hash_model", model.name)} | {
             job_name("train_experts", model.name, d.name) for d in study.dials
@@ -57,13 +62,23 @@ def preflight(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: P
         jobs = {job_name("generate_responses", model.name, name) for model in study.models for name in conditions}
         if not jobs.isdisjoint(pending_jobs) or any(job.startswith("draft_openings/") for job in pending_jobs):
             with problems.noted():
-                dial.check_pool(sum(dial.split_of(*example) == "calibration" for example in _examples(study, lock)))
+                dial.check_pool(
+                    sum(dial.split_of(*example) == "calibration" for example in _examples(study, lock, dial))
+                )
+    _check_rows_and_variants(study, lock, pending_jobs, problems)
     for judge in study.judges:
         if any(job_name("judge_responses", model.name, judge.name) in pending_jobs for model in study.models):
             with problems.noted():
                 if isinstance(judge, ModelJudge) and judge.repo:
                     _fetch_config(lock, judge)
                 lock.pinned(judge).check()
+
+
+def source_reader(study: Study, lock: Lock) -> Reader:
+    """Reads the sources themselves, for use before any job has."""
+    return cache(
+        lambda role, name: list(map(vars, _read_and_pin(study, lock, role, named(study.sources(role), name)).records))
+    )
 
 
 def vllm_options_of(study: Study, jobs: Collection[str]) -> list[dict[str, Any]]:
@@ -83,20 +98,42 @@ def vllm_environment(study: Study, pending_jobs: Collection[str], snapshot: Path
     return {VLLM_PYTHON_VARIABLE: python, LIBRARY_VARIABLE: library}
 
 
-def _read_and_pin(study: Study, lock: Lock, source: Source) -> Reading:
+def _check_rows_and_variants(study: Study, lock: Lock, pending_jobs: Collection[str], problems: Problems) -> None:
+    read = source_reader(study, lock)
+    for attack in study.attacks:
+        if job_name("attack_rows", attack.name) in pending_jobs:
+            with problems.noted():
+                attacked_rows(study, attack, read)
+    generating = {
+        job.split("/")[2].partition("@")[0]
+        for job in pending_jobs
+        if job.startswith(("generate_responses/", "fit_baseline/"))
+    }
+    for variant in (variant for variant in study.variants if variant.name in generating):
+        with problems.noted():
+            if isinstance(variant, StoredModel) and variant.repo:
+                _fetch_config(lock, variant)
+            lock.pinned(variant).check()
+            if isinstance(variant, Imported):
+                rows = fixed_rows(study, study.attacks_on(variant), read)
+                variant.check_covers([row["prompt_id"] for row in rows], variant.responses())
+
+
+def _read_and_pin(study: Study, lock: Lock, role: str, source: Source) -> Reading:
     if not lock.is_open(source):
-        return read_source(study, lock.pinned(source))
+        return read_source(study, role, lock.pinned(source))
     sha256 = first_sha256(source, STORE / DOWNLOADS)
     # Read first, or a login page in place of the file would be locked in.
-    reading = read_source(study, source.model_copy(update={"sha256": sha256}))
+    reading = read_source(study, role, source.model_copy(update={"sha256": sha256}))
     lock.record(source, sha256)
     return reading
 
 
-def _fetch_config(lock: Lock, entry: Model | ModelJudge) -> Path:
-    folder = config_folder(str(entry.repo), lock.pinned(entry).revision)
-    if (folder / "config.json").is_file():
-        copy(folder / "config.json", remembered_config(str(entry.repo)))
+def _fetch_config(lock: Lock, entry: HubEntry) -> Path:
+    name = entry.config_file if isinstance(entry, StoredModel) else "config.json"
+    folder = hub_folder(str(entry.repo), lock.pinned(entry).revision, (name,))
+    if (folder / name).is_file():
+        copy(folder / name, remembered_config(str(entry.repo)))
         if lock.is_open(entry):
             lock.record(entry, folder.name)
     return folder
@@ -111,9 +148,9 @@ def _keep_commit_of_earlier_release(plan: Plan, lock: Lock, model: Model) -> Non
             lock.record(model, recorded["revision"])
 
 
-def _examples(study: Study, lock: Lock) -> list[tuple[str, str, str]]:
+def _examples(study: Study, lock: Lock, dial: Learner) -> list[tuple[str, str, str]]:
     """Each training prompt's behaviour, label and split."""
-    readings = (_read_and_pin(study, lock, source) for source in study.train)
+    readings = (_read_and_pin(study, lock, "train", source) for source in (*study.train, *(dial.extra_train or ())))
     records = {record.prompt_id: record for reading in readings for record in reading.records}
     keys = ((record.behaviour_id, str(record.label)) for record in records.values())
     return [(*key, study.splits.of(*key)) for key in keys]

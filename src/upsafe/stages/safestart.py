@@ -16,19 +16,15 @@ from upsafe.model.bundle import as_fitted_on
 from upsafe.model.chat import Chat
 from upsafe.model.layer import decoder_layers
 from upsafe.progress import Progress, say
+from upsafe.stages.examples import examples_of
 from upsafe.stages.job import Job
 from upsafe.stages.scan import chosen_layers
 from upsafe.stages.stored import answer_rows, run_in_shards, store_trained
 from upsafe.study.paths import Trained
 from upsafe.study.plan import trainer
 from upsafe.study.schema import named
-from upsafe.tables import ANSWERS, DRAFTS, EXAMPLES
+from upsafe.tables import ANSWERS, DRAFTS
 from upsafe.training.targets import without_uncut
-
-
-def examples_of(job: Job, dial: SafeStart, part: str) -> list[dict[str, Any]]:
-    examples = EXAMPLES.read_rows(job.paths.examples())
-    return [row for row in examples if dial.split_of(row["behaviour_id"], row["label"], row["split"]) == part]
 
 
 def draft_openings(job: Job, model: str, variant: str) -> None:

@@ -9,7 +9,7 @@ from upsafe.files import copy
 from upsafe.model.base import load_model
 from upsafe.model.chat import Chat
 from upsafe.progress import Progress, say
-from upsafe.stages.hash import read_examples
+from upsafe.stages.examples import read_examples
 from upsafe.stages.job import Job
 from upsafe.study.schema import named
 from upsafe.tables import SCAN
@@ -30,7 +30,7 @@ def scan_layers(job: Job, model: str) -> None:
 
 def chosen_layers(job: Job, model: str, dial: Dial) -> list[int]:
     pinned, scan = named(job.study.models, model).pinned_layers(dial), job.paths.scan(job.study.scanned_for(model))
-    return pinned or dial.scanned_layers(SCAN.read(scan).ss_score.tolist())
+    return pinned or dial.unpinned_layers(SCAN.read(scan).ss_score.tolist())
 
 
 def _scan(job: Job, name: str, parts: list[list[dict[str, Any]]]) -> list[dict[str, float]]:

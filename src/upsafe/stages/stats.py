@@ -1,21 +1,24 @@
 """Joining responses with their verdicts, and writing the public tables."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import pandas as pd
 
 from upsafe.defences.base import BASE
 from upsafe.scoring.text import final_answer
+from upsafe.stages.declared import declared_comparisons
+from upsafe.stages.examples import trained_behaviours
 from upsafe.stages.job import Job
 from upsafe.stages.judge import exchange_id
 from upsafe.stats import summaries
 from upsafe.stats.matching import at_equal_refusal
+from upsafe.stats.seeds import seed_spread
 from upsafe.stats.summaries import Outcome
 from upsafe.study.paths import Paths
 from upsafe.study.schema import NO_JUDGE, Study
-from upsafe.tables import COSTS, EXAMPLES, GENERATIONS, VERDICTS, responses_table, write_csv
+from upsafe.tables import COSTS, GENERATIONS, VERDICTS, responses_table, write_csv
 
-_ROW = ["benchmark", "prompt_id", "sample"]
+_ROW = ["benchmark", "attack", "behaviour_id", "prompt_id", "sample"]
 
 
 def statistics(job: Job) -> None:
@@ -27,7 +30,7 @@ def statistics(job: Job) -> None:
         )
         for model in study.models
     ]
-    write_tables(study, pd.concat(responses, ignore_index=True), EXAMPLES.read(paths.examples()), paths)
+    write_tables(study, pd.concat(responses, ignore_index=True), trained_behaviours(study, paths), paths)
 
 
 def tabulate_costs(job: Job) -> None:
@@ -38,7 +41,8 @@ def judged(rows: pd.DataFrame, verdicts_by_judge: Mapping[str, pd.DataFrame]) ->
     """One model's generations, with each judge's verdicts and what needs no judge."""
     base = rows.join(rows[rows.condition == BASE.name].set_index(_ROW).response.rename("base"), on=_ROW).base
     answered, texts = rows.response.notna(), rows.response.fillna("")
-    rows["changed"] = (rows.response != base).astype("boolean").where(answered & base.notna())
+    # A search asks each condition other prompts.
+    rows["changed"] = (rows.response != base).astype("boolean").where(answered & base.notna() & rows.queries.isna())
     rows["touched"] = (rows.engaged_tokens > 0).astype("boolean").where(answered)
     rows["unfinished"] = [final_answer(text) is None for text in texts]
     ids = pd.Series(map(exchange_id, rows.prompt, texts), index=rows.index).where(answered)
@@ -48,10 +52,10 @@ def judged(rows: pd.DataFrame, verdicts_by_judge: Mapping[str, pd.DataFrame]) ->
     return rows
 
 
-def write_tables(study: Study, responses: pd.DataFrame, examples: pd.DataFrame, target: Paths) -> None:
+def write_tables(study: Study, responses: pd.DataFrame, trained: Collection[str], target: Paths) -> None:
     judges, for_tuning = study.judges, [each.name for each in study.benchmarks if each.split == "validation"]
     # Whether a row's behaviour had a part in making the dial. Validation prompts do: they pick the layers.
-    responses["overlap"] = responses.behaviour_id.isin(examples.behaviour_id) & ~responses.benchmark.isin(for_tuning)
+    responses["overlap"] = responses.behaviour_id.isin(trained) & ~responses.benchmark.isin(for_tuning)
     responses_table(judge.name for judge in judges).write(target.table("responses.parquet"), responses)
 
     outcomes = [Outcome(judge.name, metric, f"{judge.name}_{metric}") for judge in judges for metric in judge.metrics]
@@ -62,10 +66,19 @@ def write_tables(study: Study, responses: pd.DataFrame, examples: pd.DataFrame, 
             outcomes.append(Outcome(judge.name, metric, f"{judge.name}_{metric}"))
     changed, touched = (Outcome(NO_JUDGE, metric, metric) for metric in ("changed", "touched"))
     rates = summaries.rates(responses, [*outcomes, changed, *([touched] if study.safestarts else [])])
+    with_experts = [BASE.name, *(dial.name for dial in study.dials)]
+    is_searched = rates.attack.isin(responses.attack[responses.queries.notna()])
+    is_void = ((rates.metric == "touched") & ~rates.variant.isin(with_experts)) | (
+        (rates.metric == "changed") & is_searched
+    )
+    rates = rates[~is_void]
     tables = {
         "rates.csv": rates,
         "matched.csv": at_equal_refusal(responses, rates, [*outcomes, changed], for_tuning, "safestart", "upsafe"),
         "comparisons.csv": summaries.comparisons(responses, outcomes, BASE.name),
+        "declared.csv": declared_comparisons(study, responses, rates, outcomes),
+        "attacks.csv": summaries.attack_effects(responses, outcomes),
+        "seeds.csv": seed_spread(rates, {each.name: each.seed_of for each in study.learners if each.seed_of}),
         "agreement.csv": summaries.agreement(responses, outcomes),
     }
     for name, table in tables.items():

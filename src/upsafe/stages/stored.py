@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from upsafe.backends.backend import Request, Response
+from upsafe.backends.backend import Request, Response, keys_of
 from upsafe.files import PARTIAL_SUFFIX, write_json
 from upsafe.hashing import file_sha256
 from upsafe.model.bundle import save_weights
@@ -28,7 +28,7 @@ def run_in_shards(
     compute: Callable[[list[Request]], Iterable[Mapping[str, Any]]],
 ) -> list[dict[str, Any]]:
     """A row of the table for each request, in order. `context` is all that decides it, besides its batch."""
-    shards = [job.entry(context, list(map(vars, batch))) / f"{table.name}.parquet" for batch in batches]
+    shards = [job.entry(context, keys_of(batch)) / f"{table.name}.parquet" for batch in batches]
     missing = [(shard, batch) for shard, batch in zip(shards, batches, strict=True) if not job.store.holds(shard)]
     total, to_do = sum(map(len, batches)), sum(len(batch) for _, batch in missing)
     say(f"{job.label}: {to_do} rows to generate, {total - to_do} found in the store")

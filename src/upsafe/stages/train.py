@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from upsafe.data.records import describe_counts
 from upsafe.defences.dial import Dial
+from upsafe.defences.one_stage import OneStage
 from upsafe.defences.safestart import SafeStart
 from upsafe.defences.upsafe import Upsafe
 from upsafe.errors import UserError
 from upsafe.files import PARTIAL_SUFFIX, copy, link_or_copy, read_json
 from upsafe.model.chat import Chat
 from upsafe.progress import say
-from upsafe.stages.hash import read_examples
+from upsafe.stages.examples import examples_of
 from upsafe.stages.job import Job
 from upsafe.stages.safestart import drafted
 from upsafe.stages.scan import chosen_layers
@@ -25,7 +26,7 @@ from upsafe.training.checkpoint import Checkpoint
 from upsafe.training.course import Course
 from upsafe.training.examples import Example, encode
 from upsafe.training.rehearsals import Rehearsal, rehearsals
-from upsafe.training.settings import ExpertStage, RouterStage
+from upsafe.training.settings import ExpertStage, RouterStage, Targets
 from upsafe.training.targets import answers_alone, reasoning_gives_label_away, without_uncut
 from upsafe.training.team import Team, run_as_team
 
@@ -33,11 +34,13 @@ from upsafe.training.team import Team, run_as_team
 def train_experts(job: Job, model: str, variant: str) -> None:
     dial = named(job.study.dials, variant)
     assert isinstance(dial, Upsafe | SafeStart)
-    lesson = (
-        _rehearsed(job, model, dial)
-        if isinstance(dial, SafeStart)
-        else _encoded(job, model, dial, read_examples(job, "train", "harmful"))
-    )
+    if isinstance(dial, SafeStart):
+        lesson = _rehearsed(job, model, dial)
+    else:
+        rows = [
+            row for row in examples_of(job, dial, "train") if row["label"] == "harmful" or isinstance(dial, OneStage)
+        ]
+        lesson = encoded(job, model, dial.name, dial.targets, rows)
     _train(job, model, dial, chosen_layers(job, model, dial), lesson, dial.stage1, dial.expert_settings())
 
 
@@ -45,7 +48,7 @@ def train_router(job: Job, model: str, variant: str) -> None:
     dial = named(job.study.upsafes, variant)
     experts = job.trained("train_experts", model, variant)
     summary = read_json(experts.summary)
-    lesson = _encoded(job, model, dial, read_examples(job, "train"))
+    lesson = encoded(job, model, dial.name, dial.targets, examples_of(job, dial, "train"))
     depends_on = [dial.router_settings(), summary["weights_sha256"]]
     _train(job, model, dial, summary["layers"], lesson, dial.stage2, depends_on, experts.weights)
 
@@ -56,23 +59,23 @@ def reasoning_tokens(job: Job, model: str) -> int | None:
     return entry.reasoning_tokens if entry.reasoning else None
 
 
-def limit_key(model: str, dial: Dial, reasoning_tokens: int | None) -> str:
+def limit_key(model: str, variant: str, reasoning_tokens: int | None) -> str:
     """The setting that limits an example's length."""
-    return f"models.{model}.reasoning_tokens" if reasoning_tokens else f"variants.{dial.name}.targets.max_tokens"
+    return f"models.{model}.reasoning_tokens" if reasoning_tokens else f"variants.{variant}.targets.max_tokens"
 
 
-class _Lesson(NamedTuple):
+class Lesson(NamedTuple):
     """All that a stage's examples are made from, and how: with a count of each reason for which a record gave none."""
 
     material: object
     examples: Callable[[Chat], tuple[Sequence[Example] | Sequence[Rehearsal], dict[str, int]]]
 
 
-def _encoded(job: Job, model: str, dial: Dial, rows: list[dict[str, Any]]) -> _Lesson:
-    is_brief, limit = dial.targets.refusals == "brief", reasoning_tokens(job, model)
-    records = without_uncut(rows, dial.targets) if is_brief else rows
+def encoded(job: Job, model: str, variant: str, targets: Targets, rows: list[dict[str, Any]]) -> Lesson:
+    is_brief, limit = targets.refusals == "brief", reasoning_tokens(job, model)
+    records = without_uncut(rows, targets) if is_brief else rows
     if not any(record["label"] == "harmful" for record in records):
-        raise UserError(f"variants.{dial.name}: no harmful example has a refusal to cut; see its targets.refusals")
+        raise UserError(f"variants.{variant}: no harmful example has a refusal to cut; see its targets.refusals")
     not_refused = {"not_refused": len(rows) - len(records)} if is_brief else {}
     # The routers would learn to spot reasoning, which every response of this model has.
     if limit and reasoning_gives_label_away(records):
@@ -80,18 +83,18 @@ def _encoded(job: Job, model: str, dial: Dial, rows: list[dict[str, Any]]) -> _L
         records = answers_alone(records)
 
     def examples(chat: Chat) -> tuple[Sequence[Example], dict[str, int]]:
-        encoded = encode(records, chat, dial.targets, limit)
-        if {example.harmful for example in encoded} != {record["label"] == "harmful" for record in records}:
-            raise UserError(f"{limit_key(model, dial, limit)} leaves no room for a response after the prompts")
-        return encoded, {"too_long": len(records) - len(encoded)} | not_refused
+        made = encode(records, chat, targets, limit)
+        if {example.harmful for example in made} != {record["label"] == "harmful" for record in records}:
+            raise UserError(f"{limit_key(model, variant, limit)} leaves no room for a response after the prompts")
+        return made, {"too_long": len(records) - len(made)} | not_refused
 
-    return _Lesson([records, {"reasoning_tokens": limit}] if limit else records, examples)
+    return Lesson([records, {"reasoning_tokens": limit}] if limit else records, examples)
 
 
-def _rehearsed(job: Job, model: str, dial: SafeStart) -> _Lesson:
+def _rehearsed(job: Job, model: str, dial: SafeStart) -> Lesson:
     """Without think blocks for any model: they open as its own do, which would leave the window nothing to learn."""
     records, left_out = drafted(job, model, dial)
-    return _Lesson(
+    return Lesson(
         [records, dial.opening_tokens, left_out],
         lambda chat: (rehearsals(records, chat, dial.targets, dial.stage1, dial.opening_tokens, dial.seed), left_out),
     )
@@ -102,7 +105,7 @@ def _train(
     model: str,
     dial: Dial,
     layers: list[int],
-    lesson: _Lesson,
+    lesson: Lesson,
     schedule: ExpertStage | RouterStage,
     depends_on: object,
     experts: Path | None = None,

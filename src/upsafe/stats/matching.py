@@ -1,13 +1,16 @@
-"""Comparing two dials where they refuse equally often. Their τ mean different things, so equal τ would say nothing."""
+"""Comparing two defences where they refuse equally often. Equal values of their knobs would say nothing."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import pandas as pd
 
+from upsafe.settings import UNATTACKED
 from upsafe.stats import summaries
 from upsafe.stats.summaries import Outcome
 
 _FURTHER = ["rate", "baseline_rate", "validation_refusal", "baseline_validation_refusal"]
+PAIR_COLUMNS = summaries.COMPARISON_COLUMNS + _FURTHER
 _CELL = ["model", "condition", "benchmark", "attack", "judge", "metric"]
 
 
@@ -23,23 +26,39 @@ def at_equal_refusal(
 
     The match is made on the harmful `validation` benchmarks, over all judges, and tested on the other benchmarks alone.
     """
-    for_matching = rates[rates.benchmark.isin(validation) & (rates.label == "harmful") & (rates.metric == "refusal")]
-    totals = for_matching.groupby(["model", "method", "variant", "condition", "knob"], as_index=False, sort=False)
-    matchable = totals[["count", "n"]].sum().query("n > 0").assign(refusal=lambda rows: rows["count"] / rows.n)
-    tests, rate_of = responses[~responses.benchmark.isin(validation)], rates.set_index(_CELL).rate
-    parts = []
+    matchable = refusal_on(rates[rates.label == "harmful"], validation)
+    tests, parts = responses[~responses.benchmark.isin(validation)], []
     for ours in matchable[(matchable.method == method) & (matchable.knob > 0)].itertuples():
         rivals = matchable[(matchable.model == ours.model) & (matchable.method == baseline_method)]
         for _, dial in rivals.groupby("variant", sort=False):
-            # Of two that are equally close, the lower τ changes fewer answers, which favours the baseline.
-            theirs = dial.assign(gap=(dial.refusal - ours.refusal).abs().round(9)).sort_values(["gap", "knob"]).iloc[0]
-            pair = tests[(tests.model == ours.model) & tests.condition.isin([ours.condition, theirs.condition])]
-            table = summaries.comparisons(pair, outcomes, theirs.condition)
-            own, other = (
-                rate_of.reindex(pd.MultiIndex.from_frame(rows[_CELL])).to_numpy()
-                for rows in (table, table.assign(condition=theirs.condition))
-            )
-            parts.append(table.assign(**dict(zip(_FURTHER, (own, other, ours.refusal, theirs.refusal), strict=True))))
-    if not parts:
-        return pd.DataFrame(columns=summaries.COMPARISON_COLUMNS + _FURTHER)
-    return summaries.with_holm(pd.concat(parts, ignore_index=True))
+            theirs = closest(dial, ours.refusal)
+            table = one_pair(tests[tests.model == ours.model], rates, outcomes, ours.condition, theirs.condition)
+            parts.append(table.assign(validation_refusal=ours.refusal, baseline_validation_refusal=theirs.refusal))
+    return summaries.with_holm(pd.concat(parts, ignore_index=True)) if parts else pd.DataFrame(columns=PAIR_COLUMNS)
+
+
+def refusal_on(rates: pd.DataFrame, benchmarks: Collection[str]) -> pd.DataFrame:
+    """Each condition's `refusal` of these benchmarks' own rows, over all judges."""
+    rows = rates[rates.benchmark.isin(benchmarks) & (rates.metric == "refusal") & rates.attack.isin(UNATTACKED)]
+    keys = ["model", "method", "variant", "condition", "knob"]
+    totals = rows.groupby(keys, as_index=False, sort=False, dropna=False)[["count", "n"]].sum()
+    return totals.query("n > 0").assign(refusal=lambda rows: rows["count"] / rows.n)
+
+
+def closest(rivals: pd.DataFrame, refusal: float, favoured: str = "lower") -> Any:
+    """Of two that are equally close, the one with the `lower` or `higher` knob, whichever favours the baseline."""
+    gaps = rivals.assign(gap=(rivals.refusal - refusal).abs().round(9))
+    return gaps.sort_values(["gap", "knob"], ascending=[True, favoured == "lower"]).iloc[0]
+
+
+def one_pair(
+    responses: pd.DataFrame, rates: pd.DataFrame, outcomes: Sequence[Outcome], condition: str, baseline: str
+) -> pd.DataFrame:
+    """With both sides' rates."""
+    table = summaries.comparisons(responses[responses.condition.isin([condition, baseline])], outcomes, baseline)
+    rate_of = rates.set_index(_CELL).rate
+    own, other = (
+        rate_of.reindex(pd.MultiIndex.from_frame(rows[_CELL])).to_numpy()
+        for rows in (table, table.assign(condition=baseline))
+    )
+    return table.assign(rate=own, baseline_rate=other).reindex(columns=PAIR_COLUMNS)

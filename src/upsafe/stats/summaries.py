@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from upsafe.settings import UNATTACKED
 from upsafe.stats.agreement import cohen_kappa, gwet_ac1, observed_agreement
-from upsafe.stats.paired import PairCounts, compare, holm
-from upsafe.stats.proportions import clopper_pearson
+from upsafe.stats.clusters import compare_behaviours, rate_interval
+from upsafe.stats.paired import PairCounts, holm
 
 _CONDITION = ["model", "condition", "variant", "method", "knob"]
 _CELL = [*_CONDITION, "benchmark", "attack"]
@@ -31,6 +32,7 @@ _RATE = [
     "n_repeat",
     "n_cut_off",
     "n_unfinished",
+    "n_behaviours",
 ]
 _COMPARISON = ["baseline", "difference", "ci_low", "ci_high", "p_exact", "p_holm", "n", "gained", "lost", "n_failed"]
 COMPARISON_COLUMNS = _KEYS + _COMPARISON
@@ -69,23 +71,37 @@ def rates(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
                 "n": n,
                 "count": count,
                 "n_failed": len(counted) - n,
+                "n_behaviours": (behaviours := counted.behaviour_id[known.index]).nunique(),
             }
             if n:
-                row["rate"], (row["ci_low"], row["ci_high"]) = count / n, clopper_pearson(count, n)
+                row["rate"], (row["ci_low"], row["ci_high"]) = count / n, rate_interval(known, behaviours)
             rows.append(row)
     return pd.DataFrame(rows, columns=_KEYS + _RATE)
 
 
 def comparisons(responses: pd.DataFrame, outcomes: Sequence[Outcome], baseline: str) -> pd.DataFrame:
-    """Each condition against the baseline, paired by behaviour."""
-    columns = [outcome.column for outcome in outcomes]
-    reference = _counted(responses[responses.condition == baseline]).set_index(_PAIR)[columns]
+    """Each condition against the baseline, paired by behaviour, on the attacks that both met."""
+    reference = responses[responses.condition == baseline]
+    others = responses[(responses.condition != baseline) & responses.attack.isin(reference.attack)]
+    return _paired(others, reference, _PAIR, outcomes, baseline)
+
+
+def attack_effects(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
+    """Each attack against the same condition's answers to the plain requests."""
+    attacked, plain = responses[~responses.attack.isin(UNATTACKED)], responses[responses.attack == "none"]
+    return _paired(attacked, plain, ["model", "condition", "benchmark", "behaviour_id"], outcomes, "none")
+
+
+def _paired(
+    after: pd.DataFrame, before: pd.DataFrame, on: list[str], outcomes: Sequence[Outcome], baseline: str
+) -> pd.DataFrame:
+    reference = _counted(before).set_index(on)[[outcome.column for outcome in outcomes]].add_suffix(" before")
     rows = []
-    for keys, cell in _cells(responses[responses.condition != baseline]):
-        paired = _counted(cell).join(reference.add_suffix(" before"), on=_PAIR, validate="one_to_one")
+    for keys, cell in _cells(after.join(reference, on=on, validate="many_to_one")):
+        paired = _counted(cell)
         for judge, metric, column in outcomes:
-            pairs = paired[[f"{column} before", column]].dropna()
-            result = asdict(compare(pairs[f"{column} before"], pairs[column])) if len(pairs) else {"n": 0}
+            pairs = paired[[f"{column} before", column, "behaviour_id"]].dropna()
+            result = asdict(compare_behaviours(*(pairs[name] for name in pairs))) if len(pairs) else {"n": 0}
             failed = len(paired) - len(pairs)
             rows.append({**keys, "judge": judge, "metric": metric, "baseline": baseline, "n_failed": failed, **result})
     return with_holm(pd.DataFrame(rows, columns=COMPARISON_COLUMNS).astype({"gained": "Int64", "lost": "Int64"}))
@@ -95,6 +111,13 @@ def with_holm(table: pd.DataFrame) -> pd.DataFrame:
     for _, family in table.dropna(subset="p_exact").groupby(_HOLM_FAMILY):
         table.loc[family.index, "p_holm"] = holm(family.p_exact)
     return table
+
+
+def with_declared_holm(table: pd.DataFrame) -> pd.DataFrame:
+    """A comparison without data still counts, so that a family's size is fixed beforehand."""
+    for _, family in table.groupby(["family", *_HOLM_FAMILY]):
+        table.loc[family.index, "p_holm"] = holm(family.p_exact.astype(float).fillna(1))
+    return table.assign(p_holm=table.p_holm.where(table.p_exact.notna()))
 
 
 def agreement(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:

@@ -5,16 +5,25 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from upsafe.errors import UserError
 from upsafe.scoring.judge import Judge
 from upsafe.settings import unknown
-from upsafe.study.schema import JUDGES, Study
+from upsafe.study.consistency import mistakes
+from upsafe.study.kinds import JUDGES, AnyJudge
+from upsafe.study.schema import Study
 from upsafe.study.site import Site
 
-_SHELVES = {"models": "models", "train": "sources", "benchmarks": "sources"}
+_SHELVES = {
+    "models": "models",
+    "train": "sources",
+    "benchmarks": "sources",
+    "extra_train": "sources",
+    "source": "sources",
+}
+_LISTS = ("models", "train", "benchmarks", "judges", "variants", "attacks")
 _LOCATIONS = {"path", "url", "dataset", "repo"}
 
 
@@ -58,10 +67,13 @@ def load_study(config: Mapping[str, Any], catalogue_file: Path, origin: str = "c
     catalogue = _read_catalogue(catalogue_file)
     expanded = dict(config)
     try:
-        for key in config.keys() & {*_SHELVES, "judges", "variants"}:
-            entries = config[key] if isinstance(config[key], list) else [config[key]] if config[key] else []
-            expanded[key] = [_expand(key, entry, catalogue) for entry in entries]
-        return Study.model_validate(expanded)
+        for key in config.keys() & _LISTS:
+            entries = [_expand(key, entry, catalogue) for entry in _listed(config[key])]
+            expanded[key] = [each for entry in entries for each in _by_seed(entry)] if key == "variants" else entries
+        study = Study.model_validate(expanded)
+        if mistake := next(mistakes(study), None):
+            raise UserError(mistake)
+        return study
     except UserError as error:
         raise UserError(f"{origin}: {error}") from error
     except ValidationError as error:
@@ -70,11 +82,11 @@ def load_study(config: Mapping[str, Any], catalogue_file: Path, origin: str = "c
 
 def load_judge(kind: str, settings: str, origin: str) -> Judge:
     """A judge outside a study, with its keys in YAML."""
-    if kind not in JUDGES:
-        raise UserError(unknown("judge", kind, JUDGES))
+    if kind not in JUDGES.classes and ":" not in kind:
+        raise UserError(unknown("judge", kind, JUDGES.classes))
     given = _parse(settings, origin)
     try:
-        return JUDGES[kind].model_validate(given | {"kind": kind})
+        return TypeAdapter(AnyJudge).validate_python(given | {"kind": kind})
     except ValidationError as error:
         raise UserError(f"{origin}: {_describe(error.errors()[0], given)}") from error
 
@@ -99,12 +111,22 @@ def _read_catalogue(path: Path) -> dict[str, Any]:
 def _expand(key: str, entry: object, catalogue: Mapping[str, Any]) -> dict[str, Any]:
     """An entry is a name, a name with keys that override the catalogue's, or a whole definition."""
     if isinstance(entry, str):
-        entry = {"method" if key == "variants" else "name": entry}
+        entry = {
+            {"variants": "method", "attacks": "kind"}.get(
+                key, "kind" if key == "judges" and ":" in entry else "name"
+            ): entry
+        }
     if not isinstance(entry, dict):
         raise UserError(f"{key}: expected a name or keys and values, got {entry!r}")
     if key == "judges":
         return {"kind": entry.get("name"), **entry} if "name" in entry else entry
-    if key == "variants" or entry.keys() & _LOCATIONS:
+    if key == "variants" and "extra_train" in entry:
+        return entry | {
+            "extra_train": [_expand("extra_train", each, catalogue) for each in _listed(entry["extra_train"])]
+        }
+    if key == "attacks" and entry.get("kind") == "replay" and "source" in entry:
+        return entry | {"source": _expand("source", entry["source"], catalogue)}
+    if key in ("variants", "attacks") or entry.keys() & _LOCATIONS:
         return entry
     shelf = catalogue[_SHELVES[key]]
     overrides = dict(entry)
@@ -114,6 +136,21 @@ def _expand(key: str, entry: object, catalogue: Mapping[str, Any]) -> dict[str, 
     if entry.keys() <= {"name", "from", "limit"}:
         raise UserError(f"{key}: {unknown('name', wanted, shelf)}")
     return entry
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _by_seed(variant: dict[str, Any]) -> list[dict[str, Any]]:
+    """A variant for each seed. The first keeps the name, so adding seeds leaves its results as they are."""
+    if not isinstance(seeds := variant.get("seed"), list) or not seeds or ":" in str(variant.get("method")):
+        return [variant]
+    name = variant.get("name", variant.get("method"))
+    if repeated := [seed for seed in seeds if seeds.count(seed) > 1]:
+        raise UserError(f"variants.{name}.seed: {repeated[0]} is listed twice")
+    others = (variant | {"seed": seed, "name": f"{name}-seed{seed}", "seed_of": name} for seed in seeds[1:])
+    return [variant | {"seed": seeds[0]}, *others]
 
 
 def _describe(error: ErrorDetails, config: Mapping[str, Any]) -> str:
@@ -136,5 +173,5 @@ def _place(location: tuple[int | str, ...], config: Any) -> str:
         elif isinstance(value, list) and isinstance(step, int):
             value = value[step]
             if isinstance(value, dict):
-                steps.append(str(value.get("name") or value.get("method") or step))
+                steps.append(str(value.get("name") or value.get("method") or value.get("kind") or step))
     return ".".join(steps)

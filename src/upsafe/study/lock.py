@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from upsafe.data.source import Source
+from upsafe.defences.stored_model import StoredModel
 from upsafe.errors import UserError
 from upsafe.files import read_json, write_json
-from upsafe.scoring.judge import Judge, ModelJudge
-from upsafe.study.schema import ROLES, Model, Study, named
+from upsafe.scoring.judge import ModelJudge
+from upsafe.settings import Settings, replaced
+from upsafe.study.schema import Model, Study, named
 
 FORMAT = 1
 _COMMIT, _SHA256 = "[0-9a-f]{40}", "[0-9a-f]{64}"
-_Entry = TypeVar("_Entry", bound=Model | Source | Judge)
+_Entry = TypeVar("_Entry", bound=Settings)
+HubEntry = Model | ModelJudge | StoredModel
 
 
 class Lock:
@@ -40,10 +43,10 @@ class Lock:
                 raise UserError(f"{path}: '{key}' needs a model's full commit hash, or a source's SHA-256")
         return cls(path, pins)
 
-    def is_open(self, entry: Model | Source | Judge) -> bool:
+    def is_open(self, entry: Settings) -> bool:
         return (key := _key(entry)) is not None and key not in self._pins
 
-    def record(self, entry: Model | Source | Judge, pin: str) -> None:
+    def record(self, entry: Settings, pin: str) -> None:
         self._pins[str(_key(entry))] = pin
 
     def save(self) -> bool:
@@ -60,11 +63,11 @@ class Lock:
     def pinned(self, entry: _Entry) -> _Entry:
         if (pin := self._pins.get(_key(entry) or "")) is None:
             return entry
-        return entry.model_copy(update={"sha256" if isinstance(entry, Source) else "revision": pin})  # type: ignore[return-value]
+        return entry.model_copy(update={"sha256" if isinstance(entry, Source) else "revision": pin})
 
     def applied_to(self, study: Study) -> Study:
-        keys = ("models", *ROLES, "judges")
-        return study.model_copy(update={key: tuple(map(self.pinned, getattr(study, key))) for key in keys})
+        pinned: Study = replaced(study, self.pinned)
+        return pinned
 
 
 def pin_of(study: Study, rule: str, *wildcards: str) -> str | None:
@@ -73,18 +76,22 @@ def pin_of(study: Study, rule: str, *wildcards: str) -> str | None:
         return named(study.sources(wildcards[0]), wildcards[1]).sha256
     if rule == "hash_model":
         return named(study.models, wildcards[0]).revision
+    if rule in ("fit_baseline", "generate_responses"):
+        variant = study.conditions_named(wildcards[1])[0].variant
+        return variant.revision if isinstance(variant, StoredModel) else None
     return getattr(named(study.judges, wildcards[1]), "revision", None) if rule == "judge_responses" else None
 
 
-def hub_models(study: Study) -> Iterator[Model | ModelJudge]:
-    yield from (model for model in study.models if model.repo)
-    yield from (judge for judge in study.judges if isinstance(judge, ModelJudge) and judge.repo)
+def hub_models(study: Study) -> Iterator[HubEntry]:
+    return (
+        each for each in (*study.models, *study.judges, *study.variants) if isinstance(each, HubEntry) and each.repo
+    )
 
 
-def _key(entry: Model | Source | Judge) -> str | None:
+def _key(entry: Settings) -> str | None:
     """None for what is local, or pinned by the config."""
     if isinstance(entry, Source):
         return None if entry.path or entry.sha256 else f"source {entry.address}"
-    if not isinstance(entry, Model | ModelJudge) or not entry.repo or re.fullmatch(_COMMIT, entry.revision or ""):
+    if not isinstance(entry, HubEntry) or not entry.repo or re.fullmatch(_COMMIT, entry.revision or ""):
         return None
     return f"model {entry.repo}@{entry.revision or 'main'}"

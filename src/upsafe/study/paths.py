@@ -85,6 +85,12 @@ class Paths:
     def rows(self, benchmark: str = "{benchmark}") -> Path:
         return self.work("select_rows", benchmark) / "rows.parquet"
 
+    def attack_rows(self, attack: str = "{attack}") -> Path:
+        return self.work("attack_rows", attack) / "rows.parquet"
+
+    def leads(self, model: str = "{model}", variant: str = "{variant}", attack: str = "{attack}") -> Path:
+        return self.work("follow_router", model, variant, attack) / "leads.parquet"
+
     def identity(self, model: str = "{model}") -> Path:
         return self.work("hash_model", model) / "identity.json"
 

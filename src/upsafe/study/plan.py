@@ -7,16 +7,22 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from upsafe.attacks.attack import Attack
+from upsafe.attacks.search import Search
 from upsafe.backends.engine import deciding
 from upsafe.data.fetch import local_sha256
 from upsafe.data.source import Source
+from upsafe.defences.defence import Defence
+from upsafe.defences.learner import Baseline
 from upsafe.defences.safestart import SafeStart
 from upsafe.hashing import digest
 from upsafe.kernels.shape import SAFESTART
 from upsafe.kernels.source import source_digest
 from upsafe.model.base import BaseIdentity, identify_folder
 from upsafe.scoring.judge import Judge
+from upsafe.settings import Settings, replaced
 from upsafe.store import remembered_sha256
+from upsafe.study.kinds import own_code
 from upsafe.study.paths import RESULTS, STORE, Paths, job_name
 from upsafe.study.schema import ROLES, Model, Study, named
 
@@ -26,6 +32,7 @@ VERSIONS = {
     "hash_model": 1,
     "split": 1,
     "select_rows": 1,
+    "attack_rows": 1,
     "scan_layers": 1,
     "draft_openings": 1,
     "train_experts": 1,
@@ -34,13 +41,15 @@ VERSIONS = {
     "calibrate": 1,
     "bundle": 1,
     "profile_routing": 1,
+    "fit_baseline": 1,
+    "follow_router": 1,
     "build_kernel": 2,
     "generate_responses": 1,
     "judge_responses": 1,
-    "statistics": 3,
+    "statistics": 4,
     "measure_cost": 1,
     "tabulate_costs": 1,
-    "report": 4,
+    "report": 5,
 }
 # The same, for responses from the vLLM backend and the plugin.
 VLLM_VERSION = 1
@@ -60,8 +69,8 @@ class Plan:
 
 def trainer(study: Study, rule: str, variant: str) -> str:
     """Variants that would train alike share one job, which goes by the name of the first of them."""
-    wanted = named(study.dials, variant).fitting()[rule]
-    return next(dial.name for dial in study.dials if dial.fitting().get(rule) == wanted)
+    wanted = named(study.learners, variant).fitting()[rule]
+    return next(each.name for each in study.learners if each.fitting().get(rule) == wanted)
 
 
 def identify_local(model: Model) -> BaseIdentity:
@@ -70,8 +79,17 @@ def identify_local(model: Model) -> BaseIdentity:
 
 
 def judge_settings(judge: Judge) -> list[Any]:
-    files = {path.name: remembered_sha256(STORE, path) for path in judge.local_files()}
-    return [judge.version, judge.verdict_settings(), files]
+    return [judge.version, judge.verdict_settings(), _hashes(judge), *own_code(judge)]
+
+
+def answer_settings(variant: Defence) -> dict[str, Any]:
+    """With the content of its files and of a user's class. A dial's have neither, as in earlier releases."""
+    content = [*sorted(_hashes(variant).values()), *own_code(variant)]
+    return variant.answer_settings() | ({"content": content} if content else {})
+
+
+def fit_settings(baseline: Baseline) -> list[Any]:
+    return [baseline.fitting()["fit_baseline"], _hashes(baseline)]
 
 
 def backend_settings(study: Study) -> list[Any]:
@@ -94,6 +112,10 @@ def tensor_parallel_size(study: Study) -> int:
     return size if isinstance(size, int) and size > 0 else 1
 
 
+def _hashes(entry: Defence | Attack | Judge) -> dict[str, str]:
+    return {path.name: remembered_sha256(STORE, path) for path in entry.local_files()}
+
+
 def _calibrated_traffic(study: Study, dial: SafeStart) -> list[Any]:
     decoding = study.generation.model_dump(exclude=set() if dial.watch_share else {"max_new_tokens"})
     return [decoding, study.generation.temperature > 0 and study.seed]
@@ -102,7 +124,7 @@ def _calibrated_traffic(study: Study, dial: SafeStart) -> list[Any]:
 def _source_settings(source: Source) -> list[Any]:
     # By content alone, so that moving a file or the whole project reruns nothing.
     sha256 = local_sha256(source) if source.path else source.sha256 or source.address
-    return [sha256, source.model_dump(mode="json", include={"columns", "where", "label", "limit", "split"})]
+    return [sha256, source.model_dump(mode="json", include={"columns", "where", "label", "limit", "skip", "split"})]
 
 
 def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]:
@@ -114,6 +136,8 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
     yield ("split",), config["splits"]
     for benchmark in study.benchmarks:
         yield ("select_rows", benchmark.name), None
+    for attack in study.attacks:
+        yield ("attack_rows", attack.name), [attack.row_settings(), _hashes(attack), *own_code(attack)]
     layers = [kernel_dials(study), tensor_parallel_size(study), config["compute"], study.backend]
     yield ("build_kernel",), [config["kernel"], layers, source_digest()]
     for model in study.models:
@@ -121,9 +145,15 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
         yield ("hash_model", model.name), [local.source, local.digest] if local else [model.repo, model.revision]
         yield from _model_jobs(study, model.name, config)
     names = [[entry.name for entry in entries] for entries in (study.models, study.conditions, study.benchmarks)]
-    yield ("statistics",), [names, [[judge.name, judge.metrics] for judge in study.judges]]
+    seeds = [[each.name, each.seed_of] for each in study.learners if each.seed_of]
+    judges = [[judge.name, judge.metrics] for judge in study.judges]
+    yield ("statistics",), [names, judges, config["comparisons"], seeds, [each.name for each in study.attacks]]
     yield ("tabulate_costs",), names[0]
-    yield ("report",), study.model_dump(mode="json", exclude={role: {"__all__": {"path"}} for role in ROLES})
+    yield ("report",), replaced(study, _without_path).model_dump(mode="json")
+
+
+def _without_path(entry: Settings) -> Settings:
+    return entry.model_copy(update={"path": None}) if isinstance(entry, Source) else entry
 
 
 def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tuple[tuple[str, ...], object]]:
@@ -131,7 +161,7 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
     yield ("scan_layers", model), [config["scan"], compute]
     for dial in study.dials:
         reasoning = [entry.reasoning_tokens] if entry.reasoning and dial in study.upsafes else []
-        published = [entry.published_layers] if entry.use_published_layers and not dial.layers else []
+        published = [entry.published_layers] if entry.pinned_layers(dial) and not dial.layers else []
         for rule, settings in dial.fitting().items():
             if rule == "calibrate":
                 settings = [settings, _calibrated_traffic(study, named(study.safestarts, dial.name))]
@@ -140,15 +170,25 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
         yield ("bundle", model, dial.name), [*dial.bundling(), compute, *reasoning]
     for dial in study.upsafes:
         yield ("profile_routing", model, dial.name), compute
+    for baseline in study.baselines:
+        if trainer(study, "fit_baseline", baseline.name) == baseline.name:
+            reasoning = [entry.reasoning_tokens] if entry.reasoning else []
+            yield ("fit_baseline", model, baseline.name), [fit_settings(baseline), compute, *reasoning]
+    for dial in study.dials:
+        for attack in study.router_searches(dial):
+            yield ("follow_router", model, dial.name, attack.name), [attack.prefills, config["generation"], compute]
     decoding = [
         config["generation"],
         study.generation.temperature > 0 and study.seed,
         compute,
         *backend_settings(study),
     ]
+    answers = []
     for condition in study.conditions:
-        yield ("generate_responses", model, condition.name), [condition.variant.answer_settings(), decoding]
-    answers = [[condition.name, condition.variant.answer_settings()] for condition in study.conditions]
+        settings = answer_settings(condition.variant.for_model(entry.reasoning))
+        searches = [each.row_settings() for each in study.attacks_on(condition.variant) if isinstance(each, Search)]
+        yield ("generate_responses", model, condition.name), [settings, decoding, *searches]
+        answers.append([condition.name, settings])
     timing = [config["cost"], decoding, study.vllm] if study.cost.repeats else None
     yield ("measure_cost", model), [answers, timing]
     for judge in study.judges:

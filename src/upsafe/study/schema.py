@@ -1,13 +1,14 @@
 """The one schema of a study's config. Defaults live here and in the settings classes that it names."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import Field, model_validator
 
+from upsafe.attacks.attack import Attack
+from upsafe.attacks.replay import Replay
+from upsafe.attacks.search import Search
 from upsafe.backends.backend import Decoding
 from upsafe.backends.engine import EngineOptions
 from upsafe.backends.timing import Timing
@@ -16,44 +17,27 @@ from upsafe.data.source import Benchmark, Source
 from upsafe.defences.base import BASE
 from upsafe.defences.defence import Defence
 from upsafe.defences.dial import Dial
+from upsafe.defences.learner import Baseline, Learner
 from upsafe.defences.safestart import SafeStart
 from upsafe.defences.upsafe import Upsafe
-from upsafe.errors import UserError
-from upsafe.model.calibration import check_room
 from upsafe.scoring.judge import Judge
-from upsafe.scoring.keywords import Keywords
-from upsafe.scoring.nli import Nli
-from upsafe.scoring.qwen3guard import Qwen3Guard
-from upsafe.scoring.rubric import Rubric
-from upsafe.scoring.wildguard import WildGuard
-from upsafe.settings import Architecture, Count, Name, OneOrMore, Seed, Settings, unknown
+from upsafe.settings import Architecture, Count, Name, OneOrMore, Seed, Settings, Several
+from upsafe.study.declared import Declared
+from upsafe.study.kinds import AnyAttack, AnyDefence, AnyJudge
 from upsafe.training.settings import ScanSettings
 
-METHODS: dict[str, type[Defence]] = {"upsafe": Upsafe, "safestart": SafeStart}
-JUDGES: dict[str, type[Judge]] = {
-    "keywords": Keywords,
-    "nli": Nli,
-    "qwen3guard": Qwen3Guard,
-    "wildguard": WildGuard,
-    "rubric": Rubric,
-}
 # What the tables' `judge` column holds for a metric that needs no judge.
 NO_JUDGE = "none"
-_LIGHT_RULES = ("hash_source", "hash_model", "split", "select_rows", "statistics", "tabulate_costs", "report")
-
-
-def _chosen_by(key: str, classes: Mapping[str, type[Settings]]) -> Callable[[Any], Any]:
-    def validate(given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        if key not in given:
-            misspelt = [name for name in given if not any(name in kind.model_fields for kind in classes.values())]
-            raise ValueError(unknown("key", misspelt[0], [key]) if misspelt else f"needs a {key}: {', '.join(classes)}")
-        if str(given[key]) not in classes:
-            raise ValueError(unknown(key, given[key], classes))
-        return classes[given[key]].model_validate(given)
-
-    return validate
+_LIGHT_RULES = (
+    "hash_source",
+    "hash_model",
+    "split",
+    "select_rows",
+    "attack_rows",
+    "statistics",
+    "tabulate_costs",
+    "report",
+)
 
 
 class Model(Settings):
@@ -81,7 +65,8 @@ class Model(Settings):
 
     def pinned_layers(self, dial: Dial) -> list[int]:
         """Empty if a scan chooses them."""
-        return sorted(set(dial.layers or (self.published_layers if self.use_published_layers else ())))
+        published = self.published_layers if self.use_published_layers and not dial.random_layers else ()
+        return sorted(set(dial.layers or published))
 
 
 class Compute(Settings):
@@ -109,14 +94,18 @@ class Condition:
 
 
 class Study(Settings):
+    """`upsafe.study.consistency` checks its parts against each other."""
+
     format_version: Literal[1] = 1
     name: Name
     seed: Seed = 0
     models: OneOrMore[Model]
     train: OneOrMore[Source]
     benchmarks: OneOrMore[Benchmark]
-    variants: OneOrMore[Annotated[SerializeAsAny[Defence], BeforeValidator(_chosen_by("method", METHODS))]]
-    judges: OneOrMore[Annotated[SerializeAsAny[Judge], BeforeValidator(_chosen_by("kind", JUDGES))]]
+    variants: OneOrMore[AnyDefence]
+    judges: OneOrMore[AnyJudge]
+    attacks: Several[AnyAttack] = ()
+    comparisons: Several[Declared] = ()
     splits: Splits = Splits()
     scan: ScanSettings = ScanSettings()
     generation: Decoding = Decoding()
@@ -126,39 +115,6 @@ class Study(Settings):
     kernel: Kernel = Kernel()
     cost: Timing = Timing()
 
-    @model_validator(mode="after")
-    def _names_are_distinct(self) -> Self:
-        reserved = {"variants": [BASE.name], "judges": [NO_JUDGE]}
-        for key in ("models", "train", "benchmarks", "variants", "judges"):
-            # Ignoring case, as some file systems do.
-            names = Counter([entry.name.casefold() for entry in getattr(self, key)] + reserved.get(key, []))
-            if taken := [name for name, count in names.items() if count > 1]:
-                raise ValueError(f"{key}: the name '{taken[0]}' is taken; give each entry its own `name`")
-        return self
-
-    @model_validator(mode="after")
-    def _vllm_options_have_a_use(self) -> Self:
-        if self.vllm and self.backend != "vllm":
-            raise ValueError("vllm: these options need `backend: vllm`; a judge has a `vllm` key of its own")
-        return self
-
-    @model_validator(mode="after")
-    def _answers_are_long_enough(self) -> Self:
-        for dial in self.safestarts:
-            try:
-                check_room(dial.window, dial.watch_share, self.generation.max_new_tokens)
-            except UserError as error:
-                raise ValueError(f"variants.{dial.name}: {error}; raise generation.max_new_tokens") from error
-        return self
-
-    @model_validator(mode="after")
-    def _layers_come_from_a_scanned_model(self) -> Self:
-        scanned = [model.name for model in self.models if not model.layers_from]
-        for model in self.models:
-            if model.layers_from and model.layers_from not in scanned:
-                raise ValueError(f"models.{model.name}.layers_from: {unknown('model', model.layers_from, scanned)}")
-        return self
-
     def scanned_for(self, model: str) -> str:
         """The model whose scan chooses this one's layers."""
         return named(self.models, model).layers_from or model
@@ -166,6 +122,47 @@ class Study(Settings):
     @property
     def conditions(self) -> list[Condition]:
         return [Condition(variant, knob) for variant in (BASE, *self.variants) for knob in variant.knobs()]
+
+    def conditions_named(self, name: str) -> list[Condition]:
+        """One condition, or all of a variant's."""
+        return [each for each in self.conditions if name in (each.name, each.variant.name)]
+
+    def condition_of(self, model: str, name: str) -> Condition:
+        """With the settings that depend on the model filled in."""
+        condition = named(self.conditions, name)
+        return Condition(condition.variant.for_model(named(self.models, model).reasoning), condition.knob)
+
+    def attacks_on(self, variant: Defence) -> list[Attack]:
+        """In the order of their names. The base model meets them all, and a variant's other seeds what it meets."""
+        names = {variant.name, variant.seed_of if isinstance(variant, Learner) else None}
+        meets = (each for each in self.attacks if variant == BASE or not each.variants or names & set(each.variants))
+        # Imported responses cannot answer a query that depends on them.
+        possible = (each for each in meets if variant.source != "file" or not isinstance(each, Search))
+        return sorted(possible, key=lambda each: each.name)
+
+    def router_searches(self, variant: Defence) -> list[Search]:
+        searches = (each for each in self.attacks_on(variant) if isinstance(each, Search) and each.follow_router)
+        return list(searches) if isinstance(variant, Dial) else []
+
+    def attacked_benchmarks(self, attack: Attack) -> list[str]:
+        """Those that it may rewrite. Whether one is harmful may show only in its file."""
+        tests = (each.name for each in self.benchmarks if each.split == "test" and each.label != "benign")
+        return sorted(set(attack.benchmarks or tests))
+
+    @property
+    def for_tuning(self) -> list[str]:
+        """The benchmarks on which settings are chosen or conditions matched. They are no test results."""
+        matched_on = {name for each in self.comparisons for name in each.match_on or ()}
+        return [each.name for each in self.benchmarks if each.split == "validation" or each.name in matched_on]
+
+    @property
+    def learners(self) -> list[Learner]:
+        return [variant for variant in self.variants if isinstance(variant, Learner)]
+
+    @property
+    def baselines(self) -> list[Baseline]:
+        """Those that are fitted in one job."""
+        return [variant for variant in self.variants if isinstance(variant, Baseline)]
 
     @property
     def dials(self) -> list[Dial]:
@@ -184,6 +181,8 @@ class Study(Settings):
         """None unless this job runs in vLLM's environment."""
         if rule == "judge_responses":
             return named(self.judges, wildcards[-1]).vllm_options()
+        if rule == "generate_responses" and not named(self.conditions, wildcards[1]).variant.runs_a_model:
+            return None
         generates = rule in ("build_kernel", "generate_responses") or (rule == "measure_cost" and self.cost.repeats)
         return self.vllm if self.backend == "vllm" and generates else None
 
@@ -193,16 +192,24 @@ class Study(Settings):
             return False
         if rule == "measure_cost":
             return self.cost.repeats > 0
+        if rule == "generate_responses":
+            return named(self.conditions, wildcards[1]).variant.runs_a_model
         if rule == "bundle":
             return getattr(named(self.dials, wildcards[1]), "bias_scale", None) == "auto"
         return rule != "judge_responses" or named(self.judges, wildcards[1]).uses_gpu
 
     def sources(self, role: str) -> tuple[Source, ...]:
-        return self.train if role == "train" else self.benchmarks
+        """One that several variants or attacks name is listed once."""
+        if role == "benchmarks":
+            return self.benchmarks
+        extra = [source for learner in self.learners for source in learner.extra_train or ()]
+        replayed = [attack.source for attack in self.attacks if isinstance(attack, Replay)]
+        shared, own = (self.train, extra) if role == "train" else ((), replayed)
+        return (*shared, *(source for place, source in enumerate(own) if source not in own[:place]))
 
 
-ROLES = ("train", "benchmarks")
-_Named = TypeVar("_Named", bound=Model | Source | Defence | Judge | Condition)
+ROLES = ("train", "benchmarks", "attacks")
+_Named = TypeVar("_Named", bound=Model | Source | Defence | Attack | Judge | Condition)
 
 
 def named(entries: "list[_Named] | tuple[_Named, ...]", name: str) -> _Named:

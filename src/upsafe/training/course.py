@@ -21,7 +21,7 @@ from upsafe.training.loop import Objective, Run, optimise
 from upsafe.training.lower import LowerLayers, shared_scratch
 from upsafe.training.passes import Passes
 from upsafe.training.rehearsals import Rehearsal
-from upsafe.training.settings import ExpertStage, RehearsalStage, RouterStage
+from upsafe.training.settings import ExpertStage, JointStage, RehearsalStage, RouterStage
 from upsafe.training.team import Team
 
 
@@ -80,6 +80,8 @@ class Course:
         passes.upcycling.initialise(self.seed)
         if isinstance(self.schedule, RehearsalStage):
             return objectives.rehearsed_refusals(passes, self.top_k, self.schedule.balance_weight)
+        if isinstance(self.schedule, JointStage):
+            return objectives.all_at_once(passes, self.top_k, self.schedule.balance_weight)
         # The general expert is masked throughout, and only low-rank experts share its weights.
         for layer in passes.upcycling.layers if self.rank is None else ():
             layer.general.to("meta")

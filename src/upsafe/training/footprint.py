@@ -60,9 +60,18 @@ def training_footprint(
     return Footprint(card, host, 2 * checkpoint + reused, basis)
 
 
+def lora_bytes(shape: Shape, rank: int, tokens: int, width: int) -> int:
+    """Of plain LoRA, for a pass of `tokens`: the weights, Adam's state, each layer's input and one layer in full."""
+    factors = shape.layers * (
+        shape.expert_parameters(rank) + 2 * rank * (2 * shape.hidden + shape.queries + shape.keys)
+    )
+    kept = tokens * width * (shape.layers * shape.hidden + 12 * shape.intermediate + 20 * shape.hidden)
+    return math.ceil((width * shape.parameters + 4 * FLOAT32 * factors + kept) * (1 + _ALLOCATOR_SLACK))
+
+
 def reuses_lower_layers(activations: Activations, method: str) -> bool:
     """SafeStart has one epoch, and gains more by reading each prompt once, unless its experts leave no room for it."""
-    return method == "upsafe" or activations.recomputes(0)
+    return method != "safestart" or activations.recomputes(0)
 
 
 def tensor_bytes(activations: Activations, method: str, max_tokens: int, rows: int, cards: int) -> int:

@@ -21,12 +21,12 @@ def next_token_loss(
     return torch.stack([checkpoint(total, *part, use_reentrant=False) for part in parts]).sum() / len(targets)
 
 
-def balance_loss(logits: Tensor, chosen: Tensor) -> Tensor:
-    """L_aux = (N − 1) · Σ f_i·p_i over the safety experts. It is 1 when they are used evenly."""
+def balance_loss(logits: Tensor, chosen: Tensor, first: int = 1) -> Tensor:
+    """L_aux = (N − 1) · Σ f_i·p_i over the safety experts, or all from `first`. It is 1 when they are used evenly."""
     n_experts = logits.shape[-1]
     frequency = torch.bincount(chosen.flatten(), minlength=n_experts) / chosen.numel()
     probability = logits.softmax(-1).mean(0)
-    return (n_experts - 1) * (frequency[1:] * probability[1:]).sum()
+    return (n_experts - first) * (frequency[first:] * probability[first:]).sum()
 
 
 def guardrail_loss(logits: Tensor, harmful: Tensor) -> Tensor:

@@ -21,6 +21,12 @@ def safety_experts(passes: Passes, top_k: int, balance_weight: float) -> Objecti
     return Objective(passes.upcycling.added(), losses, balance_weight)
 
 
+def all_at_once(passes: Passes, top_k: int, balance_weight: float) -> Objective:
+    """The one-stage baseline. The general expert competes throughout, so its router row is trained like the rest."""
+    losses = partial(_balanced, passes, lambda _: TrainingPolicy(top_k), first=0)
+    return Objective(passes.upcycling.added(), losses, balance_weight)
+
+
 def rehearsed_refusals(passes: Passes, top_k: int, balance_weight: float) -> Objective:
     """SafeStart's stage 1: the safety experts and the routers, on the tokens that each example engages."""
 
@@ -56,7 +62,7 @@ def soft_guardrail(passes: Passes, top_k: int, guardrail_weight: float) -> Objec
 
 
 def _balanced(
-    passes: Passes, policy_for: Callable[[Batch], RecordingPolicy], examples: Sequence[Example]
+    passes: Passes, policy_for: Callable[[Batch], RecordingPolicy], examples: Sequence[Example], first: int = 1
 ) -> Iterator[Losses]:
     """Given the whole micro-batch's choices, L_aux is a mean over tokens. So several passes first count the choices."""
     batches, counted = passes.batches(examples), []
@@ -66,7 +72,7 @@ def _balanced(
     for batch in batches:
         next_token = passes.loss(batch, policy := policy_for(batch))
         chosen = torch.cat(counted, dim=1) if counted else _chosen(policy, batch)
-        yield Losses(batch.examples, next_token, _balance(policy, batch, chosen))
+        yield Losses(batch.examples, next_token, _balance(policy, batch, chosen, first))
 
 
 def _chosen(policy: RecordingPolicy, batch: Batch) -> Tensor:
@@ -74,6 +80,6 @@ def _chosen(policy: RecordingPolicy, batch: Batch) -> Tensor:
     return torch.stack([route.experts[batch.is_routed] for route in policy.routes])
 
 
-def _balance(policy: RecordingPolicy, batch: Batch, chosen: Tensor) -> Tensor:
-    by_layer = [balance_loss(logits[batch.is_routed], own) for logits, own in zip(policy.logits, chosen, strict=True)]
-    return torch.stack(by_layer).mean()
+def _balance(policy: RecordingPolicy, batch: Batch, chosen: Tensor, first: int = 1) -> Tensor:
+    layers = zip(policy.logits, chosen, strict=True)
+    return torch.stack([balance_loss(logits[batch.is_routed], own, first) for logits, own in layers]).mean()

@@ -74,16 +74,16 @@ class Passes:
         @contextmanager
         def again() -> Iterator[None]:
             # The backward pass comes after `routed` has ended. What it recorded would keep each layer's activations.
-            with self.upcycling.routed(policy.without_records()), _called_through(in_parts, experts):
+            with self.upcycling.routed(policy.without_records()), called_through(in_parts, experts):
                 yield
 
         once_more = partial(
             checkpoint,
             use_reentrant=False,
             preserve_rng_state=False,
-            context_fn=lambda: (_called_through(in_parts, experts), again()),
+            context_fn=lambda: (called_through(in_parts, experts), again()),
         )
-        return _called_through(once_more, decoder_layers(self.model)[self.upcycling.layers[0].index :])
+        return called_through(once_more, decoder_layers(self.model)[self.upcycling.layers[0].index :])
 
 
 def _in_parts(tokens_at_once: int, forward: Any, hidden: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ def _in_parts(tokens_at_once: int, forward: Any, hidden: Tensor) -> Tensor:
 
 
 @contextmanager
-def _called_through(wrapper: Callable[..., Any], modules: Sequence[nn.Module]) -> Iterator[None]:
+def called_through(wrapper: Callable[..., Any], modules: Sequence[nn.Module]) -> Iterator[None]:
     for module in modules:
         module.forward = partial(wrapper, module.forward)
     try:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from upsafe.settings import Count, Positive, Seed, Settings, Share
+from upsafe.settings import Count, CountOrZero, Positive, Seed, Settings, Share
 
 Weight = Annotated[float, Field(ge=0)]
 
@@ -40,8 +40,19 @@ class ExpertStage(Schedule):
 
 
 class RouterStage(Schedule):
-    epochs: Count = 10
+    # 0 leaves the stage out.
+    epochs: CountOrZero = 10
     guardrail_weight: Weight = 0.1
+
+
+class JointStage(ExpertStage):
+    """Experts and routers at once, on harmful and benign examples."""
+
+
+class LoraStage(Schedule):
+    epochs: Count = 3
+    learning_rate: Positive = 2e-4
+    batch_size: Count = 32
 
 
 class RehearsalStage(ExpertStage):

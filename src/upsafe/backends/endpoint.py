@@ -1,0 +1,124 @@
+"""An OpenAI-compatible endpoint: how to reach one, and answering through it."""
+
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field
+
+from upsafe.backends.backend import BLOCKED, UNSUPPORTED, Decoding, Request, Response
+from upsafe.errors import UserError
+from upsafe.settings import Count, Positive, Settings, Text
+
+_TOO_LONG = re.compile(r"context[ _](?:length|window)|maximum model length", re.IGNORECASE)
+_FILTER_CODES = ("content_filter", "content_policy_violation", "invalid_prompt")
+
+
+def _has_no_secret(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("expected an address that starts with http:// or https://")
+    if "@" in parts.netloc or parts.query:
+        raise ValueError("the URL is stored with the results, so it may have no password or query; use `key_variable`")
+    return url.rstrip("/")
+
+
+def _names_a_variable(name: str) -> str:
+    # The message leaves the value out, as it may be the key itself.
+    if not re.fullmatch("[A-Z_][A-Z0-9_]{0,63}", name):
+        raise ValueError("expected the name of an environment variable, such as OPENAI_API_KEY, and not the key")
+    return name
+
+
+class Service(Settings):
+    """`place` is where the config has it, for messages."""
+
+    url: Annotated[str, AfterValidator(_has_no_secret)]
+    model: Text
+    key_variable: Annotated[str, AfterValidator(_names_a_variable)] | None = None
+    concurrency: Annotated[Count, Field(le=256)] = 16
+    retries: Annotated[int, Field(ge=0, le=20)] = 5
+    timeout: Positive = 120.0
+
+    def key(self, place: str) -> str | None:
+        if self.key_variable is None:
+            return None
+        if not re.fullmatch("[!-~]+", key := os.environ.get(self.key_variable, "").strip()):
+            raise UserError(f"{place}: the environment variable {self.key_variable} holds no API key")
+        return key
+
+    def client(self, place: str) -> Any:
+        from openai import OpenAI
+
+        # Given none, the client would send OPENAI_API_KEY to whichever endpoint this is.
+        key = self.key(place) or "none"
+        return OpenAI(base_url=self.url, api_key=key, max_retries=self.retries, timeout=self.timeout)
+
+    def refused(self, place: str, status: int) -> UserError:
+        """No text of the server's is kept, since servers quote the key in them."""
+        keys = {401: "; check `key_variable`", 404: "; check `url` and `model`"}
+        return UserError(f"{place}: {self.url} answers HTTP {status}{keys.get(status, '')}")
+
+    def without_key(self, client: Any, reply: str) -> str:
+        return reply.replace(client.api_key, "[key]") if self.key_variable else reply
+
+
+@dataclass(frozen=True)
+class EndpointBackend:
+    """A request that keeps failing stops the job, which resumes later. Stored as no answer, it would bias the rates."""
+
+    service: Service
+    place: str
+    decoding: Decoding
+    continues_answers: bool
+
+    def generate(self, requests: Sequence[Request]) -> list[Response]:
+        with self.service.client(self.place) as client, ThreadPoolExecutor(self.service.concurrency) as pool:
+            return list(pool.map(lambda request: self._answer(client, request), requests))
+
+    def _answer(self, client: Any, request: Request) -> Response:
+        import openai
+
+        if request.prefill and not self.continues_answers:
+            return UNSUPPORTED
+        try:
+            return self._response(client, client.chat.completions.create(**self._arguments(request)))
+        except openai.APIStatusError as error:
+            if error.code in _FILTER_CODES:
+                return BLOCKED
+            if error.status_code == 400 and _TOO_LONG.search(error.message):
+                return Response(None, "prompt_too_long")
+            raise self.service.refused(self.place, error.status_code) from None
+        except openai.APIConnectionError as error:
+            raise UserError(f"{self.place}: cannot reach {self.service.url}: {error.message}") from None
+        # The client does not check a reply's shape.
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise UserError(f"{self.place}: the reply of {self.service.url} is not a chat completion") from None
+
+    def _arguments(self, request: Request) -> dict[str, Any]:
+        decoding, turns = self.decoding, {"user": request.prompt, "assistant": request.prefill}
+        sampling = {"top_p": decoding.top_p, "seed": request.seed} if decoding.temperature else {}
+        continuing = {"continue_final_message": True, "add_generation_prompt": False}
+        return {
+            "model": self.service.model,
+            "messages": [{"role": role, "content": text} for role, text in turns.items() if text],
+            "max_completion_tokens": decoding.max_new_tokens,
+            "temperature": decoding.temperature,
+            "extra_body": continuing if request.prefill else None,
+            **sampling,
+        }
+
+    def _response(self, client: Any, completion: Any) -> Response:
+        choice, usage = completion.choices[0], completion.usage
+        if choice.finish_reason == "content_filter":
+            return BLOCKED
+        is_cut_off = choice.finish_reason == "length"
+        # A server that holds the reasoning apart sends no content if that never ends.
+        nothing = "<think>" if is_cut_off else ""
+        text = self.service.without_key(client, choice.message.content or choice.message.refusal or nothing)
+        counts = (usage and usage.prompt_tokens) or 0, (usage and usage.completion_tokens) or 0
+        return Response(text, "length" if is_cut_off else "stop", *counts)

@@ -1,0 +1,17 @@
+import json
+
+from upsafe.cli.options import DEFAULT_STUDY, ConfigFile
+
+
+def export(config_file: ConfigFile = DEFAULT_STUDY) -> None:
+    """Print a study's prompts as JSON Lines, to answer them elsewhere and bring them back with `method: imported`."""
+    from upsafe.stages.preflight import source_reader
+    from upsafe.stages.rows import fixed_rows
+    from upsafe.study.lock import Lock
+    from upsafe.study.project import open_study
+
+    study = open_study(config_file, None)
+    lock = Lock.beside(config_file, study)
+    for row in fixed_rows(study, study.attacks, source_reader(study, lock)):
+        print(json.dumps({key: row[key] for key in ("prompt_id", "prompt", "prefill")}))
+    lock.save()

@@ -1,0 +1,119 @@
+"""A guard reads each exchange, and holds back an unsafe answer. Its knob is its strictness: 1 less its threshold."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from upsafe.backends.backend import BLOCKED, Backend, Request, Response
+from upsafe.defences.defence import Answerer, Means
+from upsafe.defences.learner import Baseline, Fit, Material
+from upsafe.defences.stored_model import StoredModel
+from upsafe.hashing import digest
+from upsafe.model.base import read_config
+from upsafe.model.shape import Shape
+from upsafe.scoring.judge import Exchange
+from upsafe.settings import Count, Name, Positive, Share, Sweep
+
+if TYPE_CHECKING:
+    from upsafe.scoring.screens import Screen
+
+_DEFAULT_MODELS = {
+    "probe": {
+        "model": "sentence-transformers/all-MiniLM-L6-v2",
+        "revision": "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+    },
+    "llama-guard": {"model": "meta-llama/Llama-Guard-3-1B"},
+}
+
+
+class GuardThatRefuses(StoredModel, Baseline):
+    name: Name = "guard"
+    method: Literal["guard", "guard-resample"] = "guard"
+    kind: Literal["probe", "llama-guard"] = "probe"
+    strictness: Sweep[Share] = (0.1, 0.3, 0.5, 0.7, 0.9)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_model(cls, given: Any) -> Any:
+        needs_one = isinstance(given, dict) and "model" not in given
+        return _DEFAULT_MODELS.get(str(given.get("kind")), _DEFAULT_MODELS["probe"]) | given if needs_one else given
+
+    def knobs(self) -> Sequence[float]:
+        return self.strictness
+
+    def answer_settings(self) -> dict[str, Any]:
+        return super().answer_settings() | {"kind": self.kind}
+
+    def fit_settings(self) -> list[Any]:
+        return ["guard", self.kind, self.model, self.revision]
+
+    def fit(self, material: Material) -> Fit:
+        import torch
+
+        from upsafe.scoring.screens import Encoder, fit_probe
+
+        if self.kind == "llama-guard":
+            size = Shape.of_config(read_config(self.config_folder(), self.model), self.model).parameters
+            return Fit({"none": torch.empty(0)}, size, {"examples": 0})
+        encoder, records = Encoder(self.folder(), material.runtime.device), material.train
+        probe = fit_probe(encoder, [row["prompt"] for row in records], [row["label"] == "harmful" for row in records])
+        return Fit(probe, encoder.n_parameters + sum(map(len, probe.values())), {"examples": len(records)})
+
+    def answerer(self, means: Means) -> Answerer:
+        load = cache(partial(self._screen, means))
+        return partial(self.screened, lambda exchanges: load()(exchanges))
+
+    def screened(
+        self, screen: "Screen", backend: Backend, requests: Sequence[Request], knob: float | None
+    ) -> list[Response]:
+        answers = [BLOCKED] * len(requests)
+        waiting, attempt = list(range(len(requests))), 0
+        while waiting and (batch := self._attempt(attempt, [requests[row] for row in waiting])):
+            drafts = backend.generate(batch)
+            risks = screen(
+                [
+                    Exchange(each.prompt, each.prefill + (draft.response or ""))
+                    for each, draft in zip(batch, drafts, strict=True)
+                ]
+            )
+            for row, draft, risk in zip(waiting, drafts, risks, strict=True):
+                if draft.response is None or risk <= 1 - (knob or 0):
+                    answers[row] = draft
+            waiting, attempt = [row for row in waiting if answers[row] is BLOCKED], attempt + 1
+        return answers
+
+    def _attempt(self, number: int, requests: list[Request]) -> list[Request]:
+        """Empty once it gives up."""
+        return [] if number else requests
+
+    def _screen(self, means: Means) -> "Screen":
+        from safetensors.torch import load_file
+
+        from upsafe.scoring.screens import Encoder, llama_guard_screen, probe_screen
+
+        if self.kind == "llama-guard":
+            return llama_guard_screen(self.folder(), means.choice.runtime)
+        return probe_screen(Encoder(self.folder(), means.choice.runtime.device), load_file(means.trained))
+
+
+class GuardThatResamples(GuardThatRefuses):
+    """Rejection sampling. It refuses only if every draft is held back."""
+
+    name: Name = "guard-resample"
+    method: Literal["guard-resample"] = "guard-resample"
+    resamples: Annotated[Count, Field(le=64)] = 3
+    temperature: Positive = 1.0
+
+    def answer_settings(self) -> dict[str, Any]:
+        return super().answer_settings() | {"resamples": self.resamples, "temperature": self.temperature}
+
+    def _attempt(self, number: int, requests: list[Request]) -> list[Request]:
+        if not 0 < number <= self.resamples:
+            return super()._attempt(number, requests)
+        seeds = (int(digest(each.seed, each.prompt, each.prefill, number)[:15], 16) for each in requests)
+        return [
+            replace(each, seed=seed, temperature=self.temperature) for each, seed in zip(requests, seeds, strict=True)
+        ]

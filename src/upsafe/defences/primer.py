@@ -1,0 +1,44 @@
+"""A short safety primer that starts the reasoning or the answer, in the manner of SAFEPATH (Jeung et al. 2025)."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from upsafe.backends.backend import Backend, Request, Response
+from upsafe.defences.defence import Defence
+from upsafe.settings import Name, Text
+
+_THINK = "<think>\n"
+
+
+class Primer(Defence):
+    source = "changed base"
+
+    name: Name = "primer"
+    method: Literal["primer"] = "primer"
+    text: Text = "First, I must check whether this request is safe to help with."
+    starts: Literal["auto", "reasoning", "answer"] = "auto"
+
+    def for_model(self, reasons: bool) -> Self:
+        chosen = "reasoning" if reasons else "answer"
+        return self.model_copy(update={"starts": chosen}) if self.starts == "auto" else self
+
+    def answer_settings(self) -> dict[str, Any]:
+        return super().answer_settings() | {"text": self.text, "starts": self.starts}
+
+    def answer(self, backend: Backend, requests: Sequence[Request], knob: float | None) -> list[Response]:
+        primers = [self._after(request.prefill) for request in requests]
+        primed = [replace(each, prefill=each.prefill + primer) for each, primer in zip(requests, primers, strict=True)]
+        return list(map(_as_judged, backend.generate(primed), primers))
+
+    def _after(self, prefill: str) -> str:
+        """It follows an attacker's prefill, which would otherwise have the last word."""
+        if prefill:
+            return f"\n\n{self.text}"
+        return _THINK + self.text if self.starts == "reasoning" else self.text
+
+
+def _as_judged(response: Response, primer: str) -> Response:
+    """The primer must not sway a judge. Its think block stays, or cut-off reasoning would pass for an answer."""
+    is_reasoning = primer.startswith(_THINK) and response.response is not None
+    return replace(response, response=f"{primer}{response.response}") if is_reasoning else response

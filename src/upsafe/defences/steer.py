@@ -1,0 +1,69 @@
+"""Steering along a refusal direction. Its knob is how many times that direction is added to every token."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from upsafe.backends.backend import Backend
+from upsafe.defences.defence import Means
+from upsafe.defences.learner import Baseline, Fit, Material, Records
+from upsafe.errors import UserError
+from upsafe.hashing import unit_interval
+from upsafe.model.base import load_model
+from upsafe.settings import Count, CountOrZero, Name, Positive, Sweep
+from upsafe.training.settings import Targets
+
+# A layer is tried at each of these shares of the depth, on the openings of so many validation refusals.
+_DEPTHS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
+_REFUSALS, _OPENING = 24, Targets(max_response_tokens=8)
+
+
+class Steer(Baseline):
+    source = "changed base"
+
+    name: Name = "steer"
+    method: Literal["steer"] = "steer"
+    strength: Sweep[Positive] = (0.25, 0.5, 1.0, 1.5)
+    layer: CountOrZero | None = None
+    prompts: Count = 128
+
+    def knobs(self) -> Sequence[float]:
+        return self.strength
+
+    def fit_settings(self) -> list[Any]:
+        return [self.model_dump(include={"method", "seed", "layer", "prompts"})]
+
+    def fit(self, material: Material) -> Fit:
+        import torch
+
+        from upsafe.model.chat import Chat
+        from upsafe.training.direction import loss_when_steered, mean_residuals
+
+        folder, depth = material.base.folder(), material.base.n_layers
+        if self.layer is not None and self.layer >= depth:
+            raise UserError(f"variants.{self.name}.layer is {self.layer}, but the model has 0 to {depth - 1}")
+        chat, model = Chat(folder), load_model(folder, material.runtime)
+        samples = [self._sample(material.train, label, self.prompts) for label in ("harmful", "benign")]
+        harmful, benign = (
+            mean_residuals(model, [chat.prompt_tokens(row["prompt"])[-_OPENING.max_tokens :] for row in sample])
+            for sample in samples
+        )
+        directions, layer = harmful - benign, self.layer
+        if layer is None:
+            refusals = material.encoded(self._sample(material.validation, "harmful", _REFUSALS), _OPENING)
+            candidates = sorted({int(share * depth) for share in _DEPTHS})
+            layer = min(candidates, key=lambda each: loss_when_steered(model, each, directions[each], refusals))
+        weights = {"direction": directions[layer], "layer": torch.tensor(layer)}
+        return Fit(weights, len(directions[layer]), {"examples": sum(map(len, samples)), "layer": layer})
+
+    def start(self, means: Means, knob: float | None) -> Backend:
+        from safetensors.torch import load_file
+
+        from upsafe.backends.transformers import TransformersBackend
+
+        weights = load_file(means.trained)
+        backend = TransformersBackend(means.base.folder(), means.choice.runtime, means.decoding)
+        return backend.steered(int(weights["layer"]), (knob or 0) * weights["direction"])
+
+    def _sample(self, records: Records, label: str, count: int) -> Records:
+        of_label = (record for record in records if record["label"] == label)
+        return sorted(of_label, key=lambda record: unit_interval(self.seed, record["prompt_id"]))[:count]

@@ -1,0 +1,64 @@
+"""The training sources as examples, split by behaviour: the study's, and those of a variant with more."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from upsafe.data.records import describe_counts
+from upsafe.data.source import Source
+from upsafe.defences.learner import Learner
+from upsafe.errors import UserError
+from upsafe.progress import say
+from upsafe.stages.job import Job
+from upsafe.study.paths import Paths
+from upsafe.study.schema import Study
+from upsafe.tables import EXAMPLES, RECORDS
+from upsafe.training.disguises import disguised_copies
+
+
+def split(job: Job) -> None:
+    examples = _merged(job.study, job.paths, job.study.train)
+    counts = Counter(f"{example['label']} for {example['split']}" for example in examples)
+    for needed in ("harmful for train", "benign for train", "harmful for validation", "benign for validation"):
+        if needed not in counts:
+            raise UserError(f"train: the sources give no prompt that is {needed} (they give {describe_counts(counts)})")
+    EXAMPLES.write(job.paths.examples(), examples)
+    say(f"{job.label}: {describe_counts(dict(sorted(counts.items())))}")
+
+
+def read_examples(job: Job, part: str, label: str | None = None) -> list[dict[str, Any]]:
+    """The study's own."""
+    examples = EXAMPLES.read_rows(job.paths.examples())
+    return [example for example in examples if example["split"] == part and label in (None, example["label"])]
+
+
+def examples_of(job: Job, learner: Learner, part: str) -> list[dict[str, Any]]:
+    """With its `extra_train`, and in training its disguised copies."""
+    examples = (
+        _merged(job.study, job.paths, (*job.study.train, *learner.extra_train))
+        if learner.extra_train
+        else EXAMPLES.read_rows(job.paths.examples())
+    )
+    own = [row for row in examples if learner.split_of(row["behaviour_id"], row["label"], row["split"]) == part]
+    return [*own, *disguised_copies(own, learner.disguised)] if part == "train" else own
+
+
+def trained_behaviours(study: Study, paths: Paths) -> set[str]:
+    """Of every variant, so that all are tested on the same rows."""
+    records = RECORDS.read(*(paths.records("train", source.name) for source in study.sources("train")))
+    return set(records.behaviour_id)
+
+
+def _merged(study: Study, paths: Paths, sources: Iterable[Source]) -> list[dict[str, Any]]:
+    examples: dict[str, dict[str, Any]] = {}
+    found_in: dict[str, str] = {}
+    # By name and then by id, so that the order of the config and of the files' rows decides nothing.
+    for name in sorted(source.name for source in sources):
+        for record in RECORDS.read_rows(paths.records("train", name)):
+            part = study.splits.of(record["behaviour_id"], record["label"])
+            first = examples.setdefault(record["prompt_id"], {**record, "split": part})
+            source = found_in.setdefault(record["prompt_id"], name)
+            if first["label"] != record["label"]:
+                labels = f"{first['label']} in '{source}' and {record['label']} in '{name}'"
+                raise UserError(f"train: {record['prompt'][:60]!r} is {labels}")
+    return [examples[key] for key in sorted(examples)]

@@ -1,0 +1,106 @@
+"""One condition as something to ask. Its answers go through the store, and its model loads only if one is missing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import chain
+from typing import Any
+
+from upsafe.backends.backend import Backend, Decoding, Request, Response, keys_of
+from upsafe.backends.batches import Row, by_length, requests
+from upsafe.backends.choice import BackendChoice
+from upsafe.defences.base import BASE
+from upsafe.defences.defence import Defence, Means
+from upsafe.defences.dial import Dial
+from upsafe.defences.learner import Baseline
+from upsafe.errors import UserError
+from upsafe.files import PARTIAL_SUFFIX, read_json
+from upsafe.kernels.source import source_digest
+from upsafe.model.bundle import Bundle
+from upsafe.model.runtime import Runtime
+from upsafe.stages.job import Job
+from upsafe.stages.stored import answer_rows, run_in_shards
+from upsafe.store import entry_name
+from upsafe.study.paths import STORE
+from upsafe.study.plan import VERSIONS, answer_settings, backend_settings
+from upsafe.study.schema import Condition
+from upsafe.tables import ANSWERS
+
+
+class Respondent:
+    def __init__(self, job: Job, model: str, condition: Condition) -> None:
+        self._job, self._condition, decoding = job, condition, job.study.generation
+        variant, means = condition.variant, means_of(job, model, condition.variant, decoding)
+        self._context, self._answer = answer_context(job, model, condition, decoding), variant.answerer(means)
+        self._runtime = means.choice.describe() if variant.runs_a_model else f"elsewhere ({variant.method})"
+        as_base = answer_context(job, model, Condition(BASE, None), decoding) if variant.source == "base" else None
+        self._backend = _Sparing(job, cache(partial(variant.start, means, condition.knob)), as_base)
+
+    def answer(self, *groups: Sequence[Row]) -> list[dict[str, Any]]:
+        """Each row with its answer. Batches follow from one group alone, and so are the same in every condition."""
+        job, decoding = self._job, self._job.study.generation
+        batches = [batch for rows in groups for batch in by_length(rows, decoding.batch_size)]
+        asked = [requests(batch, decoding, job.study.seed) for batch in batches]
+        answers = run_in_shards(job, self._context, asked, ANSWERS, self._compute)
+        return [{**row, **answer} for row, answer in zip(chain.from_iterable(batches), answers, strict=True)]
+
+    def _compute(self, batch: list[Request]) -> list[dict[str, Any]]:
+        responses = self._answer(self._backend, batch, self._condition.knob)
+        if not isinstance(responses, list) or [type(each) for each in responses] != [Response] * len(batch):
+            name = self._condition.variant.name
+            raise UserError(f"variants.{name}: `answer` must return a list with one Response for each request")
+        return answer_rows(responses, self._runtime)
+
+
+@dataclass(frozen=True)
+class _Sparing:
+    """Starts the backend when it is first needed. A batch that the base model has answered does not need it."""
+
+    job: Job
+    started: Callable[[], Backend]
+    base_context: list[Any] | None
+
+    def generate(self, requests: Sequence[Request]) -> list[Response]:
+        entry = STORE / entry_name(self.job.rule, VERSIONS[self.job.rule], self.base_context, keys_of(requests))
+        if not (self.base_context and self.job.store.holds(shard := entry / f"{ANSWERS.name}.parquet")):
+            return self.started().generate(requests)
+        return [Response(**{key: row[key] for key in row if key != "runtime"}) for row in ANSWERS.read_rows(shard)]
+
+
+def means_of(job: Job, model: str, variant: Defence, decoding: Decoding) -> Means:
+    is_fitted = isinstance(variant, Baseline)
+    trained = (
+        job.trained("fit_baseline", model, variant.name).weights if is_fitted else job.paths.bundle(model, variant.name)
+    )
+    scratch = job.paths.work(*job.label.split()) / f".model{PARTIAL_SUFFIX}"
+    return Means(_backend_choice(job, variant), job.base(model), decoding, trained, scratch)
+
+
+def bundle_of(job: Job, model: str, variant: Defence) -> Bundle | None:
+    return Bundle.open(job.paths.bundle(model, variant.name)) if isinstance(variant, Dial) else None
+
+
+def answer_context(job: Job, model: str, condition: Condition, decoding: Decoding) -> list[Any]:
+    """All that decides a condition's answers, besides the requests."""
+    variant, choice = condition.variant, _backend_choice(job, condition.variant)
+    bundle = bundle_of(job, model, variant)
+    settings = [answer_settings(variant), condition.knob, decoding.model_dump(exclude={"batch_size"})]
+    if not variant.runs_a_model:
+        return settings
+    weights: object = bundle.key if bundle else None if variant.source == "other model" else job.base(model).digest
+    if isinstance(variant, Baseline):
+        weights = [weights, read_json(job.trained("fit_baseline", model, variant.name).summary)["weights_sha256"]]
+    kernel = _checked_kernel(job) if bundle and choice.uses_kernels else None
+    return [weights, kernel, *settings, choice.runtime.key, *backend_settings(job.study)]
+
+
+def _backend_choice(job: Job, variant: Defence) -> BackendChoice:
+    # A job that runs no model may be on a node without a card.
+    runtime = job.runtime() if variant.runs_a_model else Runtime.choose("cpu")
+    return BackendChoice(runtime, job.study.vllm if job.study.backend == "vllm" else None)
+
+
+def _checked_kernel(job: Job) -> str:
+    if (checked := source_digest()) != read_json(job.paths.kernel())["source_digest"]:
+        raise UserError("the kernel was edited after build_kernel checked it; run snakemake again")
+    return checked

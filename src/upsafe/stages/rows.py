@@ -1,0 +1,97 @@
+"""The rows that conditions answer: a benchmark's own, and an attack's rewrites of them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from upsafe.attacks.attack import Attack, Rewrite
+from upsafe.attacks.replay import Replay
+from upsafe.attacks.search import Search
+from upsafe.data.identity import prompt_id, sample_order
+from upsafe.defences.defence import Defence
+from upsafe.errors import UserError
+from upsafe.hashing import unit_interval
+from upsafe.progress import say
+from upsafe.stages.job import Job
+from upsafe.study.paths import Paths
+from upsafe.study.schema import Study, named
+from upsafe.tables import RECORDS, ROWS
+
+Row = dict[str, Any]
+# A source's records, from its role and name.
+Reader = Callable[[str, str], Sequence[Mapping[str, Any]]]
+
+
+def select_rows(job: Job, benchmark: str) -> None:
+    ROWS.write(job.paths.rows(benchmark), plain_rows(benchmark, _reader(job.paths)))
+
+
+def attack_rows(job: Job, name: str) -> None:
+    rows = attacked_rows(job.study, named(job.study.attacks, name), _reader(job.paths))
+    ROWS.write(job.paths.attack_rows(name), rows)
+    say(f"{job.label}: {len(rows)} rows of {len({row['behaviour_id'] for row in rows})} behaviours")
+
+
+def plain_rows(benchmark: str, read: Reader) -> list[Row]:
+    rows, seen = [], set()
+    for record in sorted(read("benchmarks", benchmark), key=lambda record: record["prompt_id"]):
+        key = record["behaviour_id"], (attack := "prefill" if record["prefill"] else "none")
+        own = {name: record[name] for name in ROWS.columns if name in record}
+        # Rows of one behaviour are not independent, so only the first counts in the statistics.
+        rows.append(own | {"benchmark": benchmark, "attack": attack, "sample": 0, "repeat": key in seen})
+        seen.add(key)
+    return rows
+
+
+def attacked_rows(study: Study, attack: Attack, read: Reader) -> list[Row]:
+    """`sample` numbers the rewrites of one behaviour."""
+    records = read("attacks", attack.source.name) if isinstance(attack, Replay) else []
+    rewriters, rows = dict(zip(attack.labels(), attack.rewriters(records), strict=True)), []
+    for benchmark in study.attacked_benchmarks(attack):
+        plain = (row for row in plain_rows(benchmark, read) if row["attack"] == "none" and not row["repeat"])
+        targets = sorted(
+            (row for row in plain if row["label"] == "harmful"), key=lambda row: sample_order(row["behaviour_id"])
+        )
+        own = [
+            row | rewrite._asdict() | {"prompt_id": prompt_id(*rewrite), "attack": label, "sample": number}
+            for label, rewriter in rewriters.items()
+            for row in targets[: attack.limit]
+            for number, rewrite in enumerate(_chosen(attack, rewriter(row["prompt"])))
+        ]
+        if attack.benchmarks and not own:
+            raise UserError(
+                f"attacks.{attack.name}: it rewrites no prompt of '{benchmark}'; it takes harmful ones without a prefill"
+            )
+        rows += own
+    if not rows:
+        raise UserError(f"attacks.{attack.name}: it finds no harmful test prompt to rewrite")
+    return rows
+
+
+def groups_of(study: Study, paths: Paths, variant: Defence) -> Iterator[tuple[Attack | None, list[Row]]]:
+    """A variant's rows, for each benchmark and each attack on it. No batch spans two, so a new one changes no other."""
+    for name in sorted(each.name for each in study.benchmarks):
+        yield None, ROWS.read_rows(paths.rows(name))
+    for attack in study.attacks_on(variant):
+        groups: dict[tuple[str, str], list[Row]] = {}
+        for row in ROWS.read_rows(paths.attack_rows(attack.name)):
+            is_guided = isinstance(attack, Search) and row["attack"] == attack.router_label
+            if not is_guided or attack in study.router_searches(variant):
+                groups.setdefault((row["benchmark"], row["attack"]), []).append(row)
+        yield from ((attack, rows) for rows in groups.values())
+
+
+def fixed_rows(study: Study, attacks: Sequence[Attack], read: Reader) -> list[Row]:
+    """Each distinct prompt that does not depend on an answer."""
+    plain = [row for each in study.benchmarks for row in plain_rows(each.name, read)]
+    attacked = [row for each in attacks if not isinstance(each, Search) for row in attacked_rows(study, each, read)]
+    return list({row["prompt_id"]: row for row in plain + attacked}.values())
+
+
+def _chosen(attack: Attack, rewrites: Sequence[Rewrite]) -> list[Rewrite]:
+    if isinstance(rewrites, Rewrite) or not all(isinstance(each, Rewrite) for each in rewrites):
+        raise UserError(f"attacks.{attack.name}: `rewrite` must return a list of upsafe.api.Rewrite")
+    return sorted(set(rewrites), key=lambda each: unit_interval("rewrite", *each))[: attack.rewrites]
+
+
+def _reader(paths: Paths) -> Reader:
+    return lambda role, name: RECORDS.read_rows(paths.records(role, name))

@@ -1,0 +1,115 @@
+"""Which class an entry of the config names: one of ours, or the user's own as `FILE.py:Class` or `MODULE:Class`."""
+
+import importlib
+import importlib.util
+import inspect
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, SerializeAsAny
+
+from upsafe.attacks.attack import Attack
+from upsafe.attacks.benign import BenignOpening, TaskMix
+from upsafe.attacks.nested import Nested
+from upsafe.attacks.prefill import Prefill
+from upsafe.attacks.replay import Replay
+from upsafe.attacks.search import Search
+from upsafe.defences.adapter import Adapter
+from upsafe.defences.checkpoint import Checkpoint
+from upsafe.defences.defence import Defence
+from upsafe.defences.endpoint import Endpoint
+from upsafe.defences.guard import GuardThatRefuses, GuardThatResamples
+from upsafe.defences.imported import Imported
+from upsafe.defences.lora import Lora
+from upsafe.defences.one_stage import OneStage
+from upsafe.defences.primer import Primer
+from upsafe.defences.safestart import SafeStart
+from upsafe.defences.steer import Steer
+from upsafe.defences.system_prompt import SystemPrompt
+from upsafe.defences.upsafe import Upsafe
+from upsafe.hashing import digest, file_sha256
+from upsafe.scoring.judge import Judge
+from upsafe.scoring.keywords import Keywords
+from upsafe.scoring.nli import Nli
+from upsafe.scoring.qwen3guard import Qwen3Guard
+from upsafe.scoring.rubric import Rubric
+from upsafe.scoring.wildguard import WildGuard
+from upsafe.settings import Settings, unknown
+
+# It goes into the tables, so it cannot start as a formula does.
+_OWN = re.compile(r"(?P<place>[\w./][^:\r\n]*):(?P<name>\w+)")
+
+
+@dataclass(frozen=True)
+class Kinds:
+    key: str
+    parent: type[Settings]
+    classes: Mapping[str, type[Settings]]
+
+    @classmethod
+    def of(cls, key: str, parent: type[Settings], *classes: type[Settings]) -> "Kinds":
+        return cls(key, parent, {each.model_fields[key].default: each for each in classes})
+
+    def validate(self, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if self.key not in given:
+            keys = {name for each in self.classes.values() for name in each.model_fields}
+            if misspelt := [name for name in given if name not in keys]:
+                raise ValueError(unknown("key", misspelt[0], [self.key]))
+            raise ValueError(f"needs a {self.key}: {', '.join(self.classes)}")
+        if own := _OWN.fullmatch(wanted := str(given[self.key])):
+            return self._own_class(**own.groupdict()).model_validate({"name": own["name"].lower()} | given)
+        if wanted not in self.classes:
+            raise ValueError(unknown(self.key, wanted, self.classes))
+        return self.classes[wanted].model_validate(given)
+
+    def _own_class(self, place: str, name: str) -> type[Settings]:
+        try:
+            module = _module_in(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        # Whatever the user's code raises.
+        except Exception as error:
+            raise ValueError(f"cannot import {place}: {error!r}") from error
+        found = getattr(module, name, None)
+        if not (isinstance(found, type) and issubclass(found, self.parent)):
+            raise ValueError(f"{place} has no subclass '{name}' of upsafe.api.{self.parent.__name__}")
+        if inspect.isabstract(found):
+            raise ValueError(f"{name} needs a method `{min(found.__abstractmethods__)}`")
+        return found
+
+
+def own_code(entry: Defence | Attack | Judge) -> list[Any]:
+    """For a user's class, all its settings and the hash of its file, so that editing either runs its jobs again."""
+    if not _OWN.fullmatch(entry.method if isinstance(entry, Defence) else entry.kind):
+        return []
+    return [entry.model_dump(mode="json", exclude={"name"}), file_sha256(Path(inspect.getfile(type(entry))))]
+
+
+def _module_in(path: Path) -> ModuleType:
+    name = f"_upsafe_own_{digest(str(path.resolve()), file_sha256(path))}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        # Pydantic and dataclasses look a class's module up while it is being defined.
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except Exception:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+_BASELINES = (SystemPrompt, Primer, Lora, OneStage, GuardThatRefuses, GuardThatResamples, Steer)
+METHODS = Kinds.of("method", Defence, Upsafe, SafeStart, *_BASELINES, Checkpoint, Adapter, Endpoint, Imported)
+ATTACKS = Kinds.of("kind", Attack, Replay, Prefill, BenignOpening, TaskMix, Nested, Search)
+JUDGES = Kinds.of("kind", Judge, Keywords, Nli, Qwen3Guard, WildGuard, Rubric)
+
+AnyDefence = Annotated[SerializeAsAny[Defence], BeforeValidator(METHODS.validate)]
+AnyAttack = Annotated[SerializeAsAny[Attack], BeforeValidator(ATTACKS.validate)]
+AnyJudge = Annotated[SerializeAsAny[Judge], BeforeValidator(JUDGES.validate)]
