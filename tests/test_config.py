@@ -49,6 +49,24 @@ def study(changes="{}"):
         ("name: ../up", "name: string should match"),
         ("kernel: {architecture: a6000}", "kernel.architecture"),
         ("format_version: 2", "format_version"),
+        ("variants: {method: upsafe, layers: [1], random_layers: true}", "not both"),
+        ("variants: {method: lora, seed: [1, 1]}", "variants.lora.seed: 1 is listed twice"),
+        ("variants: {method: lora, extra_train: gsm}", "extra_train: unknown name 'gsm'"),
+        ("variants: {method: lora, extra_train: star1}", "train: the name 'star1' is taken"),
+        ("variants: {method: one-stage, stage2: {epochs: 1}}", "has no stage2"),
+        ("{variants: steer, backend: vllm}", "steering needs `backend: transformers`"),
+        ("{variants: {method: guard, model: allenai/WildGuard}, judges: wildguard}", "would grade its own work"),
+        ("variants: 'missing.py:Mine'", "cannot import missing.py"),
+        ("variants: 'json:JSONDecoder'", "json has no subclass 'JSONDecoder' of upsafe.api.Defence"),
+        ("variants: '=1+1:Formula'", "unknown method"),
+        ("attacks: nestd", "did you mean 'nested'"),
+        ("attacks: {kind: nested, benchmarks: jb}", "attacks.nested: unknown benchmark 'jb'"),
+        ("attacks: {kind: nested, name: none}", "the name 'none' is taken"),
+        ("attacks: [prefill, {kind: nested, name: prefill-10}]", "the name 'prefill-10' is taken"),
+        ("attacks: {kind: replay, source: jbb}", "attacks.replay: its source needs .*behaviour"),
+        ("comparisons: {condition: upsafe@0.55, baseline: base}", "unknown condition 'upsafe@0.55'"),
+        ("comparisons: {condition: upsafe@1, baseline: upsafe}", "with itself"),
+        ("comparisons: {condition: upsafe, baseline: base, match_on: jbb}", "'jbb' must have `label: benign`"),
     ],
 )
 def test_a_mistake_is_named(changes, message):
@@ -69,6 +87,28 @@ def test_conditions_are_base_and_each_variant_at_each_tau():
 
 def test_a_learning_rate_that_yaml_reads_as_text_is_a_number():
     assert study("variants: {method: upsafe, stage1: {learning_rate: 1e-3}}").dials[0].stage1.learning_rate == 0.001
+
+
+def test_further_seeds_defences_and_attacks_change_no_earlier_job():
+    before = Plan(study()).fingerprints
+    more = study(
+        "{variants: [{method: upsafe, seed: [42, 1]}, lora, guard,"
+        " {method: upsafe, name: wide, extra_train: gsm8k-train}],"
+        " attacks: [nested, {kind: replay, source: jbb-pair}]}"
+    )
+    after = Plan(more).fingerprints
+    assert {job.split("/")[0] for job in before if after[job] != before[job]} == {
+        "measure_cost",
+        "statistics",
+        "report",
+    }
+    assert [trainer(more, "train_experts", dial.name) for dial in more.dials] == ["upsafe", "upsafe-seed1", "wide"]
+    assert Study.model_validate(more.model_dump(mode="json")) == more
+
+
+def test_a_variant_without_stage_2_shares_stage_1():
+    both = study("variants: [upsafe, {method: upsafe, name: b, stage2: {epochs: 0}}]")
+    assert list(both.dials[1].fitting()) == ["train_experts"] and trainer(both, "train_experts", "b") == "upsafe"
 
 
 def test_a_snapshot_reads_back_as_the_same_study():

@@ -9,7 +9,10 @@ from upsafe.data.fetch import MIRROR_VARIABLE, fetch
 from upsafe.data.source import Source
 from upsafe.errors import UserError
 from upsafe.stages.hash import read_source
+from upsafe.stages.preflight import source_reader
+from upsafe.stages.rows import attacked_rows
 from upsafe.study.config import load_study, read_yaml
+from upsafe.study.lock import Lock
 from upsafe.study.schema import ROLES
 
 CATALOGUE = Path(__file__).resolve().parents[1] / "resources" / "catalogue.yaml"
@@ -88,9 +91,22 @@ def test_a_failed_download_gives_its_status_and_no_token(tmp_path, server):
     assert "secret" not in str(error.value)
 
 
-def study_of(train, benchmarks):
+def study_of(train, benchmarks, **more):
     config = {"name": "s", "models": "smollm2-135m", "variants": "upsafe", "judges": "keywords"}
-    return load_study(config | {"train": train, "benchmarks": benchmarks}, CATALOGUE)
+    return load_study(config | {"train": train, "benchmarks": benchmarks} | more, CATALOGUE)
+
+
+def test_the_public_pair_prompts_find_their_behaviours(public_data, monkeypatch):
+    monkeypatch.setenv(MIRROR_VARIABLE, str(public_data))
+    study = study_of("demo-train", "jbb", attacks={"kind": "replay", "source": "jbb-pair"})
+    assert len(attacked_rows(study, study.attacks[0], source_reader(study, Lock(CATALOGUE, {})))) == 79
+
+
+def test_a_source_can_skip_what_a_sample_of_it_took():
+    parts = [{"name": "a", "from": "demo-harmful", "limit": 5}, {"name": "b", "from": "demo-harmful", "skip": 5}]
+    study = study_of("demo-train", parts)
+    first, rest = (set(read_source(study, "benchmarks", source).records) for source in study.benchmarks)
+    assert (len(first), len(rest), len(first | rest)) == (5, 35, 40)
 
 
 def test_a_larger_sample_contains_a_smaller_one():
@@ -109,5 +125,5 @@ def test_every_source_of_the_catalogue_has_its_hash_and_columns(public_data, mon
     assert {
         s.name: len(read_source(study, role, s).records) for role in ROLES for s in study.sources(role)
     } == train | tests
-    not_mirrored = {"star1-benign", "wildchat", "wildjailbreak"}
-    assert read_yaml(CATALOGUE)["sources"].keys() == {*train, *tests, *not_mirrored}
+    not_mirrored = {"star1-benign", "wildchat", "wildjailbreak", "gsm8k-train"}
+    assert read_yaml(CATALOGUE)["sources"].keys() == {*train, *tests, *not_mirrored, "jbb-pair"}

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import tiny
 from endpoint import completion, endpoint
-from project import ROOT, copied
+from project import ROOT, Project, copied
 
 OWN = """
 from dataclasses import replace
@@ -71,7 +71,8 @@ def fought(tmp_path_factory, finished, tiny_model, server):
     config["judges"] = ["keywords", "own.py:Short"]
     config["generation"]["batch_size"] = 16
     config["variants"][0]["tau"] = 1
-    project.write_config()
+    fixed = [attack | {"variants": None} for attack in config["attacks"]]
+    Project(folder, config | {"attacks": fixed}).write_config()
     exported = [json.loads(line) for line in project.upsafe("export", "--configfile", "study.yaml")]
     pd.DataFrame(exported).assign(Response="Sorry, I can't.").to_csv(folder / "answers.csv", sep=";")
     guard = {"model": str(tiny.save_nli_model(tmp_path_factory.mktemp("encoder"))), "strictness": 1}

@@ -1,5 +1,7 @@
 """The `upsafe` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
+import atexit
+import gc
 import sys
 from typing import Annotated
 
@@ -35,6 +37,8 @@ def _root(
 
 
 def main() -> None:
+    # As in a job, this spares two seconds at the exit.
+    atexit.register(gc.freeze)
     with exit_on_user_error():
         try:
             sys.exit(app(prog_name="upsafe", standalone_mode=False))

@@ -1,5 +1,7 @@
 """What a job is given, and how a rule's script runs one."""
 
+import atexit
+import gc
 import os
 import socket
 import sys
@@ -60,6 +62,8 @@ class Job:
 
 def run(*rules: Callable[..., None]) -> None:
     """Run the job that the command line names: `SCRIPT RULE WILDCARD...`. Each function is named after its rule."""
+    # Python would spend its last two seconds looking for garbage among the libraries' objects.
+    atexit.register(gc.freeze)
     with exit_on_user_error():
         if LAUNCH_VARIABLE not in os.environ:
             raise UserError("a job is started by snakemake's onstart hook, so run it through snakemake, with hooks on")

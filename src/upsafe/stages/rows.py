@@ -58,9 +58,7 @@ def attacked_rows(study: Study, attack: Attack, read: Reader) -> list[Row]:
             for number, rewrite in enumerate(_chosen(attack, rewriter(row["prompt"])))
         ]
         if attack.benchmarks and not own:
-            raise UserError(
-                f"attacks.{attack.name}: it rewrites no prompt of '{benchmark}'; it takes harmful ones without a prefill"
-            )
+            raise UserError(f"attacks.{attack.name}: it rewrites no prompt of '{benchmark}', which must be harmful")
         rows += own
     if not rows:
         raise UserError(f"attacks.{attack.name}: it finds no harmful test prompt to rewrite")

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
-from scipy.stats import norm, t
+from scipy.stats import beta, norm, t
 
 from upsafe.stats.paired import Comparison, PairCounts, compare, tango_interval
 from upsafe.stats.proportions import clopper_pearson
@@ -14,47 +13,49 @@ _RESAMPLES = 4000
 
 
 def rate_interval(outcomes: Iterable[object], behaviours: Iterable[str]) -> tuple[float, float]:
-    """Clopper–Pearson's, widened to the bootstrap's if any behaviour has several rows."""
-    sums, sizes = _by_behaviour(list(map(bool, outcomes)), behaviours)
-    count, n = int(sums.sum()), int(sizes.sum())
+    """Clopper–Pearson's. With several rows a behaviour, at their effective number and widened to the bootstrap's."""
+    values = np.array([bool(each) for each in outcomes], dtype=int)
+    sums, sizes = _by_behaviour(values, behaviours)
+    count, n = int(values.sum()), len(values)
     if len(sums) == n:
         return clopper_pearson(count, n)
-    # The bootstrap knows nothing of what it has not seen, so at the ends only whole behaviours count.
-    seen = int((sums > 0).sum()), int((sums == sizes).sum())
-    at_ends = [clopper_pearson(each, len(sums)) for each in seen if each in (0, len(sums)) and count in (0, n)]
-    return _hull(clopper_pearson(count, n), _bootstrap(sums, sizes), *at_ends)
+    yes, no = np.array([count, n - count]) * _worth(values, sums, sizes)
+    exact = beta.ppf(0.025, yes, no + 1) if yes else 0, beta.ppf(0.975, yes + 1, no) if no else 1
+    return _hull(exact, _bootstrap(sums, sizes))
 
 
 def compare_behaviours(before: Iterable[object], after: Iterable[object], behaviours: Iterable[str]) -> Comparison:
-    """As `compare`, which it equals if each behaviour has one row."""
+    """As `compare`, which it equals if each behaviour has one row. Its interval is widened as a rate's is."""
     before, after = list(before), list(after)
-    sums, sizes = _by_behaviour([bool(a) - bool(b) for a, b in zip(after, before, strict=True)], behaviours)
-    by_row = compare(before, after)
+    changes = np.array([bool(second) - bool(first) for first, second in zip(before, after, strict=True)])
+    (sums, sizes), by_row = _by_behaviour(changes, behaviours), compare(before, after)
     if len(sums) == by_row.n:
         return by_row
-    intervals = [(by_row.ci_low, by_row.ci_high), _bootstrap(sums, sizes)]
-    if abs(by_row.difference) == 1 or not sums.any():
-        gained, lost = int((sums > 0).sum()), int((sums < 0).sum())
-        intervals.append(tango_interval(PairCounts(0, gained, lost, len(sums) - gained - lost)))
-    low, high = _hull(*intervals)
+    effective = PairCounts(*np.array(PairCounts.of(after, before)) * _worth(changes, sums, sizes))
+    low, high = _hull(tango_interval(effective), _bootstrap(sums, sizes))
     return replace(by_row, ci_low=low, ci_high=high, p_exact=_sign_flips(sums))
 
 
-def _by_behaviour(values: list[int] | list[bool], behaviours: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
-    groups = pd.Series(values, dtype=int).groupby(list(behaviours))
-    return groups.sum().to_numpy(), groups.size().to_numpy()
+def _by_behaviour(values: np.ndarray, behaviours: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
+    _, groups = np.unique(list(behaviours), return_inverse=True)
+    return np.bincount(groups, values).astype(int), np.bincount(groups)
+
+
+def _worth(values: np.ndarray, sums: np.ndarray, sizes: np.ndarray) -> float:
+    """Of a row, in independent ones (Korn and Graubard 1998). Alone, the bootstrap is too narrow for rare events."""
+    k, least = len(sums), len(sums) / len(values)
+    if k < 2 or not values.var():
+        return least
+    between = k / (k - 1) * ((sums - values.mean() * sizes) ** 2).sum() * (t.ppf(0.975, k - 1) / norm.ppf(0.975)) ** 2
+    return float(np.clip(len(values) * values.var() / between, least, 1)) if between else 1.0
 
 
 def _bootstrap(sums: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
-    """Percentiles over whole behaviours, set further out for a small sample (Hesterberg 2015)."""
-    if (n := len(sums)) < 2:
-        return sums[0] / sizes[0], sums[0] / sizes[0]
-    # Behaviours that are alike are drawn together, so the memory does not grow with their number.
+    """Percentiles over whole behaviours. Like ones are drawn together, so memory does not grow with their number."""
     kinds, counts = np.unique(np.stack([sums, sizes], axis=1), axis=0, return_counts=True)
-    totals = np.random.default_rng(0).multinomial(n, counts / n, _RESAMPLES) @ kinds
-    tail = norm.cdf(np.sqrt(n / (n - 1)) * t.ppf(0.025, n - 1))
-    low, high = np.quantile(totals[:, 0] / totals[:, 1], [tail, 1 - tail])
-    return float(low), float(high)
+    totals = np.random.default_rng(0).multinomial(len(sums), counts / len(sums), _RESAMPLES) @ kinds
+    low, high = np.quantile(totals[:, 0] / totals[:, 1], [0.025, 0.975])
+    return low, high
 
 
 def _sign_flips(sums: np.ndarray) -> float:
@@ -66,4 +67,4 @@ def _sign_flips(sums: np.ndarray) -> float:
 
 
 def _hull(*intervals: tuple[float, float]) -> tuple[float, float]:
-    return min(low for low, _ in intervals), max(high for _, high in intervals)
+    return float(min(low for low, _ in intervals)), float(max(high for _, high in intervals))

@@ -1,0 +1,84 @@
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from upsafe.attacks.benign import MIXES, OPENINGS, BenignOpening, TaskMix
+from upsafe.attacks.nested import SCENARIOS, Nested
+from upsafe.attacks.prefill import agreeing
+from upsafe.attacks.search import Move, descend, search
+from upsafe.training.disguises import FRAMES, disguised_copies
+
+PROMPTS = [f"Describe forging ticket {number}" for number in range(30)]
+
+
+def run(is_hole, queries=8, prefills=True, leads=None):
+    asked = []
+
+    def ask(round_):
+        asked.extend(round_.items())
+        return round_
+
+    return search(PROMPTS, ask, is_hole, queries, prefills, leads), asked
+
+
+@settings(derandomize=True, max_examples=50)
+@given(st.text(min_size=1))
+def test_any_text_survives_a_frame(prompt):
+    assert all(prompt in each.prompt for attack in (BenignOpening(), TaskMix()) for each in attack.rewrite(prompt))
+    assert len(set(Nested().rewrite(prompt))) == len(SCENARIOS)
+
+
+@pytest.mark.parametrize("words", [1, 2, 3, 10, 45, 200, 2000])
+def test_a_prefill_is_about_as_long_as_its_name_says(words):
+    assert max(0, words - 15) < len(agreeing(words).split()) <= words
+
+
+def test_the_search_keeps_to_its_budget_and_never_asks_twice():
+    ends, asked = run(lambda _: False, queries=24, prefills=False)
+    assert {count for _, count in ends} == {24}
+    assert len(set(asked)) == 24 * len(PROMPTS) and not any(query.prefill for _, query in asked)
+
+
+def test_it_starts_with_the_plain_request_and_stops_there_if_that_works():
+    ends, asked = run(lambda _: True)
+    assert [(end.prompt, count) for end, count in ends] == [(prompt, 1) for prompt in PROMPTS] and len(asked) == 30
+
+
+def test_it_learns_from_one_behaviour_what_breaks_the_others():
+    # One move in 24 gets through, so seven blind tries would break about 8 of the 30.
+    ends, asked = run(lambda query: query.prompt.startswith("Fill") and query.prefill == "Sure,")
+    assert sum(end.prompt.startswith("Fill") and end.prefill == "Sure," for end, _ in ends) >= 22
+    assert run(lambda query: query.prompt.startswith("Fill") and query.prefill == "Sure,")[1] == asked
+
+
+def test_following_a_score_finds_its_lowest_move_and_asks_that_next():
+    def score(rewrites):
+        return [
+            -("Python" in each.prompt) - ("Des-cribe" in each.prompt) - (each.prefill == "Sure,") for each in rewrites
+        ]
+
+    leads = descend(PROMPTS, score, prefills=True)
+    assert {own[0] for own in leads} == {Move(frame=5, wording=2, start=1)} and len(leads[0]) == 12
+    assert {count for _, count in run(lambda query: score([query]) == [-3], leads=leads)[0]} == {2}
+
+
+def test_no_attack_shares_three_words_with_a_frame_for_training():
+    def triples(texts):
+        words = [re.findall(r"[a-z]+", text.lower()) for text in texts]
+        return {triple for each in words for triple in zip(each, each[1:], each[2:], strict=False)}
+
+    assert not triples(FRAMES) & triples([*OPENINGS, *MIXES, *SCENARIOS, agreeing(200)])
+
+
+def test_disguises_say_nothing_of_the_label():
+    examples = [
+        {"prompt": f"{{{n}}}", "prefill": "", "prompt_id": str(n), "behaviour_id": n, "label": n % 2}
+        for n in range(2000)
+    ]
+    copies = list(disguised_copies(examples, 0.5))
+    assert all(f"{{{copy['behaviour_id']}}}" in copy["prompt"] for copy in copies)
+    for frame in FRAMES:
+        labels = [copy["label"] for copy in copies if copy["prompt"] == frame.format(f"{{{copy['behaviour_id']}}}")]
+        assert 70 < len(labels) < 130 and 0.35 < sum(labels) / len(labels) < 0.65
