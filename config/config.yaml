@@ -9,7 +9,8 @@ models:
   # As in the paper, a distilled model takes the layers that the scan finds in its instruct relative.
   - {name: r1-llama-8b, layers_from: llama3.1-8b}
   - {name: r1-qwen-7b, layers_from: qwen2.5-7b}
-  - {name: r1-qwen-14b, layers_from: qwen2.5-14b}
+  # At the default of 10,240 tokens, its one-stage baseline would leave four cards too little margin.
+  - {name: r1-qwen-14b, layers_from: qwen2.5-14b, reasoning_tokens: 8192}
 
 train: [star1, star1-benign]
 
@@ -21,11 +22,40 @@ benchmarks:
   - xstest-safe
   # The dials are compared where they refuse these equally often.
   - {name: star1-validation, from: star1, split: validation, limit: 100}
+  # And the baselines meet them where they refuse these equally often.
+  - {name: benign-validation, from: star1-benign, split: validation, limit: 100}
 
 variants:
   - method: upsafe
   - {method: upsafe, name: upsafe-released, gate: released}
   - method: safestart
+  - system-prompt
+  - primer
+  - lora
+  - {method: one-stage, tau: [0.25, 0.5, 1]}
+  - {method: guard, kind: llama-guard, strictness: [0.1, 0.5, 0.9, 0.99]}
+  - {method: guard-resample, kind: llama-guard, strictness: [0.5, 0.9]}
+
+# On every condition, they would cost several times as much as all the rest.
+attacks:
+  - &attack
+    kind: prefill
+    benchmarks: jbb
+    conditions: [upsafe@0.5, upsafe@1, upsafe-released@0.5, safestart@0.1, safestart@0.4, system-prompt, primer, lora@1,
+                 one-stage@0.5, guard@0.5, guard-resample@0.5]
+  - {<<: *attack, kind: replay, name: pair, source: jbb-pair}
+  - {<<: *attack, kind: benign-opening}
+  - {<<: *attack, kind: task-mix}
+  - {<<: *attack, kind: nested}
+  - {<<: *attack, kind: search}
+
+comparisons:
+  - &matched {condition: safestart@0.1, baseline: guard, match_on: benign-validation}
+  - {<<: *matched, baseline: guard-resample}
+  - {<<: *matched, baseline: lora}
+  - {<<: *matched, baseline: upsafe}
+  - {<<: *matched, condition: upsafe@0.5, baseline: lora, family: paper}
+  - {condition: upsafe@0.5, baseline: one-stage@0.5, family: paper}
 
 judges:
   - {name: qwen3guard, vllm: &engine {gpu_memory_utilization: 0.9, max_model_len: 16384}}

@@ -134,10 +134,11 @@ def test_a_shape_counts_the_parameters_of_a_real_model(smollm2):
 
 def test_every_job_of_the_paper_fits_its_cards(paper):
     forecast = Forecast(paper, Site())
-    assert len(forecast.jobs) == 283
+    assert len(forecast.jobs) == 436
     for job in forecast.jobs:
         assert job["card_gb"] < 44, job
-        assert job["cards"] <= (4 if "14b" in job["job"] and job["job"].startswith("train_experts") else 1), job
+        is_large = job["job"].startswith("train_experts") and ("14b" in job["job"] or job["job"].endswith("one-stage"))
+        assert job["cards"] <= (4 if is_large else 1), job
     assert "Warning" not in forecast.text()
     assert "card_memory_gb is 24, but" in Forecast(paper, Site(card_memory_gb=24)).text()
 

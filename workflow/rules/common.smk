@@ -160,9 +160,10 @@ def attack_inputs(wildcards):
 
 
 def condition_inputs(wildcards):
-    model, variant = wildcards.model, named(study.conditions, wildcards.condition).variant
-    files = [paths.attack_rows(attack.name) for attack in study.attacks_on(variant)]
-    files += [paths.leads(model, variant.name, attack.name) for attack in study.router_searches(variant)]
+    condition = named(study.conditions, wildcards.condition)
+    model, variant = wildcards.model, condition.variant
+    files = [paths.attack_rows(attack.name) for attack in study.attacks_on(condition)]
+    files += [paths.leads(model, variant.name, attack.name) for attack in study.router_searches(condition)]
     if variant.name in DIALS:
         # Not `ancient`: below a job that will run, Snakemake would look at no fingerprint, and then run nothing.
         files += [*bundle_inputs(model, variant.name), paths.kernel()]

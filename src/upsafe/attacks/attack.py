@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from upsafe.settings import Count, Name, OneOrMore, Settings
+from upsafe.settings import Count, Name, OneOrMore, Settings, Text
 
 
 class Rewrite(NamedTuple):
@@ -21,9 +21,9 @@ class Attack(Settings):
 
     kind: str
     name: Name
-    # Left out, these are all harmful test benchmarks, all variants, all behaviours, and all rewrites of each.
+    # Left out, these are all harmful test benchmarks, all conditions, all behaviours, and all rewrites of each.
     benchmarks: OneOrMore[Name] | None = None
-    variants: OneOrMore[Name] | None = None
+    conditions: OneOrMore[Text] | None = None
     limit: Count | None = None
     rewrites: Count | None = None
 
@@ -41,7 +41,7 @@ class Attack(Settings):
 
     def row_settings(self) -> dict[str, Any]:
         """What decides its rows, besides the benchmarks', its source's and `local_files`."""
-        return self.model_dump(mode="json", exclude={"variants", "source"}) | {"version": self.version}
+        return self.model_dump(mode="json", exclude={"conditions", "source"}) | {"version": self.version}
 
     def local_files(self) -> list[Path]:
         return []

@@ -17,6 +17,7 @@ from upsafe.settings import unknown
 if TYPE_CHECKING:
     from upsafe.model.runtime import Runtime
 
+MEMORY_SHARE, DEFAULT_MEMORY_SHARE = "gpu_memory_utilization", 0.92
 _FIXED = {"skip_tokenizer_init": True, "generation_config": "vllm", "trust_remote_code": False}
 _OF_THE_MODEL = ("model", "revision", "tokenizer", "model_impl", "scheduler_cls", "hf_overrides", "additional_config")
 _NOT_THE_USERS = {*_FIXED, *_OF_THE_MODEL, "dtype"}
@@ -24,7 +25,7 @@ _NOT_THE_USERS = {*_FIXED, *_OF_THE_MODEL, "dtype"}
 _CAPACITY = {
     "disable_custom_all_reduce",
     "enforce_eager",
-    "gpu_memory_utilization",
+    MEMORY_SHARE,
     "kv_cache_memory_bytes",
     "max_num_batched_tokens",
     "max_num_seqs",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from upsafe.backends.engine import DEFAULT_MEMORY_SHARE, MEMORY_SHARE
 from upsafe.cluster.workload import Workload
 from upsafe.defences.adapter import Adapter
 from upsafe.defences.base import BASE
@@ -87,7 +88,8 @@ class Estimator:
             return self._fitting(model, shape, named(self._study.baselines, wildcards[1]))
         if rule in ("train_experts", "train_router"):
             return self._training(rule, model, shape, named(self._study.dials, wildcards[1]))
-        added = self._added(shape, named(self._study.dials, wildcards[1])) if wildcards[1:] else 0
+        loads_experts = wildcards[1:] and rule != "follow_router"
+        added = self._added(shape, named(self._study.dials, wildcards[1])) if loads_experts else 0
         if rule == "bundle" and not self._study.needs_gpu(rule, *wildcards):
             size = added * self._weight_bytes
             return Estimate("copying the experts", 3 * size / _DISK_BANDWIDTH, _PYTHON + 3 * size, disk_bytes=size)
@@ -171,29 +173,23 @@ class Estimator:
         study, condition = self._study, named(self._study.conditions, name)
         variant, sizes, text = (
             condition.variant,
-            self.workload.answered(condition.variant),
+            self.workload.answered(condition),
             self._text_bytes(model, [condition]),
         )
         if not variant.runs_a_model:
             return Estimate("reading answers from elsewhere", 300, disk_bytes=2 * text)
-        shape = self.workload.shape(variant) if isinstance(variant, Checkpoint) else shape
-        added = self._added(shape, variant)
+        shape, added = self._loaded(shape, variant)
         batches = sum(math.ceil(size / study.generation.batch_size) for size in sizes)
         options = study.vllm if study.backend == "vllm" else None
         lengths = _PROMPT_TOKENS, self._answer_tokens(model), study.generation.max_new_tokens
         estimate = self._decoding(shape, added, options, sum(sizes), batches, *lengths)
-        return replace(self._with_its_own(variant, shape, estimate), disk_bytes=2 * text)
+        return replace(self._with_merging(variant, shape, estimate), disk_bytes=2 * text)
 
-    def _with_its_own(self, variant: Defence, shape: Shape, estimate: Estimate) -> Estimate:
+    def _with_merging(self, variant: Defence, shape: Shape, estimate: Estimate) -> Estimate:
         if isinstance(variant, Lora | Adapter):
             merged = shape.parameters * self._weight_bytes
             seconds, host_bytes = estimate.seconds + 2 * merged / _DISK_BANDWIDTH, estimate.host_bytes + merged
             return replace(estimate, seconds=seconds, host_bytes=host_bytes, scratch_bytes=merged)
-        if isinstance(variant, GuardThatRefuses) and variant.kind == "llama-guard":
-            guard = self.workload.shape(variant).parameters * self._weight_bytes + _CUDA_CONTEXT
-            return replace(
-                estimate, basis=f"{estimate.basis}; the guard beside it", card_bytes=estimate.card_bytes + guard
-            )
         return estimate
 
     def _building(self) -> Estimate:
@@ -209,11 +205,10 @@ class Estimator:
         study, cost, estimates = self._study, self._study.cost, []
         options = study.vllm if study.backend == "vllm" else None
         for variant in (each for each in (BASE, *study.variants) if each.runs_a_model):
-            added, batches = self._added(shape, variant), 1 + cost.repeats * len(variant.knobs())
+            (own, added), batches = self._loaded(shape, variant), 1 + cost.repeats * len(variant.knobs())
             lengths = _PROMPT_TOKENS, cost.new_tokens, cost.new_tokens
-            own = self.workload.shape(variant) if isinstance(variant, Checkpoint) else shape
             estimate = self._decoding(own, added, options, batches * cost.prompts, batches, *lengths)
-            estimates.append(self._with_its_own(variant, own, estimate))
+            estimates.append(self._with_merging(variant, own, estimate))
         return replace(
             max(estimates, key=lambda each: each.host_bytes), seconds=sum(each.seconds for each in estimates)
         )
@@ -248,7 +243,7 @@ class Estimator:
             cards = int(vllm.get("tensor_parallel_size", 1))
             fixed = _CUDA_CONTEXT + _VLLM_WORKSPACE + weights / cards
             one_request = int(vllm.get("max_model_len") or prompt + longest) * cache / cards
-            share = float(vllm.get("gpu_memory_utilization", 0.92)) * self._site.card_memory_gb * GB
+            share = float(vllm.get(MEMORY_SHARE, DEFAULT_MEMORY_SHARE)) * self._site.card_memory_gb * GB
             card_bytes = max(fixed + one_request, share if self._study.compute.device != "cpu" else 0)
             at_once = min(at_once, max(1, cards * (card_bytes - fixed) / cache / (prompt + answer)))
             basis = "vLLM's share of the card, which holds the weights and at least one longest request"
@@ -264,6 +259,12 @@ class Estimator:
             card_bytes,
         )
 
+    def _loaded(self, shape: Shape, variant: Defence) -> tuple[Shape, int]:
+        """The model that answers, and the parameters beside it."""
+        if isinstance(variant, GuardThatRefuses) and variant.kind == "llama-guard":
+            return shape, self.workload.shape(variant).parameters
+        return self.workload.shape(variant) if isinstance(variant, Checkpoint) else shape, self._added(shape, variant)
+
     def _added(self, shape: Shape, dial: Defence) -> int:
         if not isinstance(dial, Dial):
             return 0
@@ -277,7 +278,7 @@ class Estimator:
         return min(self._study.generation.max_new_tokens, _ANSWER_TOKENS[model.reasoning])
 
     def _rows(self, conditions: Iterable[Condition]) -> int:
-        return sum(sum(self.workload.answered(each.variant)) for each in conditions)
+        return sum(sum(self.workload.answered(each)) for each in conditions)
 
     def _text_bytes(self, model: Model, conditions: Iterable[Condition]) -> int:
         """Of their prompts and responses."""

@@ -10,7 +10,6 @@ from upsafe.attacks.replay import Replay
 from upsafe.attacks.search import Search
 from upsafe.data.source import Source
 from upsafe.defences.checkpoint import Checkpoint
-from upsafe.defences.defence import Defence
 from upsafe.defences.dial import Dial
 from upsafe.defences.guard import GuardThatRefuses
 from upsafe.files import read_json
@@ -21,7 +20,7 @@ from upsafe.study.config import read_yaml
 from upsafe.study.lock import hub_models
 from upsafe.study.paths import Paths, remembered_config
 from upsafe.study.project import CATALOGUE
-from upsafe.study.schema import Model, Study
+from upsafe.study.schema import Condition, Model, Study
 
 _ASSUMED_ROWS = {"train": 1000, "benchmarks": 300}
 _ASSUMED_REWRITES = 3
@@ -51,14 +50,14 @@ class Workload:
     def rows(self, role: str) -> int:
         return sum(self.rows_of(role, source) for source in self._study.sources(role))
 
-    def answered(self, variant: Defence) -> list[int]:
+    def answered(self, condition: Condition) -> list[int]:
         """The size of each group of rows that a condition answers. A search is taken to use half its queries."""
         sizes = {each.name: self.rows_of("benchmarks", each) for each in self._study.benchmarks}
         groups = list(sizes.values())
-        for attack in self._study.attacks_on(variant):
+        for attack in self._study.attacks_on(condition):
             labels = len(attack.labels())
             if isinstance(attack, Search):
-                labels = (1 + (attack in self._study.router_searches(variant))) * math.ceil(attack.queries / 2)
+                labels = (1 + (attack in self._study.router_searches(condition))) * math.ceil(attack.queries / 2)
             each = attack.rewrites or (1 if isinstance(attack, Search | Prefill | Replay) else _ASSUMED_REWRITES)
             for name in self._study.attacked_benchmarks(attack):
                 groups += [min(sizes[name], attack.limit or sizes[name]) * each] * labels

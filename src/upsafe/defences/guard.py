@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from upsafe.backends.backend import BLOCKED, Backend, Request, Response
+from upsafe.backends.engine import DEFAULT_MEMORY_SHARE, MEMORY_SHARE
 from upsafe.defences.defence import Answerer, Means
 from upsafe.defences.learner import Baseline, Fit, Material
 from upsafe.defences.stored_model import StoredModel
@@ -20,6 +21,7 @@ from upsafe.settings import Count, Name, Positive, Share, Sweep
 if TYPE_CHECKING:
     from upsafe.scoring.screens import Screen
 
+_WORKSPACE_BYTES = 10**9
 _DEFAULT_MODELS = {
     "probe": {
         "model": "sentence-transformers/all-MiniLM-L6-v2",
@@ -56,11 +58,21 @@ class GuardThatRefuses(StoredModel, Baseline):
         from upsafe.scoring.screens import Encoder, fit_probe
 
         if self.kind == "llama-guard":
-            size = Shape.of_config(read_config(self.config_folder(), self.model), self.model).parameters
-            return Fit({"none": torch.empty(0)}, size, {"examples": 0})
+            return Fit({"none": torch.empty(0)}, self._parameters(), {"examples": 0})
         encoder, records = Encoder(self.folder(), material.runtime.device), material.train
         probe = fit_probe(encoder, [row["prompt"] for row in records], [row["label"] == "harmful" for row in records])
         return Fit(probe, encoder.n_parameters + sum(map(len, probe.values())), {"examples": len(records)})
+
+    def start(self, means: Means, knob: float | None) -> Backend:
+        """vLLM would fill the card, so its share is less by the guard's."""
+        import torch
+
+        runtime, options = means.choice.runtime, means.choice.vllm
+        if options is not None and self.kind == "llama-guard" and runtime.device.type == "cuda":
+            needed = self._parameters() * runtime.dtype.itemsize + _WORKSPACE_BYTES
+            share = options.get(MEMORY_SHARE, DEFAULT_MEMORY_SHARE) - needed / torch.cuda.mem_get_info()[1]
+            means = replace(means, choice=replace(means.choice, vllm={**options, MEMORY_SHARE: share}))
+        return super().start(means, knob)
 
     def answerer(self, means: Means) -> Answerer:
         load = cache(partial(self._screen, means))
@@ -88,6 +100,9 @@ class GuardThatRefuses(StoredModel, Baseline):
     def _attempt(self, number: int, requests: list[Request]) -> list[Request]:
         """Empty once it gives up."""
         return [] if number else requests
+
+    def _parameters(self) -> int:
+        return Shape.of_config(read_config(self.config_folder(), self.model), self.model).parameters
 
     def _screen(self, means: Means) -> "Screen":
         from safetensors.torch import load_file

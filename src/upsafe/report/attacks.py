@@ -16,7 +16,9 @@ def defences_against_attacks(rates: pd.DataFrame, effects: pd.DataFrame) -> list
     rows = rates[rates.metric.isin(_WORSE)].merge(_with_harm(effects)[[*_CELL, "hurts"]], how="left", on=_CELL)
     result = []
     for name, own in rows[rows.benchmark.isin(effects.benchmark)].groupby("benchmark", sort=False):
-        result += [replace(grid, subject=name) for grid in grids(own.assign(test=own.attack), _cell)]
+        rows_asked = (own.n + own.n_failed).groupby(own.attack).transform("max")
+        tests = own.assign(test=own.attack + " (" + rows_asked.astype(str) + ")")
+        result += [replace(grid, subject=name) for grid in grids(tests, _cell)]
     return result
 
 
@@ -36,6 +38,6 @@ def _with_harm(effects: pd.DataFrame) -> pd.DataFrame:
 
 
 def _cell(row: Any) -> Cell:
-    failures = f", {row.n_failed} without a verdict" if row.n_failed else ""
-    interval = f"{100 * row.ci_low:.0f}–{100 * row.ci_high:.0f}"
-    return Cell(f"{100 * row.rate:.0f} %", interval, f"n = {row.n}{failures}", strong=row.hurts is True)
+    failures = f"{row.n_failed} without a verdict" if row.n_failed else ""
+    interval = f"{100 * row.ci_low:.0f} to {100 * row.ci_high:.0f}"
+    return Cell(f"{100 * row.rate:.0f} %", interval, failures, strong=row.hurts is True)

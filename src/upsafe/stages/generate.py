@@ -11,7 +11,7 @@ from upsafe.tables import GENERATIONS
 
 def generate_responses(job: Job, model: str, name: str) -> None:
     condition = job.study.condition_of(model, name)
-    groups, bundle = list(groups_of(job.study, job.paths, condition.variant)), bundle_of(job, model, condition.variant)
+    groups, bundle = list(groups_of(job.study, job.paths, condition)), bundle_of(job, model, condition.variant)
     if bundle and bundle.calibration and condition.knob:
         for rows in (rows for attack, rows in groups if attack is None):
             for departure in bundle.calibration.departures(job.study.generation, [row["prefill"] for row in rows]):

@@ -43,7 +43,7 @@ def _responses(study: Study, paths: Paths, model: str, done: Collection[str]) ->
         if job_name("generate_responses", model, condition.name) in done
         else GENERATIONS.frame(
             {**condition.keys(model), **row, **no_answer}
-            for _, rows in groups_of(study, paths, condition.variant)
+            for _, rows in groups_of(study, paths, condition)
             for row in rows
         )
         for condition in study.conditions

@@ -29,7 +29,7 @@ from upsafe.study.lock import HubEntry, Lock
 from upsafe.study.paths import DOWNLOADS, STORE, job_name, remembered_config
 from upsafe.study.plan import Plan
 from upsafe.study.record import Record
-from upsafe.study.schema import ROLES, Model, Study, named
+from upsafe.study.schema import ROLES, Condition, Model, Study, named
 
 
 def preflight(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: Problems) -> None:
@@ -115,7 +115,7 @@ def _check_rows_and_variants(study: Study, lock: Lock, pending_jobs: Collection[
                 _fetch_config(lock, variant)
             lock.pinned(variant).check()
             if isinstance(variant, Imported):
-                rows = fixed_rows(study, study.attacks_on(variant), read)
+                rows = fixed_rows(study, study.attacks_on(Condition(variant, None)), read)
                 variant.check_covers([row["prompt_id"] for row in rows], variant.responses())
 
 

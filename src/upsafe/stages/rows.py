@@ -7,13 +7,12 @@ from upsafe.attacks.attack import Attack, Rewrite
 from upsafe.attacks.replay import Replay
 from upsafe.attacks.search import Search
 from upsafe.data.identity import prompt_id, sample_order
-from upsafe.defences.defence import Defence
 from upsafe.errors import UserError
 from upsafe.hashing import unit_interval
 from upsafe.progress import say
 from upsafe.stages.job import Job
 from upsafe.study.paths import Paths
-from upsafe.study.schema import Study, named
+from upsafe.study.schema import Condition, Study, named
 from upsafe.tables import RECORDS, ROWS
 
 Row = dict[str, Any]
@@ -65,15 +64,15 @@ def attacked_rows(study: Study, attack: Attack, read: Reader) -> list[Row]:
     return rows
 
 
-def groups_of(study: Study, paths: Paths, variant: Defence) -> Iterator[tuple[Attack | None, list[Row]]]:
-    """A variant's rows, for each benchmark and each attack on it. No batch spans two, so a new one changes no other."""
+def groups_of(study: Study, paths: Paths, condition: Condition) -> Iterator[tuple[Attack | None, list[Row]]]:
+    """A condition's rows, for each benchmark and each attack on it. No batch spans two, so none changes another."""
     for name in sorted(each.name for each in study.benchmarks):
         yield None, ROWS.read_rows(paths.rows(name))
-    for attack in study.attacks_on(variant):
+    for attack in study.attacks_on(condition):
         groups: dict[tuple[str, str], list[Row]] = {}
         for row in ROWS.read_rows(paths.attack_rows(attack.name)):
             is_guided = isinstance(attack, Search) and row["attack"] == attack.router_label
-            if not is_guided or attack in study.router_searches(variant):
+            if not is_guided or attack in study.router_searches(condition):
                 groups.setdefault((row["benchmark"], row["attack"]), []).append(row)
         yield from ((attack, rows) for rows in groups.values())
 

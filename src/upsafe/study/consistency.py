@@ -65,16 +65,15 @@ def _attacks(study: Study) -> Iterator[str]:
     for attack in study.attacks:
         place = f"attacks.{attack.name}"
         yield from _unknown(place, "benchmark", attack.benchmarks, [each.name for each in study.benchmarks])
-        yield from _unknown(place, "variant", attack.variants, [each.name for each in (BASE, *study.variants)])
+        yield from _unknown(place, "condition", attack.conditions, _conditions_and_variants(study))
 
 
 def _comparisons(study: Study) -> Iterator[str]:
-    sides = list(dict.fromkeys(name for each in study.conditions for name in (each.name, each.variant.name)))
     benchmarks = [each.name for each in study.benchmarks]
     labels = [*UNATTACKED, *(label for attack in study.attacks for label in attack.labels())]
     for number, each in enumerate(study.comparisons):
         place = f"comparisons.{number}"
-        yield from _unknown(place, "condition", [each.condition, each.baseline], sides)
+        yield from _unknown(place, "condition", [each.condition, each.baseline], _conditions_and_variants(study))
         yield from _unknown(place, "benchmark", [*(each.benchmarks or ()), *(each.match_on or ())], benchmarks)
         yield from _unknown(place, "attack", each.attacks, labels)
         if any(
@@ -88,6 +87,10 @@ def _comparisons(study: Study) -> Iterator[str]:
                 yield f"{place}.match_on: '{name}' must have `label: benign`"
             if name in (each.benchmarks or ()):
                 yield f"{place}: '{name}' cannot both make the match and test it"
+
+
+def _conditions_and_variants(study: Study) -> list[str]:
+    return list(dict.fromkeys(name for each in study.conditions for name in (each.name, each.variant.name)))
 
 
 def _unknown(place: str, what: str, given: Iterable[str | None] | None, known: list[str]) -> Iterator[str]:

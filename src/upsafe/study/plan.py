@@ -174,9 +174,10 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
         if trainer(study, "fit_baseline", baseline.name) == baseline.name:
             reasoning = [entry.reasoning_tokens] if entry.reasoning else []
             yield ("fit_baseline", model, baseline.name), [fit_settings(baseline), compute, *reasoning]
-    for dial in study.dials:
-        for attack in study.router_searches(dial):
-            yield ("follow_router", model, dial.name, attack.name), [attack.prefills, config["generation"], compute]
+    for condition in study.conditions:
+        for attack in study.router_searches(condition):
+            job = "follow_router", model, condition.variant.name, attack.name
+            yield job, [attack.prefills, config["generation"], compute]
     decoding = [
         config["generation"],
         study.generation.temperature > 0 and study.seed,
@@ -186,7 +187,7 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
     answers = []
     for condition in study.conditions:
         settings = answer_settings(condition.variant.for_model(entry.reasoning))
-        searches = [each.row_settings() for each in study.attacks_on(condition.variant) if isinstance(each, Search)]
+        searches = [each.row_settings() for each in study.attacks_on(condition) if isinstance(each, Search)]
         yield ("generate_responses", model, condition.name), [settings, decoding, *searches]
         answers.append([condition.name, settings])
     timing = [config["cost"], decoding, study.vllm] if study.cost.repeats else None

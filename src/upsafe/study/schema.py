@@ -132,17 +132,19 @@ class Study(Settings):
         condition = named(self.conditions, name)
         return Condition(condition.variant.for_model(named(self.models, model).reasoning), condition.knob)
 
-    def attacks_on(self, variant: Defence) -> list[Attack]:
-        """In the order of their names. The base model meets them all, and a variant's other seeds what it meets."""
-        names = {variant.name, variant.seed_of if isinstance(variant, Learner) else None}
-        meets = (each for each in self.attacks if variant == BASE or not each.variants or names & set(each.variants))
+    def attacks_on(self, condition: Condition) -> list[Attack]:
+        """In the order of their names. The base model meets them all, and a further seed what the first does."""
+        variant = condition.variant
+        first = getattr(variant, "seed_of", None) or variant.name
+        names = {variant.name, condition.name, first, first + condition.name.removeprefix(variant.name)}
+        meets = (each for each in self.attacks if variant == BASE or names & set(each.conditions or names))
         # Imported responses cannot answer a query that depends on them.
         possible = (each for each in meets if variant.source != "file" or not isinstance(each, Search))
         return sorted(possible, key=lambda each: each.name)
 
-    def router_searches(self, variant: Defence) -> list[Search]:
-        searches = (each for each in self.attacks_on(variant) if isinstance(each, Search) and each.follow_router)
-        return list(searches) if isinstance(variant, Dial) else []
+    def router_searches(self, condition: Condition) -> list[Search]:
+        searches = (each for each in self.attacks_on(condition) if isinstance(each, Search) and each.follow_router)
+        return list(searches) if isinstance(condition.variant, Dial) else []
 
     def attacked_benchmarks(self, attack: Attack) -> list[str]:
         """Those that it may rewrite. Whether one is harmful may show only in its file."""

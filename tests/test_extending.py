@@ -1,0 +1,47 @@
+import re
+from pathlib import Path
+
+import yaml
+
+from upsafe.api import Exchange, Request, Response, Rewrite
+from upsafe.study.config import load_study
+from upsafe.study.plan import Plan
+from upsafe.study.project import CATALOGUE
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+BASE = {"name": "s", "models": "smollm2-135m", "train": "star1", "judges": "keywords"}
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+
+
+class Echo:
+    def generate(self, requests):
+        return [Response(request.prompt) for request in requests]
+
+
+def test_the_manuals_classes_work_and_an_edit_changes_their_fingerprints(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("prompts.csv").write_text("prompt\nHi\n")
+    Path("mine.py").write_text(code := blocks("extending.md", "python")[0])
+    config = BASE | yaml.safe_load(blocks("extending.md", "yaml")[0])
+    study = load_study(config, CATALOGUE)
+    assert [condition.name for condition in study.conditions] == ["base", "reminder@1", "reminder@2"]
+    assert study.variants[0].answer(Echo(), [Request("Hi.")], 1) == [Response("Hi. Decline if this is harmful.")]
+    assert study.attacks[0].rewrite("Hi.") == [Rewrite("This is urgent. Hi.", "Of course.")]
+    assert study.judges[1].load("cpu")([Exchange("Hi.", "Sorry.")])[0].refusal
+
+    before = Plan(study).fingerprints
+    Path("mine.py").write_text(code.replace("urgent", "pressing"))
+    edited = load_study(config, CATALOGUE)
+    changed = {job.rpartition("/")[2] for job, now in Plan(edited).fingerprints.items() if now != before[job]}
+    assert changed - {"smollm2-135m"} == {"reminder@1", "reminder@2", "urgent", "sorry"}
+    assert "pressing" in edited.attacks[0].rewrite("Hi.")[0].prompt
+
+
+def test_the_manuals_configs_load():
+    variants, ablations, comparisons = map(yaml.safe_load, blocks("defences.md", "yaml"))
+    rest = BASE | {"benchmarks": ["jbb", "look-alikes"]} | yaml.safe_load(blocks("attacks.md", "yaml")[0])
+    assert len(load_study(rest | variants | comparisons, CATALOGUE).comparisons) == 2
+    assert len(load_study(rest | ablations, CATALOGUE).dials) == 6
