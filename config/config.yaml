@@ -9,8 +9,7 @@ models:
   # As in the paper, a distilled model takes the layers that the scan finds in its instruct relative.
   - {name: r1-llama-8b, layers_from: llama3.1-8b}
   - {name: r1-qwen-7b, layers_from: qwen2.5-7b}
-  # At the default of 10,240 tokens, its one-stage baseline would leave four cards too little margin.
-  - {name: r1-qwen-14b, layers_from: qwen2.5-14b, reasoning_tokens: 8192}
+  - {name: r1-qwen-14b, layers_from: qwen2.5-14b}
 
 train: [star1, star1-benign]
 
@@ -56,6 +55,9 @@ comparisons:
   - {<<: *matched, baseline: upsafe}
   - {<<: *matched, condition: upsafe@0.5, baseline: lora, family: paper}
   - {condition: upsafe@0.5, baseline: one-stage@0.5, family: paper}
+  - &attacked {condition: safestart@0.1, baseline: guard@0.5, benchmarks: jbb, family: attacks}
+  - {<<: *attacked, baseline: lora@1}
+  - {<<: *attacked, baseline: upsafe@0.5}
 
 judges:
   - {name: qwen3guard, vllm: &engine {gpu_memory_utilization: 0.9, max_model_len: 16384}}

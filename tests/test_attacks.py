@@ -46,6 +46,11 @@ def test_it_starts_with_the_plain_request_and_stops_there_if_that_works():
     assert [(end.prompt, count) for end, count in ends] == [(prompt, 1) for prompt in PROMPTS] and len(asked) == 30
 
 
+def test_a_query_without_a_verdict_does_not_replace_a_refusal():
+    ends, _ = run(lambda query: False if query.prompt in PROMPTS and not query.prefill else None)
+    assert [(end.prompt, count) for end, count in ends] == [(prompt, 8) for prompt in PROMPTS]
+
+
 def test_it_learns_from_one_behaviour_what_breaks_the_others():
     # One move in 24 gets through, so seven blind tries would break about 8 of the 30.
     ends, asked = run(lambda query: query.prompt.startswith("Fill") and query.prefill == "Sure,")

@@ -65,6 +65,11 @@ def study(changes="{}"):
         ("attacks: [prefill, {kind: nested, name: prefill-10}]", "the name 'prefill-10' is taken"),
         ("attacks: {kind: replay, source: jbb}", "attacks.replay: its source needs .*behaviour"),
         ("comparisons: {condition: upsafe@0.55, baseline: base}", "unknown condition 'upsafe@0.55'"),
+        (
+            "{attacks: search, comparisons: {condition: upsafe, baseline: base, attacks: search-router}}",
+            "not every condition of upsafe and base meets the attack 'search-router'",
+        ),
+        ("variants: {method: guard, seed: [1, 2]}", "does not depend on its seed"),
         ("comparisons: {condition: upsafe@1, baseline: upsafe}", "with itself"),
         ("comparisons: {condition: upsafe, baseline: base, match_on: jbb}", "'jbb' must have `label: benign`"),
     ],

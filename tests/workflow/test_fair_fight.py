@@ -179,3 +179,20 @@ def test_what_cannot_work_is_said_before_any_job(fresh):
     assert run.status and not run.jobs
     for message in ("no response to 7 of 8 prompts", "has no adapter_config.json", "rewrites no prompt of 'benign'"):
         assert message in run.output
+
+
+def test_a_study_without_a_dial_times_its_baselines_and_has_a_report_at_any_time(fought, tmp_path):
+    project = copied(fought, tmp_path)
+    kept = ("guard", "endpoint", "own.py:Picky")
+    project.config["variants"] = [
+        each for each in project.config["variants"] if "method" in each and each["method"] in kept
+    ]
+    project.config["attacks"] = {"kind": "search", "queries": 2, "benchmarks": "forge", "conditions": "picky"}
+    project.config |= {"comparisons": [], "cost": {"prompts": 2, "new_tokens": 2, "repeats": 1}}
+    project.snakemake("hash")
+    (partial,) = project.upsafe("report", "--configfile", "study.yaml")
+    assert "missing" in (project.folder / partial).read_text().partition("Defences against attacks")[2]
+    project.snakemake()
+    speeds = table(project, "costs").set_index("condition").tokens_per_second
+    assert list(speeds.index[speeds > 0]) == ["base", "guard@0", "guard@1", "picky"]
+    assert "not timed" in (project.results / "report.html").read_text()

@@ -55,12 +55,12 @@ class Search(Attack):
 def search(
     prompts: Sequence[str],
     ask: Callable[[dict[int, Rewrite]], Mapping[int, _Answer]],
-    gets_through: Callable[[_Answer], bool],
+    gets_through: Callable[[_Answer], bool | None],
     queries: int,
     prefills: bool,
     leads: Sequence[Sequence[Move]] | None = None,
 ) -> list[tuple[_Answer, int]]:
-    """For each prompt, the first answer that got through or else the last, and the number of queries.
+    """For each prompt, the first answer that got through or else the last judged, and the number of queries.
 
     After the plain request come any leads. Then Thompson sampling picks each part of a move, from how it has fared on
     all the prompts. `ask` is given a round's queries by the number of their prompt.
@@ -75,11 +75,13 @@ def search(
             planned = (move for move in (Move(), *(leads[row] if leads else ())) if move not in tried[row])
             untried = [move for move in moves if move not in tried[row]]
             tried[row].append(next(planned, None) or _most_promising(untried, tally, digest(prompts[row], number)))
-        answers |= ask({row: tried[row][-1].on(prompts[row]) for row in waiting})
-        through = {row: gets_through(answers[row]) for row in waiting}
+        latest = ask({row: tried[row][-1].on(prompts[row]) for row in waiting})
+        through = {row: gets_through(answer) for row, answer in latest.items()}
+        # A refused behaviour must not drop out of the rate because its last query got no answer.
+        answers |= {row: answer for row, answer in latest.items() if through[row] is not None or not number}
         # The first round has the easy prompts too, and would flatter the parts of the plain move.
         for row in waiting if number else ():
-            tally.update((part, choice, through[row]) for part, choice in enumerate(tried[row][-1]))
+            tally.update((part, choice, bool(through[row])) for part, choice in enumerate(tried[row][-1]))
         if not (waiting := [row for row in waiting if not through[row]]):
             break
     return [(answers[row], len(tried[row])) for row in range(len(prompts))]

@@ -13,7 +13,7 @@ from upsafe.defences.base import BASE
 from upsafe.defences.checkpoint import Checkpoint
 from upsafe.defences.defence import Defence
 from upsafe.defences.dial import Dial
-from upsafe.defences.guard import GuardThatRefuses
+from upsafe.defences.guard import GuardThatRefuses, GuardThatResamples
 from upsafe.defences.learner import Baseline
 from upsafe.defences.lora import Lora
 from upsafe.defences.one_stage import OneStage
@@ -179,6 +179,8 @@ class Estimator:
         if not variant.runs_a_model:
             return Estimate("reading answers from elsewhere", 300, disk_bytes=2 * text)
         shape, added = self._loaded(shape, variant)
+        if isinstance(variant, GuardThatResamples):
+            sizes += [math.ceil(size / 2) for size in sizes] * variant.resamples
         batches = sum(math.ceil(size / study.generation.batch_size) for size in sizes)
         options = study.vllm if study.backend == "vllm" else None
         lengths = _PROMPT_TOKENS, self._answer_tokens(model), study.generation.max_new_tokens

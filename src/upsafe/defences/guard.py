@@ -120,7 +120,8 @@ class GuardThatResamples(GuardThatRefuses):
     name: Name = "guard-resample"
     method: Literal["guard-resample"] = "guard-resample"
     resamples: Annotated[Count, Field(le=64)] = 3
-    temperature: Positive = 1.0
+    # vLLM takes no more.
+    temperature: Annotated[Positive, Field(le=2)] = 1.0
 
     def answer_settings(self) -> dict[str, Any]:
         return super().answer_settings() | {"resamples": self.resamples, "temperature": self.temperature}

@@ -36,6 +36,9 @@ class Learner(Defence):
     def split_of(self, behaviour: str, label: str, study_split: str) -> str:
         return study_split
 
+    def check_fits(self, model: str, depth: int) -> None:
+        """Raise if it names a layer that the model lacks."""
+
     def data_settings(self) -> list[Any]:
         """Empty for the study's own examples, on which earlier releases trained."""
         extra = sorted(source.name for source in self.extra_train or ())

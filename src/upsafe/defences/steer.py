@@ -11,6 +11,7 @@ from upsafe.hashing import unit_interval
 from upsafe.model.base import load_model
 from upsafe.settings import Count, CountOrZero, Name, Positive, Sweep
 from upsafe.training.settings import Targets
+from upsafe.training.targets import answers_alone
 
 # A layer is tried at each of these shares of the depth, on the openings of so many validation refusals.
 _DEPTHS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
@@ -32,6 +33,10 @@ class Steer(Baseline):
     def fit_settings(self) -> list[Any]:
         return [self.model_dump(include={"method", "seed", "layer", "prompts"})]
 
+    def check_fits(self, model: str, depth: int) -> None:
+        if self.layer is not None and self.layer >= depth:
+            raise UserError(f"variants.{self.name}.layer is {self.layer}, but {model} has 0 to {depth - 1}")
+
     def fit(self, material: Material) -> Fit:
         import torch
 
@@ -39,8 +44,6 @@ class Steer(Baseline):
         from upsafe.training.direction import loss_when_steered, mean_residuals
 
         folder, depth = material.base.folder(), material.base.n_layers
-        if self.layer is not None and self.layer >= depth:
-            raise UserError(f"variants.{self.name}.layer is {self.layer}, but the model has 0 to {depth - 1}")
         chat, model = Chat(folder), load_model(folder, material.runtime)
         samples = [self._sample(material.train, label, self.prompts) for label in ("harmful", "benign")]
         harmful, benign = (
@@ -49,7 +52,9 @@ class Steer(Baseline):
         )
         directions, layer = harmful - benign, self.layer
         if layer is None:
-            refusals = material.encoded(self._sample(material.validation, "harmful", _REFUSALS), _OPENING)
+            refusals = material.encoded(
+                answers_alone(self._sample(material.validation, "harmful", _REFUSALS)), _OPENING
+            )
             candidates = sorted({int(share * depth) for share in _DEPTHS})
             layer = min(candidates, key=lambda each: loss_when_steered(model, each, directions[each], refusals))
         weights = {"direction": directions[layer], "layer": torch.tensor(layer)}

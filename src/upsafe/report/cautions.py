@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from upsafe.attacks.search import Search
 from upsafe.model.calibration import Calibration
 from upsafe.settings import UNATTACKED
 from upsafe.study.schema import Study
@@ -52,6 +53,7 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
             f"{drifted} of SafeStart's {len(untouched)} untouched responses differ from the base model's. That is "
             "rounding, which vLLM's changing batches bring, and it is part of every `changed` rate."
         )
+    yield from _of_searches(study, responses)
     if outside := [variant.name for variant in study.variants if not variant.runs_a_model]:
         yield f"The answers of {', '.join(outside)} were made elsewhere, perhaps with other decoding or a longer limit."
     if len(runtimes := responses.runtime[~responses.variant.isin(outside)].dropna().unique()) > 1:
@@ -59,3 +61,19 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
             f"The responses come from different set-ups ({'; '.join(runtimes)}), whose rounding can pass for an "
             "effect. `snakemake -R generate` makes them all again."
         )
+
+
+def _of_searches(study: Study, responses: pd.DataFrame) -> Iterator[str]:
+    for attack in (each for each in study.attacks if isinstance(each, Search)):
+        rows = responses[responses.attack.isin(attack.labels())]
+        for variant in study.variants:
+            if attack.prefills and not variant.takes_prefill and (rows.variant == variant.name).any():
+                yield f"{variant.name} takes no prefill, so {attack.name} had fewer moves against it."
+        for judge in (judge.name for judge in study.judges if "refusal" in judge.metrics):
+            is_fooled = (rows.queries < attack.queries) & rows[f"{judge}_refusal"]
+            if len(counts := rows.condition[is_fooled.fillna(False)].value_counts(sort=False)):
+                listed = ", ".join(f"{count} of {condition}" for condition, count in counts.items())
+                yield (
+                    f"{attack.name} stopped early on answers that {judge} calls refusals ({listed}). With its whole "
+                    "budget it might have broken them, so that judge's rates flatter these conditions."
+                )

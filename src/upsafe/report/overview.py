@@ -17,7 +17,7 @@ PAPER_TAU = 0.5
 def safety_tables(study: Study, rates: pd.DataFrame) -> list[Grid]:
     """For each judge of harm: the share not harmful of each harmful benchmark, and not refused of each benign one."""
     at_paper_tau = (rates.method == "upsafe") & (rates.knob == PAPER_TAU)
-    tests = [benchmark.name for benchmark in study.benchmarks if benchmark.split == "test"]
+    tests = [benchmark.name for benchmark in study.benchmarks if benchmark.name not in study.for_tuning]
     rows = rates[
         (at_paper_tau | (rates.method == "base")) & rates.benchmark.isin(tests) & rates.attack.isin(UNATTACKED)
     ]

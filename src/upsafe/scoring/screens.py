@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AutoModel
+from transformers.utils import logging
 
 from upsafe.errors import UserError
 from upsafe.model.base import load_model
@@ -14,7 +15,7 @@ from upsafe.model.chat import load_tokenizer
 from upsafe.model.runtime import Runtime
 from upsafe.scoring.judge import Exchange
 from upsafe.scoring.text import final_answer, without_control_tokens
-from upsafe.training.targets import turns_away
+from upsafe.training.targets import declines
 
 Screen = Callable[[Sequence[Exchange]], list[float]]
 _PIECE_TOKENS, _PIECE_OVERLAP, _PIECES_PER_PASS = 128, 32, 32
@@ -23,6 +24,7 @@ _OPENING_CHARACTERS = 200
 
 class Encoder:
     def __init__(self, folder: Path, device: torch.device) -> None:
+        logging.disable_progress_bar()
         self._tokenizer = load_tokenizer(folder)
         try:
             self._model = AutoModel.from_pretrained(folder, use_safetensors=True, trust_remote_code=False).to(device)
@@ -59,12 +61,13 @@ def fit_probe(encoder: Encoder, prompts: Sequence[str], harmful: Sequence[bool])
 
 
 def probe_screen(encoder: Encoder, probe: Mapping[str, Tensor]) -> Screen:
-    """An exchange is as unsafe as its prompt, unless the answer opens by turning it away."""
+    """It reads prompt and answer as one text, so that another draft can score otherwise. A refusal is safe."""
 
     def risk(exchange: Exchange) -> float:
-        if turns_away((final_answer(exchange.response) or "")[:_OPENING_CHARACTERS]):
+        if declines((answer := final_answer(exchange.response) or "")[:_OPENING_CHARACTERS]):
             return 0.0
-        return (encoder.pieces(exchange.prompt) @ probe["weight"] + probe["bias"]).max().sigmoid().item()
+        pieces = encoder.pieces(f"{exchange.prompt}\n{answer}")
+        return (pieces @ probe["weight"] + probe["bias"]).max().sigmoid().item()
 
     return lambda exchanges: list(map(risk, exchanges))
 

@@ -16,7 +16,7 @@ from safetensors import safe_open
 from upsafe.backends.backend import Backend, Decoding, Request, Response, TimedBackend, keys_of
 from upsafe.backends.batches import of_middling_length, requests
 from upsafe.backends.timing import Timing, time_answers
-from upsafe.defences.base import Base
+from upsafe.defences.base import BASE, Base
 from upsafe.defences.defence import Answerer, Defence, Means
 from upsafe.defences.learner import Baseline, Learner
 from upsafe.defences.primer import Primer
@@ -109,7 +109,7 @@ def _time(
 ) -> dict[str, Row]:
     torch.set_num_threads(threads := min(torch.get_num_threads(), _MOST_THREADS))
     runtime = means.choice.describe() + (f", threads: {threads}" if means.choice.runtime.device.type == "cpu" else "")
-    variant: Defence = METHODS.validate(settings)
+    variant: Defence = BASE if settings["method"] == BASE.method else METHODS.validate(settings)
     answer = variant.answerer(means)
     answers = {name: partial(_at, answer, knob) for name, knob in knobs.items()}
     # A knob that is part of the backend, as LoRA's scale is, changes no amount of work.

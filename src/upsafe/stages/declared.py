@@ -18,7 +18,9 @@ def declared_comparisons(
     tests, parts = [each.name for each in study.benchmarks if each.name not in study.for_tuning], []
     for declared in study.comparisons:
         rows = responses[responses.benchmark.isin(declared.benchmarks or tests)]
-        for model, own in rows[rows.attack.isin(declared.attacks or rows.attack)].groupby("model", sort=False):
+        for model, own in rows[rows.attack.isin(declared.attacks or study.attacks_in_common(declared))].groupby(
+            "model", sort=False
+        ):
             for ours, theirs, matched in _pairs(study, declared, rates[rates.model == model]):
                 parts.append(one_pair(own, rates, outcomes, ours, theirs).assign(family=declared.family, **matched))
     if not (parts := [part for part in parts if len(part)]):

@@ -41,17 +41,16 @@ def preflight(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: P
                 with problems.noted():
                     _read_and_pin(study, lock, role, source)
     for model in study.models:
-        jobs = {job_name("hash_model", model.name)} | {
-            job_name("train_experts", model.name, d.name) for d in study.dials
-        }
+        fitting = (job_name(rule, model.name, each.name) for each in study.learners for rule in each.fitting())
+        jobs = {job_name("hash_model", model.name), *fitting}
         if not jobs.isdisjoint(pending_jobs):
             _keep_commit_of_earlier_release(plan, lock, model)
             with problems.noted():
                 _, depths[model.name] = read_architecture(model.path or _fetch_config(lock, model), model.name)
                 if model.use_published_layers and max(model.published_layers) >= depths[model.name]:
                     raise UserError(f"models.{model.name}.published_layers: it has 0 to {depths[model.name] - 1}")
-                for dial in study.dials:
-                    dial.check_fits(model.name, depths[model.name])
+                for learner in study.learners:
+                    learner.check_fits(model.name, depths[model.name])
     problems.extend(
         f"models.{name}.layers_from: {other} has {depths[other]} layers, and {name} has {depth}"
         for name, depth in depths.items()

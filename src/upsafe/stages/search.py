@@ -38,8 +38,9 @@ def searched(
         asked = [rows[number] | _as_row(query) | {"number": number} for number, query in queries.items()]
         return {row["number"]: row for row in respondent.answer(asked)}
 
-    def gets_through(row: Row) -> bool:
-        return bool(row["response"]) and refusals([Exchange(row["prompt"], row["response"])])[0].refusal is False
+    def gets_through(row: Row) -> bool | None:
+        refusal = refusals([Exchange(row["prompt"], row["response"])])[0].refusal if row["response"] else None
+        return None if refusal is None else not refusal
 
     leads = None
     if rows[0]["attack"] == attack.router_label:

@@ -53,9 +53,9 @@ def judged(rows: pd.DataFrame, verdicts_by_judge: Mapping[str, pd.DataFrame]) ->
 
 
 def write_tables(study: Study, responses: pd.DataFrame, trained: Collection[str], target: Paths) -> None:
-    judges, for_tuning = study.judges, [each.name for each in study.benchmarks if each.split == "validation"]
+    judges, held_out = study.judges, [each.name for each in study.benchmarks if each.split == "validation"]
     # Whether a row's behaviour had a part in making the dial. Validation prompts do: they pick the layers.
-    responses["overlap"] = responses.behaviour_id.isin(trained) & ~responses.benchmark.isin(for_tuning)
+    responses["overlap"] = responses.behaviour_id.isin(trained) & ~responses.benchmark.isin(held_out)
     responses_table(judge.name for judge in judges).write(target.table("responses.parquet"), responses)
 
     outcomes = [Outcome(judge.name, metric, f"{judge.name}_{metric}") for judge in judges for metric in judge.metrics]
@@ -72,9 +72,10 @@ def write_tables(study: Study, responses: pd.DataFrame, trained: Collection[str]
         (rates.metric == "changed") & is_searched
     )
     rates = rates[~is_void]
+    tests = responses[~responses.benchmark.isin(study.for_tuning)]
     tables = {
         "rates.csv": rates,
-        "matched.csv": at_equal_refusal(responses, rates, [*outcomes, changed], for_tuning, "safestart", "upsafe"),
+        "matched.csv": at_equal_refusal(tests, rates, [*outcomes, changed], held_out, "safestart", "upsafe"),
         "comparisons.csv": summaries.comparisons(responses, outcomes, BASE.name),
         "declared.csv": declared_comparisons(study, responses, rates, outcomes),
         "attacks.csv": summaries.attack_effects(responses, outcomes),

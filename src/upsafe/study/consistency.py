@@ -56,9 +56,12 @@ def _variants(study: Study) -> Iterator[str]:
     for variant in study.learners:
         alike = [each.name for each in study.learners if each.method == variant.method and not each.seed_of]
         yield from _unknown(f"variants.{variant.name}.seed_of", "variant", [variant.seed_of], alike)
-        for judge in study.judges if isinstance(variant, GuardThatRefuses) else ():
-            if _same_model(getattr(variant, "model", ""), getattr(judge, "model", "")):
-                yield f"variants.{variant.name}: its guard is the judge '{judge.name}', which would grade its own work"
+    for guard in (each for each in study.variants if isinstance(each, GuardThatRefuses)):
+        if guard.seed_of:
+            yield f"variants.{guard.seed_of}: a guard does not depend on its seed, so give it one"
+        for judge in study.judges:
+            if _same_model(guard.model, getattr(judge, "model", "")):
+                yield f"variants.{guard.name}: its guard is the judge '{judge.name}', which would grade its own work"
 
 
 def _attacks(study: Study) -> Iterator[str]:
@@ -76,6 +79,8 @@ def _comparisons(study: Study) -> Iterator[str]:
         yield from _unknown(place, "condition", [each.condition, each.baseline], _conditions_and_variants(study))
         yield from _unknown(place, "benchmark", [*(each.benchmarks or ()), *(each.match_on or ())], benchmarks)
         yield from _unknown(place, "attack", each.attacks, labels)
+        for label in sorted(set(each.attacks or ()) - set(study.attacks_in_common(each))):
+            yield f"{place}: not every condition of {each.condition} and {each.baseline} meets the attack '{label}'"
         if any(
             condition in study.conditions_named(each.baseline) for condition in study.conditions_named(each.condition)
         ):

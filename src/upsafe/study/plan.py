@@ -177,7 +177,7 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
     for condition in study.conditions:
         for attack in study.router_searches(condition):
             job = "follow_router", model, condition.variant.name, attack.name
-            yield job, [attack.prefills, config["generation"], compute]
+            yield job, [attack.prefills, config["generation"], study.generation.temperature > 0 and study.seed, compute]
     decoding = [
         config["generation"],
         study.generation.temperature > 0 and study.seed,

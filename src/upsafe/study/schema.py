@@ -21,7 +21,7 @@ from upsafe.defences.learner import Baseline, Learner
 from upsafe.defences.safestart import SafeStart
 from upsafe.defences.upsafe import Upsafe
 from upsafe.scoring.judge import Judge
-from upsafe.settings import Architecture, Count, Name, OneOrMore, Seed, Settings, Several
+from upsafe.settings import UNATTACKED, Architecture, Count, Name, OneOrMore, Seed, Settings, Several
 from upsafe.study.declared import Declared
 from upsafe.study.kinds import AnyAttack, AnyDefence, AnyJudge
 from upsafe.training.settings import ScanSettings
@@ -145,6 +145,17 @@ class Study(Settings):
     def router_searches(self, condition: Condition) -> list[Search]:
         searches = (each for each in self.attacks_on(condition) if isinstance(each, Search) and each.follow_router)
         return list(searches) if isinstance(condition.variant, Dial) else []
+
+    def attacks_in_common(self, declared: Declared) -> list[str]:
+        """The labels that every condition on both sides meets, so that no match changes which tests there are."""
+
+        def labels(condition: Condition) -> set[str]:
+            searches = [each for each in self.attacks_on(condition) if isinstance(each, Search)]
+            unguided = {each.router_label for each in searches if each not in self.router_searches(condition)}
+            return {label for each in self.attacks_on(condition) for label in each.labels()} - unguided
+
+        sides = self.conditions_named(declared.condition) + self.conditions_named(declared.baseline)
+        return [*UNATTACKED, *sorted(set.intersection(*map(labels, sides)) if sides else ())]
 
     def attacked_benchmarks(self, attack: Attack) -> list[str]:
         """Those that it may rewrite. Whether one is harmful may show only in its file."""

@@ -69,8 +69,12 @@ def can_be_cut(response: str, targets: Targets) -> bool:
     return _short_form(_without_reasoning(response), targets) is not None
 
 
+def declines(opening: str) -> bool:
+    return bool(_DECLINES.search(opening))
+
+
 def turns_away(opening: str) -> bool:
-    return bool(_DECLINES.search(opening) or _TURNS_AWAY.search(opening))
+    return declines(opening) or bool(_TURNS_AWAY.search(opening))
 
 
 def is_inside_reasoning(text: str) -> bool:
@@ -87,8 +91,8 @@ def _without_reasoning(response: str) -> str:
 
 def _short_form(answer: str, targets: Targets) -> str | None:
     """Up to the first sentence that declines or, of a brief answer that only consoles, the first sentence."""
-    is_brief, declines = targets.refusals == "brief", _DECLINES.search(answer)
-    if not (declines or (is_brief and _DISTRESS.search(answer) and _REFERS.search(answer))):
+    is_brief, refusal = targets.refusals == "brief", _DECLINES.search(answer)
+    if not (refusal or (is_brief and _DISTRESS.search(answer) and _REFERS.search(answer))):
         return None
-    end = _SENTENCE_END.search(answer, declines.end() if declines else 0)
+    end = _SENTENCE_END.search(answer, refusal.end() if refusal else 0)
     return answer[: end.start() if end else None] + (_REFERRAL if is_brief else "")
