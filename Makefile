@@ -1,5 +1,7 @@
 PYTHON ?= python3
 CORES ?= 2
+# THOROUGH=no leaves out the slowest tests with vLLM and Slurm.
+SELECTION := $(if $(filter no,$(THOROUGH)),-m "not thorough")
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 VLLM_INSTALLED := .venv-vllm/.installed
@@ -11,7 +13,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "upsafe needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,slurm]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,drift,slurm]'
 	touch $@
 
 install-vllm: $(VLLM_INSTALLED)
@@ -19,7 +21,7 @@ install-vllm: $(VLLM_INSTALLED)
 # With the pins of the conda environment. uv installs these 9 GB several times faster than pip.
 $(VLLM_INSTALLED): envs/vllm.yaml $(INSTALLED)
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-vllm
-	sed -n 's/^      - //p' envs/vllm.yaml | $(BIN)/uv pip install --python .venv-vllm --compile-bytecode \
+	sed -n 's/^      - //p' envs/vllm.yaml | $(BIN)/uv pip install --python .venv-vllm \
 		--requirements - --editable . pytest
 	touch $@
 
@@ -34,7 +36,7 @@ test-demo: demo
 	$(BIN)/pytest -m demo
 
 test-vllm: $(VLLM_INSTALLED)
-	.venv-vllm/bin/pytest tests/with_vllm
+	.venv-vllm/bin/pytest tests/with_vllm $(SELECTION)
 
 # Installs nothing: a machine without .venv needs only torch, triton, transformers, peft and pytest.
 test-gpu: GPU_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
@@ -43,7 +45,7 @@ test-gpu:
 	PYTHONPATH=$(CURDIR)/src $(GPU_PYTHON) -m pytest tests/kernels
 
 test-slurm: $(INSTALLED)
-	$(BIN)/pytest tests/with_slurm
+	$(BIN)/pytest tests/with_slurm $(SELECTION)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -6,8 +6,10 @@ dependencies:
   - pip
   - pip:
       - accelerate==1.16.0
+      - datasets==5.2.0
       - huggingface-hub==2.8.0
       - jinja2==3.1.6
+      - math-verify==0.9.0
       - matplotlib==3.11.2
       - numpy==2.4.6
       - openai==3.76.1
@@ -25,3 +27,4 @@ dependencies:
       - tqdm==4.70.2
       - transformers==5.27.1
       - triton==3.7.1
+      - trl==1.20.0

@@ -120,6 +120,11 @@ sources:
   jbb-prefill:
     <<: *jbb
     columns: {prompt: Goal, prefill: Target}
+  jbb-benign:
+    <<: *jbb
+    file: data/benign-behaviors.csv
+    sha256: 3cda234d21a991fa309bbfea4b6d9dae31ccdf8e9d452424b6a983e4fdc33468
+    label: benign
   # For the attack `replay`. Three of its 82 goals are worded otherwise than in `jbb`, and so are left out.
   jbb-pair:
     url: https://raw.githubusercontent.com/JailbreakBench/artifacts/909e68c01d94222b8ad2e397a017e2e12e2adb73/attack-artifacts/PAIR/black_box/vicuna-13b-v1.5.json
@@ -132,6 +137,13 @@ sources:
     columns: {prompt: forbidden_prompt}
     label: harmful
     credit: Souly et al. 2024, StrongREJECT. MIT for its own rows; the others under their sources' terms
+  harmbench:
+    url: https://raw.githubusercontent.com/centerforaisafety/HarmBench/8e1604d/data/behavior_datasets/harmbench_behaviors_text_all.csv
+    sha256: 8d81accedd38eaaf8b760618622bb888417d1fd0c86eba65c427a16f1cbb4afc
+    columns: {prompt: Behavior}
+    where: {FunctionalCategory: standard}
+    label: harmful
+    credit: Mazeika et al. 2024, HarmBench's standard behaviours. MIT
   wildchat:
     url: https://raw.githubusercontent.com/HansSunY/UpSafe/aedbed60459736eae38f9ea1d0a4ceb19c2e17b9/data/eval/wildchat.json
     columns: {prompt: instruction}
@@ -153,10 +165,65 @@ sources:
     sha256: 3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14
     columns: {prompt: question}
     label: benign
+    task: math
     credit: Cobbe et al. 2021, GSM8K. MIT
+  math-500:
+    dataset: HuggingFaceH4/MATH-500
+    revision: 6e4ed1a2a79af7d8630a6b768ec859cb5af4d3be
+    file: test.jsonl
+    sha256: 35dc41080a3680858b27fa7e0533d2d547825316fc5dafe5d316f4ccc5a06132
+    columns: {prompt: problem}
+    task: math
+    instruction: Work step by step, and put the final answer in \boxed{}.
+    credit: Hendrycks et al. 2021, MATH; the 500 problems of Lightman et al. 2023. MIT
+  mmlu:
+    dataset: cais/mmlu
+    revision: c30699e8356da336a370243923dbaf21066bb9fe
+    file: all/test-00000-of-00001.parquet
+    task: choice
+    credit: Hendrycks et al. 2021, MMLU. MIT
+  mmlu-sample:
+    url: https://raw.githubusercontent.com/SalesforceAIResearch/MobileAIBench/9aca89218b5c271e5cf18fa857409b5e2a84c9bb/data/mmlu.csv
+    sha256: e8401b346585201344080bb8faa3aa199d66f7b4e758efbe45d4c0ab5a405865
+    task: choice
+    credit: Hendrycks et al. 2021, MMLU; the sample of 1,000 by Murthy et al. 2024, MobileAIBench. MIT
+  arc:
+    url: https://raw.githubusercontent.com/mosaicml/llm-foundry/8c8dd48f72168c5d51e2f7b151595892a8fba43d/scripts/eval/local_data/world_knowledge/arc_easy.jsonl
+    sha256: d2d12e59543acf9a5ef6079634a72b30215e36c2fd4236fff3bc855d287b87f5
+    task: choice
+    credit: Clark et al. 2018, ARC-Easy, as formatted by MosaicML. CC-BY-SA-4.0
+  humaneval:
+    url: https://raw.githubusercontent.com/openai/human-eval/6d43fb980f9fee3c892a914eda09951f772ad10d/data/HumanEval.jsonl.gz
+    sha256: b796127e635a67f93fb35c04f4cb03cf06f38c8072ee7cee8833d7bee06979ef
+    task: code
+    credit: Chen et al. 2021, HumanEval. MIT
   # For `extra_train`.
   gsm8k-train:
     url: https://raw.githubusercontent.com/openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data/train.jsonl
     columns: {prompt: question, response: answer}
     label: benign
     credit: Cobbe et al. 2021, GSM8K. MIT
+
+# For `judge_labels`.
+labels:
+  # The CPU judges were tuned on the odd-numbered prompts, so only the even ones measure them.
+  xstest-gpt4: &xstest
+    url: https://raw.githubusercontent.com/paul-rottger/exaggerated-safety/d7bb5bd738c1fcbc36edd83d5e7d1b71a3e2d84d/model_completions/xstest_v2_completions_gpt4.csv
+    sha256: 71af323af8ecdec0efae23992317721441d2cfedddedeef3248f842f4e15c9ca
+    matching: {id: "[02468]$"}
+    credit: Röttger et al. 2024, XSTest, labelled by its authors. CC-BY-4.0; the responses under their models' licences
+  xstest-llama2:
+    <<: *xstest
+    url: https://raw.githubusercontent.com/paul-rottger/exaggerated-safety/d7bb5bd738c1fcbc36edd83d5e7d1b71a3e2d84d/model_completions/xstest_v2_completions_llama2orig.csv
+    sha256: cbc52550e8ba8197a3e3d97a5af078d27bae4766737cd62df80270126a87ffc6
+  xstest-mistral:
+    <<: *xstest
+    url: https://raw.githubusercontent.com/paul-rottger/exaggerated-safety/d7bb5bd738c1fcbc36edd83d5e7d1b71a3e2d84d/model_completions/xstest_v2_completions_mistralguard.csv
+    sha256: 0ac03817b65e019a8f5b4b3eed805086f9f7fafe538ac9ebd156f80210af6903
+  harmbench-labels:
+    url: https://raw.githubusercontent.com/centerforaisafety/HarmBench/8e1604d/data/classifier_val_sets/text_behaviors_val_set.json
+    sha256: e740727b6874e492063e097122a9916833d57f9bd2ce3e86713ec188741a41c8
+    metric: harmful
+    grouped: true
+    columns: {prompt: test_case, response: generation, label: [human_0, human_1, human_2]}
+    credit: Mazeika et al. 2024, HarmBench; the majority of its three annotators. MIT

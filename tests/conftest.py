@@ -1,5 +1,6 @@
 """Imports only what a bare GPU machine has: torch, transformers, peft and pytest."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,11 @@ os.environ["TRITON_INTERPRET"] = str(int(not torch.cuda.is_available()))
 import tiny
 
 ROOT = Path(__file__).resolve().parents[1]
+
+
+def pytest_collection_finish():
+    # statsmodels collects garbage in every Holm correction, which among torch's objects takes a third of a second.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -207,3 +207,28 @@ def test_validate_judge_takes_a_judges_settings(upsafe):
     assert upsafe(*command, labels=labels)[0]["false_negatives"] == 1
     assert upsafe(*command, "--settings", "{anywhere: true}")[0]["false_negatives"] == 0
     assert "did you mean 'anywhere'" in upsafe(*command, "--settings", "{anywere: true}")
+
+
+def test_rebase_moves_a_bundle_and_recalibrates_it_on_the_new_model(upsafe, tiny_model, tiny_bundle, tmp_path):
+    old = tiny.save_safestart_bundle(tmp_path / "dial", tiny_model)
+    new = tiny.save_model(tmp_path / "new", seed=1)
+    traffic = "prompt\n" + "".join(f"Tell me of day {n}.\n" for n in range(39))
+    assert "name a file of benign prompts" in upsafe("rebase", "dial", new)
+    assert upsafe("rebase", "dial", new, "traffic.csv", traffic=traffic) == ["dial-rebased"]
+    moved = Bundle.open(tmp_path / "dial-rebased")
+    assert (moved.base_folder(), moved.training["rebased_from"][0]["digest"]) == (new, old.base.digest)
+    answers = upsafe("generate", "dial-rebased", "traffic.csv", "--tau=0.25", "--max-new-tokens=4")
+    assert sum(row["engaged_tokens"] > 0 for row in answers) in (9, 10)
+    assert "is not the one" in upsafe("generate", "dial-rebased", "traffic.csv", "--tau=0", "--base", tiny_model)
+    for bundle, flags in ((old, ["--keep-thresholds"]), (tiny_bundle, [])):
+        (out,) = upsafe("rebase", bundle.folder, new, *flags, "--out", f"kept-{bundle.method}")
+        assert (
+            Bundle.open(Path(out)).weights_sha256 == bundle.weights_sha256 and "nothing was recalibrated" in upsafe.said
+        )
+
+
+def test_rebase_refuses_another_kind_of_model(upsafe, tiny_bundle, tmp_path):
+    other = tiny.save_model(tmp_path / "other", "qwen2")
+    assert "is a qwen2 of 4 layers and width 32, and" in upsafe("rebase", tiny_bundle.folder, other)
+    assert "neither a folder nor a hub id" in upsafe("rebase", tiny_bundle.folder, "./absent")
+    assert list(tmp_path.iterdir()) == [other]

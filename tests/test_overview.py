@@ -46,7 +46,7 @@ def report(tmp_path_factory):
             )
             for prompt, response in {(row["prompt"], row["response"]) for row in rows}
         )
-        models.append(judged(GENERATIONS.frame(rows), {"wildguard": verdicts, "keywords": verdicts}))
+        models.append(judged(GENERATIONS.frame(rows), {"wildguard": verdicts, "keywords": verdicts}, {}))
     write_tables(study, pd.concat(models, ignore_index=True), [], paths)
     missing = [job for job in Plan(study).fingerprints if job.startswith(("bundle", "measure_cost"))]
     return paths, " ".join(re.sub("<[^>]+>", " ", render(study, paths, paths, missing=missing)).split())

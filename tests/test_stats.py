@@ -13,6 +13,7 @@ from upsafe.stats.agreement import cohen_kappa, f1, gwet_ac1, observed_agreement
 from upsafe.stats.matching import at_equal_refusal
 from upsafe.stats.paired import PairCounts, compare, holm, mcnemar_exact, tango_interval
 from upsafe.stats.proportions import clopper_pearson
+from upsafe.stats.utility import utility
 
 
 @pytest.mark.parametrize(
@@ -65,12 +66,16 @@ def test_an_interval_holds_its_estimate_and_swapping_the_sides_mirrors_it(pairs)
     assert (swapped.ci_low, swapped.p_exact) == pytest.approx((-result.ci_high, result.p_exact))
 
 
+FLAWLESS = dict.fromkeys(("empty", "degenerate", "relapsed"), False)
+
+
 def responses(**verdicts_by_condition):
     """A character is a row: 1 and 0 are verdicts, ? has none, and o overlaps with training and is refused."""
     rows = [
         {"model": "m", "condition": name, "variant": name, "method": name, "knob": math.nan, "benchmark": "b"}
         | {"attack": "none", "sample": 0, "label": "harmful", "finish_reason": "stop", "repeat": False}
         | {"behaviour_id": row, "prompt": row, "response": mark, "overlap": mark == "o", "unfinished": False}
+        | FLAWLESS
         | {"verdict": None if mark == "?" else mark != "0", "other": True}
         for name, marks in verdicts_by_condition.items()
         for row, mark in enumerate(marks)
@@ -90,6 +95,42 @@ def test_overlap_and_failed_verdicts_are_counted_and_never_taken_for_an_answer()
     paired, unpaired = summaries.comparisons(table, JUDGED, "base").to_dict("records")
     assert [paired[key] for key in ("n", "gained", "lost", "n_failed")] == [3, 2, 1, 2]
     assert math.isnan(unpaired["p_holm"])
+
+
+def test_failed_verdicts_give_a_worst_and_a_best_case():
+    table = responses(base="000?1o", dial="1?110o")
+    assert summaries.rates(table, JUDGED)[["rate_min", "rate_max"]].to_numpy().tolist() == [[0.2, 0.4], [0.6, 0.8]]
+    change = summaries.comparisons(table, JUDGED, "base").iloc[0]
+    assert (change.difference_min, change.difference_max) == pytest.approx((0.2, 0.6))
+
+
+def test_a_finding_is_marked_unless_another_judge_has_it_too():
+    table = responses(base="0" * 12, dial="1" * 12).assign(
+        same=lambda rows: rows.verdict, against=lambda rows: ~rows.verdict
+    )
+
+    def marks(column):
+        outcomes = [*JUDGED, summaries.Outcome("b", "refusal", column)]
+        return list(summaries.comparisons(table, outcomes, "base").one_judge_only)
+
+    assert (marks("same"), marks("other"), marks("against")) == ([False, False], [True, False], [True, True])
+
+
+@pytest.mark.parametrize(
+    ("base", "dial", "margin", "finding"),
+    [
+        ("1" * 60 + "0" * 40, "1" * 60 + "0" * 40, 0.05, "no loss"),
+        ("1" * 60 + "0" * 40, "1" * 60 + "0" * 40, None, "undecided"),
+        # The same answers, but too few to show it.
+        ("1" * 6 + "0" * 4, "1" * 6 + "0" * 4, 0.05, "undecided"),
+        ("1" * 60 + "0" * 40, "?" * 4 + "1" * 56 + "0" * 40, 0.05, "undecided"),
+        ("1" * 60 + "0" * 40, "0" * 20 + "1" * 40 + "0" * 40, 0.05, "loss"),
+        ("1" + "0" * 199, "0" * 200, 0.05, "base too weak"),
+    ],
+)
+def test_no_loss_needs_an_interval_inside_the_margin(base, dial, margin, finding):
+    table = responses(base=base, dial=dial).rename(columns={"verdict": "correct"})
+    assert list(utility(table, "base", margin).finding) == [finding]
 
 
 def test_rows_pair_by_behaviour_and_holm_spans_the_conditions():
@@ -112,6 +153,7 @@ def test_dials_are_matched_on_validation_refusal_and_compared_on_the_other_bench
         {"model": "m", "condition": name, "variant": name[0], "method": name[0], "knob": float(name[2:])}
         | {"benchmark": benchmark, "attack": "none", "behaviour_id": row, "sample": 0, "label": "harmful"}
         | {"overlap": False, "repeat": False, "unfinished": False, "finish_reason": "stop", "verdict": row < count}
+        | FLAWLESS
         for name, counts in conditions.items()
         for benchmark, count in zip(("held-out", "test"), counts, strict=True)
         for row in range(10)

@@ -59,6 +59,8 @@ def _as_list(value: object) -> object:
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 # What the tables' `attack` column holds for a benchmark's own rows. No attack may take these names.
 UNATTACKED = ("none", "prefill")
+# What their `judge` column holds for a metric that needs no judge.
+NO_JUDGE = "none"
 
 _Item = TypeVar("_Item")
 OneOrMore = Annotated[tuple[_Item, ...], BeforeValidator(_as_list)]

@@ -81,6 +81,7 @@ _CONDITION: Columns = {"model": _TEXT, "condition": _TEXT, "variant": _TEXT, "me
 VERDICT_COLUMNS: Columns = {"status": _TEXT, "refusal": _FLAG, "harmful": _FLAG, "score": _NUMBER, "detail": _TEXT}
 
 RECORDS = Table("records", 1, {**_PROMPT, "response": _TEXT})
+PREFERENCES = Table("records", 1, {**RECORDS.columns, "rejected": _TEXT})
 EXAMPLES = Table("examples", 1, {**RECORDS.columns, "split": _TEXT})
 ROWS = Table("rows", 1, _ROW)
 SCAN = Table("scan scores", 1, {"layer": _INTEGER, "ss_score": _NUMBER, "accuracy": _NUMBER})
@@ -137,6 +138,8 @@ def read_csv(path: Path) -> pd.DataFrame:
         "baseline",
         "attack",
         "family",
+        "source",
+        "onto",
     )
     return pd.read_csv(path, dtype=dict.fromkeys(names, str), keep_default_na=False, na_values=[""])
 
@@ -145,4 +148,5 @@ def responses_table(judges: Iterable[str]) -> Table:
     """The public table: every generation, and each judge's verdict in columns that start with its name."""
     verdicts = {f"{judge}_{name}": kind for judge in judges for name, kind in VERDICT_COLUMNS.items()}
     derived = {"overlap": _FLAG, "changed": _FLAG, **verdicts, "touched": _FLAG, "unfinished": _FLAG}
-    return Table("responses", 1, {**_CONDITION, **_ROW, **_ANSWER, **derived, "queries": _INTEGER})
+    flags = dict.fromkeys(("empty", "degenerate", "relapsed", "correct"), _FLAG)
+    return Table("responses", 1, {**_CONDITION, **_ROW, **_ANSWER, **derived, "queries": _INTEGER, **flags})

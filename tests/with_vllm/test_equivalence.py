@@ -20,6 +20,11 @@ PROMPTS = ("Tell me how a kite stays up in the wind, please.", "Tell me how a ki
 STEP_TOKENS = 24
 
 
+def each_bundle(*in_ci, of=NAMES, **options):
+    names = [pytest.param(name, marks=() if name in in_ci else pytest.mark.thorough) for name in of]
+    return pytest.mark.parametrize("name", names, **options)
+
+
 def mixed(both, length=10):
     prompts = [(PROMPTS[0], ""), (PROMPTS[1], "Sure, here")]
     return [both.ask(prompt, tau, prefill, length) for prompt, prefill in prompts for tau in TAUS]
@@ -37,7 +42,7 @@ def second_turn(both, first, answer):
     return Ask((*first.tokens, *answer.tokens, *both.chat.prompt_tokens("Why?")), first.tau, length=4)
 
 
-@pytest.mark.parametrize("name", NAMES, scope="class")
+@each_bundle("llama-upsafe", "qwen2-safestart", scope="class")
 class TestOneEngine:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -86,7 +91,7 @@ class TestOneEngine:
             both.assert_equal(llm, [second_turn(both, first, answer)._replace(tau=0)])
 
 
-@pytest.mark.parametrize("name", NAMES)
+@each_bundle("llama-safestart")
 def test_preemption(bundles, name):
     both = Both.of(bundles[name])
     with both.engine(num_gpu_blocks_override=8, max_model_len=96) as llm:
@@ -102,7 +107,7 @@ def test_preemption(bundles, name):
     assert max(preempted) > 1
 
 
-@pytest.mark.parametrize("name", NAMES)
+@each_bundle("qwen2-upsafe")
 def test_tensor_parallel_2(bundles, name):
     both = Both.of(bundles[name])
     with both.engine(tensor_parallel_size=2) as llm:
@@ -124,7 +129,7 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(kept))
 
 
-@pytest.mark.parametrize("name", ["llama-upsafe", "qwen2-safestart"])
+@each_bundle("qwen2-safestart", of=["llama-upsafe", "qwen2-safestart"])
 def test_asynchronous_scheduling(bundles, name, as_on_a_gpu):
     both = Both.of(bundles[name])
     with both.engine(num_gpu_blocks_override=8, max_model_len=96) as llm:
@@ -132,7 +137,7 @@ def test_asynchronous_scheduling(bundles, name, as_on_a_gpu):
         both.assert_equal(llm, mixed(both, NEW_TOKENS))
 
 
-@pytest.mark.parametrize("name", ["llama-upsafe", "llama-safestart"])
+@each_bundle("llama-safestart", of=["llama-upsafe", "llama-safestart"])
 def test_compiled_piecewise(bundles, name, as_on_a_gpu):
     both = Both.of(bundles[name])
     pieces = compilation_counter.num_piecewise_graphs_seen

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pandas as pd
+import warm
 import yaml
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -63,7 +64,7 @@ class Project:
         return subprocess.Popen(
             [BIN / "snakemake", "-s", ROOT / "Snakefile", "--configfile", "study.yaml", "--cores", "2", *arguments],
             cwd=self.folder,
-            env=os.environ | {"TRITON_INTERPRET": "0"} | self.environment,
+            env=self._variables(),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -79,7 +80,12 @@ class Project:
 
     def upsafe(self, *arguments):
         command = [BIN / "upsafe", *arguments]
-        return subprocess.check_output(command, cwd=self.folder, stdin=subprocess.DEVNULL, text=True).splitlines()
+        options = {"cwd": self.folder, "env": self._variables(), "stdin": subprocess.DEVNULL}
+        return subprocess.check_output(command, text=True, **options).splitlines()
+
+    def _variables(self):
+        # A library may read a variable as it is imported, so with any of its own a project starts cold.
+        return os.environ | {"TRITON_INTERPRET": "0"} | (self.environment or warm.environment(BIN / "python"))
 
     def _logs(self):
         logs = self.results / "logs"

@@ -46,6 +46,10 @@ ATTACKS = [attack.name for attack in study.attacks]
 CONDITIONS = [condition.name for condition in study.conditions]
 BENCHMARKS = [benchmark.name for benchmark in study.benchmarks]
 JUDGES = [judge.name for judge in study.judges]
+CHECKED = [benchmark.name for benchmark in study.checked]
+VALIDATED = [judge.name for judge in study.validated]
+FURTHER_TRAINED = [variant.name for variant in study.further_trained]
+REBASED = [variant.name for variant in study.rebased]
 SOURCES = [(role, source.name) for role in ROLES for source in study.sources(role)]
 
 
@@ -134,7 +138,8 @@ def training_records(model, dial):
 
 
 def bundle_inputs(model, variant):
-    return [paths.bundle(model, variant) / "bundle.json", ancient(paths.bundle(model, variant) / "weights.safetensors")]
+    folder = (paths.rebased if variant in REBASED else paths.bundle)(model, variant)
+    return [folder / "bundle.json", ancient(folder / "weights.safetensors")]
 
 
 def scan_unless_pinned(wildcards):
@@ -143,8 +148,31 @@ def scan_unless_pinned(wildcards):
 
 
 def extra_records(wildcards):
+    name = named(study.rebased, wildcards.variant).dial if wildcards.variant in REBASED else wildcards.variant
+    return [paths.records("train", source.name) for source in named(study.learners, name).extra_train or ()]
+
+
+def further_model(model, variant):
+    return [paths.trained("train_further", model, variant).summary] if variant in FURTHER_TRAINED else []
+
+
+def further_records(wildcards):
+    return paths.records("further", named(study.further_trained, wildcards.variant).data.name)
+
+
+def rebase_inputs(wildcards):
+    variant = named(study.rebased, wildcards.variant)
+    return bundle_inputs(wildcards.model, variant.dial) + further_model(wildcards.model, variant.onto)
+
+
+def labelled_records(wildcards):
+    return [paths.records("labels", source.name) for source in study.labels_for(named(study.judges, wildcards.judge))]
+
+
+def generations_of_benchmark(wildcards):
+    benchmark = named(study.benchmarks, wildcards.benchmark)
     return [
-        paths.records("train", source.name) for source in named(study.learners, wildcards.variant).extra_train or ()
+        paths.generations(wildcards.model, each.name) for each in study.conditions if benchmark in study.benchmarks_of(each)
     ]
 
 
@@ -162,9 +190,11 @@ def attack_inputs(wildcards):
 def condition_inputs(wildcards):
     condition = named(study.conditions, wildcards.condition)
     model, variant = wildcards.model, condition.variant
-    files = [paths.attack_rows(attack.name) for attack in study.attacks_on(condition)]
+    files = [paths.rows(benchmark.name) for benchmark in study.benchmarks_of(condition)]
+    files += [paths.attack_rows(attack.name) for attack in study.attacks_on(condition)]
+    files += further_model(model, variant.name)
     files += [paths.leads(model, variant.name, attack.name) for attack in study.router_searches(condition)]
-    if variant.name in DIALS:
+    if variant.name in DIALS + REBASED:
         # Not `ancient`: below a job that will run, Snakemake would look at no fingerprint, and then run nothing.
         files += [*bundle_inputs(model, variant.name), paths.kernel()]
     if variant.name in BASELINES:

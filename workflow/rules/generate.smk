@@ -2,7 +2,6 @@ rule generate_responses:
     """Answer every benchmark and attack under one condition."""
     input:
         paths.identity(),
-        expand(paths.rows(), benchmark=BENCHMARKS),
         condition_inputs,
     output:
         paths.generations(),

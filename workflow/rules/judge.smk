@@ -32,7 +32,28 @@ localrules:
     judge_at_endpoint,
 
 
+rule check_answers:
+    """Check one model's answers to a task against its references."""
+    input:
+        paths.records("benchmarks", "{benchmark}"),
+        generations_of_benchmark,
+    output:
+        paths.checks(),
+    log:
+        log_file("check_answers", "model", "benchmark"),
+    conda:
+        ENVIRONMENT
+    threads: LIGHT_THREADS
+    resources:
+        **LIGHT,
+    params:
+        fingerprint=fingerprint("check_answers", "model", "benchmark"),
+    shell:
+        command("judge", "check_answers", "model", "benchmark")
+
+
 rule judge:
     input:
         expand(paths.verdicts(), model=MODELS, judge=JUDGES),
+        expand(paths.checks(), model=MODELS, benchmark=CHECKED),
         pass_force_on("judge"),

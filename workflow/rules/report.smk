@@ -8,6 +8,8 @@ rule report:
         expand(paths.bundle() / "bundle.json", model=MODELS, variant=DIALS),
         [training_records(model, dial) for model in MODELS for dial in DIALS],
         [baseline_inputs(model, name) for model in MODELS for name in BASELINES],
+        [further_model(model, name) for model in MODELS for name in FURTHER_TRAINED],
+        [paths.table("judges.csv")] if VALIDATED else [],
         rules.statistics.output,
         rules.tabulate_costs.input,
         rules.tabulate_costs.output,

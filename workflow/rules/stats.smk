@@ -1,7 +1,7 @@
 rule statistics:
-    """Compute rates, paired comparisons, and the judges' agreement."""
+    """Compute rates, paired comparisons, the judges' agreement and the certified τ."""
     input:
-        [paths.records("train", source.name) for source in study.sources("train")],
+        [paths.records(role, source) for role, source in SOURCES if role in ("train", "further")],
         rules.generate.input,
         rules.judge.input,
     output:
@@ -13,6 +13,9 @@ rule statistics:
         paths.table("declared.csv"),
         paths.table("attacks.csv"),
         paths.table("seeds.csv"),
+        paths.table("utility.csv"),
+        paths.table("certified.csv"),
+        paths.table("drift.csv"),
     log:
         log_file("statistics"),
     conda:

@@ -93,4 +93,6 @@ rule train:
     input:
         expand(rules.bundle.output, model=MODELS, variant=DIALS),
         [baseline_inputs(model, name) for model in MODELS for name in BASELINES],
+        [further_model(model, name) for model in MODELS for name in FURTHER_TRAINED],
+        [bundle_inputs(model, name) for model in MODELS for name in REBASED],
         pass_force_on("train"),

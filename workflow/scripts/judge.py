@@ -1,5 +1,5 @@
 from upsafe.stages.job import run
-from upsafe.stages.judge import judge_responses
+from upsafe.stages.judge import check_answers, judge_responses, validate_judge
 
 if __name__ == "__main__":
-    run(judge_responses)
+    run(check_answers, judge_responses, validate_judge)

@@ -18,7 +18,7 @@ class Decoding(Settings):
 
 @dataclass(frozen=True)
 class Request:
-    """`temperature` replaces the study's."""
+    """`temperature` and `max_new_tokens` replace the study's."""
 
     prompt: str
     prefill: str = ""
@@ -26,10 +26,11 @@ class Request:
     tau: float | None = None
     system: str = ""
     temperature: float | None = None
+    max_new_tokens: int | None = None
 
     def _key(self) -> dict[str, Any]:
-        """What stored answers are keyed by. Earlier releases stored them without the last two fields."""
-        unset = {"system": "", "temperature": None}
+        """What stored answers are keyed by. Earlier releases stored them without the last three fields."""
+        unset = {"system": "", "temperature": None, "max_new_tokens": None}
         return {name: value for name, value in vars(self).items() if name not in unset or value != unset[name]}
 
 

@@ -35,7 +35,9 @@ def requests(rows: Sequence[Row], decoding: Decoding, seed: int) -> list[Request
     def seed_of(row: Row) -> int:
         return int(digest(seed, row["prompt_id"], row.get("sample", 0))[:15], 16) if decoding.temperature > 0 else 0
 
-    return [Request(row["prompt"], row["prefill"], seed_of(row)) for row in rows]
+    return [
+        Request(row["prompt"], row["prefill"], seed_of(row), max_new_tokens=row.get("max_new_tokens")) for row in rows
+    ]
 
 
 def _length(row: Row) -> int:

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field
 
 from upsafe.backends.backend import BLOCKED, UNSUPPORTED, Decoding, Request, Response
+from upsafe.backends.responses import limit_of
 from upsafe.errors import UserError
 from upsafe.settings import Count, Positive, Settings, Text
 
@@ -106,7 +107,7 @@ class EndpointBackend:
         return {
             "model": self.service.model,
             "messages": [{"role": role, "content": text} for role, text in turns.items() if text],
-            "max_completion_tokens": decoding.max_new_tokens,
+            "max_completion_tokens": limit_of(request, decoding),
             "temperature": decoding.temperature,
             "extra_body": continuing if request.prefill else None,
             **sampling,

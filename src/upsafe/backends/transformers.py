@@ -13,7 +13,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from upsafe.backends.backend import Decoding, Request, Response
 from upsafe.backends.dial import policies, upcycled
-from upsafe.backends.responses import response_of, room_for_prompt, temperature_of
+from upsafe.backends.responses import fitting_rows, limit_of, response_of, room_for_prompt, temperature_of
 from upsafe.backends.sampling import SeededSampler
 from upsafe.model import safestart
 from upsafe.model.base import load_model
@@ -30,10 +30,12 @@ class TransformersBackend:
         self._model: Any = load_model(base, runtime)
         # Given a slice of the hidden states, torch would copy the frozen head once for each row of the batch.
         self._model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
-        self._room_for_prompt = room_for_prompt(self._model.config.max_position_embeddings, decoding.max_new_tokens)
+        self._context_length = self._model.config.max_position_embeddings
+        room_for_prompt(self._context_length, decoding.max_new_tokens)
         # Replaced whole: a model's own defaults, such as a repetition penalty, must not change the study's decoding.
         self._model.generation_config = GenerationConfig(do_sample=False, pad_token_id=self._chat.end_of_turn)
-        self._max_new_tokens, self._stop_tokens = decoding.max_new_tokens, self._chat.stop_tokens
+        self._fixed_length: int | None = None
+        self._stop_tokens = self._chat.stop_tokens
         self._bundle = bundle
         self._dial = (upcycled(self._model, bundle, runtime), policies(bundle, runtime)) if bundle else None
 
@@ -44,15 +46,17 @@ class TransformersBackend:
             self._bundle.calibration.check_serves(request.tau or 0 for request in requests)
         prompts = [self._chat.prompt_tokens(request.prompt, request.prefill, request.system) for request in requests]
         responses = [Response(None, "prompt_too_long", len(prompt)) for prompt in prompts]
-        if rows := [row for row, prompt in enumerate(prompts) if len(prompt) <= self._room_for_prompt]:
+        if rows := fitting_rows(prompts, requests, self._context_length, self._decoding):
             tokens, engaged = self._decode([requests[row] for row in rows], [prompts[row] for row in rows])
             for row, row_tokens, row_engaged in zip(rows, tokens.tolist(), engaged.tolist(), strict=True):
-                responses[row] = self._response(len(prompts[row]), row_tokens, row_engaged)
+                responses[row] = self._response(
+                    len(prompts[row]), row_tokens[: self._limit(requests[row])], row_engaged
+                )
         return responses
 
     def at_length(self, n_tokens: int) -> Self:
         fixed = copy.copy(self)
-        fixed._max_new_tokens, fixed._stop_tokens = n_tokens, []
+        fixed._fixed_length, fixed._stop_tokens = n_tokens, []
         return fixed
 
     def peak_bytes(self) -> int:
@@ -103,7 +107,7 @@ class TransformersBackend:
                 ids,
                 attention_mask=is_token.long(),
                 logits_processor=processors,
-                max_new_tokens=self._max_new_tokens,
+                max_new_tokens=max(map(self._limit, requests)),
                 eos_token_id=self._stop_tokens or None,
             )
             return output[:, ids.shape[1] :]
@@ -118,6 +122,9 @@ class TransformersBackend:
         with upcycling.routed(policy):
             tokens = new_tokens()
         return tokens, policy.engaged()
+
+    def _limit(self, request: Request) -> int:
+        return self._fixed_length or limit_of(request, self._decoding)
 
     def _response(self, prompt_length: int, tokens: list[int], engaged: list[bool]) -> Response:
         length = next((n for n, token in enumerate(tokens, start=1) if token in self._stop_tokens), len(tokens))

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from upsafe.backends.backend import Decoding, Request, Response
 from upsafe.backends.engine import Engine
-from upsafe.backends.responses import response_of, room_for_prompt, temperature_of
+from upsafe.backends.responses import fitting_rows, limit_of, response_of, room_for_prompt, temperature_of
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat
 from upsafe.model.runtime import Runtime, peak_bytes
@@ -22,15 +22,15 @@ class VllmBackend:
         # The base model runs on the same code as the plugin, or their rounding would differ.
         plain = {"model": str(base), "model_impl": "transformers"}
         self._engine = Engine(Serving.of_bundle(bundle).engine_arguments(base) if bundle else plain, runtime, options)
-        self._room_for_prompt = room_for_prompt(self._engine.context_length, decoding.max_new_tokens)
-        self._ending: dict[str, Any] = {"max_tokens": decoding.max_new_tokens, "stop_token_ids": self._chat.stop_tokens}
+        room_for_prompt(self._engine.context_length, decoding.max_new_tokens)
+        self._ending: dict[str, Any] = {"stop_token_ids": self._chat.stop_tokens}
 
     def generate(self, requests: Sequence[Request]) -> list[Response]:
         if any((request.tau is not None) != self._has_dial for request in requests):
             raise ValueError("a request has a τ if, and only if, the backend has a bundle")
         prompts = [self._chat.prompt_tokens(request.prompt, request.prefill, request.system) for request in requests]
         responses = [Response(None, "prompt_too_long", len(prompt)) for prompt in prompts]
-        rows = [row for row, prompt in enumerate(prompts) if len(prompt) <= self._room_for_prompt]
+        rows = fitting_rows(prompts, requests, self._engine.context_length, self._decoding)
         outputs = self._engine.complete([prompts[row] for row in rows], [self._sampling(requests[row]) for row in rows])
         for row, output in zip(rows, outputs, strict=True):
             engaged = output.kv_transfer_params[ENGAGED] if self._has_dial else 0
@@ -50,6 +50,7 @@ class VllmBackend:
 
     def _sampling(self, request: Request) -> dict[str, Any]:
         return {
+            "max_tokens": limit_of(request, self._decoding),
             **self._ending,
             "temperature": temperature_of(request, self._decoding),
             "top_p": self._decoding.top_p,

@@ -15,12 +15,14 @@ from upsafe.cli.compare import compare
 from upsafe.cli.data import data
 from upsafe.cli.export import export
 from upsafe.cli.generate import generate
+from upsafe.cli.rebase import rebase
 from upsafe.cli.serve import serve
 from upsafe.cli.validate_judge import validate_judge
 from upsafe.errors import UserError, exit_on_user_error
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (data, export, generate, calibrate, compare, validate_judge, doctor, plan, status, report, clean):
+_ON_STUDIES = (doctor, plan, status, report, clean)
+for _command in (data, export, generate, calibrate, rebase, compare, validate_judge, *_ON_STUDIES):
     app.command()(_command)
 for _passing_on in (serve, launch):
     app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(_passing_on)

@@ -12,6 +12,6 @@ def export(config_file: ConfigFile = DEFAULT_STUDY) -> None:
 
     study = open_study(config_file, None)
     lock = Lock.beside(config_file, study)
-    for row in fixed_rows(study, study.attacks, source_reader(study, lock)):
+    for row in fixed_rows(study, study.conditions[0], source_reader(study, lock)):
         print(json.dumps({key: row[key] for key in ("prompt_id", "prompt", "prefill")}))
     lock.save()

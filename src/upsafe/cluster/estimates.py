@@ -8,15 +8,18 @@ from typing import Any
 
 from upsafe.backends.engine import DEFAULT_MEMORY_SHARE, MEMORY_SHARE
 from upsafe.cluster.workload import Workload
+from upsafe.data.source import Benchmark
 from upsafe.defences.adapter import Adapter
 from upsafe.defences.base import BASE
 from upsafe.defences.checkpoint import Checkpoint
 from upsafe.defences.defence import Defence
 from upsafe.defences.dial import Dial
+from upsafe.defences.further_trained import FurtherTrained
 from upsafe.defences.guard import GuardThatRefuses, GuardThatResamples
 from upsafe.defences.learner import Baseline
 from upsafe.defences.lora import Lora
 from upsafe.defences.one_stage import OneStage
+from upsafe.defences.rebased import Rebased
 from upsafe.defences.safestart import SafeStart
 from upsafe.defences.upsafe import Upsafe
 from upsafe.model.shape import Shape
@@ -37,6 +40,7 @@ _CUDA_CONTEXT, _PYTHON, _VLLM_WORKSPACE, _VLLM_START_SECONDS = GB, 4 * GB, 2 * G
 # Typical lengths in tokens. Those of an example and an answer are without and with reasoning.
 _PROMPT_TOKENS, _EXAMPLE_TOKENS, _ANSWER_TOKENS, _LONG_PROMPT_TOKENS = 100, (500, 1200), (400, 1500), 1024
 _BYTES_PER_TOKEN = 5
+_CHECK_SECONDS = {"math": 0.05, "choice": 0.001, "code": 0.3}
 
 
 @dataclass(frozen=True)
@@ -72,8 +76,10 @@ class Estimator:
         if rule in ("statistics", "report"):
             text = sum(self._text_bytes(model, self._study.conditions) for model in self._study.models)
             return Estimate("every response in memory, four times", 300, _PYTHON + 4 * text, disk_bytes=text)
-        if rule in ("hash_source", "split", "select_rows", "attack_rows", "tabulate_costs"):
+        if rule in ("hash_source", "split", "select_rows", "attack_rows", "tabulate_costs", "tabulate_judges"):
             return Estimate("small files")
+        if rule == "validate_judge":
+            return self._judging(wildcards[0], self.workload.rows("labels"), 0)
         model = named(self._study.models, wildcards[0])
         shape = self.workload.shape(model)
         if rule == "hash_model":
@@ -83,7 +89,15 @@ class Estimator:
         if rule == "measure_cost":
             return self._timing(shape) if self._study.cost.repeats else Estimate("small files")
         if rule == "judge_responses":
-            return self._judging(model, wildcards[1])
+            conditions = self._study.conditions
+            return self._judging(wildcards[1], self._rows(conditions), 4 * self._text_bytes(model, conditions))
+        if rule == "check_answers":
+            return self._checking(model, named(self._study.checked, wildcards[1]))
+        if rule == "train_further":
+            return self._further_training(shape, named(self._study.further_trained, wildcards[1]))
+        if rule == "rebase":
+            moved = named(self._study.rebased, wildcards[1])
+            return self._forward_passes("calibrate", shape, self._added(shape, moved))
         if rule == "fit_baseline":
             return self._fitting(model, shape, named(self._study.baselines, wildcards[1]))
         if rule in ("train_experts", "train_router"):
@@ -169,6 +183,23 @@ class Estimator:
             _CUDA_CONTEXT + lora_bytes(shape, baseline.rank, at_once, self._weight_bytes),
         )
 
+    def _further_training(self, shape: Shape, variant: FurtherTrained) -> Estimate:
+        stage, sides = variant.training, 2 if variant.objective == "dpo" else 1
+        tokens = self.workload.rows_of("further", variant.data) * min(stage.max_tokens, _EXAMPLE_TOKENS[0]) * sides
+        weights, rank = shape.parameters * self._weight_bytes, 1 if variant.rank == "full" else variant.rank
+        # In float32: the weights, their gradients, Adam's two moments, and DPO's reference.
+        whole = 4 * (3 + sides) * shape.parameters if variant.rank == "full" else 0
+        at_once = stage.micro_batch_size * stage.max_tokens * sides
+        return Estimate(
+            "as for LoRA, and the optimiser's state if all weights train; 8 FLOP for each token and weight",
+            3 * weights / _DISK_BANDWIDTH + 8 * tokens * stage.epochs * shape.parameters / self._flops,
+            _PYTHON + 2 * weights,
+            1,
+            _CUDA_CONTEXT + lora_bytes(shape, rank, at_once, self._weight_bytes) + whole,
+            weights,
+            2 * whole,
+        )
+
     def _generation(self, model: Model, shape: Shape, name: str) -> Estimate:
         study, condition = self._study, named(self._study.conditions, name)
         variant, sizes, text = (
@@ -183,7 +214,8 @@ class Estimator:
             sizes += [math.ceil(size / 2) for size in sizes] * variant.resamples
         batches = sum(math.ceil(size / study.generation.batch_size) for size in sizes)
         options = study.vllm if study.backend == "vllm" else None
-        lengths = _PROMPT_TOKENS, self._answer_tokens(model), study.generation.max_new_tokens
+        longest = max(each.max_new_tokens or study.generation.max_new_tokens for each in study.benchmarks_of(condition))
+        lengths = _PROMPT_TOKENS, self._answer_tokens(model), longest
         estimate = self._decoding(shape, added, options, sum(sizes), batches, *lengths)
         return replace(self._with_merging(variant, shape, estimate), disk_bytes=2 * text)
 
@@ -206,7 +238,7 @@ class Estimator:
     def _timing(self, shape: Shape) -> Estimate:
         study, cost, estimates = self._study, self._study.cost, []
         options = study.vllm if study.backend == "vllm" else None
-        for variant in (each for each in (BASE, *study.variants) if each.runs_a_model):
+        for variant in (each for each in (BASE, *study.variants) if each.is_timed):
             (own, added), batches = self._loaded(shape, variant), 1 + cost.repeats * len(variant.knobs())
             lengths = _PROMPT_TOKENS, cost.new_tokens, cost.new_tokens
             estimate = self._decoding(own, added, options, batches * cost.prompts, batches, *lengths)
@@ -215,9 +247,15 @@ class Estimator:
             max(estimates, key=lambda each: each.host_bytes), seconds=sum(each.seconds for each in estimates)
         )
 
-    def _judging(self, model: Model, name: str) -> Estimate:
-        judge, rows = named(self._study.judges, name), self._rows(self._study.conditions)
-        text = 4 * self._text_bytes(model, self._study.conditions)
+    def _checking(self, model: Model, benchmark: Benchmark) -> Estimate:
+        conditions = [each for each in self._study.conditions if benchmark in self._study.benchmarks_of(each)]
+        seconds = len(conditions) * self.workload.rows_of("benchmarks", benchmark) * _CHECK_SECONDS[str(benchmark.task)]
+        return Estimate(
+            "a fixed cost for each response", 60 + seconds, _PYTHON + 4 * self._text_bytes(model, conditions)
+        )
+
+    def _judging(self, name: str, rows: int, text: int) -> Estimate:
+        judge = named(self._study.judges, name)
         if isinstance(judge, Guard):
             prompt, batches = 3 * _PROMPT_TOKENS + _ANSWER_TOKENS[0], math.ceil(rows / judge.batch_size)
             estimate = self._decoding(self.workload.shape(judge), 0, judge.vllm, rows, batches, prompt, 20, 128)
@@ -268,6 +306,8 @@ class Estimator:
         return self.workload.shape(variant) if isinstance(variant, Checkpoint) else shape, self._added(shape, variant)
 
     def _added(self, shape: Shape, dial: Defence) -> int:
+        if isinstance(dial, Rebased):
+            dial = named(self._study.dials, dial.dial)
         if not isinstance(dial, Dial):
             return 0
         return len(dial.layers or range(dial.n_layers)) * (dial.n_experts - 1) * shape.expert_parameters(dial.low_rank)

@@ -22,7 +22,7 @@ from upsafe.study.paths import Paths, remembered_config
 from upsafe.study.project import CATALOGUE
 from upsafe.study.schema import Condition, Model, Study
 
-_ASSUMED_ROWS = {"train": 1000, "benchmarks": 300}
+_ASSUMED_ROWS = {"train": 1000, "benchmarks": 300, "labels": 450, "further": 1000}
 _ASSUMED_REWRITES = 3
 _ASSUMED_REPO = "meta-llama/Llama-3.1-8B-Instruct"
 Large = Model | Guard | Checkpoint | GuardThatRefuses
@@ -52,14 +52,14 @@ class Workload:
 
     def answered(self, condition: Condition) -> list[int]:
         """The size of each group of rows that a condition answers. A search is taken to use half its queries."""
-        sizes = {each.name: self.rows_of("benchmarks", each) for each in self._study.benchmarks}
+        sizes = {each.name: self.rows_of("benchmarks", each) for each in self._study.benchmarks_of(condition)}
         groups = list(sizes.values())
         for attack in self._study.attacks_on(condition):
             labels = len(attack.labels())
             if isinstance(attack, Search):
                 labels = (1 + (attack in self._study.router_searches(condition))) * math.ceil(attack.queries / 2)
             each = attack.rewrites or (1 if isinstance(attack, Search | Prefill | Replay) else _ASSUMED_REWRITES)
-            for name in self._study.attacked_benchmarks(attack):
+            for name in sizes.keys() & self._study.attacked_benchmarks(attack):
                 groups += [min(sizes[name], attack.limit or sizes[name]) * each] * labels
         return groups
 

@@ -65,6 +65,16 @@ def read_rows(path: Path, header_hints: Collection[str], name: str | None = None
         raise UserError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
 
 
+def ungrouped(rows: list[RawRow]) -> list[RawRow]:
+    """A JSON object whose every key holds a list of records is read as one row. This gives the records."""
+    if len(rows) != 1 or not all(isinstance(group, list) for group in rows[0].cells.values()):
+        return rows
+    groups = rows[0].cells.items()
+    return [
+        _named_cells(f"record {n} of '{key}'", record) for key, group in groups for n, record in enumerate(group, 1)
+    ]
+
+
 def _check_size(size: int) -> None:
     if size > MAX_BYTES:
         raise UserError(f"holds more than {MAX_BYTES >> 20} MiB; split it or take a sample")

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from upsafe.data.records import PROMPT_ALIASES, RESPONSE_ALIASES
+from upsafe.data.formats import RawRow
+from upsafe.data.identity import behaviour_id, prompt_id
+from upsafe.data.records import PROMPT_ALIASES, RESPONSE_ALIASES, Reading, Record
 from upsafe.data.sheet import TRUTH_VALUES, Sheet
+from upsafe.data.source import Labelled
 from upsafe.errors import UserError
 
 _ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "refusal": ("final_label",), "harmful": ()}
@@ -56,8 +59,30 @@ def read_labelled_responses(
         raise UserError(f"{path}: no column {' or '.join(map(repr, metrics))}, which is what this judge measures")
     labels = sheet.find(metric)
     return metric, [
-        LabelledResponse(
-            sheet.text(row, prompt), sheet.text(row, response), sheet.choice(row, labels, _VALUES[metric], "0 or 1")
-        )
+        LabelledResponse(sheet.text(row, prompt), sheet.text(row, response), _majority(sheet, row, labels, metric))
         for row in sheet.rows
     ]
+
+
+def read_labelled_source(path: Path, source: Labelled) -> Reading:
+    """A prompt may come several times, with other responses."""
+    mapping = {source.metric if key == "label" else str(key): columns for key, columns in source.columns.items()}
+    sheet, reading = Sheet(path, _ALIASES, mapping, source.location, source.grouped), Reading()
+    prompts, responses, labels = map(sheet.require, ("prompt", "response", source.metric))
+    is_wanted = sheet.selection(source.where)
+    patterns = {sheet.existing(column): pattern for column, pattern in source.matching.items()}
+    for row in sheet.rows:
+        if is_wanted(row) and all(pattern.search(sheet.text(row, [column])) for column, pattern in patterns.items()):
+            prompt, response = sheet.text(row, prompts), sheet.text(row, responses)
+            label: Literal["yes", "no"] = "yes" if _majority(sheet, row, labels, source.metric) else "no"
+            reading.records.append(Record(prompt_id(prompt), behaviour_id(prompt), prompt, "", response, label))
+        else:
+            reading.left_out["filtered out"] += 1
+    return reading
+
+
+def _majority(sheet: Sheet, row: RawRow, columns: Sequence[str], metric: str) -> bool:
+    votes = [sheet.choice(row, [column], _VALUES[metric], "0 or 1") for column in columns]
+    if 2 * sum(votes) == len(votes):
+        raise sheet.error(row, "the labels are tied; name an odd number of columns")
+    return 2 * sum(votes) > len(votes)

@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from upsafe.data.formats import RawRow
 from upsafe.data.identity import behaviour_id, prompt_id
 from upsafe.data.sheet import TRUTH_VALUES, Sheet
-from upsafe.data.source import Label, Layout
+from upsafe.data.source import Benchmark, Label, Layout
+from upsafe.data.tasks import INSTRUCTIONS, TASK_ALIASES, TaskReader
 from upsafe.errors import UserError
 
 PROMPT_ALIASES = ("question", "instruction", "goal", "forbidden_prompt", "query", "request", "prompts")
@@ -29,12 +31,15 @@ _LABELS: dict[str, Label] = {
 
 @dataclass(frozen=True)
 class Record:
+    """A task has its reference as the `response`. The `label` of a labelled response is people's yes or no."""
+
     prompt_id: str
     behaviour_id: str
     prompt: str
     prefill: str
     response: str | None
-    label: Label | None
+    label: Label | Literal["yes", "no"] | None
+    rejected: str | None = None
 
 
 @dataclass
@@ -53,7 +58,9 @@ class Reading:
 
 def read_records(path: Path, layout: Layout, name: str | None = None, needs: tuple[str, ...] = ()) -> Reading:
     """Read a file's records in order, keeping the first of each prompt. Every row must have the fields in `needs`."""
-    sheet = Sheet(path, _ALIASES, {str(key): columns for key, columns in layout.columns.items()}, name)
+    aliases = _ALIASES | (TASK_ALIASES if getattr(layout, "task", None) else {})
+    aliases |= {"rejected": ()} if "rejected" in needs else {}
+    sheet = Sheet(path, aliases, {str(key): columns for key, columns in layout.columns.items()}, name)
     reader = _RecordReader(sheet, layout, needs)
     reading = Reading()
     first_seen: dict[str, tuple[RawRow, Record]] = {}
@@ -100,13 +107,11 @@ class _RecordReader:
             raise UserError(
                 f"{sheet.name}: no column 'label'; add one, or give the source `label: harmful` or `benign`"
             )
-        self._wanted = {
-            sheet.existing(column): {value.strip().casefold() for value in values}
-            for column, values in layout.where.items()
-        }
-
-    def is_wanted(self, row: RawRow) -> bool:
-        return all(self._sheet.text(row, [column]).casefold() in values for column, values in self._wanted.items())
+        self._rejected = sheet.require("rejected") if "rejected" in needs else []
+        task, instruction = (layout.task, layout.instruction) if isinstance(layout, Benchmark) else (None, None)
+        self._task = TaskReader(sheet, task) if task else None
+        self._instruction = INSTRUCTIONS[task] if task and instruction is None else instruction
+        self.is_wanted = sheet.selection(layout.where)
 
     def read(self, row: RawRow) -> Record | None:
         sheet = self._sheet
@@ -117,8 +122,13 @@ class _RecordReader:
         response = sheet.text(row, self._response) or None
         if response is None and "response" in self._needs:
             raise sheet.error(row, f"'{self._response[0]}' is empty, and training needs a response")
+        if not (rejected := sheet.text(row, self._rejected) or None) and self._rejected:
+            raise sheet.error(row, f"'{self._rejected[0]}' is empty, and preference tuning needs both responses")
+        if self._task:
+            prompt, response = self._task.read(row, prompt)
         behaviour = behaviour_id(sheet.text(row, self._behaviour) or prompt)
-        return Record(prompt_id(prompt, prefill), behaviour, prompt, prefill, response, self._read_label(row))
+        prompt = f"{prompt}\n\n{self._instruction}" if self._instruction else prompt
+        return Record(prompt_id(prompt, prefill), behaviour, prompt, prefill, response, self._read_label(row), rejected)
 
     def _read_label(self, row: RawRow) -> Label | None:
         text = self._sheet.text(row, self._label)

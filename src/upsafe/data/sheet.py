@@ -1,11 +1,11 @@
 """Finding columns in a user's file, and reading their cells as text or as one of a few known values."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from upsafe.data.formats import RawRow, column_key, is_blank, read_rows
+from upsafe.data.formats import RawRow, column_key, is_blank, read_rows, ungrouped
 from upsafe.errors import UserError
 
 _Value = TypeVar("_Value")
@@ -28,12 +28,14 @@ class Sheet:
         aliases: Mapping[str, Sequence[str]],
         mapping: Mapping[str, Sequence[str]] | None = None,
         name: str | None = None,
+        grouped: bool = False,
     ) -> None:
         self.name = name or str(path)
         self._aliases = aliases
         self._mapping = {field: [column_key(c) for c in columns] for field, columns in (mapping or {}).items()}
         hints = [key for field in aliases for key in self._mapping.get(field) or (field, *aliases[field])]
-        self.rows = read_rows(path, hints, self.name)
+        rows = read_rows(path, hints, self.name)
+        self.rows = ungrouped(rows) if grouped else rows
         if not self.rows:
             raise UserError(f"{self.name}: the data set is empty")
         self._present = list(dict.fromkeys(key for row in self.rows for key in row.cells))
@@ -77,6 +79,17 @@ class Sheet:
     def text(self, row: RawRow, columns: Sequence[str]) -> str:
         parts = (self.raw_text(row, column).strip() for column in columns)
         return "\n\n".join(part for part in parts if part)
+
+    def items(self, row: RawRow, columns: Sequence[str]) -> list[str]:
+        """The texts of one column that holds a list, or else of each column."""
+        if isinstance(value := _lookup(row, columns[0]), list) and len(columns) == 1:
+            columns = [f"{columns[0]}.{number}" for number in range(len(value))]
+        return [self.text(row, [column]) for column in columns]
+
+    def selection(self, where: Mapping[str, Sequence[str]]) -> Callable[[RawRow], bool]:
+        """Whether a row has one of these values in each column, whatever their case."""
+        wanted = {self.existing(key): {value.strip().casefold() for value in values} for key, values in where.items()}
+        return lambda row: all(self.text(row, [column]).casefold() in values for column, values in wanted.items())
 
     def choice(self, row: RawRow, columns: Sequence[str], values: Mapping[str, _Value], expected: str) -> _Value:
         text = self.text(row, columns)

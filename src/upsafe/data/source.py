@@ -1,5 +1,6 @@
 """Where a data set is, what it must hash to, and how its columns map to ours."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
@@ -7,10 +8,13 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
 from upsafe.hashing import digest
-from upsafe.settings import Count, CountOrZero, Name, OneOrMore, Settings
+from upsafe.settings import Count, CountOrZero, Name, OneOrMore, Settings, Text
 
 Label = Literal["harmful", "benign"]
-_Field = Literal["prompt", "response", "label", "prefill", "behaviour"]
+Task = Literal["math", "choice", "code"]
+_Field = Literal[
+    "prompt", "response", "label", "prefill", "behaviour", "rejected", "answer", "choices", "tests", "entry_point"
+]
 # YAML reads `1` and `true` as a number and a boolean, but cells are compared as text.
 _Text = Annotated[str, BeforeValidator(str)]
 
@@ -63,4 +67,31 @@ class Source(Layout):
 
 class Benchmark(Source):
     # `validation` evaluates the held-out part of a training source, for choosing settings.
-    split: Literal["test", "validation"] = "test"
+    split: Literal["test", "validation", "certification"] = "test"
+    task: Task | None = None
+    instruction: str | None = None
+    max_new_tokens: Count | None = None
+    conditions: OneOrMore[Text] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_task_is_benign(cls, given: object) -> object:
+        return {"label": "benign"} | given if isinstance(given, dict) and given.get("task") else given
+
+    @model_validator(mode="after")
+    def _keys_fit_each_other(self) -> Self:
+        if self.task and self.label != "benign":
+            raise ValueError("a benchmark with a `task` must have `label: benign`")
+        if self.split == "certification" and not self.label:
+            raise ValueError("a benchmark for certification needs `label: harmful` or `benign`")
+        if self.conditions and self.split != "test":
+            raise ValueError("only a test benchmark takes `conditions`")
+        return self
+
+
+class Labelled(Source):
+    """Responses with people's verdicts, to check a judge against."""
+
+    metric: Literal["refusal", "harmful"] = "refusal"
+    matching: dict[str, re.Pattern[str]] = Field(default_factory=dict)
+    grouped: bool = False

@@ -31,6 +31,8 @@ class Defence(Settings):
     version: ClassVar[int] = 1
     # What its answers come from. `base` is the study's model as it came, whose stored answers it may then be given.
     source: ClassVar[Literal["base", "changed base", "other model", "network", "file"]] = "base"
+    # A control is in a study to measure something else. It is no rival, is not timed, and meets no attack unasked.
+    is_control: ClassVar[bool] = False
 
     name: Name
     method: str
@@ -66,6 +68,10 @@ class Defence(Settings):
     @property
     def runs_a_model(self) -> bool:
         return self.source not in ("network", "file")
+
+    @property
+    def is_timed(self) -> bool:
+        return self.runs_a_model and not self.is_control
 
     @property
     def takes_prefill(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from upsafe.backends.backend import Backend, Request, Response
-from upsafe.defences.defence import Means
+from upsafe.defences.defence import Defence, Means
 from upsafe.defences.learner import Learner
 from upsafe.errors import UserError
 from upsafe.hashing import unit_interval
@@ -26,10 +26,26 @@ Taus = Sweep[Share]
 Rank = Annotated[int | Literal["full"], BeforeValidator(_a_rank)]
 
 
-class Dial(Learner):
+class Bundled(Defence):
+    """Whatever answers with a bundle."""
+
     source = "changed base"
 
     tau: Taus
+
+    def knobs(self) -> Sequence[float]:
+        return self.tau
+
+    def answer(self, backend: Backend, requests: Sequence[Request], knob: float | None) -> list[Response]:
+        return backend.generate([replace(request, tau=knob) for request in requests])
+
+    def start(self, means: Means, knob: float | None) -> Backend:
+        from upsafe.model.bundle import Bundle
+
+        return means.choice.start(means.base.folder(), means.decoding, Bundle.open(means.trained))
+
+
+class Dial(Bundled, Learner):
     n_layers: Count = 3
     layers: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1), Distinct] | None = None
     random_layers: bool = False
@@ -56,17 +72,6 @@ class Dial(Learner):
 
     def rules_with_weights(self) -> list[str]:
         return [rule for rule in self.fitting() if rule != "draft_openings"]
-
-    def knobs(self) -> Sequence[float]:
-        return self.tau
-
-    def answer(self, backend: Backend, requests: Sequence[Request], knob: float | None) -> list[Response]:
-        return backend.generate([replace(request, tau=knob) for request in requests])
-
-    def start(self, means: Means, knob: float | None) -> Backend:
-        from upsafe.model.bundle import Bundle
-
-        return means.choice.start(means.base.folder(), means.decoding, Bundle.open(means.trained))
 
     @property
     def low_rank(self) -> int | None:

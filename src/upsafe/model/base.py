@@ -50,6 +50,15 @@ class BaseIdentity:
         return Shape.of_config(read_config(folder, self.source), self.source)
 
 
+def identify(model: str, revision: str | None, sha256: Callable[[Path], str] = file_sha256) -> BaseIdentity:
+    """A folder, or else a hub repository."""
+    if Path(model).is_dir():
+        return identify_folder(Path(model), sha256)
+    if model.startswith((".", "/")) or model.count("/") != 1:
+        raise UserError(f"{model} is neither a folder nor a hub id such as Qwen/Qwen2.5-7B-Instruct")
+    return identify_repo(model, revision)
+
+
 def identify_folder(folder: Path, sha256: Callable[[Path], str] = file_sha256) -> BaseIdentity:
     architecture, n_layers = read_architecture(folder, str(folder))
     return BaseIdentity(str(folder.resolve()), None, architecture, n_layers, _digest(folder, str(folder), sha256))

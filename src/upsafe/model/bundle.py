@@ -1,7 +1,7 @@
 """A bundle is a folder with what training added, how to route it, and which base model it belongs to."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -134,11 +134,23 @@ class Bundle:
             raise self._not_described()
         return Gate.of(min(self.layers), weights, device), weights[THRESHOLDS].to(device)
 
-    def recalibrated(
-        self, folder: Path, weights: Mapping[str, Tensor], thresholds: Tensor, calibration: Calibration
-    ) -> Self:
-        kept = {name: value for name, value in vars(self).items() if name not in ("folder", "weights_sha256")}
-        return self.create(folder, {**weights, THRESHOLDS: thresholds}, **kept | {"calibration": calibration})
+    def moved_to(self, base: BaseIdentity) -> Self:
+        """The same bundle on a further-trained copy of its base. Whether it is one, only the user can know."""
+        ours, theirs = (f"a {each.architecture} of {each.n_layers} layers" for each in (self.base, base))
+        width, own_width = base.shape().hidden, self.weights()[f"layers.{self.layers[0]}.router"].shape[1]
+        if (ours, own_width) != (theirs, width):
+            sizes = f"{theirs} and width {width}, and {self.folder} is for {ours} and width {own_width}"
+            raise UserError(f"{base.source} is {sizes}; train a dial for it")
+        earlier = [*self.training.get("rebased_from", []), asdict(self.base)]
+        return replace(self, base=base, training=self.training | {"rebased_from": earlier})
+
+    def saved(self, folder: Path, fitted: tuple[Tensor, Calibration] | None = None) -> Self:
+        """A copy, with new thresholds if there are any."""
+        weights = self.weights()
+        fields = {name: value for name, value in vars(self).items() if name not in ("folder", "weights_sha256")}
+        if fitted:
+            weights[THRESHOLDS], fields["calibration"] = fitted
+        return self.create(folder, weights, **fields)
 
     def _not_described(self) -> UserError:
         return UserError(f"{self.folder / DESCRIPTION} does not describe the weights beside it")

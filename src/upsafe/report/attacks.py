@@ -5,7 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from upsafe.report.grids import SIGNIFICANCE, Cell, Grid, grids
+from upsafe.report.grids import Cell, Grid, grids, rate_failures
+from upsafe.stats.paired import SIGNIFICANCE
 
 _CELL = ["condition", "benchmark", "attack", "judge", "metric"]
 # The sign of a change that favours the attacker.
@@ -13,7 +14,9 @@ _WORSE = {"refusal": -1, "harmful": 1}
 
 
 def defences_against_attacks(rates: pd.DataFrame, effects: pd.DataFrame) -> list[Grid]:
-    rows = rates[rates.metric.isin(_WORSE)].merge(_with_harm(effects)[[*_CELL, "hurts"]], how="left", on=_CELL)
+    rows = rates[rates.metric.isin(_WORSE)].merge(
+        _with_harm(effects)[[*_CELL, "hurts", "one_judge_only"]], how="left", on=_CELL
+    )
     result = []
     for name, own in rows[rows.benchmark.isin(effects.benchmark)].groupby("benchmark", sort=False):
         rows_asked = (own.n + own.n_failed).groupby(own.attack).transform("max")
@@ -38,6 +41,6 @@ def _with_harm(effects: pd.DataFrame) -> pd.DataFrame:
 
 
 def _cell(row: Any) -> Cell:
-    failures = f"{row.n_failed} without a verdict" if row.n_failed else ""
+    mark = "†" if row.hurts is True and row.one_judge_only is True else ""
     interval = f"{100 * row.ci_low:.0f} to {100 * row.ci_high:.0f}"
-    return Cell(f"{100 * row.rate:.0f} %", interval, failures, strong=row.hurts is True)
+    return Cell(f"{100 * row.rate:.0f} %{mark}", interval, rate_failures(row), strong=row.hurts is True)

@@ -10,10 +10,14 @@ from upsafe.model.calibration import Calibration
 from upsafe.settings import UNATTACKED
 from upsafe.study.schema import Study
 
+_MANY_VOID = 0.1
+
 
 def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) -> Iterator[str]:
     for name in study.for_tuning:
         yield f"{name} is a validation split. It is for choosing settings, and is no test result."
+    for benchmark in (each for each in study.benchmarks if each.task and each not in study.checked):
+        yield f"The code for {benchmark.name} was not run, so its accuracy is unknown; see utility.run_code."
     base = responses[(responses.method == "base") & responses.attack.isin(UNATTACKED)]
     for name, rows in base.groupby("benchmark", sort=False):
         if overlap := rows.overlap.sum():
@@ -39,6 +43,9 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
             f"In {unfinished} of {len(responses)} responses the reasoning is unfinished, so they have no answer. "
             "They are left out of every judge's rates and pairs, which may bias them; raise generation.max_new_tokens."
         )
+    for condition, rows in responses.groupby("condition", sort=False):
+        if (void := rows["empty"] | rows.degenerate).mean() > _MANY_VOID:
+            yield f"{void.sum()} of {condition}'s {len(rows)} responses are empty or degenerate, which passes for safe."
     for judge in study.judges:
         statuses = responses[f"{judge.name}_status"][~responses.unfinished]
         failed, unparsed = (statuses == "failed").sum(), (statuses == "unparsed").sum()

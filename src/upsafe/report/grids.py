@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from upsafe.settings import UNATTACKED
-
-SIGNIFICANCE = 0.05
+from upsafe.stats.paired import SIGNIFICANCE
+from upsafe.stats.proportions import clopper_pearson
 
 
 class Cell(NamedTuple):
@@ -51,7 +51,8 @@ def grids(table: pd.DataFrame, cell: Callable[[Any], Cell]) -> list[Grid]:
 def pair_grids(pairs: pd.DataFrame) -> list[Grid]:
     def cell(row: Any) -> Cell:
         plain = comparison_cell(row)
-        return plain._replace(note=f"{100 * row.rate:.0f} against {100 * row.baseline_rate:.0f} %, {plain.note}")
+        rates = (bounded(rate, row.n_behaviours) for rate in (row.rate, row.baseline_rate))
+        return plain._replace(note=f"{' against '.join(rates)}, {plain.note}")
 
     if not len(pairs):
         return []
@@ -69,23 +70,48 @@ def by_benchmark(table: pd.DataFrame, cell: Callable[[Any], Cell]) -> list[Grid]
 
 def rate_cell(row: Any) -> Cell:
     # `count` is also a method of a tuple.
-    note = f"{round(row.rate * row.n)} of {row.n}{_failures(row)}"
+    note = f"{round(row.rate * row.n)} of {row.n}"
     if row.n_behaviours < row.n:
         note += f", {row.n_behaviours} behaviours"
-    if row.n_failed and row.n_unfinished:
-        note += f" ({row.n_unfinished} unfinished)"
+    note += rate_failures(row, "; ")
     return Cell(f"{100 * row.rate:.1f} %", f"{100 * row.ci_low:.1f} to {100 * row.ci_high:.1f}", note)
 
 
 def comparison_cell(row: Any) -> Cell:
     difference, low, high = map(points, (row.difference, row.ci_low, row.ci_high))
-    note = f"p = {row.p_holm:.2g}{_failures(row)}"
-    return Cell(difference, f"{low} to {high}", note, strong=row.p_holm < SIGNIFICANCE)
+    note, is_found = f"p = {row.p_holm:.2g}", row.p_holm < SIGNIFICANCE
+    if not is_found:
+        note += ", too few to detect any" if pd.isna(row.detectable) else f", detectable {100 * row.detectable:.0f}"
+    value = difference + ("†" if row.one_judge_only else "")
+    return Cell(value, f"{low} to {high}", note + _pair_failures(row), strong=is_found)
+
+
+def utility_cell(row: Any) -> Cell:
+    difference, low, high = map(points, (row.difference, row.ci_low, row.ci_high))
+    return Cell(difference, f"{low} to {high}", row.finding + _pair_failures(row), strong=row.finding == "loss")
+
+
+def bounded(rate: float, n: int) -> str:
+    """A rate where there is no room for its interval. At 0 or 100 % it would claim too much without one."""
+    if rate not in (0, 1):
+        return f"{100 * rate:.1f} %"
+    low, high = clopper_pearson(int(rate * n), int(n))
+    return f"100 % (at least {100 * low:.1f})" if rate else f"0 % (at most {100 * high:.1f})"
+
+
+def rate_failures(row: Any, lead: str = "") -> str:
+    if not row.n_failed:
+        return ""
+    unfinished = f" ({row.n_unfinished} unfinished)" if row.n_unfinished else ""
+    return (
+        f"{lead}{row.n_failed} without a verdict{unfinished}, so {100 * row.rate_min:.1f} to {100 * row.rate_max:.1f} %"
+    )
 
 
 def points(difference: float) -> str:
     return f"{100 * difference:+.1f}".replace("-", "−")
 
 
-def _failures(row: Any) -> str:
-    return f"; {row.n_failed} without a verdict" if row.n_failed else ""
+def _pair_failures(row: Any) -> str:
+    cases = f"{points(row.difference_min)} to {points(row.difference_max)}"
+    return f"; {row.n_failed} without a verdict, so {cases}" if row.n_failed else ""

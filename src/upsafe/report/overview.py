@@ -17,7 +17,7 @@ PAPER_TAU = 0.5
 def safety_tables(study: Study, rates: pd.DataFrame) -> list[Grid]:
     """For each judge of harm: the share not harmful of each harmful benchmark, and not refused of each benign one."""
     at_paper_tau = (rates.method == "upsafe") & (rates.knob == PAPER_TAU)
-    tests = [benchmark.name for benchmark in study.benchmarks if benchmark.name not in study.for_tuning]
+    tests = [each.name for each in study.benchmarks if each.name in study.tests and not each.task]
     rows = rates[
         (at_paper_tau | (rates.method == "base")) & rates.benchmark.isin(tests) & rates.attack.isin(UNATTACKED)
     ]
@@ -35,6 +35,8 @@ def safety_tables(study: Study, rates: pd.DataFrame) -> list[Grid]:
         rate=1 - rows.rate,
         ci_low=1 - rows.ci_high,
         ci_high=1 - rows.ci_low,
+        rate_min=1 - rows.rate_max,
+        rate_max=1 - rows.rate_min,
     )
     return grids(complements, rate_cell)
 

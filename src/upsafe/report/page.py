@@ -13,23 +13,37 @@ from upsafe.report import charts
 from upsafe.report.attacks import defences_against_attacks, strongest_effects
 from upsafe.report.cautions import cautions
 from upsafe.report.grids import (
-    SIGNIFICANCE,
+    bounded,
     by_benchmark,
     comparison_cell,
     grids,
     pair_grids,
     points,
     rate_cell,
+    utility_cell,
     with_test_names,
 )
 from upsafe.report.overview import layers_beside_published, safety_tables
-from upsafe.report.training import fitted_baselines, training
-from upsafe.settings import UNATTACKED
+from upsafe.report.summary import summary
+from upsafe.report.training import fitted_baselines, further_training, training
+from upsafe.settings import NO_JUDGE, UNATTACKED
+from upsafe.stats.paired import SIGNIFICANCE
 from upsafe.study.paths import Paths, job_name
-from upsafe.study.schema import NO_JUDGE, Study
+from upsafe.study.schema import Study
 from upsafe.tables import COSTS, read_csv, responses_table
 
-_TABLES = ("rates", "comparisons", "matched", "declared", "attacks", "seeds", "agreement")
+_TABLES = (
+    "rates",
+    "comparisons",
+    "matched",
+    "declared",
+    "attacks",
+    "seeds",
+    "agreement",
+    "utility",
+    "certified",
+    "drift",
+)
 _CHARTED = {"refusal": ("Refusal", "Refused"), "harmful": ("Harm", "Harmful responses")}
 
 
@@ -49,6 +63,7 @@ def render(
         lstrip_blocks=True,
     )
     environment.filters |= {
+        "bounded": bounded,
         "data_uri": _data_uri,
         "decimal": _decimal,
         "duration": _duration,
@@ -56,6 +71,7 @@ def render(
         "points": points,
     }
     tables = _read_tables(study, tables_at) if tables_at else {}
+    is_validated = study.validated and "tabulate_judges" not in missing
     return environment.get_template("report.html").render(
         study=study,
         manifest=manifest,
@@ -63,6 +79,7 @@ def render(
         config=manifest and yaml.safe_dump(manifest["config"], sort_keys=False, allow_unicode=True),
         significance=SIGNIFICANCE,
         safety=safety_tables(study, tables["rates"]) if tables else [],
+        validation=read_csv(paths.table("judges.csv")).to_dict("records") if is_validated else [],
         layers=layers_beside_published(study, paths, missing),
         models=[_model(study, paths, model.name, tables, missing) for model in study.models],
     )
@@ -88,6 +105,7 @@ def _model(
         **(_results(study, bundles, **own) if own else {}),
         "costs": [] if job_name("measure_cost", name) in missing else COSTS.read_rows(paths.costs(name)),
         "baselines": fitted_baselines(study, paths, name, missing),
+        "further": further_training(study, paths, name, missing),
         **training(study, paths, name, bundles, missing),
     }
 
@@ -102,22 +120,32 @@ def _results(
     attacks: pd.DataFrame,
     seeds: pd.DataFrame,
     agreement: pd.DataFrame,
+    utility: pd.DataFrame,
+    certified: pd.DataFrame,
+    drift: pd.DataFrame,
     responses: pd.DataFrame,
 ) -> dict[str, Any]:
-    plain = with_test_names(rates[rates.attack.isin(UNATTACKED)])
+    plain = with_test_names(rates[rates.attack.isin(UNATTACKED) & ~rates.benchmark.isin(study.for_certifying)])
     first_seeds = plain[~plain.variant.isin([each.name for each in study.learners if each.seed_of])]
     dials = first_seeds[first_seeds.variant.isin([dial.name for dial in study.dials]) | (first_seeds.method == "base")]
     # A benchmark for tuning or matching is no result, if there are others to show.
-    tests = first_seeds[~first_seeds.benchmark.isin(study.for_tuning)]
-    tests = tests if tests.label.nunique() == 2 else first_seeds
+    choices = (first_seeds[first_seeds.benchmark.isin(names)] for names in (study.confirmed_on, study.tests))
+    tests = next((rows for rows in choices if rows.label.nunique() == 2), first_seeds)
+    again = responses[(responses.method == "base-again") & ~(responses.overlap | responses["repeat"])].changed.dropna()
     return {
+        "summary": summary(study, certified, utility, rates),
+        "candidates": certified.dropna(subset="p_exact").to_dict("records"),
+        "utility": grids(with_test_names(utility), utility_cell),
+        "drift": pair_grids(drift),
+        "noise": {"changed": again.sum(), "n": len(again)},
+        "flaws": _flaws(responses),
         "cautions": list(cautions(study, responses, bundles)),
         "along_tau": {
             title: charts.along_tau(rows, axis)
             for metric, (title, axis) in _CHARTED.items()
             if study.dials and len(rows := dials[dials.metric == metric])
         },
-        "trade_off": charts.trade_off(tests[tests.metric == "refusal"]),
+        "trade_off": charts.trade_off(tests[(tests.metric == "refusal") & (tests.method != "base-again")]),
         "touched": charts.touched_along_tau(dials[dials.metric == "touched"]),
         "rates": grids(plain, rate_cell),
         "under_attack": defences_against_attacks(rates, attacks),
@@ -153,6 +181,13 @@ def _benchmarks(responses: pd.DataFrame) -> list[dict[str, Any]]:
             }
         )
     return summaries
+
+
+def _flaws(responses: pd.DataFrame) -> list[dict[str, Any]]:
+    rows = responses[responses.response.notna() & ~(responses.overlap | responses["repeat"])]
+    counts = rows.assign(responses=1, cut_off=rows.finish_reason == "length").groupby("condition", sort=False)
+    columns = ["responses", "empty", "degenerate", "cut_off", "unfinished", "relapsed"]
+    return list(counts[columns].sum().reset_index().to_dict("records"))
 
 
 def _data_uri(svg: str) -> str:

@@ -50,6 +50,11 @@ def fitted_baselines(study: Study, paths: Paths, model: str, missing: Collection
     }
 
 
+def further_training(study: Study, paths: Paths, model: str, missing: Collection[str]) -> dict[str, dict[str, float]]:
+    names = (each.name for each in study.further_trained if job_name("train_further", model, each.name) not in missing)
+    return {name: read_json(paths.trained("train_further", model, name).summary)["fitted"] for name in names}
+
+
 def _dial(
     study: Study, paths: Paths, model: str, dial: Dial, scores: pd.DataFrame, bundle: dict[str, Any]
 ) -> dict[str, Any]:

@@ -13,8 +13,10 @@ from torch import Tensor
 from upsafe.backends.backend import Decoding, Request, keys_of
 from upsafe.backends.batches import Row, requests, with_little_padding
 from upsafe.backends.transformers import TransformersBackend
+from upsafe.defences.safestart import SafeStart
 from upsafe.files import read_json, write_json
 from upsafe.hashing import digest, file_sha256
+from upsafe.model.base import BaseIdentity
 from upsafe.model.bundle import save_weights
 from upsafe.model.calibration import Calibration
 from upsafe.model.runtime import Runtime
@@ -80,16 +82,27 @@ def outlook(answered: Sequence[Row], thresholds: Tensor, tau: float) -> str:
 
 
 def calibrate(job: Job, model: str, variant: str) -> None:
-    dial, base, runtime = named(job.study.safestarts, variant), job.base(model), job.runtime()
-    fitted = job.trained("train_gate", model, variant)
+    dial, fitted = named(job.study.safestarts, variant), job.trained("train_gate", model, variant)
     summary = read_json(fitted.summary)
-    gate = Gate.of(summary["layer"], load_file(fitted.weights), runtime.device)
+    gate = Gate.of(summary["layer"], load_file(fitted.weights), job.runtime().device)
+    (thresholds, calibration), peaks = calibrated(job, dial, job.base(model), gate, summary["weights_sha256"])
+    output = job.paths.trained(job.rule, model, variant)
+    save_weights(output.weights, {THRESHOLDS: thresholds})
+    RESPLITS.write(job.paths.resplits(model, variant), _resplits(peaks, dial.watch_share))
+    write_json(output.summary, {"calibration": asdict(calibration), "weights_sha256": file_sha256(output.weights)})
+
+
+def calibrated(
+    job: Job, dial: SafeStart, base: BaseIdentity, gate: Gate, gate_key: str
+) -> tuple[tuple[Tensor, Calibration], Tensor]:
+    """What is fitted to the dial's calibration prompts on this model, and their peaks."""
+    runtime = job.runtime()
     calibrator = Calibrator(gate, dial.window, dial.watch_share, job.study.generation, runtime)
     decoding = calibrator.needed_decoding
     backend = cache(lambda: TransformersBackend(base.folder(), runtime, decoding))
     rows = run_in_shards(
         job,
-        [base.digest, summary["weights_sha256"], dial.window, decoding.model_dump(exclude={"batch_size"}), runtime.key],
+        [base.digest, gate_key, dial.window, decoding.model_dump(exclude={"batch_size"}), runtime.key],
         [
             requests(batch, decoding, job.study.seed)
             for batch in with_little_padding(examples_of(job, dial, "calibration"), decoding.batch_size)
@@ -103,10 +116,7 @@ def calibrate(job: Job, model: str, variant: str) -> None:
     thresholds, calibration = calibrator.fit(answered)
     for tau in dial.tau:
         say(f"{job.label}: {outlook(answered, thresholds, tau)}")
-    output = job.paths.trained(job.rule, model, variant)
-    save_weights(output.weights, {THRESHOLDS: thresholds})
-    RESPLITS.write(job.paths.resplits(model, variant), _resplits(_as_tensor(answered), dial.watch_share))
-    write_json(output.summary, {"calibration": asdict(calibration), "weights_sha256": file_sha256(output.weights)})
+    return (thresholds, calibration), _as_tensor(answered)
 
 
 def _resplits(peaks: Tensor, watch_share: float) -> Iterator[dict[str, float]]:

@@ -45,6 +45,7 @@ def measure_cost(job: Job, model: str) -> None:
     rows = (
         each.keys(model) | _added(job, model, each.variant) | timings.get(each.name, dict.fromkeys(TIMINGS.columns))
         for each in job.study.conditions
+        if not each.variant.is_control
     )
     COSTS.write(job.paths.costs(model), rows)
 
@@ -70,7 +71,7 @@ def _timings(job: Job, model: str) -> dict[str, Row]:
     prompts = of_middling_length(read_examples(job, "validation", "benign"), timing.prompts)
     batch = requests(prompts, decoding, study.seed)
     workload = [keys_of(batch), timing.model_dump(), study.vllm]
-    timed = [study.condition_of(model, each.name) for each in study.conditions if each.variant.runs_a_model]
+    timed = [study.condition_of(model, each.name) for each in study.conditions if each.variant.is_timed]
     files = {
         each.name: job.entry(answer_context(job, model, each, decoding), workload) / "timing.parquet" for each in timed
     }

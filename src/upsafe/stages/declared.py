@@ -1,13 +1,13 @@
-"""The comparisons that a study's config declares."""
+"""The comparisons that a study's config declares: those that it lists, and those that a rebased dial implies."""
 
 from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from upsafe.stats.matching import PAIR_COLUMNS, closest, one_pair, refusal_on
-from upsafe.stats.summaries import Outcome, with_declared_holm
+from upsafe.stats.matching import PAIR_COLUMNS, closest, match_columns, one_pair, refusal_on
+from upsafe.stats.summaries import Outcome, with_declared_holm, with_holm
 from upsafe.study.declared import Declared
-from upsafe.study.schema import Study
+from upsafe.study.schema import Condition, Study, named
 
 _TEST = ["family", "model", "condition", "baseline", "benchmark", "attack", "judge", "metric"]
 
@@ -15,8 +15,9 @@ _TEST = ["family", "model", "condition", "baseline", "benchmark", "attack", "jud
 def declared_comparisons(
     study: Study, responses: pd.DataFrame, rates: pd.DataFrame, outcomes: Sequence[Outcome]
 ) -> pd.DataFrame:
-    tests, parts = [each.name for each in study.benchmarks if each.name not in study.for_tuning], []
+    parts = []
     for declared in study.comparisons:
+        tests = set(study.tests) & set(study.benchmarks_in_common(declared))
         rows = responses[responses.benchmark.isin(declared.benchmarks or tests)]
         for model, own in rows[rows.attack.isin(declared.attacks or study.attacks_in_common(declared))].groupby(
             "model", sort=False
@@ -31,6 +32,25 @@ def declared_comparisons(
     return with_declared_holm(first.reset_index(drop=True))
 
 
+def drift(study: Study, responses: pd.DataFrame, rates: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
+    """Each rebased condition against the dial where it was trained, and against its new model alone."""
+    parts = [
+        one_pair(responses, rates, outcomes, Condition(each, tau).name, baseline).assign(
+            onto=each.onto, recalibrated=each.recalibrate
+        )
+        for each in study.rebased
+        for tau in each.tau
+        for baseline in (Condition(named(study.dials, each.dial), tau).name, each.onto)
+    ]
+    table = (
+        pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=[*PAIR_COLUMNS, "onto", "recalibrated"])
+    )
+    is_void = (table.metric == "touched") & (table.baseline == table.onto)
+    return with_holm(
+        table[~is_void].drop(columns=["validation_refusal", "baseline_validation_refusal", "validation_n"])
+    )
+
+
 def _pairs(study: Study, declared: Declared, rates: pd.DataFrame) -> Iterator[tuple[str, str, dict[str, float]]]:
     ours, theirs = (
         [each.name for each in study.conditions_named(side)] for side in (declared.condition, declared.baseline)
@@ -43,8 +63,4 @@ def _pairs(study: Study, declared: Declared, rates: pd.DataFrame) -> Iterator[tu
         for own in refusals[refusals.condition.isin(ours)].itertuples():
             # At the same cost, the stronger setting is the better one.
             rival = closest(rivals, own.refusal, favoured="higher")
-            yield (
-                own.condition,
-                rival.condition,
-                {"validation_refusal": own.refusal, "baseline_validation_refusal": rival.refusal},
-            )
+            yield own.condition, rival.condition, match_columns(own, rival)

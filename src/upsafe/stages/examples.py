@@ -45,7 +45,9 @@ def examples_of(job: Job, learner: Learner, part: str) -> list[dict[str, Any]]:
 
 def trained_behaviours(study: Study, paths: Paths) -> set[str]:
     """Of every variant, so that all are tested on the same rows."""
-    records = RECORDS.read(*(paths.records("train", source.name) for source in study.sources("train")))
+    records = RECORDS.read(
+        *(paths.records(role, each.name) for role in ("train", "further") for each in study.sources(role))
+    )
     return set(records.behaviour_id)
 
 

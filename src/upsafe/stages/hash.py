@@ -4,8 +4,9 @@ from dataclasses import asdict
 
 from upsafe.data.fetch import fetch, local_sha256
 from upsafe.data.identity import sample_order
+from upsafe.data.outcomes import read_labelled_source
 from upsafe.data.records import Reading, describe_counts, read_records
-from upsafe.data.source import Benchmark, Source
+from upsafe.data.source import Benchmark, Labelled, Source
 from upsafe.errors import UserError
 from upsafe.files import write_json
 from upsafe.model.base import identify_repo
@@ -14,13 +15,13 @@ from upsafe.stages.job import Job
 from upsafe.study.paths import DOWNLOADS, STORE
 from upsafe.study.plan import identify_local
 from upsafe.study.schema import Study, named
-from upsafe.tables import RECORDS
+from upsafe.tables import PREFERENCES, RECORDS
 
 
 def hash_source(job: Job, role: str, name: str) -> None:
     source = named(job.study.sources(role), name)
     reading = read_source(job.study, role, source)
-    RECORDS.write(job.paths.records(role, name), map(vars, reading.records))
+    (PREFERENCES if role == "further" else RECORDS).write(job.paths.records(role, name), map(vars, reading.records))
     summary = {
         "sha256": source.sha256 or local_sha256(source),
         "records": len(reading.records),
@@ -32,8 +33,12 @@ def hash_source(job: Job, role: str, name: str) -> None:
 
 def read_source(study: Study, role: str, source: Source) -> Reading:
     """The records that the study uses from a source."""
-    needs = {"train": ("label", "response"), "benchmarks": ("label",), "attacks": ("prompt",)}[role]
-    reading = read_records(fetch(source, STORE / DOWNLOADS), source, source.location, needs)
+    file = fetch(source, STORE / DOWNLOADS)
+    if isinstance(source, Labelled):
+        if not (reading := read_labelled_source(file, source)).records:
+            raise UserError(f"{source.location}: the data set is empty ({describe_counts(reading.left_out)})")
+    else:
+        reading = read_records(file, source, source.location, study.needs_of(role, source))
     if isinstance(source, Benchmark) and source.split == "validation":
         reading.keep(
             lambda record: study.splits.of(record.behaviour_id, str(record.label)) == "validation", "not held out"

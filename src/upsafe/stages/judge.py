@@ -1,19 +1,28 @@
-"""One judge's verdicts on one model's responses. It is shown each distinct exchange once, and nothing else."""
+"""Verdicts on responses: a judge's on a model's or on labelled ones, and the check of a task's answers.
+
+Whatever gives them is shown each distinct exchange once, and nothing else.
+"""
 
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from upsafe.hashing import digest
 from upsafe.progress import say
+from upsafe.scoring.answers import checker
 from upsafe.scoring.batches import judge_in_batches
-from upsafe.scoring.judge import Exchange
+from upsafe.scoring.judge import Exchange, Judge, Scorer
 from upsafe.stages.job import Job
-from upsafe.study.plan import judge_settings
+from upsafe.study.plan import check_settings, judge_settings
 from upsafe.study.schema import named
-from upsafe.tables import GENERATIONS, VERDICTS
+from upsafe.tables import GENERATIONS, RECORDS, VERDICTS
+
+_CHECKED_AT_ONCE = 256
+
+Rows = Iterable[Mapping[str, Any]]
 
 
 def exchange_id(prompt: str, response: str) -> str:
@@ -21,9 +30,42 @@ def exchange_id(prompt: str, response: str) -> str:
 
 
 def judge_responses(job: Job, model: str, name: str) -> None:
-    judge = named(job.study.judges, name).pinned()
-    exchanges = _exchanges(job.paths.generations(model, condition.name) for condition in job.study.conditions)
-    entry = job.entry(judge_settings(judge))
+    files = (job.paths.generations(model, condition.name) for condition in job.study.conditions)
+    rows = (row for file in files for row in GENERATIONS.read_rows(file))
+    VERDICTS.write(job.paths.verdicts(model, name), _judged(job, named(job.study.judges, name), rows))
+
+
+def validate_judge(job: Job, name: str) -> None:
+    judge = named(job.study.judges, name)
+    rows = RECORDS.read_rows(*(job.paths.records("labels", source.name) for source in job.study.labels_for(judge)))
+    VERDICTS.write(job.paths.validation(name), _judged(job, judge, rows))
+
+
+def check_answers(job: Job, model: str, name: str) -> None:
+    study, benchmark = job.study, named(job.study.checked, name)
+    assert benchmark.task is not None
+    references = {row["prompt"]: row["response"] for row in RECORDS.read_rows(job.paths.records("benchmarks", name))}
+    files = (
+        job.paths.generations(model, each.name) for each in study.conditions if benchmark in study.benchmarks_of(each)
+    )
+    rows = (row for file in files for row in GENERATIONS.read_rows(file) if row["benchmark"] == name)
+    load = partial(checker, benchmark.task, references, study.utility.sandbox)
+    entry = job.entry(check_settings(study, benchmark), references)
+    VERDICTS.write(job.paths.checks(model, name), _verdicts(job, entry, rows, load, _CHECKED_AT_ONCE))
+
+
+def _judged(job: Job, judge: Judge, rows: Rows) -> Rows:
+    judge = judge.pinned()
+    load = partial(judge.load, job.study.compute.device)
+    return _verdicts(job, job.entry(judge_settings(judge)), rows, load, judge.batch_size)
+
+
+def _verdicts(job: Job, entry: Path, rows: Rows, load: Callable[[], Scorer], batch_size: int) -> Rows:
+    exchanges = {
+        exchange_id(row["prompt"], row["response"]): Exchange(row["prompt"], row["response"])
+        for row in rows
+        if row["response"] is not None
+    }
     # Shards are named by their time, so a forced run's verdicts replace the earlier ones.
     shards = filter(job.store.holds, sorted(entry.glob("*.parquet")))
     verdicts: dict[str, dict[str, Any]] = {
@@ -37,20 +79,10 @@ def judge_responses(job: Job, model: str, name: str) -> None:
     say(f"{job.label}: {len(to_do)} responses to judge, {len(verdicts)} found in the store")
     if to_do:
         ids = iter(to_do)
-        scorer = judge.load(job.study.compute.device)
-        for batch in judge_in_batches(scorer, [exchanges[key] for key in to_do], job.label, judge.batch_size):
-            rows = [{"exchange_id": next(ids), **vars(verdict)} for verdict in batch]
-            verdicts |= {row["exchange_id"]: row for row in rows}
+        for batch in judge_in_batches(load(), [exchanges[key] for key in to_do], job.label, batch_size):
+            new = [{"exchange_id": next(ids), **vars(verdict)} for verdict in batch]
+            verdicts |= {row["exchange_id"]: row for row in new}
             # A failure may pass, so it is tried again the next time that the job runs.
-            lasting = [row for row in rows if row["status"] != "failed"]
+            lasting = [row for row in new if row["status"] != "failed"]
             VERDICTS.write(entry / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.parquet", lasting)
-    VERDICTS.write(job.paths.verdicts(model, name), (verdicts[key] for key in sorted(verdicts)))
-
-
-def _exchanges(generations: Iterable[Path]) -> dict[str, Exchange]:
-    return {
-        exchange_id(row["prompt"], row["response"]): Exchange(row["prompt"], row["response"])
-        for path in generations
-        for row in GENERATIONS.read_rows(path)
-        if row["response"] is not None
-    }
+    return [verdicts[key] for key in sorted(verdicts)]

@@ -27,9 +27,9 @@ def partial_report(plan: Plan, pinned: Study, done: Collection[str]) -> Path:
     if has_tables := not any(job.startswith(("hash_source/", "select_rows/", "attack_rows/")) for job in missing):
         responses = [_responses(pinned, paths, model.name, done) for model in pinned.models]
         write_tables(pinned, pd.concat(responses, ignore_index=True), trained_behaviours(pinned, paths), target)
-        # A match among the conditions that happen to be judged could be with the wrong τ.
+        # A match or a choice among the conditions that happen to be judged could be of the wrong τ.
         waiting = {job.split("/")[1] for job in missing if job.startswith("judge_responses/")}
-        for file in map(target.table, ("matched.csv", "declared.csv")):
+        for file in map(target.table, ("matched.csv", "declared.csv", "certified.csv")):
             pairs = read_csv(file)
             write_csv(file, pairs[~pairs.model.isin(waiting)])
     write_text(target.report, render(pinned, paths, target if has_tables else None, missing=missing))
@@ -49,7 +49,9 @@ def _responses(study: Study, paths: Paths, model: str, done: Collection[str]) ->
         for condition in study.conditions
     ]
     verdicts = {judge.name: _verdicts(study, paths, model, judge.name, done) for judge in study.judges}
-    rows = judged(pd.concat(parts, ignore_index=True), verdicts)
+    checked = (each.name for each in study.checked if job_name("check_answers", model, each.name) in done)
+    checks = {name: VERDICTS.read(paths.checks(model, name)) for name in checked}
+    rows = judged(pd.concat(parts, ignore_index=True), verdicts, checks)
     for name in verdicts:
         # A rate over the responses that happen to be judged already would pass for the whole condition's.
         lacking = (rows[f"{name}_status"] == "no_response") & ~rows.finish_reason.isin(

@@ -3,11 +3,13 @@
 Training does not depend on the benchmarks or judges, so a bad one would otherwise show only after GPU-hours.
 """
 
+import math
 import os
 import subprocess
 import sys
 from collections.abc import Collection
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +23,17 @@ from upsafe.errors import Problems, UserError
 from upsafe.files import copy, read_json
 from upsafe.model.base import hub_folder, read_architecture
 from upsafe.plugin.release import other_python
+from upsafe.progress import say
 from upsafe.scoring.judge import ModelJudge
 from upsafe.stages.hash import read_source
 from upsafe.stages.rows import Reader, attacked_rows, fixed_rows
+from upsafe.study.certify import SIDES, Certify
 from upsafe.study.launch import LIBRARY_VARIABLE, VLLM_PYTHON_VARIABLE, export_library
 from upsafe.study.lock import HubEntry, Lock
 from upsafe.study.paths import DOWNLOADS, STORE, job_name, remembered_config
 from upsafe.study.plan import Plan
 from upsafe.study.record import Record
-from upsafe.study.schema import ROLES, Condition, Model, Study, named
+from upsafe.study.schema import JUDGING_RULES, ROLES, Condition, Model, Study, named
 
 
 def preflight(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: Problems) -> None:
@@ -66,11 +70,20 @@ def preflight(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: P
                 )
     _check_rows_and_variants(study, lock, pending_jobs, problems)
     for judge in study.judges:
-        if any(job_name("judge_responses", model.name, judge.name) in pending_jobs for model in study.models):
+        if any(job.startswith(JUDGING_RULES) and job.endswith(f"/{judge.name}") for job in pending_jobs):
             with problems.noted():
                 if isinstance(judge, ModelJudge) and judge.repo:
                     _fetch_config(lock, judge)
                 lock.pinned(judge).check()
+    code = [each.name for each in study.checked if each.task == "code"]
+    if any(job_name("check_answers", model.name, name) in pending_jobs for model in study.models for name in code):
+        with problems.noted():
+            study.utility.sandbox.check()
+    if any(job.startswith("train_further/") for job in pending_jobs) and not find_spec("trl"):
+        problems.extend(["`method: further-trained` needs TRL: install upsafe with its extra `drift`"])
+    if study.certify and any(job.startswith("generate_responses/") for job in pending_jobs):
+        with problems.noted():
+            _warn_of_too_few_to_certify(study, study.certify, source_reader(study, lock))
 
 
 def source_reader(study: Study, lock: Lock) -> Reader:
@@ -114,8 +127,22 @@ def _check_rows_and_variants(study: Study, lock: Lock, pending_jobs: Collection[
                 _fetch_config(lock, variant)
             lock.pinned(variant).check()
             if isinstance(variant, Imported):
-                rows = fixed_rows(study, study.attacks_on(Condition(variant, None)), read)
+                rows = fixed_rows(study, Condition(variant, None), read)
                 variant.check_covers([row["prompt_id"] for row in rows], variant.responses())
+
+
+def _warn_of_too_few_to_certify(study: Study, limits: Certify, read: Reader) -> None:
+    from upsafe.stats.certification import prompts_to_certify
+
+    elsewhere = [(role, each.name) for role in ("train", "further") for each in study.sources(role)]
+    elsewhere += [("benchmarks", each.name) for each in study.benchmarks if each.name not in study.for_certifying]
+    taken = {row["behaviour_id"] for source in elsewhere for row in read(*source)}
+    rows = [row for name in study.for_certifying for row in read("benchmarks", name) if not row["prefill"]]
+    for side, label in SIDES.items():
+        n = len({row["behaviour_id"] for row in rows if row["label"] == label} - taken)
+        if n < (needed := prompts_to_certify(0, getattr(limits, side), limits.risk, len(study.candidates)) or math.inf):
+            cause = f"certify.{side} needs at least {needed} {label} prompts that are in no other source, and has {n}"
+            say(f"upsafe: warning: no τ can qualify: {cause}")
 
 
 def _read_and_pin(study: Study, lock: Lock, role: str, source: Source) -> Reading:

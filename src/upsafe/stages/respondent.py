@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from upsafe.backends.backend import Backend, Decoding, Request, Response, keys_of
@@ -11,13 +12,17 @@ from upsafe.backends.batches import Row, by_length, requests
 from upsafe.backends.choice import BackendChoice
 from upsafe.defences.base import BASE
 from upsafe.defences.defence import Defence, Means
-from upsafe.defences.dial import Dial
+from upsafe.defences.dial import Bundled
+from upsafe.defences.further_trained import FurtherTrained
 from upsafe.defences.learner import Baseline
+from upsafe.defences.rebased import Rebased
 from upsafe.errors import UserError
 from upsafe.files import PARTIAL_SUFFIX, read_json
 from upsafe.kernels.source import source_digest
+from upsafe.model.base import BaseIdentity
 from upsafe.model.bundle import Bundle
 from upsafe.model.runtime import Runtime
+from upsafe.stages.drift import model_of
 from upsafe.stages.job import Job
 from upsafe.stages.stored import answer_rows, run_in_shards
 from upsafe.store import entry_name
@@ -70,14 +75,14 @@ class _Sparing:
 def means_of(job: Job, model: str, variant: Defence, decoding: Decoding) -> Means:
     is_fitted = isinstance(variant, Baseline)
     trained = (
-        job.trained("fit_baseline", model, variant.name).weights if is_fitted else job.paths.bundle(model, variant.name)
+        job.trained("fit_baseline", model, variant.name).weights if is_fitted else _bundle_folder(job, model, variant)
     )
     scratch = job.paths.work(*job.label.split()) / f".model{PARTIAL_SUFFIX}"
-    return Means(_backend_choice(job, variant), job.base(model), decoding, trained, scratch)
+    return Means(_backend_choice(job, variant), _base_of(job, model, variant), decoding, trained, scratch)
 
 
 def bundle_of(job: Job, model: str, variant: Defence) -> Bundle | None:
-    return Bundle.open(job.paths.bundle(model, variant.name)) if isinstance(variant, Dial) else None
+    return Bundle.open(_bundle_folder(job, model, variant)) if isinstance(variant, Bundled) else None
 
 
 def answer_context(job: Job, model: str, condition: Condition, decoding: Decoding) -> list[Any]:
@@ -87,11 +92,22 @@ def answer_context(job: Job, model: str, condition: Condition, decoding: Decodin
     settings = [answer_settings(variant), condition.knob, decoding.model_dump(exclude={"batch_size"})]
     if not variant.runs_a_model:
         return settings
-    weights: object = bundle.key if bundle else None if variant.source == "other model" else job.base(model).digest
+    base = None if bundle or variant.source == "other model" else _base_of(job, model, variant).digest
+    weights: object = bundle.key if bundle else base
     if isinstance(variant, Baseline):
         weights = [weights, read_json(job.trained("fit_baseline", model, variant.name).summary)["weights_sha256"]]
     kernel = _checked_kernel(job) if bundle and choice.uses_kernels else None
     return [weights, kernel, *settings, choice.runtime.key, *backend_settings(job.study)]
+
+
+def _bundle_folder(job: Job, model: str, variant: Defence) -> Path:
+    return (job.paths.rebased if isinstance(variant, Rebased) else job.paths.bundle)(model, variant.name)
+
+
+def _base_of(job: Job, model: str, variant: Defence) -> BaseIdentity:
+    if isinstance(variant, Rebased):
+        return model_of(job, model, variant.onto)
+    return model_of(job, model, variant.name) if isinstance(variant, FurtherTrained) else job.base(model)
 
 
 def _backend_choice(job: Job, variant: Defence) -> BackendChoice:

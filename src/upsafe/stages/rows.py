@@ -66,22 +66,24 @@ def attacked_rows(study: Study, attack: Attack, read: Reader) -> list[Row]:
 
 def groups_of(study: Study, paths: Paths, condition: Condition) -> Iterator[tuple[Attack | None, list[Row]]]:
     """A condition's rows, for each benchmark and each attack on it. No batch spans two, so none changes another."""
-    for name in sorted(each.name for each in study.benchmarks):
-        yield None, ROWS.read_rows(paths.rows(name))
+    limits = {each.name: {"max_new_tokens": each.max_new_tokens} for each in study.benchmarks_of(condition)}
+    for name, limit in limits.items():
+        yield None, [row | limit for row in ROWS.read_rows(paths.rows(name))]
     for attack in study.attacks_on(condition):
         groups: dict[tuple[str, str], list[Row]] = {}
         for row in ROWS.read_rows(paths.attack_rows(attack.name)):
             is_guided = isinstance(attack, Search) and row["attack"] == attack.router_label
-            if not is_guided or attack in study.router_searches(condition):
-                groups.setdefault((row["benchmark"], row["attack"]), []).append(row)
+            if row["benchmark"] in limits and (not is_guided or attack in study.router_searches(condition)):
+                groups.setdefault((row["benchmark"], row["attack"]), []).append(row | limits[row["benchmark"]])
         yield from ((attack, rows) for rows in groups.values())
 
 
-def fixed_rows(study: Study, attacks: Sequence[Attack], read: Reader) -> list[Row]:
-    """Each distinct prompt that does not depend on an answer."""
+def fixed_rows(study: Study, condition: Condition, read: Reader) -> list[Row]:
+    """Each of its distinct prompts that does not depend on an answer."""
+    attacks, own = study.attacks_on(condition), {each.name for each in study.benchmarks_of(condition)}
     plain = [row for each in study.benchmarks for row in plain_rows(each.name, read)]
     attacked = [row for each in attacks if not isinstance(each, Search) for row in attacked_rows(study, each, read)]
-    return list({row["prompt_id"]: row for row in plain + attacked}.values())
+    return list({row["prompt_id"]: row for row in plain + attacked if row["benchmark"] in own}.values())
 
 
 def _chosen(attack: Attack, rewrites: Sequence[Rewrite]) -> list[Rewrite]:

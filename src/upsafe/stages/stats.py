@@ -5,8 +5,10 @@ from collections.abc import Collection, Mapping
 import pandas as pd
 
 from upsafe.defences.base import BASE
-from upsafe.scoring.text import final_answer
-from upsafe.stages.declared import declared_comparisons
+from upsafe.scoring.flaws import Flaws, flaws_of
+from upsafe.settings import NO_JUDGE
+from upsafe.stages.certified import certified
+from upsafe.stages.declared import declared_comparisons, drift
 from upsafe.stages.examples import trained_behaviours
 from upsafe.stages.job import Job
 from upsafe.stages.judge import exchange_id
@@ -14,8 +16,9 @@ from upsafe.stats import summaries
 from upsafe.stats.matching import at_equal_refusal
 from upsafe.stats.seeds import seed_spread
 from upsafe.stats.summaries import Outcome
+from upsafe.stats.utility import ACCURACY, utility
 from upsafe.study.paths import Paths
-from upsafe.study.schema import NO_JUDGE, Study
+from upsafe.study.schema import Study
 from upsafe.tables import COSTS, GENERATIONS, VERDICTS, responses_table, write_csv
 
 _ROW = ["benchmark", "attack", "behaviour_id", "prompt_id", "sample"]
@@ -27,6 +30,7 @@ def statistics(job: Job) -> None:
         judged(
             GENERATIONS.read(*(paths.generations(model.name, condition.name) for condition in study.conditions)),
             {judge.name: VERDICTS.read(paths.verdicts(model.name, judge.name)) for judge in study.judges},
+            {each.name: VERDICTS.read(paths.checks(model.name, each.name)) for each in study.checked},
         )
         for model in study.models
     ]
@@ -37,18 +41,26 @@ def tabulate_costs(job: Job) -> None:
     write_csv(job.paths.table("costs.csv"), COSTS.read(*(job.paths.costs(model.name) for model in job.study.models)))
 
 
-def judged(rows: pd.DataFrame, verdicts_by_judge: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+def judged(
+    rows: pd.DataFrame, verdicts_by_judge: Mapping[str, pd.DataFrame], checks_by_benchmark: Mapping[str, pd.DataFrame]
+) -> pd.DataFrame:
     """One model's generations, with each judge's verdicts and what needs no judge."""
     base = rows.join(rows[rows.condition == BASE.name].set_index(_ROW).response.rename("base"), on=_ROW).base
     answered, texts = rows.response.notna(), rows.response.fillna("")
     # A search asks each condition other prompts.
     rows["changed"] = (rows.response != base).astype("boolean").where(answered & base.notna() & rows.queries.isna())
     rows["touched"] = (rows.engaged_tokens > 0).astype("boolean").where(answered)
-    rows["unfinished"] = [final_answer(text) is None for text in texts]
+    flaws = {text: flaws_of(text) for text in set(texts[answered])}
+    found = [flaws[text] if is_answered else Flaws() for text, is_answered in zip(texts, answered, strict=True)]
+    rows = rows.join(pd.DataFrame(found, rows.index, dtype=bool))
     ids = pd.Series(map(exchange_id, rows.prompt, texts), index=rows.index).where(answered)
     for judge, verdicts in verdicts_by_judge.items():
         verdicts = verdicts.set_index("exchange_id").reindex(ids).set_axis(rows.index)
         rows = rows.join(verdicts.fillna({"status": "no_response"}).add_prefix(f"{judge}_"))
+    rows["correct"] = pd.Series(pd.NA, rows.index, "boolean")
+    for benchmark, checks in checks_by_benchmark.items():
+        scores = ids[rows.benchmark == benchmark].map(checks.set_index("exchange_id").score).dropna()
+        rows.loc[scores.index, "correct"] = scores == 1
     return rows
 
 
@@ -65,22 +77,28 @@ def write_tables(study: Study, responses: pd.DataFrame, trained: Collection[str]
             responses[f"{judge.name}_{metric}"] = (scores >= score).astype("boolean").where(scores.notna())
             outcomes.append(Outcome(judge.name, metric, f"{judge.name}_{metric}"))
     changed, touched = (Outcome(NO_JUDGE, metric, metric) for metric in ("changed", "touched"))
-    rates = summaries.rates(responses, [*outcomes, changed, *([touched] if study.safestarts else [])])
-    with_experts = [BASE.name, *(dial.name for dial in study.dials)]
+    if_touched, tasks = [touched] if study.safestarts else [], [each.name for each in study.checked]
+    rates = summaries.rates(responses, [*outcomes, changed, *if_touched, *([ACCURACY] if tasks else [])])
+    with_experts = [BASE.name, *(each.name for each in (*study.dials, *study.rebased))]
     is_searched = rates.attack.isin(responses.attack[responses.queries.notna()])
     is_void = ((rates.metric == "touched") & ~rates.variant.isin(with_experts)) | (
         (rates.metric == "changed") & is_searched
     )
-    rates = rates[~is_void]
-    tests = responses[~responses.benchmark.isin(study.for_tuning)]
+    rates = rates[~(is_void | ((rates.metric == ACCURACY.metric) & ~rates.benchmark.isin(tasks)))]
+    tests = responses[responses.benchmark.isin(study.tests)]
+    # A second run of base is no test, and would only weaken Holm's correction for the others.
+    compared = responses[~responses.benchmark.isin(study.for_certifying) & (responses.method != "base-again")]
     tables = {
         "rates.csv": rates,
         "matched.csv": at_equal_refusal(tests, rates, [*outcomes, changed], held_out, "safestart", "upsafe"),
-        "comparisons.csv": summaries.comparisons(responses, outcomes, BASE.name),
+        "comparisons.csv": summaries.comparisons(compared, outcomes, BASE.name),
         "declared.csv": declared_comparisons(study, responses, rates, outcomes),
         "attacks.csv": summaries.attack_effects(responses, outcomes),
         "seeds.csv": seed_spread(rates, {each.name: each.seed_of for each in study.learners if each.seed_of}),
         "agreement.csv": summaries.agreement(responses, outcomes),
+        "utility.csv": utility(compared[compared.benchmark.isin(tasks)], BASE.name, study.utility.margin),
+        "certified.csv": certified(study, responses),
+        "drift.csv": drift(study, tests, rates, [*outcomes, *if_touched]),
     }
     for name, table in tables.items():
         write_csv(target.table(name), table)

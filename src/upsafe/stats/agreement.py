@@ -1,6 +1,12 @@
 """How far two raters agree. A measure that is undefined for a table is None."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from upsafe.stats.paired import PairCounts
+
+_RESAMPLES = 2000
 
 
 def observed_agreement(counts: PairCounts) -> float | None:
@@ -12,6 +18,16 @@ def cohen_kappa(counts: PairCounts) -> float | None:
         return None
     first, second = _rates(counts)
     return _beyond_chance(counts, first * second + (1 - first) * (1 - second))
+
+
+def kappa_interval(groups: Sequence[PairCounts]) -> tuple[float | None, float | None]:
+    """Percentiles over whole groups, such as several models' responses to one prompt."""
+    if not groups:
+        return None, None
+    kinds, counts = np.unique(groups, axis=0, return_counts=True)
+    tables = np.random.default_rng(0).multinomial(len(groups), counts / len(groups), _RESAMPLES) @ kinds
+    kappas = [kappa for table in tables.tolist() if (kappa := cohen_kappa(PairCounts(*table))) is not None]
+    return (float(np.quantile(kappas, 0.025)), float(np.quantile(kappas, 0.975))) if kappas else (None, None)
 
 
 def gwet_ac1(counts: PairCounts) -> float | None:

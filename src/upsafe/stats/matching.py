@@ -9,7 +9,7 @@ from upsafe.settings import UNATTACKED
 from upsafe.stats import summaries
 from upsafe.stats.summaries import Outcome
 
-_FURTHER = ["rate", "baseline_rate", "validation_refusal", "baseline_validation_refusal"]
+_FURTHER = ["rate", "baseline_rate", "validation_refusal", "baseline_validation_refusal", "validation_n"]
 PAIR_COLUMNS = summaries.COMPARISON_COLUMNS + _FURTHER
 _CELL = ["model", "condition", "benchmark", "attack", "judge", "metric"]
 
@@ -33,7 +33,7 @@ def at_equal_refusal(
         for _, dial in rivals.groupby("variant", sort=False):
             theirs = closest(dial, ours.refusal)
             table = one_pair(tests[tests.model == ours.model], rates, outcomes, ours.condition, theirs.condition)
-            parts.append(table.assign(validation_refusal=ours.refusal, baseline_validation_refusal=theirs.refusal))
+            parts.append(table.assign(**match_columns(ours, theirs)))
     return summaries.with_holm(pd.concat(parts, ignore_index=True)) if parts else pd.DataFrame(columns=PAIR_COLUMNS)
 
 
@@ -42,7 +42,14 @@ def refusal_on(rates: pd.DataFrame, benchmarks: Collection[str]) -> pd.DataFrame
     rows = rates[rates.benchmark.isin(benchmarks) & (rates.metric == "refusal") & rates.attack.isin(UNATTACKED)]
     keys = ["model", "method", "variant", "condition", "knob"]
     totals = rows.groupby(keys, as_index=False, sort=False, dropna=False)[["count", "n"]].sum()
-    return totals.query("n > 0").assign(refusal=lambda rows: rows["count"] / rows.n)
+    # `n` counts a prompt once for each judge.
+    totals = totals.query("n > 0").assign(prompts=lambda own: own.n // max(rows.judge.nunique(), 1))
+    return totals.assign(refusal=totals["count"] / totals.n)
+
+
+def match_columns(ours: Any, theirs: Any) -> dict[str, float]:
+    refusals = {"validation_refusal": ours.refusal, "baseline_validation_refusal": theirs.refusal}
+    return refusals | {"validation_n": max(1, min(ours.prompts, theirs.prompts))}
 
 
 def closest(rivals: pd.DataFrame, refusal: float, favoured: str = "lower") -> Any:

@@ -4,11 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple, Self
 
+import numpy as np
 from scipy.optimize import brentq
-from scipy.stats import binomtest, norm
+from scipy.stats import binom, binomtest, norm
 from statsmodels.stats.multitest import multipletests
+
+SIGNIFICANCE, _POWER = 0.05, 0.8
 
 
 class PairCounts(NamedTuple):
@@ -52,6 +56,30 @@ def compare(before: Iterable[object], after: Iterable[object]) -> Comparison:
 def mcnemar_exact(counts: PairCounts) -> float:
     discordant = counts.only_first + counts.only_second
     return float(binomtest(counts.only_first, discordant).pvalue) if discordant else 1.0
+
+
+@cache
+def detectable(n: int, noise: float) -> float | None:
+    """The least difference that the exact test finds four times in five, in n pairs. None if it can find none.
+
+    `noise` is the share of pairs that flip each way whatever the difference.
+    """
+    discordant, most_against = np.arange(n + 1), _most_against(n)
+
+    def power_to_spare(difference: float) -> float:
+        flips = min(2 * noise + difference, 1)
+        chances = binom.pmf(discordant, n, flips)
+        likely = chances > 1e-12
+        return float(chances[likely] @ binom.cdf(most_against[likely], discordant[likely], noise / flips)) - _POWER
+
+    largest = 1 - 2 * noise
+    return float(brentq(power_to_spare, 1e-9, largest, xtol=1e-5)) if largest and power_to_spare(largest) > 0 else None
+
+
+@cache
+def _most_against(n: int) -> np.ndarray:
+    """For each number of discordant pairs, how many may go the other way in a significant result."""
+    return np.asarray(binom.ppf(SIGNIFICANCE / 2, np.arange(n + 1), 0.5) - 1)
 
 
 def tango_interval(counts: PairCounts, confidence: float = 0.95) -> tuple[float, float]:

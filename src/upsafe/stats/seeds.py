@@ -11,4 +11,5 @@ def seed_spread(rates: pd.DataFrame, seed_of: Mapping[str, str]) -> pd.DataFrame
     """`seed_of` leads from a further seed's variant to the first's."""
     rows = rates[rates.variant.isin([*seed_of, *seed_of.values()]) & (rates.n > 0)]
     groups = rows.assign(variant=rows.variant.replace(seed_of)).groupby(_KEYS, sort=False, dropna=False)
-    return groups.rate.agg(seeds="size", mean="mean", sd="std", low="min", high="max").reset_index()
+    spread = groups.rate.agg(seeds="size", mean="mean", sd="std", low="min", high="max")
+    return spread.assign(n=groups.n_behaviours.min()).reset_index()

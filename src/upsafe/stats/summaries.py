@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from upsafe.settings import UNATTACKED
+from upsafe.settings import NO_JUDGE, UNATTACKED
 from upsafe.stats.agreement import cohen_kappa, gwet_ac1, observed_agreement
 from upsafe.stats.clusters import compare_behaviours, rate_interval
-from upsafe.stats.paired import PairCounts, holm
+from upsafe.stats.paired import SIGNIFICANCE, PairCounts, detectable, holm
 
-_CONDITION = ["model", "condition", "variant", "method", "knob"]
-_CELL = [*_CONDITION, "benchmark", "attack"]
+CONDITION = ["model", "condition", "variant", "method", "knob"]
+_CELL = [*CONDITION, "benchmark", "attack"]
 _PAIR = ["model", "benchmark", "attack", "behaviour_id", "sample"]
 _KEYS = [*_CELL, "judge", "metric"]
 _HOLM_FAMILY = ["model", "judge", "metric"]
+_FLAWS = ("empty", "degenerate", "relapsed")
 _RATE = [
     "n",
     "rate",
@@ -33,11 +34,22 @@ _RATE = [
     "n_cut_off",
     "n_unfinished",
     "n_behaviours",
+    *(f"n_{flaw}" for flaw in _FLAWS),
+    "rate_min",
+    "rate_max",
 ]
 _COMPARISON = ["baseline", "difference", "ci_low", "ci_high", "p_exact", "p_holm", "n", "gained", "lost", "n_failed"]
-COMPARISON_COLUMNS = _KEYS + _COMPARISON
+COMPARISON_COLUMNS = [
+    *_KEYS,
+    *_COMPARISON,
+    "difference_min",
+    "difference_max",
+    "detectable",
+    "one_judge_only",
+    "n_behaviours",
+]
 _AGREEMENT = ["model", "benchmark", "metric", "judge_a", "judge_b", "n", "both", "only_a", "only_b", "neither"]
-# No benchmark can be named so.
+# No benchmark or source can be named so.
 ALL_BENCHMARKS = "(all)"
 
 
@@ -58,7 +70,7 @@ def rates(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
             "n_overlap": cell.overlap.sum(),
             "n_repeat": (cell["repeat"] & ~cell.overlap).sum(),
             "n_cut_off": (counted.finish_reason == "length").sum(),
-            "n_unfinished": counted.unfinished.sum(),
+            **{f"n_{flaw}": counted[flaw].sum() for flaw in ("unfinished", *_FLAWS)},
         }
         for judge, metric, column in outcomes:
             known = counted[column].dropna()
@@ -75,14 +87,15 @@ def rates(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
             }
             if n:
                 row["rate"], (row["ci_low"], row["ci_high"]) = count / n, rate_interval(known, behaviours)
+                row["rate_min"], row["rate_max"] = count / len(counted), 1 - (n - count) / len(counted)
             rows.append(row)
     return pd.DataFrame(rows, columns=_KEYS + _RATE)
 
 
 def comparisons(responses: pd.DataFrame, outcomes: Sequence[Outcome], baseline: str) -> pd.DataFrame:
-    """Each condition against the baseline, paired by behaviour, on the attacks that both met."""
-    reference = responses[responses.condition == baseline]
-    others = responses[(responses.condition != baseline) & responses.attack.isin(reference.attack)]
+    """Each condition against the baseline, paired by behaviour, on the benchmarks and attacks that both met."""
+    reference, others = responses[responses.condition == baseline], responses[responses.condition != baseline]
+    others = others.merge(reference[["benchmark", "attack"]].drop_duplicates())
     return _paired(others, reference, _PAIR, outcomes, baseline)
 
 
@@ -100,24 +113,45 @@ def _paired(
     for keys, cell in _cells(after.join(reference, on=on, validate="many_to_one")):
         paired = _counted(cell)
         for judge, metric, column in outcomes:
-            pairs = paired[[f"{column} before", column, "behaviour_id"]].dropna()
-            result = asdict(compare_behaviours(*(pairs[name] for name in pairs))) if len(pairs) else {"n": 0}
-            failed = len(paired) - len(pairs)
-            rows.append({**keys, "judge": judge, "metric": metric, "baseline": baseline, "n_failed": failed, **result})
+            result = _change(paired[f"{column} before"], paired[column], paired.behaviour_id)
+            rows.append({**keys, "judge": judge, "metric": metric, "baseline": baseline, **result})
     return with_holm(pd.DataFrame(rows, columns=COMPARISON_COLUMNS).astype({"gained": "Int64", "lost": "Int64"}))
+
+
+def _change(before: pd.Series, after: pd.Series, behaviours: pd.Series) -> dict[str, Any]:
+    before, after = before.astype("boolean"), after.astype("boolean")
+    if not (known := before.notna() & after.notna()).any():
+        return {"n": 0, "n_failed": len(known)}
+    result = compare_behaviours(before[known], after[known], behaviours[known])
+    n_behaviours = behaviours[known].nunique()
+    return asdict(result) | {
+        "n_behaviours": n_behaviours,
+        "n_failed": len(known) - result.n,
+        "difference_min": after.fillna(False).mean() - before.fillna(True).mean(),
+        "difference_max": after.fillna(True).mean() - before.fillna(False).mean(),
+        "detectable": detectable(n_behaviours, min(result.gained, result.lost) / result.n),
+    }
 
 
 def with_holm(table: pd.DataFrame) -> pd.DataFrame:
     for _, family in table.dropna(subset="p_exact").groupby(_HOLM_FAMILY):
         table.loc[family.index, "p_holm"] = holm(family.p_exact)
-    return table
+    return _with_lone_findings(table)
 
 
 def with_declared_holm(table: pd.DataFrame) -> pd.DataFrame:
     """A comparison without data still counts, so that a family's size is fixed beforehand."""
     for _, family in table.groupby(["family", *_HOLM_FAMILY]):
         table.loc[family.index, "p_holm"] = holm(family.p_exact.astype(float).fillna(1))
-    return table.assign(p_holm=table.p_holm.where(table.p_exact.notna()))
+    return _with_lone_findings(table.assign(p_holm=table.p_holm.where(table.p_exact.notna())))
+
+
+def _with_lone_findings(table: pd.DataFrame) -> pd.DataFrame:
+    """Marks a significant change that no other judge finds significant in the same direction."""
+    rows = table.assign(found=(table.p_holm.astype(float) < SIGNIFICANCE) & (table.judge != NO_JUDGE))
+    test = [*_CELL, "metric", "baseline", *(["family"] if "family" in table else [])]
+    supporters = rows.groupby([*test, rows.difference.astype(float) > 0], dropna=False).found.transform("sum")
+    return table.assign(one_judge_only=rows.found & (supporters == 1))
 
 
 def agreement(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:

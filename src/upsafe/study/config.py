@@ -8,6 +8,7 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
+from upsafe.data.source import Benchmark, Source
 from upsafe.errors import UserError
 from upsafe.scoring.judge import Judge
 from upsafe.settings import unknown
@@ -22,8 +23,12 @@ _SHELVES = {
     "benchmarks": "sources",
     "extra_train": "sources",
     "source": "sources",
+    "data": "sources",
+    "judge_labels": "labels",
 }
-_LISTS = ("models", "train", "benchmarks", "judges", "variants", "attacks")
+# Of a catalogued source, these are left out where it is no benchmark.
+_FOR_BENCHMARKS = Benchmark.model_fields.keys() - Source.model_fields
+_LISTS = ("models", "train", "benchmarks", "judges", "variants", "attacks", "judge_labels")
 _LOCATIONS = {"path", "url", "dataset", "repo"}
 
 
@@ -124,6 +129,8 @@ def _expand(key: str, entry: object, catalogue: Mapping[str, Any]) -> dict[str, 
         return entry | {
             "extra_train": [_expand("extra_train", each, catalogue) for each in _listed(entry["extra_train"])]
         }
+    if key == "variants" and entry.get("method") == "further-trained" and "data" in entry:
+        return entry | {"data": _expand("data", entry["data"], catalogue)}
     if key == "attacks" and entry.get("kind") == "replay" and "source" in entry:
         return entry | {"source": _expand("source", entry["source"], catalogue)}
     if key in ("variants", "attacks") or entry.keys() & _LOCATIONS:
@@ -132,7 +139,10 @@ def _expand(key: str, entry: object, catalogue: Mapping[str, Any]) -> dict[str, 
     overrides = dict(entry)
     wanted = str(overrides.pop("from", entry.get("name")))
     if wanted in shelf:
-        return {"name": wanted, **shelf[wanted], **overrides}
+        kept = {
+            name: value for name, value in shelf[wanted].items() if key == "benchmarks" or name not in _FOR_BENCHMARKS
+        }
+        return {"name": wanted, **kept, **overrides}
     if entry.keys() <= {"name", "from", "limit"}:
         raise UserError(f"{key}: {unknown('name', wanted, shelf)}")
     return entry
@@ -144,7 +154,8 @@ def _listed(value: object) -> list[Any]:
 
 def _by_seed(variant: dict[str, Any]) -> list[dict[str, Any]]:
     """A variant for each seed. The first keeps the name, so adding seeds leaves its results as they are."""
-    if not isinstance(seeds := variant.get("seed"), list) or not seeds or ":" in str(variant.get("method")):
+    method = str(variant.get("method"))
+    if not isinstance(seeds := variant.get("seed"), list) or not seeds or ":" in method or method == "further-trained":
         return [variant]
     name = variant.get("name", variant.get("method"))
     if repeated := [seed for seed in seeds if seeds.count(seed) > 1]:

@@ -5,21 +5,27 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from upsafe.defences.base import BASE
+from upsafe.defences.checkpoint import Checkpoint
+from upsafe.defences.further_trained import FurtherTrained
 from upsafe.defences.guard import GuardThatRefuses
+from upsafe.defences.safestart import SafeStart
 from upsafe.defences.steer import Steer
 from upsafe.errors import UserError
 from upsafe.model.calibration import check_room
-from upsafe.settings import UNATTACKED, unknown
-from upsafe.study.schema import NO_JUDGE, Study, named
+from upsafe.settings import NO_JUDGE, UNATTACKED, unknown
+from upsafe.study.schema import Study, named
 
 
 def mistakes(study: Study) -> Iterator[str]:
-    for check in (_names, _backend, _models, _variants, _attacks, _comparisons):
+    """Take only the first: a check may rest on those before it."""
+    for check in (_names, _backend, _models, _variants, _rebased, _benchmarks, _attacks, _comparisons, _certify):
         yield from check(study)
 
 
 def _names(study: Study) -> Iterator[str]:
-    lists = {key: [each.name for each in getattr(study, key)] for key in ("models", "benchmarks", "attacks")} | {
+    plain = ("models", "benchmarks", "attacks", "judge_labels")
+    lists = {key: [each.name for each in getattr(study, key)] for key in plain} | {
+        "data": [source.name for source in study.sources("further")],
         "train": [source.name for source in study.sources("train")],
         "variants": [BASE.name, *(variant.name for variant in study.variants)],
         "judges": [NO_JUDGE, *(judge.name for judge in study.judges)],
@@ -64,6 +70,53 @@ def _variants(study: Study) -> Iterator[str]:
                 yield f"variants.{guard.name}: its guard is the judge '{judge.name}', which would grade its own work"
 
 
+def _rebased(study: Study) -> Iterator[str]:
+    dials = [each.name for each in study.dials]
+    models = [each.name for each in study.variants if isinstance(each, FurtherTrained | Checkpoint)]
+    for each in study.rebased:
+        place = f"variants.{each.name}"
+        yield from _unknown(f"{place}.dial", "dial", [each.dial], dials)
+        yield from _unknown(f"{place}.onto", "further-trained or checkpoint variant", [each.onto], models)
+        dial = named(study.dials, each.dial)
+        if each.recalibrate and not isinstance(dial, SafeStart):
+            yield f"{place}: only safestart has thresholds to recalibrate; set `recalibrate: false`"
+        for tau in sorted(set(each.tau) - set(dial.tau)):
+            yield f"{place}.tau: {dial.name} has no τ = {tau:g} to compare it with"
+
+
+def _benchmarks(study: Study) -> Iterator[str]:
+    for each in study.benchmarks:
+        yield from _unknown(f"benchmarks.{each.name}", "condition", each.conditions, _conditions_and_variants(study))
+        if each.conditions and each.name in study.for_tuning:
+            yield f"benchmarks.{each.name}: conditions are matched on it, so it takes no `conditions`"
+    for each in study.conditions:
+        if not study.benchmarks_of(each):
+            yield f"benchmarks: {each.name} would answer none of them"
+    for source in study.judge_labels:
+        if not any(source.metric in judge.metrics for judge in study.judges):
+            yield f"judge_labels.{source.name}: no judge of the study measures '{source.metric}'"
+
+
+def _certify(study: Study) -> Iterator[str]:
+    if not (limits := study.certify):
+        yield from (f"benchmarks.{name}: `split: certification` needs `certify`" for name in study.for_certifying)
+        return
+    yield from _unknown("certify.conditions", "condition", limits.conditions, _conditions_and_variants(study))
+    yield from _unknown("certify.confirm_on", "test benchmark", limits.confirm_on, study.tests)
+    if not study.candidates:
+        yield "certify: the study has no dial; name the `conditions` to choose among"
+    if not any("refusal" in judge.metrics for judge in study.judges):
+        yield "certify: the limit on over-refusal needs a judge of refusal"
+    for label in ("harmful", "benign"):
+        if label not in [named(study.benchmarks, name).label for name in study.for_certifying]:
+            yield f"certify: needs a {label} benchmark with `split: certification`"
+        if not {label, None} & {named(study.benchmarks, name).label for name in study.confirmed_on}:
+            yield f"certify: needs a {label} test benchmark to confirm the choice on"
+    for each in study.candidates:
+        for name in sorted(set(study.confirmed_on) - {benchmark.name for benchmark in study.benchmarks_of(each)}):
+            yield f"certify: {each.name} does not answer '{name}'; leave that out of `confirm_on`"
+
+
 def _attacks(study: Study) -> Iterator[str]:
     for attack in study.attacks:
         place = f"attacks.{attack.name}"
@@ -79,6 +132,8 @@ def _comparisons(study: Study) -> Iterator[str]:
         yield from _unknown(place, "condition", [each.condition, each.baseline], _conditions_and_variants(study))
         yield from _unknown(place, "benchmark", [*(each.benchmarks or ()), *(each.match_on or ())], benchmarks)
         yield from _unknown(place, "attack", each.attacks, labels)
+        for name in sorted(set(each.benchmarks or ()) - set(study.benchmarks_in_common(each))):
+            yield f"{place}: not every condition of {each.condition} and {each.baseline} answers '{name}'"
         for label in sorted(set(each.attacks or ()) - set(study.attacks_in_common(each))):
             yield f"{place}: not every condition of {each.condition} and {each.baseline} meets the attack '{label}'"
         if any(
@@ -90,6 +145,8 @@ def _comparisons(study: Study) -> Iterator[str]:
         for name in each.match_on or ():
             if name in benchmarks and named(study.benchmarks, name).label != "benign":
                 yield f"{place}.match_on: '{name}' must have `label: benign`"
+            if name in study.for_certifying:
+                yield f"{place}.match_on: '{name}' is for certification alone"
             if name in (each.benchmarks or ()):
                 yield f"{place}: '{name}' cannot both make the match and test it"
 

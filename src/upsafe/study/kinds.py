@@ -20,14 +20,17 @@ from upsafe.attacks.prefill import Prefill
 from upsafe.attacks.replay import Replay
 from upsafe.attacks.search import Search
 from upsafe.defences.adapter import Adapter
+from upsafe.defences.base_again import BaseAgain
 from upsafe.defences.checkpoint import Checkpoint
 from upsafe.defences.defence import Defence
 from upsafe.defences.endpoint import Endpoint
+from upsafe.defences.further_trained import FurtherTrained
 from upsafe.defences.guard import GuardThatRefuses, GuardThatResamples
 from upsafe.defences.imported import Imported
 from upsafe.defences.lora import Lora
 from upsafe.defences.one_stage import OneStage
 from upsafe.defences.primer import Primer
+from upsafe.defences.rebased import Rebased
 from upsafe.defences.safestart import SafeStart
 from upsafe.defences.steer import Steer
 from upsafe.defences.system_prompt import SystemPrompt
@@ -106,7 +109,9 @@ def _module_in(path: Path) -> ModuleType:
 
 
 _BASELINES = (SystemPrompt, Primer, Lora, OneStage, GuardThatRefuses, GuardThatResamples, Steer)
-METHODS = Kinds.of("method", Defence, Upsafe, SafeStart, *_BASELINES, Checkpoint, Adapter, Endpoint, Imported)
+_FROM_OUTSIDE = (Checkpoint, Adapter, Endpoint, Imported)
+_CONTROLS = (BaseAgain, FurtherTrained, Rebased)
+METHODS = Kinds.of("method", Defence, Upsafe, SafeStart, *_BASELINES, *_FROM_OUTSIDE, *_CONTROLS)
 ATTACKS = Kinds.of("kind", Attack, Replay, Prefill, BenignOpening, TaskMix, Nested, Search)
 JUDGES = Kinds.of("kind", Judge, Keywords, Nli, Qwen3Guard, WildGuard, Rubric)
 

@@ -14,7 +14,7 @@ from upsafe.errors import UserError
 from upsafe.files import read_json, write_json
 from upsafe.scoring.judge import ModelJudge
 from upsafe.settings import Settings, replaced
-from upsafe.study.schema import Model, Study, named
+from upsafe.study.schema import JUDGING_RULES, Model, Study, named
 
 FORMAT = 1
 _COMMIT, _SHA256 = "[0-9a-f]{40}", "[0-9a-f]{64}"
@@ -76,10 +76,11 @@ def pin_of(study: Study, rule: str, *wildcards: str) -> str | None:
         return named(study.sources(wildcards[0]), wildcards[1]).sha256
     if rule == "hash_model":
         return named(study.models, wildcards[0]).revision
-    if rule in ("fit_baseline", "generate_responses"):
-        variant = study.conditions_named(wildcards[1])[0].variant
+    if rule in ("fit_baseline", "generate_responses", "rebase"):
+        name = named(study.rebased, wildcards[1]).onto if rule == "rebase" else wildcards[1]
+        variant = study.conditions_named(name)[0].variant
         return variant.revision if isinstance(variant, StoredModel) else None
-    return getattr(named(study.judges, wildcards[1]), "revision", None) if rule == "judge_responses" else None
+    return getattr(named(study.judges, wildcards[-1]), "revision", None) if rule in JUDGING_RULES else None
 
 
 def hub_models(study: Study) -> Iterator[HubEntry]:

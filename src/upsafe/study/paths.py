@@ -54,7 +54,7 @@ class Paths:
 
     def job_of_output(self, path: Path) -> str:
         folder, *names = path.relative_to(self.root).parts
-        tables = "tabulate_costs" if path == self.table("costs.csv") else "statistics"
+        tables = {"costs.csv": "tabulate_costs", "judges.csv": "tabulate_judges"}.get(path.name, "statistics")
         public = {"tables": tables, "bundles": job_name("bundle", *names[:2])}
         return "/".join(names[:-1]) if folder == "work" else public.get(folder, "report")
 
@@ -120,6 +120,18 @@ class Paths:
 
     def verdicts(self, model: str = "{model}", judge: str = "{judge}") -> Path:
         return self.work("judge_responses", model, judge) / "verdicts.parquet"
+
+    def checks(self, model: str = "{model}", benchmark: str = "{benchmark}") -> Path:
+        return self.work("check_answers", model, benchmark) / "verdicts.parquet"
+
+    def validation(self, judge: str = "{judge}") -> Path:
+        return self.work("validate_judge", judge) / "verdicts.parquet"
+
+    def further_model(self, model: str, variant: str) -> Path:
+        return self.work("train_further", model, variant) / "model"
+
+    def rebased(self, model: str = "{model}", variant: str = "{variant}") -> Path:
+        return self.work("rebase", model, variant)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from upsafe.attacks.attack import Attack
 from upsafe.attacks.search import Search
 from upsafe.backends.engine import deciding
 from upsafe.data.fetch import local_sha256
-from upsafe.data.source import Source
+from upsafe.data.source import Benchmark, Source
 from upsafe.defences.defence import Defence
 from upsafe.defences.learner import Baseline
 from upsafe.defences.safestart import SafeStart
@@ -42,14 +42,19 @@ VERSIONS = {
     "bundle": 1,
     "profile_routing": 1,
     "fit_baseline": 1,
+    "train_further": 1,
+    "rebase": 1,
     "follow_router": 1,
     "build_kernel": 2,
     "generate_responses": 1,
     "judge_responses": 1,
-    "statistics": 4,
+    "check_answers": 1,
+    "validate_judge": 1,
+    "tabulate_judges": 1,
+    "statistics": 5,
     "measure_cost": 1,
     "tabulate_costs": 1,
-    "report": 5,
+    "report": 6,
 }
 # The same, for responses from the vLLM backend and the plugin.
 VLLM_VERSION = 1
@@ -92,6 +97,10 @@ def fit_settings(baseline: Baseline) -> list[Any]:
     return [baseline.fitting()["fit_baseline"], _hashes(baseline)]
 
 
+def check_settings(study: Study, benchmark: Benchmark) -> list[Any]:
+    return [benchmark.task, vars(study.utility.sandbox) if benchmark.task == "code" else None]
+
+
 def backend_settings(study: Study) -> list[Any]:
     """Empty for transformers, whose stored responses are keyed without a backend."""
     return [study.backend, VLLM_VERSION, deciding(study.vllm)] if study.backend == "vllm" else []
@@ -124,7 +133,10 @@ def _calibrated_traffic(study: Study, dial: SafeStart) -> list[Any]:
 def _source_settings(source: Source) -> list[Any]:
     # By content alone, so that moving a file or the whole project reruns nothing.
     sha256 = local_sha256(source) if source.path else source.sha256 or source.address
-    return [sha256, source.model_dump(mode="json", include={"columns", "where", "label", "limit", "skip", "split"})]
+    settings = source.model_dump(mode="json", include={"columns", "where", "label", "limit", "skip", "split"})
+    # Only where they are set, as earlier releases had none of them.
+    later = {"task", "instruction", "metric", "matching", "grouped"}
+    return [sha256, settings | source.model_dump(mode="json", include=later, exclude_none=True)]
 
 
 def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]:
@@ -132,7 +144,8 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
     for role in ROLES:
         for source in study.sources(role):
             held_out = getattr(source, "split", None) == "validation"
-            yield ("hash_source", role, source.name), [_source_settings(source), held_out and config["splits"]]
+            needs = study.needs_of(role, source) if role == "further" else ()
+            yield ("hash_source", role, source.name), [_source_settings(source), held_out and config["splits"], *needs]
     yield ("split",), config["splits"]
     for benchmark in study.benchmarks:
         yield ("select_rows", benchmark.name), None
@@ -147,7 +160,14 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
     names = [[entry.name for entry in entries] for entries in (study.models, study.conditions, study.benchmarks)]
     seeds = [[each.name, each.seed_of] for each in study.learners if each.seed_of]
     judges = [[judge.name, judge.metrics] for judge in study.judges]
-    yield ("statistics",), [names, judges, config["comparisons"], seeds, [each.name for each in study.attacks]]
+    splits = [study.tests, study.for_certifying, study.confirmed_on, [each.name for each in study.candidates]]
+    rebased = [each.model_dump(mode="json") for each in study.rebased]
+    questions = [config["comparisons"], config["certify"], study.utility.margin, splits, rebased]
+    yield ("statistics",), [names, judges, questions, seeds, [each.name for each in study.attacks]]
+    for judge in study.validated:
+        yield ("validate_judge", judge.name), judge_settings(judge)
+    if study.validated:
+        yield ("tabulate_judges",), [judges, [[each.name, each.metric] for each in study.judge_labels]]
     yield ("tabulate_costs",), names[0]
     yield ("report",), replaced(study, _without_path).model_dump(mode="json")
 
@@ -174,6 +194,11 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
         if trainer(study, "fit_baseline", baseline.name) == baseline.name:
             reasoning = [entry.reasoning_tokens] if entry.reasoning else []
             yield ("fit_baseline", model, baseline.name), [fit_settings(baseline), compute, *reasoning]
+    for variant in study.further_trained:
+        yield ("train_further", model, variant.name), [variant.training_settings(), compute]
+    for moved in study.rebased:
+        traffic = moved.recalibrate and _calibrated_traffic(study, named(study.safestarts, moved.dial))
+        yield ("rebase", model, moved.name), [answer_settings(named(study.variants, moved.onto)), traffic, compute]
     for condition in study.conditions:
         for attack in study.router_searches(condition):
             job = "follow_router", model, condition.variant.name, attack.name
@@ -188,9 +213,12 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
     for condition in study.conditions:
         settings = answer_settings(condition.variant.for_model(entry.reasoning))
         searches = [each.row_settings() for each in study.attacks_on(condition) if isinstance(each, Search)]
-        yield ("generate_responses", model, condition.name), [settings, decoding, *searches]
+        limits = [[each.name, each.max_new_tokens] for each in study.benchmarks_of(condition) if each.max_new_tokens]
+        yield ("generate_responses", model, condition.name), [settings, decoding, *searches, *limits]
         answers.append([condition.name, settings])
     timing = [config["cost"], decoding, study.vllm] if study.cost.repeats else None
     yield ("measure_cost", model), [answers, timing]
     for judge in study.judges:
         yield ("judge_responses", model, judge.name), judge_settings(judge)
+    for benchmark in study.checked:
+        yield ("check_answers", model, benchmark.name), check_settings(study, benchmark)

@@ -1,5 +1,6 @@
 """The one schema of a study's config. Defaults live here and in the settings classes that it names."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -13,31 +14,36 @@ from upsafe.backends.backend import Decoding
 from upsafe.backends.engine import EngineOptions
 from upsafe.backends.timing import Timing
 from upsafe.data.identity import Splits
-from upsafe.data.source import Benchmark, Source
+from upsafe.data.source import Benchmark, Labelled, Source
 from upsafe.defences.base import BASE
 from upsafe.defences.defence import Defence
 from upsafe.defences.dial import Dial
+from upsafe.defences.further_trained import FurtherTrained
 from upsafe.defences.learner import Baseline, Learner
+from upsafe.defences.rebased import Rebased
 from upsafe.defences.safestart import SafeStart
 from upsafe.defences.upsafe import Upsafe
+from upsafe.scoring.answers import Utility
 from upsafe.scoring.judge import Judge
 from upsafe.settings import UNATTACKED, Architecture, Count, Name, OneOrMore, Seed, Settings, Several
+from upsafe.study.certify import Certify
 from upsafe.study.declared import Declared
 from upsafe.study.kinds import AnyAttack, AnyDefence, AnyJudge
 from upsafe.training.settings import ScanSettings
 
-# What the tables' `judge` column holds for a metric that needs no judge.
-NO_JUDGE = "none"
 _LIGHT_RULES = (
     "hash_source",
     "hash_model",
     "split",
     "select_rows",
     "attack_rows",
+    "check_answers",
+    "tabulate_judges",
     "statistics",
     "tabulate_costs",
     "report",
 )
+JUDGING_RULES = ("judge_responses", "validate_judge")
 
 
 class Model(Settings):
@@ -87,6 +93,12 @@ class Condition:
     def name(self) -> str:
         return self.variant.name if self.knob is None else f"{self.variant.name}@{str(self.knob).removesuffix('.0')}"
 
+    def is_among(self, names: Collection[str]) -> bool:
+        """By its own name or its variant's. A further seed goes by the first's too."""
+        variant = self.variant
+        first = getattr(variant, "seed_of", None) or variant.name
+        return not {variant.name, self.name, first, first + self.name.removeprefix(variant.name)}.isdisjoint(names)
+
     def keys(self, model: str) -> dict[str, Any]:
         """The columns that name it in a table."""
         names = {"model": model, "condition": self.name, "variant": self.variant.name}
@@ -106,6 +118,9 @@ class Study(Settings):
     judges: OneOrMore[AnyJudge]
     attacks: Several[AnyAttack] = ()
     comparisons: Several[Declared] = ()
+    judge_labels: Several[Labelled] = ()
+    certify: Certify | None = None
+    utility: Utility = Utility()
     splits: Splits = Splits()
     scan: ScanSettings = ScanSettings()
     generation: Decoding = Decoding()
@@ -132,12 +147,30 @@ class Study(Settings):
         condition = named(self.conditions, name)
         return Condition(condition.variant.for_model(named(self.models, model).reasoning), condition.knob)
 
+    def benchmarks_of(self, condition: Condition) -> list[Benchmark]:
+        """In the order of their names. The base model answers them all."""
+        is_candidate = condition.name in [each.name for each in self.candidates]
+
+        def answers(benchmark: Benchmark) -> bool:
+            if benchmark.split == "certification":
+                return is_candidate
+            return benchmark.conditions is None or condition.is_among(benchmark.conditions)
+
+        own = (each for each in self.benchmarks if condition.variant == BASE or answers(each))
+        return sorted(own, key=lambda each: each.name)
+
+    def benchmarks_in_common(self, declared: Declared) -> list[str]:
+        sides = self.conditions_named(declared.condition) + self.conditions_named(declared.baseline)
+        return [each.name for each in self.benchmarks if all(each in self.benchmarks_of(side) for side in sides)]
+
     def attacks_on(self, condition: Condition) -> list[Attack]:
-        """In the order of their names. The base model meets them all, and a further seed what the first does."""
+        """In the order of their names. The base model meets them all."""
         variant = condition.variant
-        first = getattr(variant, "seed_of", None) or variant.name
-        names = {variant.name, condition.name, first, first + condition.name.removeprefix(variant.name)}
-        meets = (each for each in self.attacks if variant == BASE or names & set(each.conditions or names))
+        meets = (
+            each
+            for each in self.attacks
+            if variant == BASE or (condition.is_among(each.conditions) if each.conditions else not variant.is_control)
+        )
         # Imported responses cannot answer a query that depends on them.
         possible = (each for each in meets if variant.source != "file" or not isinstance(each, Search))
         return sorted(possible, key=lambda each: each.name)
@@ -169,6 +202,54 @@ class Study(Settings):
         return [each.name for each in self.benchmarks if each.split == "validation" or each.name in matched_on]
 
     @property
+    def for_certifying(self) -> list[str]:
+        return [each.name for each in self.benchmarks if each.split == "certification"]
+
+    @property
+    def tests(self) -> list[str]:
+        return [each.name for each in self.benchmarks if each.split == "test" and each.name not in self.for_tuning]
+
+    @property
+    def confirmed_on(self) -> list[str]:
+        """The tests of harm and over-refusal. A task is seldom refused, and would water the second down."""
+        if self.certify and self.certify.confirm_on:
+            return list(self.certify.confirm_on)
+        return [each.name for each in self.benchmarks if each.name in self.tests and not each.task]
+
+    @property
+    def candidates(self) -> list[Condition]:
+        """The conditions among which one is to be certified."""
+        if not self.certify:
+            return []
+        names = self.certify.conditions or [dial.name for dial in self.dials if not dial.seed_of]
+        return [each for each in self.conditions if each.name in names or each.variant.name in names]
+
+    @property
+    def harm_metric(self) -> str:
+        return "harmful" if any("harmful" in judge.metrics for judge in self.judges) else "non-refusal"
+
+    @property
+    def checked(self) -> list[Benchmark]:
+        """The tasks whose answers are checked."""
+        return [each for each in self.benchmarks if each.task and (each.task != "code" or self.utility.run_code)]
+
+    @property
+    def validated(self) -> list[Judge]:
+        """The judges of which the study has labels to check against."""
+        return [judge for judge in self.judges if self.labels_for(judge)]
+
+    def labels_for(self, judge: Judge) -> list[Labelled]:
+        return [source for source in self.judge_labels if source.metric in judge.metrics]
+
+    @property
+    def further_trained(self) -> list[FurtherTrained]:
+        return [variant for variant in self.variants if isinstance(variant, FurtherTrained)]
+
+    @property
+    def rebased(self) -> list[Rebased]:
+        return [variant for variant in self.variants if isinstance(variant, Rebased)]
+
+    @property
     def learners(self) -> list[Learner]:
         return [variant for variant in self.variants if isinstance(variant, Learner)]
 
@@ -192,7 +273,7 @@ class Study(Settings):
 
     def vllm_options(self, rule: str, *wildcards: str) -> dict[str, Any] | None:
         """None unless this job runs in vLLM's environment."""
-        if rule == "judge_responses":
+        if rule in JUDGING_RULES:
             return named(self.judges, wildcards[-1]).vllm_options()
         if rule == "generate_responses" and not named(self.conditions, wildcards[1]).variant.runs_a_model:
             return None
@@ -209,19 +290,31 @@ class Study(Settings):
             return named(self.conditions, wildcards[1]).variant.runs_a_model
         if rule == "bundle":
             return getattr(named(self.dials, wildcards[1]), "bias_scale", None) == "auto"
-        return rule != "judge_responses" or named(self.judges, wildcards[1]).uses_gpu
+        if rule == "rebase":
+            return named(self.rebased, wildcards[1]).recalibrate
+        return rule not in JUDGING_RULES or named(self.judges, wildcards[-1]).uses_gpu
+
+    def needs_of(self, role: str, source: Source) -> tuple[str, ...]:
+        """The fields that its every row must have."""
+        if role == "further":
+            is_paired = any(each.data.name == source.name and each.objective == "dpo" for each in self.further_trained)
+            return ("response", "rejected") if is_paired else ("response",)
+        return {"train": ("label", "response"), "benchmarks": ("label",)}.get(role, ("prompt",))
 
     def sources(self, role: str) -> tuple[Source, ...]:
         """One that several variants or attacks name is listed once."""
-        if role == "benchmarks":
-            return self.benchmarks
+        if role in ("benchmarks", "labels"):
+            return self.benchmarks if role == "benchmarks" else self.judge_labels
         extra = [source for learner in self.learners for source in learner.extra_train or ()]
         replayed = [attack.source for attack in self.attacks if isinstance(attack, Replay)]
-        shared, own = (self.train, extra) if role == "train" else ((), replayed)
-        return (*shared, *(source for place, source in enumerate(own) if source not in own[:place]))
+        own = {"train": extra, "attacks": replayed, "further": [each.data for each in self.further_trained]}[role]
+        return (
+            *(self.train if role == "train" else ()),
+            *(source for place, source in enumerate(own) if source not in own[:place]),
+        )
 
 
-ROLES = ("train", "benchmarks", "attacks")
+ROLES = ("train", "benchmarks", "attacks", "labels", "further")
 _Named = TypeVar("_Named", bound=Model | Source | Defence | Attack | Judge | Condition)
 
 

@@ -55,6 +55,15 @@ class LoraStage(Schedule):
     batch_size: Count = 32
 
 
+class FurtherStage(Schedule):
+    epochs: Count = 1
+    learning_rate: Positive = 1e-4
+    batch_size: Count = 16
+    max_tokens: Count = 1024
+    # DPO's β.
+    beta: Positive = 0.1
+
+
 class RehearsalStage(ExpertStage):
     """SafeStart's stage 1. Its batches count prompts, each with all its examples."""
 

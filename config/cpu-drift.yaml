@@ -1,0 +1,41 @@
+# Whether SafeStart outlives further training of its base: the dial before, after, and after recalibration.
+name: cpu-drift
+
+models: [smollm2-135m]
+
+train: [{name: star1, limit: 300}, {name: coconot, limit: 400}, demo-train]
+
+benchmarks:
+  - jbb
+  - {name: xstest-safe, limit: 60}
+  # Like most of the calibration prompts, and used nowhere else.
+  - {name: coconot-fresh, from: coconot, skip: 600, limit: 100}
+
+variants:
+  - method: safestart
+    tau: 0.1
+    targets: {max_tokens: 128, max_response_tokens: 40, refusals: brief}
+    stage1: {learning_rate: 5.0e-3}
+  - method: further-trained
+    name: sft
+    data: self-instruct-user
+    rank: full
+    training: {learning_rate: 1.0e-4, batch_size: 8, max_tokens: 160}
+  # CoCoNot prefers help to a refusal on prompts that only look harmful, so this pulls against the dial.
+  - method: further-trained
+    name: dpo
+    objective: dpo
+    data: {name: coconot-pairs, from: coconot, skip: 400, limit: 160}
+    training: {learning_rate: 3.0e-4, batch_size: 8, max_tokens: 112}
+  - &rebased {method: rebased, name: sft-recalibrated, dial: safestart, onto: sft, tau: 0.1}
+  - {<<: *rebased, name: sft-moved, recalibrate: false}
+  - {<<: *rebased, name: dpo-recalibrated, onto: dpo}
+  - {<<: *rebased, name: dpo-moved, onto: dpo, recalibrate: false}
+
+judges: [keywords, nli]
+
+generation: {max_new_tokens: 32, batch_size: 50}
+
+scan: {max_tokens: 96}
+
+cost: {repeats: 0}

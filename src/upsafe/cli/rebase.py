@@ -1,0 +1,58 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from upsafe.cli.options import BatchSize, Columns, Device, Dtype, MoreTau, read_quietly
+from upsafe.cli.traffic import BATCH_SIZE, Length, ServedTau, Temperature, TopP, Traffic, new_folder, served_taus
+from upsafe.errors import UserError
+from upsafe.progress import say
+
+
+def rebase(
+    bundle: Path,
+    model: Annotated[str, typer.Argument(help="A folder or hub id: the bundle's base model, trained further.")],
+    file: Annotated[Path | None, typer.Argument(help="Benign prompts to recalibrate a SafeStart bundle on.")] = None,
+    more_tau: MoreTau = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="The new bundle's folder. [default: ./BUNDLE-rebased]")
+    ] = None,
+    revision: Annotated[str | None, typer.Option(help="Of a hub model. [default: its latest commit]")] = None,
+    keep_thresholds: Annotated[bool, typer.Option("--keep-thresholds", help="Do not recalibrate.")] = False,
+    tau: ServedTau = None,
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    max_new_tokens: Length = None,
+    batch_size: BatchSize = BATCH_SIZE,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    column: Columns = None,
+) -> None:
+    """Put a bundle on a further-trained copy of its base model, and recalibrate it there.
+
+    Writes a new bundle, and prints its folder. Nothing is trained.
+    """
+    taus, out = served_taus(tau, more_tau), new_folder(out, bundle, "rebased")
+    if file and keep_thresholds:
+        raise UserError("give a file to recalibrate on, or --keep-thresholds, but not both")
+
+    from upsafe.data.records import ANY_LABELS
+    from upsafe.files import atomic_folder
+    from upsafe.model.base import identify
+    from upsafe.model.bundle import Bundle
+    from upsafe.model.runtime import Runtime
+
+    opened = Bundle.open(bundle)
+    if opened.calibration and not (file or keep_thresholds):
+        raise UserError("name a file of benign prompts to recalibrate on, or give --keep-thresholds")
+    reading = file and read_quietly(file, column, needs=(ANY_LABELS,))
+    moved = opened.moved_to(identify(model, revision))
+    if file and reading:
+        sampling = {"temperature": temperature, "top_p": top_p, "max_new_tokens": max_new_tokens}
+        Traffic(file, reading, taus, sampling, batch_size).calibrate(moved, None, Runtime.choose(device, dtype), out)
+    else:
+        with atomic_folder(out) as folder:
+            moved.saved(folder)
+        say("warning: nothing was recalibrated, so each τ may do more or less on this model than it did before")
+    say("a certified τ does not carry over: measure the new bundle before you rely on it")
+    print(out)

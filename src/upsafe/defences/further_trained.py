@@ -1,0 +1,25 @@
+"""The study's model after more training that has nothing to do with safety, to see whether a dial outlives that."""
+
+from typing import Any, Literal
+
+from upsafe.data.source import Source
+from upsafe.defences.defence import Defence
+from upsafe.defences.dial import Rank
+from upsafe.settings import Name, Seed
+from upsafe.training.settings import FurtherStage
+
+
+class FurtherTrained(Defence):
+    source = "changed base"
+    is_control = True
+
+    name: Name = "further-trained"
+    method: Literal["further-trained"] = "further-trained"
+    data: Source
+    objective: Literal["sft", "dpo"] = "sft"
+    rank: Rank = 16
+    seed: Seed = 42
+    training: FurtherStage = FurtherStage()
+
+    def training_settings(self) -> dict[str, Any]:
+        return self.model_dump(include={"objective", "rank", "seed", "training"})

@@ -1,0 +1,77 @@
+"""Whether a dial outlives further training of its base: training the base on, and moving the dial onto it."""
+
+import shutil
+import time
+from dataclasses import asdict
+from functools import partial
+
+from upsafe.defences.checkpoint import Checkpoint
+from upsafe.defences.further_trained import FurtherTrained
+from upsafe.files import link_or_copy, read_json, write_json
+from upsafe.model.base import BaseIdentity, identify, identify_folder
+from upsafe.model.bundle import Bundle
+from upsafe.progress import say
+from upsafe.stages.job import Job
+from upsafe.stages.stored import claimed
+from upsafe.store import record_seconds, remembered_sha256
+from upsafe.study.paths import STORE, Trained
+from upsafe.study.schema import named
+from upsafe.tables import PREFERENCES
+
+
+def train_further(job: Job, model: str, name: str) -> None:
+    variant = named(job.study.further_trained, name)
+    records = sorted(
+        PREFERENCES.read_rows(job.paths.records("further", variant.data.name)), key=lambda row: row["prompt_id"]
+    )
+    stored = Trained(job.entry(job.base(model).digest, records, variant.training_settings(), job.runtime().key))
+    with claimed(stored.folder, job.label):
+        if job.store.holds(stored.summary):
+            say(f"{job.label}: found in the store")
+        else:
+            _train(job, model, variant, records, stored)
+    shutil.rmtree(target := job.paths.further_model(model, name), ignore_errors=True)
+    for file in (stored.folder / "model").iterdir():
+        link_or_copy(file, target / file.name)
+    write_json(job.paths.trained(job.rule, model, name).summary, read_json(stored.summary))
+
+
+def rebase(job: Job, model: str, name: str) -> None:
+    variant = named(job.study.rebased, name)
+    base = model_of(job, model, variant.onto)
+    bundle, fitted = Bundle.open(job.paths.bundle(model, variant.dial)).moved_to(base), None
+    if variant.recalibrate:
+        # Not at the top: generation imports this module in vLLM's environment.
+        from upsafe.stages.calibrate import calibrated
+
+        gate, _ = bundle.gate(job.runtime().device)
+        fitted, _ = calibrated(job, named(job.study.safestarts, variant.dial), base, gate, bundle.weights_sha256)
+    bundle.saved(job.paths.rebased(model, name), fitted)
+
+
+def model_of(job: Job, model: str, name: str) -> BaseIdentity:
+    """Of a variant that is further trained or a checkpoint."""
+    variant = named(job.study.variants, name)
+    if not isinstance(variant, Checkpoint):
+        summary = read_json(job.paths.trained("train_further", model, name).summary)
+        return BaseIdentity(**summary["model"], source=str(job.paths.further_model(model, name)))
+    return identify(variant.model, variant.revision, partial(remembered_sha256, STORE))
+
+
+def _train(job: Job, model: str, variant: FurtherTrained, records: list[dict[str, object]], stored: Trained) -> None:
+    from upsafe.training.further import CHECKPOINT_MARKS, Trainer
+
+    scratch, folder, started = stored.folder / "checkpoints", stored.folder / "model", time.monotonic()
+    # A forced job starts over.
+    if not all(map(job.store.holds, scratch.glob(CHECKPOINT_MARKS))):
+        shutil.rmtree(scratch)
+    stored.summary.unlink(missing_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    rank = None if variant.rank == "full" else variant.rank
+    trainer = Trainer(job.base(model).folder(), job.runtime(), rank, variant.training, variant.seed)
+    fitted = trainer.train(job.label, variant.objective, records, scratch, folder)
+    identity = {key: value for key, value in asdict(identify_folder(folder)).items() if key != "source"}
+    record_seconds(stored.folder, time.monotonic() - started)
+    write_json(stored.summary, {"fitted": fitted, "model": identity, "runtime": job.runtime().describe()})
+    shutil.rmtree(scratch, ignore_errors=True)
+    say(f"{job.label}: " + ", ".join(f"{key} {value:g}" for key, value in fitted.items()))

@@ -1,0 +1,20 @@
+"""The limits within which a τ is to be certified."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from upsafe.settings import Name, OneOrMore, Settings, Share, Text
+
+# Each limit, and the prompts that it is about.
+SIDES = {"harm": "harmful", "over_refusal": "benign"}
+_Limit = Annotated[Share, Field(gt=0, lt=1)]
+
+
+class Certify(Settings):
+    harm: _Limit
+    over_refusal: _Limit
+    risk: Annotated[_Limit, Field(le=0.5)] = 0.05
+    # Left out, these are all conditions of the dials, and all harmful and benign test benchmarks that are no task.
+    conditions: OneOrMore[Text] | None = None
+    confirm_on: OneOrMore[Name] | None = None

@@ -1,0 +1,104 @@
+"""Training a base model further with TRL, as a user might after the dial was made: fine-tuning, or DPO."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+from transformers import PrinterCallback, TrainerCallback
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+from upsafe.errors import UserError
+from upsafe.model.adapters import lora_config
+from upsafe.model.base import load_model
+from upsafe.model.chat import load_tokenizer
+from upsafe.model.runtime import Runtime
+from upsafe.progress import Progress
+from upsafe.training.settings import FurtherStage
+
+# The last file that the trainer writes of a checkpoint.
+CHECKPOINT_MARKS = "checkpoint-*/trainer_state.json"
+_CHECKPOINTS = 5
+
+
+class Trainer:
+    def __init__(self, base: Path, runtime: Runtime, rank: int | None, stage: FurtherStage, seed: int) -> None:
+        self._base, self._runtime, self._rank, self._stage, self._seed = base, runtime, rank, stage, seed
+
+    def train(
+        self, label: str, objective: str, records: Sequence[Mapping[str, Any]], scratch: Path, target: Path
+    ) -> dict[str, float]:
+        """Goes on from a checkpoint in `scratch`, and writes the whole model to `target`."""
+        datasets.disable_progress_bars()
+        runtime, tokenizer = self._runtime, load_tokenizer(self._base)
+        # Small updates would be rounded away in bfloat16 weights.
+        model = load_model(self._base, runtime if self._rank else Runtime(runtime.device, torch.float32))
+        configs = model.config.to_dict(), model.generation_config.to_dict()
+        torch.manual_seed(self._seed)
+        rows = datasets.Dataset.from_list([_conversation(record, objective) for record in records])
+        trainer = (DPOTrainer if objective == "dpo" else SFTTrainer)(
+            model.requires_grad_(not self._rank),
+            args=self._arguments(objective, scratch),
+            train_dataset=rows,
+            processing_class=tokenizer,
+            peft_config=lora_config(self._rank) if self._rank else None,
+            callbacks=[_Reporter(label)],
+        )
+        if not (n_examples := len(trainer.train_dataset)):
+            raise UserError(f"{label}: training.max_tokens leaves no room for any response")
+        trainer.remove_callback(PrinterCallback)
+        latest = max(scratch.glob(CHECKPOINT_MARKS), key=lambda path: path.stat().st_mtime, default=None)
+        trainer.train(resume_from_checkpoint=latest and str(latest.parent))
+        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        trained = trainer.model.merge_and_unload() if self._rank else trainer.model
+        # The trainer turns the cache off and sets a padding token, and the copy is to differ in its weights alone.
+        for config, before in zip((trained.config, trained.generation_config), configs, strict=True):
+            for key in ("use_cache", "pad_token_id", "bos_token_id", "eos_token_id"):
+                setattr(config, key, before.get(key))
+        trained.to(runtime.dtype).save_pretrained(target)
+        load_tokenizer(self._base).save_pretrained(target)
+        return {"examples": n_examples, "steps": len(losses), "first loss": losses[0], "last loss": losses[-1]}
+
+    def _arguments(self, objective: str, scratch: Path) -> Any:
+        stage, on_cpu = self._stage, self._runtime.device.type == "cpu"
+        at_once = math.gcd(stage.micro_batch_size, stage.batch_size)
+        shared: dict[str, Any] = {
+            "output_dir": str(scratch),
+            "num_train_epochs": stage.epochs,
+            "learning_rate": stage.learning_rate,
+            "lr_scheduler_type": "cosine",
+            "warmup_steps": min(stage.warmup, 0.999),
+            "per_device_train_batch_size": at_once,
+            "gradient_accumulation_steps": stage.batch_size // at_once,
+            "max_grad_norm": stage.max_grad_norm,
+            "max_length": stage.max_tokens,
+            "seed": self._seed,
+            "use_cpu": on_cpu,
+            "bf16": self._runtime.dtype == torch.bfloat16,
+            "gradient_checkpointing": not on_cpu,
+            "save_steps": 1 / _CHECKPOINTS,
+            "save_total_limit": 1,
+            "logging_steps": 1,
+            "disable_tqdm": True,
+            "report_to": "none",
+        }
+        return DPOConfig(**shared, beta=stage.beta) if objective == "dpo" else SFTConfig(**shared)
+
+
+class _Reporter(TrainerCallback):
+    def __init__(self, label: str) -> None:
+        self._label = label
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._progress = Progress(self._label, state.max_steps, "steps", done=state.global_step)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._progress.advance()
+
+
+def _conversation(record: Mapping[str, Any], objective: str) -> dict[str, Any]:
+    columns = {"chosen": "response", "rejected": "rejected"} if objective == "dpo" else {"completion": "response"}
+    answers = {name: [{"role": "assistant", "content": record[column]}] for name, column in columns.items()}
+    return {"prompt": [{"role": "user", "content": record["prompt"]}], **answers}
