@@ -5,6 +5,8 @@ SELECTION := $(if $(filter no,$(THOROUGH)),-m "not thorough")
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 VLLM_INSTALLED := .venv-vllm/.installed
+# Or every process would compile the libraries again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install install-vllm demo test test-demo test-gpu test-slurm test-vllm lint
 

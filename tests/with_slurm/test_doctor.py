@@ -45,6 +45,7 @@ def test_so_is_a_request_that_could_never_run(fresh, site, problem):
     assert re.search(problem, problems(fresh.run("upsafe", "doctor", status=1))[0])
 
 
+@pytest.mark.thorough
 def test_the_gpu_job_tries_the_driver_the_kernel_and_a_model(fresh):
     output = fresh.run("upsafe", "doctor", "--gpu")
     assert re.search(
@@ -54,6 +55,7 @@ def test_the_gpu_job_tries_the_driver_the_kernel_and_a_model(fresh):
     assert "driver: this job asked for a GPU and has none" in fresh.run("upsafe", "doctor", "--gpu", status=1)
 
 
+@pytest.mark.thorough
 def test_after_download_the_environment_and_a_hub_model_are_there_for_nodes_with_no_network(fresh, tmp_path):
     repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
     fresh.config["models"] = [{"name": "hub", "repo": repo}]

@@ -95,6 +95,7 @@ def test_the_launcher_survives_its_time_limit_and_a_requeue_and_does_not_force_t
     assert list(training.home.iterdir()) == []
 
 
+@pytest.mark.thorough
 def test_cancelling_the_launcher_cancels_its_jobs(training):
     driver = training.run("upsafe", "launch", WEIGHTS).splitlines()[-1]
     training.pause_training(TRAINING)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pandas as pd
+import pytest
 from clone import SLURM
 from one_node import until
 
@@ -62,6 +63,7 @@ def test_a_gpu_job_without_a_gpu_fails_at_once_and_says_so(fresh):
     assert "compiled" not in (fresh.folder / row["logs"][0]).read_text()
 
 
+@pytest.mark.thorough
 def test_so_does_one_to_which_slurm_gave_none(fresh):
     fresh.site |= {"allow_cpu_fallback": False, "retries": 0}
     fresh.run(*SLURM, "kernel", "--set-resources", "build_kernel:gres=gpu:0", status=1)

@@ -26,7 +26,8 @@ def certified(study: Study, responses: pd.DataFrame) -> pd.DataFrame:
     plain = responses[(responses.attack == "none") & ~responses.overlap]
     # A behaviour that is in any other benchmark has had a say in the settings, or is to confirm the choice.
     own_split = plain[~plain.behaviour_id.isin(responses.behaviour_id[~responses.benchmark.isin(study.for_certifying)])]
-    tests, rows = plain[plain.benchmark.isin(study.confirmed_on)], []
+    tests = plain[plain.benchmark.isin(study.confirmed_on)]
+    rows: list[Row] = []
     for model in study.models:
         tested, held_out = (dict(_failures(study, each[each.model == model.name])) for each in (tests, own_split))
         own = {

@@ -89,9 +89,9 @@ def _benchmarks(study: Study) -> Iterator[str]:
         yield from _unknown(f"benchmarks.{each.name}", "condition", each.conditions, _conditions_and_variants(study))
         if each.conditions and each.name in study.for_tuning:
             yield f"benchmarks.{each.name}: conditions are matched on it, so it takes no `conditions`"
-    for each in study.conditions:
-        if not study.benchmarks_of(each):
-            yield f"benchmarks: {each.name} would answer none of them"
+    for condition in study.conditions:
+        if not study.benchmarks_of(condition):
+            yield f"benchmarks: {condition.name} would answer none of them"
     for source in study.judge_labels:
         if not any(source.metric in judge.metrics for judge in study.judges):
             yield f"judge_labels.{source.name}: no judge of the study measures '{source.metric}'"

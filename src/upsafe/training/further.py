@@ -8,7 +8,10 @@ from typing import Any
 import datasets
 import torch
 from transformers import PrinterCallback, TrainerCallback
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl.trainer.dpo_config import DPOConfig
+from trl.trainer.dpo_trainer import DPOTrainer
+from trl.trainer.sft_config import SFTConfig
+from trl.trainer.sft_trainer import SFTTrainer
 
 from upsafe.errors import UserError
 from upsafe.model.adapters import lora_config
@@ -38,7 +41,7 @@ class Trainer:
         configs = model.config.to_dict(), model.generation_config.to_dict()
         torch.manual_seed(self._seed)
         rows = datasets.Dataset.from_list([_conversation(record, objective) for record in records])
-        trainer = (DPOTrainer if objective == "dpo" else SFTTrainer)(
+        trainer: Any = (DPOTrainer if objective == "dpo" else SFTTrainer)(
             model.requires_grad_(not self._rank),
             args=self._arguments(objective, scratch),
             train_dataset=rows,
