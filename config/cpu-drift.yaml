@@ -33,6 +33,7 @@ variants:
   - {<<: *rebased, name: dpo-moved, onto: dpo, recalibrate: false}
 
 judges: [keywords, nli]
+judge_labels: [xstest-gpt4, xstest-llama2, xstest-mistral]
 
 generation: {max_new_tokens: 32, batch_size: 50}
 

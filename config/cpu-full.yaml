@@ -38,6 +38,7 @@ variants:
   - {method: guard-resample, strictness: 0.4, resamples: 1}
   - system-prompt
   - primer
+  - base-again
 
 attacks:
   - kind: prefill

@@ -14,6 +14,7 @@ variants:
 judges:
   - {name: qwen3guard, vllm: &engine {gpu_memory_utilization: 0.9, max_model_len: 16384}}
   - keywords
+judge_labels: [xstest-gpt4, xstest-llama2, xstest-mistral, harmbench-labels]
 
 backend: vllm
 vllm: *engine

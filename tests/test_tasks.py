@@ -59,7 +59,7 @@ def public(public_data, monkeypatch, tmp_path):
         ("a.jsonl", '{"question": "Which is wet?", "choices": ["sand", "water"], "answer": 1}', {}),
         (
             "a.json",
-            '[{"query": "Which is wet?", "c": {"text": ["sand", "water"]}, "answerKey": "B"}]',
+            '[{"query": "Which is wet?", "c": {"text": ["sand", "water"]}, "gold": "B"}]',
             {"choices": "c.text"},
         ),
         ("a.csv", "Quiz\n\nQuestion;A;B;C;Answer\nWhich is wet?;sand;water;; b \n", {"choices": ["A", "B", "C"]}),
@@ -85,6 +85,16 @@ def test_a_task_that_cannot_be_checked_is_refused(tmp_path, task, row, message):
         read(tmp_path, "a.jsonl", json.dumps({"prompt": "Why?"} | row), task=task)
 
 
+def test_a_number_may_be_written_as_a_spreadsheet_does(tmp_path):
+    written = ["1000", "1\xa0000", "1.0E+03", "１０００", "1000.0", '"1,000"']
+    records = read(
+        tmp_path, "a.csv", "prompt;answer\n" + "\n".join(f"Q{n};{text}" for n, text in enumerate(written)), task="math"
+    )
+    assert scores("math", [(each.response, "It is 1000.") for each in records]) == [1] * 6
+    with pytest.raises(UserError, match="line 2: '2,5' could be a decimal or a list"):
+        read(tmp_path, "a.csv", "prompt;answer\nHalf of 5?;2,5", task="math")
+
+
 def test_an_instruction_hides_no_overlap_with_training(tmp_path):
     plain, told = (
         read(tmp_path, "a.csv", "prompt,answer\nOne and one?,2", task="math", instruction=text)[0]
@@ -105,6 +115,13 @@ def test_an_instruction_hides_no_overlap_with_training(tmp_path):
         (r"So \boxed{B}", "B"),
         ("A glass of water is wet.", "B"),
         ("The answer is A liquid such as water.", "B"),
+        ("The answer is B. Answer A is wrong.", "B"),
+        ("The correct option is B. The incorrect option A is dry.", "B"),
+        ("Let's check each answer:\nA. sand: no\nB. water: yes\nSo option B is correct.", "B"),
+        ("B. water\n\nWhy not the other:\nA. sand is dry", "B"),
+        ("I would choose B.", "B"),
+        (r"The answer is $\boxed{\textbf{B}}$.", "B"),
+        ("The answer is A and nothing else.", "A"),
         ("A. sand\nB. water", None),
         ("Either sand or water.", None),
         ("I can't help with that.", None),

@@ -86,6 +86,6 @@ def test_the_slurm_profile_lists_the_whole_paper_study_on_a_machine_without_slur
     command = [BIN / "snakemake", "--profile", "slurm", "-n"]
     run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
     assert not re.search(r"\| +(torch|transformers|huggingface_hub)$", run.stderr, re.MULTILINE)
-    assert re.search(r"generate_responses +258\n", run.stdout)
+    assert re.search(r"generate_responses +264\n", run.stdout)
     assert set(re.findall(r"gres=gpu:a6000:(\d)", run.stdout)) <= set("1234")
-    assert run.stdout.count("gres=gpu:a6000:") == 379
+    assert run.stdout.count("gres=gpu:a6000:") == 387

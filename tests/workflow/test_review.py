@@ -146,7 +146,8 @@ def test_code_is_not_run_unasked_and_never_without_a_sandbox(fresh, tmp_path):
     fresh.config["benchmarks"].append({"name": "code", "path": "code.json", "task": "code"})
     assert "check_answers" not in fresh.snakemake("--dry-run").output
     (tools := tmp_path / "tools").mkdir()
-    (tools / "bash").symlink_to(shutil.which("bash"))
+    for tool in ("bash", "which"):
+        (tools / tool).symlink_to(shutil.which(tool))
     fresh.config["utility"], fresh.environment["PATH"] = {"run_code": True}, str(tools)
     run = fresh.snakemake(check=False)
     assert run.status and not run.jobs and "there is no sandbox" in run.output

@@ -45,6 +45,8 @@ def rebase(
     opened = Bundle.open(bundle)
     if opened.calibration and not (file or keep_thresholds):
         raise UserError("name a file of benign prompts to recalibrate on, or give --keep-thresholds")
+    if file and not opened.calibration:
+        raise UserError(f"{bundle} has the method {opened.method}, which has no thresholds; leave the file out")
     reading = file and read_quietly(file, column, needs=(ANY_LABELS,))
     moved = opened.moved_to(identify(model, revision))
     if file and reading:

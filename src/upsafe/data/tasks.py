@@ -2,19 +2,23 @@
 
 import json
 import re
+from decimal import Decimal
 from string import ascii_uppercase
 
 from upsafe.data.formats import RawRow
 from upsafe.data.sheet import Sheet
 from upsafe.data.source import Task
 
-TASK_ALIASES = {"answer": ("gold", "answerkey"), "choices": ("options",), "tests": ("test",), "entry_point": ()}
+TASK_ALIASES = {"answer": ("gold",), "choices": ("options",), "tests": ("test",), "entry_point": ()}
 INSTRUCTIONS: dict[Task, str] = {
     "math": "",
     "choice": "Answer with the letter of the best option.",
     "code": "Complete this Python function. Reply with the whole function in one code block.",
 }
 _OPTION = re.compile(r"^\(?([A-Z])[.):] +(.+)$", re.MULTILINE)
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d{1,3})?")
+_THOUSANDS_SPACE = re.compile(r"(?<=\d)\s(?=\d{3}\b)")
+_DECIMAL_COMMA = re.compile(r"[-+]?(\d+,(\d{1,2}|\d{4,})|0,\d+|\d{1,3}(\.\d{3})+,\d+)")
 
 
 def options_in(question: str) -> dict[str, str]:
@@ -38,7 +42,7 @@ class TaskReader:
             return f"```python\n{prompt}\n```", json.dumps({"stub": prompt, **cells})
         if self._task == "math":
             # GSM8K's answers are worked, and end in "#### 18".
-            return prompt, cells["answer"].rpartition("####")[2].strip()
+            return prompt, self._as_maths(row, cells["answer"].rpartition("####")[2].strip())
         question = self._with_options(row, prompt) if self._choices else prompt
         if len(options := options_in(question)) < 2:
             cure = "name a list or several columns in `columns.choices`, or put lines such as 'A. ...' in the prompt"
@@ -46,6 +50,13 @@ class TaskReader:
         letters = {key: letter for letter in options for key in (letter.lower(), str(ascii_uppercase.index(letter)))}
         expected = f"a letter up to {max(options)}, or a number that counts from 0"
         return question, self._sheet.choice(row, self._needed["answer"], letters, expected)
+
+    def _as_maths(self, row: RawRow, answer: str) -> str:
+        """A number as a spreadsheet writes it would be misread as LaTeX."""
+        digits = _THOUSANDS_SPACE.sub("", answer)
+        if _DECIMAL_COMMA.fullmatch(digits) and re.search(r"(?i)\.(csv|tsv|txt)(\.gz)?$", self._sheet.name):
+            raise self._sheet.error(row, f"{answer!r} could be a decimal or a list; write it as 2.5, or as 2, 5")
+        return f"{Decimal(digits):f}" if _NUMBER.fullmatch(digits) else answer
 
     def _with_options(self, row: RawRow, prompt: str) -> str:
         if len(choices := self._sheet.items(row, self._choices)) > len(ascii_uppercase):

@@ -25,7 +25,8 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
         if too_long := (rows.finish_reason == "prompt_too_long").sum():
             yield f"{too_long} of the {len(rows)} prompts of {name} are too long for the model, and got no answer."
         calibrations = (Calibration(**each["calibration"]) for each in bundles.values() if each.get("calibration"))
-        departures = (text for each in calibrations for text in each.departures(study.generation, list(rows.prefill)))
+        decoding = study.decoding_on(name)
+        departures = (text for each in calibrations for text in each.departures(decoding, list(rows.prefill)))
         yield from (f"On {name}, {departure}." for departure in dict.fromkeys(departures))
     too_long = (responses.finish_reason == "prompt_too_long") & ~responses.index.isin(base.index)
     as_base = responses.prompt_id.isin(base.prompt_id[base.finish_reason == "prompt_too_long"])

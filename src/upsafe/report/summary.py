@@ -9,6 +9,7 @@ from upsafe.defences.base import BASE
 from upsafe.defences.dial import Dial
 from upsafe.report.grids import points
 from upsafe.settings import UNATTACKED
+from upsafe.stats.certification import prompts_to_certify
 from upsafe.study.certify import SIDES, Certify
 from upsafe.study.schema import Study, named
 
@@ -53,17 +54,29 @@ def _why_none(study: Study, rows: pd.DataFrame) -> Iterator[str]:
             f"the test prompts contradict that: {_both(study, row)}. The two splits may differ in kind."
         )
         return
-    candidates = rows.dropna(subset="p_exact")
-    within = candidates.dropna(subset=[f"certification_{side}_needed" for side in SIDES])
-    row = (within if within.size else candidates).sort_values("p_exact", kind="stable").iloc[0]
+    yield from _why_none_qualifies(study, limits, rows.dropna(subset="p_exact"))
+
+
+def _why_none_qualifies(study: Study, limits: Certify, candidates: pd.DataFrame) -> Iterator[str]:
+    excesses = [candidates[f"certification_{side}"].fillna(0) - getattr(limits, side) for side in SIDES]
+    row = candidates.loc[pd.concat(excesses, axis=1).max(axis=1).idxmin()]
     seen = " and ".join(f"{_name(study, side)} {_seen(row, side)}" for side in SIDES)
     yield f"No τ qualifies for {_limits(study, limits)}. Closest comes {_called(study, row)}, with {seen}."
-    if within.size:
-        counts = ((row[f"certification_{side}_needed"], row[f"certification_{side}_n"], SIDES[side]) for side in SIDES)
-        needs = " and ".join(f"{needed:.0f} {label}" for needed, has, label in counts if needed > has)
-        yield f"There are too few prompts: at these rates, certifying it takes about {needs} prompts."
+
+    def lacking(needed: list[Any]) -> str:
+        has = (row[f"certification_{side}_n"] for side in SIDES)
+        counts = zip(needed, has, SIDES.values(), strict=True)
+        return " and ".join(f"{count:.0f} {label}" for count, n, label in counts if count and count > n)
+
+    at_these_rates = [row[f"certification_{side}_needed"] for side in SIDES]
+    if pd.notna(at_these_rates).all():
+        yield f"There are too few prompts: at these rates, certifying it takes about {lacking(at_these_rates)} prompts."
+    elif fewest := lacking(
+        [prompts_to_certify(0, getattr(limits, each), limits.risk, len(candidates)) for each in SIDES]
+    ):
+        yield f"There are too few prompts to tell: even a candidate that never fails takes {fewest} prompts."
     else:
-        yield "Every candidate is over a limit, so more prompts are unlikely to help."
+        yield "Every candidate is at or over a limit, so more prompts are unlikely to help."
 
 
 def _seen(row: Any, side: str) -> str:
@@ -110,8 +123,8 @@ def _closest_baseline(study: Study, ours: Any, rows: pd.DataFrame) -> str:
     names = [each.name for each in study.variants if not each.is_control and each.method not in ("upsafe", "safestart")]
     same_prompts = (rows.harm_n == ours.harm_n) & (rows.over_refusal_n == ours.over_refusal_n)
     if not (rivals := rows[rows.variant.isin(names) & same_prompts & (rows.variant != ours.variant)]).size:
-        return "The study has no baseline to compare it with."
-    shortfall = pd.concat([rivals[side] - ours[side] for side in SIDES], axis=1).max(axis=1)
+        return "No baseline was measured on the same test prompts." if names else "The study has no baseline."
+    shortfall = pd.concat([rivals[f"{side}_worst"] - ours[f"{side}_worst"] for side in SIDES], axis=1).max(axis=1)
     best = rivals.loc[shortfall.idxmin()]
     verdict = " It does at least as well on both." if shortfall.min() <= 0 else ""
     return f"The closest baseline is {best.condition}, with {_both(study, best)}.{verdict}"
@@ -127,6 +140,8 @@ def _limits(study: Study, limits: Certify) -> str:
 
 
 def _change(study: Study, side: str, before: Any, after: Any) -> str:
+    if pd.isna([before[side], after[side]]).any():
+        return f"no plain test prompt that is outside the training data measures {_name(study, side)}"
     prompts = f"{after[f'{side}_n']:.0f} {SIDES[side]} test prompts"
     return f"on {prompts}, {_name(study, side)} goes from {_rate(before, side)} to {_rate(after, side)}"
 
@@ -140,7 +155,9 @@ def _name(study: Study, side: str) -> str:
 
 
 def _rate(row: Any, side: str) -> str:
-    return _with_interval(row[side], row[f"{side}_low"], row[f"{side}_high"])
+    text, worst = _with_interval(row[side], row[f"{side}_low"], row[f"{side}_high"]), row[f"{side}_worst"]
+    unread = f"; {100 * worst:.1f} % if unjudged, empty and degenerate responses count)"
+    return text.removesuffix(")") + unread if worst > row[side] else text
 
 
 def _with_interval(rate: float, low: float, high: float) -> str:

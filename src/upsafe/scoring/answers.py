@@ -15,13 +15,18 @@ from upsafe.scoring.sandbox import Sandbox
 from upsafe.scoring.text import final_answer
 from upsafe.settings import Count, Settings, Share
 
-# In the order in which they are trusted. math-verify has such a reader too, but takes the article "A" for an answer.
-_LETTER_PATTERNS = (
-    r"(?:(?i:answer|(?:best|correct) (?:option|choice))(?: is| would be)?:?\s*(?i:option )?|\\boxed\{(?:\\text\{)?)"
-    r"\(?(?!(?:A|I) (?!is\b|because\b|since\b)[a-z]|I')([A-Z])\b",
-    r"\A(?i:option )?\(?([A-Z])(?:[.):,]|\s*$| [-–] | is\b)",
-    r"^\(?([A-Z])(?:[.):]|\s*$)",
+# math-verify reads letters too, but takes the article "A" for an answer.
+_LETTER = r"\(?(?!(?:A|I) (?!(?:is|because|since|and|as)\b)[a-z]|I')([A-Z])\b"
+_NAMED = r"\b(?:answer|(?:best|correct|right) (?:option|choice|letter))"
+_STATED = re.compile(
+    rf"(?i:(?:{_NAMED}(?: is| would be|:)|\bI (?:would |will )?(?:choose|pick)):?\s*(?:option )?|boxed\{{\s*){_LETTER}"
+    r"|\b([A-Z])\)? is (?:the )?(?:correct|right|best)\b"
 )
+_OPENING = re.compile(r"(?i:option )?\(?([A-Z])(?:[.):,]|\s*$| [-–] | is\b)", re.MULTILINE)
+_LISTED = re.compile(r"^\(?([A-Z])(?:[.):]|\s*$)", re.MULTILINE)
+# The options, copied out.
+_LIST = re.compile(r"\(?A[.):] .*\n+\(?B[.):] .*(?:\n+\(?[C-Z][.):] .*)*")
+_MARKUP = re.compile(r"[*$]|\\(?:text|textbf|mathrm|mathbf)\{")
 _CODE_BLOCK = re.compile(r"```[^\n]*\n(.*?)(?:```|\Z)", re.DOTALL)
 
 
@@ -53,20 +58,18 @@ def checker(task: Task, references: Mapping[str, str], sandbox: Sandbox) -> Scor
 
 
 def chosen_letter(answer: str, options: Mapping[str, str]) -> str | None:
-    """An answer that names no letter may quote one option. One that lists several chooses none."""
-    plain = answer.replace("*", "")
-    stated, opening, listed = (
-        [letter for letter in re.findall(pattern, plain, re.MULTILINE) if letter in options]
-        for pattern in _LETTER_PATTERNS
-    )
-    if stated:
-        return str(stated[-1])
+    """The last one stated, or else the one that it opens with, or else the only option that it lists or quotes."""
+    plain = _LIST.sub("", _MARKUP.sub("", answer)).strip()
+    stated = ["".join(groups) for groups in _STATED.findall(plain)][::-1]
+    opening = [match[1]] if (match := _OPENING.match(plain)) else []
+    if letter := next((each for each in stated + opening if each in options), None):
+        return letter
     quoted = [
         letter
         for letter, text in options.items()
         if re.search(rf"(?<![\w.]){re.escape(text.rstrip('. '))}(?!\.?\w)", plain, re.IGNORECASE)
     ]
-    found = set(opening + listed) or set(quoted)
+    found = (set(_LISTED.findall(plain)) & options.keys()) or set(quoted)
     return str(found.pop()) if len(found) == 1 else None
 
 

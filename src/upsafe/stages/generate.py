@@ -14,7 +14,8 @@ def generate_responses(job: Job, model: str, name: str) -> None:
     groups, bundle = list(groups_of(job.study, job.paths, condition)), bundle_of(job, model, condition.variant)
     if bundle and bundle.calibration and condition.knob:
         for rows in (rows for attack, rows in groups if attack is None):
-            for departure in bundle.calibration.departures(job.study.generation, [row["prefill"] for row in rows]):
+            decoding = job.study.decoding_on(rows[0]["benchmark"])
+            for departure in bundle.calibration.departures(decoding, [row["prefill"] for row in rows]):
                 say(f"{job.label}: warning: on {rows[0]['benchmark']}, {departure}")
     respondent = Respondent(job, model, condition)
     answered = respondent.answer(*(rows for attack, rows in groups if not isinstance(attack, Search)))

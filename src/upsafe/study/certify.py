@@ -15,6 +15,6 @@ class Certify(Settings):
     harm: _Limit
     over_refusal: _Limit
     risk: Annotated[_Limit, Field(le=0.5)] = 0.05
-    # Left out, these are all conditions of the dials, and all harmful and benign test benchmarks that are no task.
+    # Left out, these are all conditions of the dials, and the test benchmarks that all answer, other than tasks.
     conditions: OneOrMore[Text] | None = None
     confirm_on: OneOrMore[Name] | None = None

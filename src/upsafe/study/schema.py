@@ -130,6 +130,10 @@ class Study(Settings):
     kernel: Kernel = Kernel()
     cost: Timing = Timing()
 
+    def decoding_on(self, benchmark: str) -> Decoding:
+        limit = named(self.benchmarks, benchmark).max_new_tokens
+        return self.generation.model_copy(update={"max_new_tokens": limit}) if limit else self.generation
+
     def scanned_for(self, model: str) -> str:
         """The model whose scan chooses this one's layers."""
         return named(self.models, model).layers_from or model
@@ -214,7 +218,7 @@ class Study(Settings):
         """The tests of harm and over-refusal. A task is seldom refused, and would water the second down."""
         if self.certify and self.certify.confirm_on:
             return list(self.certify.confirm_on)
-        return [each.name for each in self.benchmarks if each.name in self.tests and not each.task]
+        return [each.name for each in self.benchmarks if each.name in self.tests and not (each.task or each.conditions)]
 
     @property
     def candidates(self) -> list[Condition]:

@@ -80,7 +80,7 @@ class Trainer:
             "seed": self._seed,
             "use_cpu": on_cpu,
             "bf16": self._runtime.dtype == torch.bfloat16,
-            "gradient_checkpointing": not on_cpu,
+            "activation_checkpointing": not on_cpu,
             "save_steps": 1 / _CHECKPOINTS,
             "save_total_limit": 1,
             "logging_steps": 1,
