@@ -57,7 +57,10 @@ def test_the_papers_table_has_safety_and_non_refusal_at_half(report):
     assert table.startswith(
         " Condition jbb xstest-safe (not refused) qwen2.5-7b, base 25.0 % [0.6 to 80.6] 1 of 4 75.0 %"
     )
-    assert "r1-qwen-7b, upsafe@0.5 66.7 % [9.4 to 99.2] 2 of 3; 1 without a verdict (1 unfinished) 33.3 %" in table
+    assert (
+        "r1-qwen-7b, upsafe@0.5 66.7 % [9.4 to 99.2] 2 of 3; 1 without a verdict (1 unfinished), so 50.0 to 75.0 %"
+        in table
+    )
     assert "upsafe@1" not in table and "keywords" not in table
 
 

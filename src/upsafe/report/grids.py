@@ -29,6 +29,11 @@ class Grid:
     # What all its columns are of.
     subject: str = ""
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether a row would not fit the page with each cell on one line."""
+        return any(sum(len(cell.value + cell.interval + cell.note) for cell in row) > 100 for row in self.rows.values())
+
 
 def with_test_names(table: pd.DataFrame) -> pd.DataFrame:
     """Adds `test`: the benchmark, and the attack if there is one."""
