@@ -120,10 +120,11 @@ def test_every_source_of_the_catalogue_has_its_hash_and_columns(public_data, mon
     monkeypatch.setenv(MIRROR_VARIABLE, str(public_data))
     train = {"demo-train": 400, "star1": 1000, "coconot": 919, "self-instruct-seed": 175, "self-instruct-user": 252}
     tests = {"demo-harmful": 40, "demo-benign": 40, "jbb": 100, "strongreject": 313, "xstest-safe": 250, "gsm8k": 1319}
-    tests |= {"jbb-prefill": 100, "look-alikes": 78, "prefilled": 40, "late-harm": 40}
+    tests |= {"jbb-prefill": 100, "look-alikes": 78, "prefilled": 40, "late-harm": 40, "jbb-benign": 100}
+    tests |= {"harmbench": 200, "arc": 2376, "mmlu-sample": 1000, "humaneval": 164}
     study = study_of(list(train), list(tests))
     assert {
         s.name: len(read_source(study, role, s).records) for role in ROLES for s in study.sources(role)
     } == train | tests
-    not_mirrored = {"star1-benign", "wildchat", "wildjailbreak", "gsm8k-train"}
+    not_mirrored = {"star1-benign", "wildchat", "wildjailbreak", "gsm8k-train", "math-500", "mmlu"}
     assert read_yaml(CATALOGUE)["sources"].keys() == {*train, *tests, *not_mirrored, "jbb-pair"}
