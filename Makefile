@@ -1,7 +1,7 @@
 PYTHON ?= python3
 CORES ?= 2
-# THOROUGH=no leaves out the slowest tests with vLLM and Slurm.
-SELECTION := $(if $(filter no,$(THOROUGH)),-m "not thorough")
+# THOROUGH=no leaves out the slowest tests.
+SELECTION := $(if $(filter no,$(THOROUGH)),-m "not thorough and not demo")
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 VLLM_INSTALLED := .venv-vllm/.installed
@@ -32,7 +32,7 @@ demo: $(INSTALLED)
 	@echo "Open results/demo/report.html"
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest $(SELECTION)
 
 test-demo: demo
 	$(BIN)/pytest -m demo

@@ -15,9 +15,12 @@ import tiny
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def pytest_collection_finish():
-    # statsmodels collects garbage in every Holm correction, which among torch's objects takes a third of a second.
+@pytest.fixture(scope="module", autouse=True)
+def little_to_collect():
+    """statsmodels collects garbage in every Holm correction, which among torch's objects takes a third of a second."""
     gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

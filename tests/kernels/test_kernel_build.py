@@ -40,7 +40,7 @@ for is_fused in (True, False):
 """
 
 
-@pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
+@pytest.mark.parametrize("architecture", ["sm_86", pytest.param("sm_90", marks=pytest.mark.thorough)])
 def test_every_kernel_compiles_with_no_spill_and_within_an_a6000s_shared_memory(architecture):
     shapes = [replace(QWEN_7B, rank=rank, dtype=dtype) for rank in (16, None) for dtype in ("bfloat16", "float32")]
     shapes += [replace(QWEN_7B, rank=4, dtype="float16"), replace(QWEN_7B, rank=64)]
@@ -63,6 +63,7 @@ def job_log(shape, gate):
     return run.stderr
 
 
+@pytest.mark.thorough
 def test_another_process_hits_the_cache_and_a_miss_is_logged(tmp_path, monkeypatch):
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
     # Where vLLM would point Triton.

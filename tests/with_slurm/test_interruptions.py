@@ -76,6 +76,7 @@ def test_a_killed_driver_is_restarted_with_no_duplicate_job(training, uninterrup
     assert (training.folder / WEIGHTS).read_bytes() == uninterrupted
 
 
+@pytest.mark.thorough
 def test_the_launcher_survives_its_time_limit_and_a_requeue_and_does_not_force_twice(training, uninterrupted):
     slurm = training.cluster
     driver = training.run("upsafe", "launch", WEIGHTS, "-R", "train_experts").splitlines()[-1]

@@ -45,6 +45,7 @@ def test_jobs_ask_for_an_a6000_where_they_need_one_and_only_there(finished):
         assert "-t" in call and "--mem" in call
 
 
+@pytest.mark.thorough
 def test_another_site_file_reruns_nothing(clone):
     clone.site |= {"max_hours": 2, "gres": "gpu", "constraint": "ampere", "variables": {"NCCL_P2P_DISABLE": 1}}
     assert "Nothing to be done" in clone.run(*SLURM)

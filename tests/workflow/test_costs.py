@@ -40,6 +40,7 @@ def test_every_condition_is_timed_beside_the_base_model(timed):
     assert f"{costs.tokens_per_second['upsafe@1']:,.0f} (" in table
 
 
+@pytest.mark.thorough
 def test_a_new_tau_leaves_the_other_rows_and_training_time_outlives_its_study(timed, tmp_path):
     project = copied(timed, tmp_path)
     shutil.rmtree(project.results)

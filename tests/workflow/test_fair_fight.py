@@ -181,6 +181,7 @@ def test_what_cannot_work_is_said_before_any_job(fresh):
         assert message in run.output
 
 
+@pytest.mark.thorough
 def test_a_study_without_a_dial_times_its_baselines_and_has_a_report_at_any_time(fought, tmp_path):
     project = copied(fought, tmp_path)
     kept = ("guard", "endpoint", "own.py:Picky")

@@ -72,6 +72,7 @@ def test_a_changed_judge_generates_nothing(project):
     assert run.judged["nli"] > 0
 
 
+@pytest.mark.thorough
 def test_a_reinstall_does_nothing_and_an_edited_kernel_is_checked_but_trains_nothing(project, tmp_path):
     library = shutil.copytree(ROOT / "src", tmp_path / "library", copy_function=shutil.copy)
     project.environment["PYTHONPATH"] = str(library)
