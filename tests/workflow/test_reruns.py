@@ -5,6 +5,7 @@ import signal
 import time
 
 import pandas as pd
+import pytest
 from project import ROOT
 
 AFTER_JUDGING = {"judge_responses", "statistics", "report"}
