@@ -187,6 +187,7 @@ def test_the_server_goes_on_after_those_and_listens_on_loopback_alone(server):
     assert {each.laddr.ip for each in front.net_connections() if each.status == "LISTEN"} == {"127.0.0.1"}
 
 
+@pytest.mark.thorough
 def test_the_operator_can_allow_those_and_the_default_tau_is_the_floor(bundles, tmp_path):
     flags = "--allow", "completions,prefill", "--allow", "prompt-logprobs", "--allow=logit-constraints"
     with serving(bundles["llama-upsafe"], tmp_path, *flags) as server:
