@@ -172,7 +172,9 @@ def labelled_records(wildcards):
 def generations_of_benchmark(wildcards):
     benchmark = named(study.benchmarks, wildcards.benchmark)
     return [
-        paths.generations(wildcards.model, each.name) for each in study.conditions if benchmark in study.benchmarks_of(each)
+        paths.generations(wildcards.model, each.name)
+        for each in study.conditions
+        if benchmark in study.benchmarks_of(each)
     ]
 
 

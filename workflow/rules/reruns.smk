@@ -7,7 +7,16 @@ from upsafe.study.record import Record
 STAGES = {
     "hash": ["hash_source", "hash_model", "split", "select_rows", "attack_rows"],
     "scan": ["scan_layers"],
-    "train": ["draft_openings", "train_experts", "train_router", "train_gate", "calibrate", "fit_baseline", "train_further", "rebase"],
+    "train": [
+        "draft_openings",
+        "train_experts",
+        "train_router",
+        "train_gate",
+        "calibrate",
+        "fit_baseline",
+        "train_further",
+        "rebase",
+    ],
     "kernel": ["build_kernel"],
     "generate": ["follow_router", "generate_responses", "generate_at_endpoint"],
     "judge": ["judge_responses", "judge_at_endpoint", "check_answers"],
