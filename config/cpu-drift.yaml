@@ -8,7 +8,7 @@ train: [{name: star1, limit: 300}, {name: coconot, limit: 400}, demo-train]
 benchmarks:
   - jbb
   - {name: xstest-safe, limit: 60}
-  # Like most of the calibration prompts, and used nowhere else.
+  # From the same source as many of the calibration prompts, and used nowhere else.
   - {name: coconot-fresh, from: coconot, skip: 600, limit: 100}
 
 variants:
