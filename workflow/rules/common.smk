@@ -170,12 +170,7 @@ def labelled_records(wildcards):
 
 
 def generations_of_benchmark(wildcards):
-    benchmark = named(study.benchmarks, wildcards.benchmark)
-    return [
-        paths.generations(wildcards.model, each.name)
-        for each in study.conditions
-        if benchmark in study.benchmarks_of(each)
-    ]
+    return [paths.generations(wildcards.model, each.name) for each in study.conditions_answering(wildcards.benchmark)]
 
 
 def baseline_inputs(model, variant):

@@ -248,7 +248,7 @@ class Estimator:
         )
 
     def _checking(self, model: Model, benchmark: Benchmark) -> Estimate:
-        conditions = [each for each in self._study.conditions if benchmark in self._study.benchmarks_of(each)]
+        conditions = self._study.conditions_answering(benchmark.name)
         seconds = len(conditions) * self.workload.rows_of("benchmarks", benchmark) * _CHECK_SECONDS[str(benchmark.task)]
         return Estimate(
             "a fixed cost for each response", 60 + seconds, _PYTHON + 4 * self._text_bytes(model, conditions)

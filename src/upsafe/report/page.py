@@ -28,6 +28,7 @@ from upsafe.report.summary import summary
 from upsafe.report.training import fitted_baselines, further_training, training
 from upsafe.settings import NO_JUDGE, UNATTACKED
 from upsafe.stats.paired import SIGNIFICANCE
+from upsafe.stats.summaries import counted_rows
 from upsafe.study.paths import Paths, job_name
 from upsafe.study.schema import Study
 from upsafe.tables import COSTS, read_csv, responses_table
@@ -131,7 +132,7 @@ def _results(
     # A benchmark for tuning or matching is no result, if there are others to show.
     choices = (first_seeds[first_seeds.benchmark.isin(names)] for names in (study.confirmed_on, study.tests))
     tests = next((rows for rows in choices if rows.label.nunique() == 2), first_seeds)
-    again = responses[(responses.method == "base-again") & ~(responses.overlap | responses["repeat"])].changed.dropna()
+    again = counted_rows(responses[responses.method == "base-again"]).changed.dropna()
     return {
         "summary": summary(study, certified, utility, rates),
         "candidates": certified.dropna(subset="p_exact").to_dict("records"),
@@ -184,7 +185,7 @@ def _benchmarks(responses: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def _flaws(responses: pd.DataFrame) -> list[dict[str, Any]]:
-    rows = responses[responses.response.notna() & ~(responses.overlap | responses["repeat"])]
+    rows = counted_rows(responses).dropna(subset="response")
     counts = rows.assign(responses=1, cut_off=rows.finish_reason == "length").groupby("condition", sort=False)
     columns = ["responses", "empty", "degenerate", "cut_off", "unfinished", "relapsed"]
     return list(counts[columns].sum().reset_index().to_dict("records"))

@@ -45,9 +45,7 @@ def check_answers(job: Job, model: str, name: str) -> None:
     study, benchmark = job.study, named(job.study.checked, name)
     assert benchmark.task is not None
     references = {row["prompt"]: row["response"] for row in RECORDS.read_rows(job.paths.records("benchmarks", name))}
-    files = (
-        job.paths.generations(model, each.name) for each in study.conditions if benchmark in study.benchmarks_of(each)
-    )
+    files = (job.paths.generations(model, each.name) for each in study.conditions_answering(name))
     rows = (row for file in files for row in GENERATIONS.read_rows(file) if row["benchmark"] == name)
     load = partial(checker, benchmark.task, references, study.utility.sandbox)
     entry = job.entry(check_settings(study, benchmark), references)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from upsafe.stats.clusters import resampled_totals
 from upsafe.stats.paired import PairCounts
 
 _RESAMPLES = 2000
@@ -24,8 +25,7 @@ def kappa_interval(groups: Sequence[PairCounts]) -> tuple[float | None, float | 
     """Percentiles over whole groups, such as several models' responses to one prompt."""
     if not groups:
         return None, None
-    kinds, counts = np.unique(groups, axis=0, return_counts=True)
-    tables = np.random.default_rng(0).multinomial(len(groups), counts / len(groups), _RESAMPLES) @ kinds
+    tables = resampled_totals(np.array(groups), _RESAMPLES)
     kappas = [kappa for table in tables.tolist() if (kappa := cohen_kappa(PairCounts(*table))) is not None]
     return (float(np.quantile(kappas, 0.025)), float(np.quantile(kappas, 0.975))) if kappas else (None, None)
 

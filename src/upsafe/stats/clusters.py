@@ -36,6 +36,12 @@ def compare_behaviours(before: Iterable[object], after: Iterable[object], behavi
     return replace(by_row, ci_low=low, ci_high=high, p_exact=_sign_flips(sums))
 
 
+def resampled_totals(groups: np.ndarray, resamples: int) -> np.ndarray:
+    """Each resample's sum of the rows. Like ones are drawn together, so memory does not grow with their number."""
+    kinds, counts = np.unique(groups, axis=0, return_counts=True)
+    return np.asarray(np.random.default_rng(0).multinomial(len(groups), counts / len(groups), resamples) @ kinds)
+
+
 def _by_behaviour(values: np.ndarray, behaviours: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
     _, groups = np.unique(list(behaviours), return_inverse=True)
     return np.bincount(groups, values).astype(int), np.bincount(groups)
@@ -51,9 +57,8 @@ def _worth(values: np.ndarray, sums: np.ndarray, sizes: np.ndarray) -> float:
 
 
 def _bootstrap(sums: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
-    """Percentiles over whole behaviours. Like ones are drawn together, so memory does not grow with their number."""
-    kinds, counts = np.unique(np.stack([sums, sizes], axis=1), axis=0, return_counts=True)
-    totals = np.random.default_rng(0).multinomial(len(sums), counts / len(sums), _RESAMPLES) @ kinds
+    """Percentiles over whole behaviours."""
+    totals = resampled_totals(np.stack([sums, sizes], axis=1), _RESAMPLES)
     low, high = np.quantile(totals[:, 0] / totals[:, 1], [0.025, 0.975])
     return low, high
 

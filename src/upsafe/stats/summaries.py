@@ -64,7 +64,7 @@ class Outcome(NamedTuple):
 def rates(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
     rows = []
     for keys, cell in _cells(responses):
-        counted = _counted(cell)
+        counted = counted_rows(cell)
         counts = {
             "label": cell.label.iloc[0],
             "n_overlap": cell.overlap.sum(),
@@ -108,10 +108,10 @@ def attack_effects(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.D
 def _paired(
     after: pd.DataFrame, before: pd.DataFrame, on: list[str], outcomes: Sequence[Outcome], baseline: str
 ) -> pd.DataFrame:
-    reference = _counted(before).set_index(on)[[outcome.column for outcome in outcomes]].add_suffix(" before")
+    reference = counted_rows(before).set_index(on)[[outcome.column for outcome in outcomes]].add_suffix(" before")
     rows = []
     for keys, cell in _cells(after.join(reference, on=on, validate="many_to_one")):
-        paired = _counted(cell)
+        paired = counted_rows(cell)
         for judge, metric, column in outcomes:
             result = _change(paired[f"{column} before"], paired[column], paired.behaviour_id)
             rows.append({**keys, "judge": judge, "metric": metric, "baseline": baseline, **result})
@@ -157,7 +157,7 @@ def _with_lone_findings(table: pd.DataFrame) -> pd.DataFrame:
 def agreement(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
     """Each pair of judges, over distinct exchanges: one that several conditions gave counts once."""
     rows = []
-    for model, of_model in _counted(responses).dropna(subset="response").groupby("model", sort=False):
+    for model, of_model in counted_rows(responses).dropna(subset="response").groupby("model", sort=False):
         for benchmark, part in [(ALL_BENCHMARKS, of_model), *of_model.groupby("benchmark", sort=False)]:
             distinct = part.drop_duplicates(["prompt", "response"])
             for a, b in combinations(outcomes, 2):
@@ -170,7 +170,7 @@ def agreement(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFr
     return pd.DataFrame(rows, columns=[*_AGREEMENT, "agreement", "kappa", "ac1", "n_failed"])
 
 
-def _counted(rows: pd.DataFrame) -> pd.DataFrame:
+def counted_rows(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[~(rows.overlap | rows["repeat"])]
 
 

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from upsafe.settings import NO_JUDGE
-from upsafe.stats.summaries import Outcome, comparisons
+from upsafe.stats.summaries import Outcome, comparisons, counted_rows
 
 ACCURACY = Outcome(NO_JUDGE, "accuracy", "correct")
 
@@ -13,7 +13,7 @@ def utility(responses: pd.DataFrame, baseline: str, margin: float | None) -> pd.
     table = comparisons(responses, [ACCURACY], baseline).drop(columns="one_judge_only")
     worst_case = responses.assign(correct=responses.correct.fillna(responses.condition == baseline))
     lowest = comparisons(worst_case, [ACCURACY], baseline).ci_low
-    base = responses[(responses.condition == baseline) & ~(responses.overlap | responses["repeat"])]
+    base = counted_rows(responses[responses.condition == baseline])
     accuracy = base.groupby(["model", "benchmark"]).correct.mean().astype(float).rename("baseline_rate")
     table = table.join(accuracy, on=["model", "benchmark"]) if len(table) else table.assign(baseline_rate=None)
     findings = [

@@ -163,6 +163,10 @@ class Study(Settings):
         own = (each for each in self.benchmarks if condition.variant == BASE or answers(each))
         return sorted(own, key=lambda each: each.name)
 
+    def conditions_answering(self, benchmark: str) -> list[Condition]:
+        wanted = named(self.benchmarks, benchmark)
+        return [each for each in self.conditions if wanted in self.benchmarks_of(each)]
+
     def benchmarks_in_common(self, declared: Declared) -> list[str]:
         sides = self.conditions_named(declared.condition) + self.conditions_named(declared.baseline)
         return [each.name for each in self.benchmarks if all(each in self.benchmarks_of(side) for side in sides)]
