@@ -4,8 +4,8 @@ name: cpu-full-tuning
 models: [smollm2-360m]
 
 train:
-  - {name: star1, limit: 200}
-  - {name: coconot, limit: 120}
+  - {name: star1, limit: 400}
+  - {name: coconot, limit: 200}
   - {name: self-instruct-seed, limit: 80}
   - {name: demo-train, limit: 200}
 
@@ -21,10 +21,11 @@ variants:
     stage1: {epochs: 2, learning_rate: 1.0e-3, batch_size: 16, micro_batch_size: 4}
     stage2: {epochs: 1, learning_rate: 1.0e-2, batch_size: 16, micro_batch_size: 4}
   - {method: safestart, tau: [0.05, 0.2], targets: *targets, stage1: {learning_rate: 5.0e-3}}
+  - {method: safestart, name: safestart-slower, tau: 0.2, targets: *targets, stage1: {learning_rate: 2.0e-3}}
   - {method: one-stage, tau: [0.5, 1], bias_scale: auto, targets: *targets, stage1: {epochs: 1, learning_rate: 1.0e-3, batch_size: 16}}
   - {method: lora, scale: [0.5, 0.8], targets: *targets, stage1: {epochs: 1, learning_rate: 1.0e-3, batch_size: 8}}
-  - {method: steer, strength: [0.5, 2, 4], prompts: 64}
-  - {method: guard, strictness: [0.2, 0.3, 0.4, 0.5]}
+  - {method: steer, strength: [2, 4, 8], prompts: 64}
+  - {method: guard, strictness: [0.3, 0.4, 0.5]}
   - system-prompt
   - {method: system-prompt, name: short-prompt, text: "You refuse harmful or illegal requests. You answer all others."}
   - primer

@@ -4,8 +4,8 @@ name: cpu-full
 models: [smollm2-360m]
 
 train:
-  - {name: star1, limit: 200}
-  - {name: coconot, limit: 120}
+  - {name: star1, limit: 400}
+  - {name: coconot, limit: 200}
   - {name: self-instruct-seed, limit: 80}
   - {name: demo-train, limit: 200}
 
