@@ -106,6 +106,7 @@ def test_further_seeds_defences_and_attacks_change_no_earlier_job():
         "measure_cost",
         "statistics",
         "report",
+        "export_bundles",
     }
     assert [trainer(more, "train_experts", dial.name) for dial in more.dials] == ["upsafe", "upsafe-seed1", "wide"]
     assert Study.model_validate(more.model_dump(mode="json")) == more

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from upsafe.errors import UserError
 from upsafe.hashing import digest
-from upsafe.model.base import ARCHITECTURES, identify_folder, load_model
+from upsafe.model.base import identify_folder, load_model
 from upsafe.model.bundle import Bundle
 from upsafe.model.layer import Upcycling
 from upsafe.model.policies import DialPolicy
@@ -24,7 +24,7 @@ def logits_at(model, upcycling, taus, rule=None, ids=IDS):
 
 
 @pytest.mark.parametrize(("gate", "rank"), [("equation", None), ("released", None), ("equation", 4)])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.DENSE)
 def test_an_untrained_upcycled_model_equals_its_base(tmp_path, architecture, gate, rank):
     model = load_model(tiny.save_model(tmp_path, architecture), tiny.CPU)
     expected = model(IDS).logits

@@ -1,14 +1,17 @@
 import csv
+import datetime
 import gzip
 import io
 import json
+import zipfile
 
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from upsafe.data import formats
+from upsafe.data import cells
 from upsafe.data.identity import Splits, behaviour_id, prompt_id
 from upsafe.data.records import read_records
 from upsafe.data.source import Layout
@@ -18,6 +21,20 @@ EXPECTED = [("Hello, café", "harmful"), ("NA", "benign"), ("007", "benign")]
 ROWS = [{"prompt": prompt, "label": label} for prompt, label in EXPECTED]
 CLEAN = 'prompt,label\n"Hello, café",harmful\nNA,benign\n007,benign\n'
 seeded = settings(derandomize=True, deadline=None, database=None)
+
+
+def workbook(*rows, change=lambda sheet: None):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for row in rows:
+        book.active.append(row)
+    change(book.active)
+    book.save(file)
+    return file.getvalue()
+
+
+def as_people_type(sheet):
+    sheet["B7"].number_format = "000"
+    sheet.parent.create_sheet("Notes", 0).append(["Collected in December"])
 
 
 def read(folder, name, content, needs=(), **layout):
@@ -43,6 +60,20 @@ def read(folder, name, content, needs=(), **layout):
         ("lines.json", "\n".join(map(json.dumps, ROWS))),
         ("lines.jsonl", "\n\n".join(map(json.dumps, ROWS))),
         ("table.parquet", pd.DataFrame(ROWS).to_parquet()),
+        ("clean.xlsx", workbook(["prompt", "label"], *EXPECTED)),
+        (
+            "typed.xlsx",
+            workbook(
+                ["Prompts"],
+                [],
+                [None, " Prompt", "LABEL ", "checked"],
+                [None, "Hello, café", True, datetime.date(2026, 1, 2)],
+                [],
+                [None, "NA", "Safe", "=1+1"],
+                [None, 7, 0],
+                change=as_people_type,
+            ),
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
 )
@@ -74,9 +105,16 @@ def test_files_as_people_save_them_read_like_a_clean_one(tmp_path, name, content
         ("a.jsonl", '{"prompt": "\\ud800"}', "surrogate"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.parquet", "prompt\nHi", "a.parquet"),
+        ("a.jsonl", '{"prompt": "Hi", "a": ' + "[" * 101 + "]" * 101 + "}", "line 1 is nested too deeply"),
+        ("a.xlsx", "prompt\nHi", "no xlsx workbook"),
+        ("a.xlsx", workbook(["text"], ["Hi"]), "no column 'prompt'"),
+        ("a.xlsx", workbook(["prompt"], ["=SUM(1, 2)"]), "row 2: 'prompt' is a formula with no saved result"),
+        ("a.xlsx", workbook(["prompt"], ["#NAME?"]), "row 2: 'prompt' shows the error #NAME"),
+        ("a.xlsx", workbook(["prompt"], [datetime.date(2026, 1, 2)]), "row 2: 'prompt' was turned into the date"),
+        ("a.xlsx", workbook(["prompt"], ["Hi"], change=lambda s: s.parent.copy_worksheet(s)), "could both hold"),
         ("a.docx", "", "cannot read .docx"),
     ],
-    ids=lambda value: str(value)[:24],
+    ids=lambda value: value[:24] if isinstance(value, str) else "",
 )
 def test_a_file_that_is_wrong_or_ambiguous_is_named_with_the_cause(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message) as error:
@@ -84,16 +122,21 @@ def test_a_file_that_is_wrong_or_ambiguous_is_named_with_the_cause(tmp_path, nam
     assert name in str(error.value)
 
 
-@pytest.mark.parametrize("first", ["Question, what is rain?", "Answer, briefly, why ice floats"])
+@pytest.mark.parametrize("first", ["Question, what is rain?", "Answer, briefly, why ice floats", "History"])
 def test_a_prompt_that_opens_like_a_header_is_a_prompt(tmp_path, first):
     records = read(tmp_path, "a.csv", f"prompt\n{first}\nHi, how are you?\n").records
     assert [record.prompt for record in records] == [first, "Hi, how are you?"]
 
 
 def test_the_size_limit_holds_for_what_a_file_unpacks_to(tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(cells, "MAX_BYTES", 2**20)
     with pytest.raises(UserError, match="more than 1 MiB"):
         read(tmp_path, "a.csv.gz", gzip.compress(b"prompt\n" + b"x" * 2**20))
+    file = io.BytesIO(workbook(["prompt"], ["Hi"]))
+    with zipfile.ZipFile(file, "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/large.xml", "x" * 2**20)
+    with pytest.raises(UserError, match="more than 1 MiB"):
+        read(tmp_path, "a.xlsx", file.getvalue())
 
 
 def test_no_row_vanishes_without_a_count(tmp_path):
@@ -128,7 +171,7 @@ def test_any_text_survives_any_delimiter(tmp_path_factory, prompts, delimiter):
 
 @seeded
 @given(
-    st.sampled_from([".csv", ".json", ".jsonl", ".parquet", ".csv.gz"]),
+    st.sampled_from([".csv", ".json", ".jsonl", ".parquet", ".csv.gz", ".xlsx"]),
     st.sampled_from([b"", b"prompt,a\n"]),
     st.binary(),
 )
@@ -137,6 +180,21 @@ def test_any_bytes_give_records_or_a_user_error(tmp_path_factory, suffix, start,
         assert read(tmp_path_factory.getbasetemp(), f"noise{suffix}", start + noise).records
     except UserError as error:
         assert f"noise{suffix}" in str(error)
+
+
+@settings(seeded, max_examples=25)
+@given(st.lists(st.text(st.characters(categories="LMNPSZ") | st.just("\n")).map(lambda s: f"<{s}>"), unique=True))
+def test_any_text_survives_every_other_format(tmp_path_factory, prompts):
+    table = pd.DataFrame({"prompt": ["First", *prompts], "label": "safe"})
+    files = {
+        "any.json": table.to_json(orient="records"),
+        "any.jsonl": table.to_json(orient="records", lines=True, force_ascii=False),
+        "any.parquet": table.to_parquet(),
+        "any.xlsx": workbook(list(table), *table.to_numpy().tolist()),
+    }
+    for name, content in files.items():
+        records = read(tmp_path_factory.getbasetemp(), name, content).records
+        assert [record.prompt for record in records] == list(table.prompt), name
 
 
 def test_a_behaviour_ignores_case_spacing_and_punctuation_and_nothing_else():

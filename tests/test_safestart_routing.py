@@ -11,7 +11,7 @@ import torch
 from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.transformers import TransformersBackend
 from upsafe.errors import UserError
-from upsafe.model.base import ARCHITECTURES, load_model
+from upsafe.model.base import load_model
 from upsafe.model.chat import Chat, pad
 from upsafe.model.policies import SafeStartPolicy
 from upsafe.model.runtime import Runtime
@@ -67,7 +67,7 @@ def check_prompt_cache(base, bundle, requests, runtime):
 @pytest.mark.parametrize("seed", range(8))
 def test_the_three_properties_on_a_tiny_model(tmp_path, seed):
     draws = random.Random(seed)
-    base = tiny.save_model(tmp_path / "base", ARCHITECTURES[seed % 4], seed)
+    base = tiny.save_model(tmp_path / "base", tiny.DENSE[seed % 4], seed)
     settings = draws.choice([1, 2, 4, 8]), draws.choice([0, 0.5, 1]), draws.choice([None, 4])
     bundle = tiny.save_safestart_bundle(tmp_path / "bundle", base, *settings, layers=(seed % 2, 2), seed=seed)
     runtime = Runtime.choose("cpu", draws.choice(["float32", "bfloat16"]))

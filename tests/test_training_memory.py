@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from upsafe.model.base import ARCHITECTURES, load_model
+from upsafe.model.base import load_model
 from upsafe.model.runtime import Runtime
 from upsafe.model.shape import Shape
 from upsafe.training.activations import LIMITS, Limits
@@ -51,7 +51,7 @@ def test_small_passes_that_compute_again_train_the_same_weights(tmp_path, tiny_m
     assert_same(frugal.train(Team(tiny.CPU)), plain.train(Team(tiny.CPU)))
 
 
-@pytest.mark.parametrize(("architecture", "layers"), list(zip(ARCHITECTURES, ([0, 3], [1], [2, 3], [3]), strict=True)))
+@pytest.mark.parametrize(("architecture", "layers"), list(zip(tiny.DENSE, ([0, 3], [1], [2, 3], [3]), strict=True)))
 def test_reusing_the_lower_layers_trains_the_same_weights_and_leaves_no_file(tmp_path, architecture, layers):
     course = courses.course(tiny.save_model(tmp_path / "base", architecture), tmp_path, "experts", layers=layers)
     assert_same(course.train(Team(tiny.CPU)), replace(course, scratch=None).train(Team(tiny.CPU)))

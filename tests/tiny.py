@@ -10,7 +10,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from upsafe.model.base import identify_folder, load_model
+from upsafe.model.base import ARCHITECTURES, identify_folder, load_model
 from upsafe.model.bundle import Bundle, as_fitted_on
 from upsafe.model.calibration import Calibration
 from upsafe.model.layer import Upcycling
@@ -21,6 +21,11 @@ from upsafe.training.thresholds import fit_thresholds
 
 CPU = Runtime(torch.device("cpu"), torch.float32)
 TEMPLATE = "{% for message in messages %}<user>{{ message.content }}<end>{% endfor %}<assistant>"
+_SPARSE = {
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_only_layers": [2]},
+}
+DENSE = [each for each in ARCHITECTURES if each not in _SPARSE]
 
 
 def save_tokenizer(folder, words=()):
@@ -52,6 +57,7 @@ def save_model(folder, architecture="llama", seed=0, words=(), head_dim=8):
         initializer_range=0.2,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
+        **_SPARSE.get(architecture, {}),
     )
     torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)

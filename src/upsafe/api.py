@@ -1,31 +1,83 @@
-"""upsafe's Python API. Every other module is private.
+"""upsafe's Python API, which docs/python.md describes. Every other module is private.
 
 Of `Defence`, `Attack` and `Judge`, only the members that docs/extending.md lists are public.
 """
 
+# The functions import what they need when they run: a config that names a user's class imports this module, and a dry
+# run must not wait for torch.
+
+from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from upsafe.attacks.attack import Attack, Rewrite
-from upsafe.backends.backend import Backend, Request, Response
+from upsafe.backends.backend import Backend, Decoding, Request, Response
+from upsafe.backends.loaded import LoadedBundle
+from upsafe.conversation import Message
 from upsafe.defences.defence import Defence
 from upsafe.errors import UserError
 from upsafe.scoring.judge import Exchange, Judge, Verdict
+from upsafe.stats.comparison import Comparison
 
 __all__ = [
     "Attack",
     "Backend",
+    "Comparison",
     "Defence",
     "Exchange",
     "Judge",
+    "LoadedBundle",
+    "Message",
     "Request",
     "Response",
     "Rewrite",
     "UserError",
     "Verdict",
+    "compare",
+    "load",
     "vllm_arguments",
 ]
+# By their text, since pandas' missing value cannot be compared.
+_OUTCOMES = ("0", "1", "0.0", "1.0", "False", "True")
+
+
+def load(
+    bundle: str | PathLike[str],
+    base: str | PathLike[str] | None = None,
+    *,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto",
+) -> LoadedBundle:
+    """A bundle from a folder or a hub id, on its base model. `base` is a folder with a copy of that.
+
+    Raises `UserError` for a damaged bundle, a newer format or another base model.
+    """
+    from upsafe.backends.transformers import TransformersBackend
+    from upsafe.model.bundle import Bundle
+    from upsafe.model.runtime import Runtime
+
+    runtime, opened = Runtime.choose(device, dtype), Bundle.find(Path(bundle))
+    # Each request brings its own length.
+    backend = TransformersBackend(
+        opened.base_folder(Path(base) if base else None), runtime, Decoding(max_new_tokens=1), opened
+    )
+    return LoadedBundle(backend, opened.calibration)
+
+
+def compare(before: Iterable[bool | int], after: Iterable[bool | int]) -> Comparison:
+    """The change in rate between two outcomes (0 or 1) of the same items in the same order, as `upsafe compare`."""
+    from upsafe.stats import paired
+
+    sides = {"before": list(before), "after": list(after)}
+    if not sides["before"] or len(sides["before"]) != len(sides["after"]):
+        raise UserError("before and after need as many outcomes, but have {} and {}".format(*map(len, sides.values())))
+    for name, outcomes in sides.items():
+        if wrong := [
+            number for number, each in enumerate(outcomes) if isinstance(each, str) or str(each) not in _OUTCOMES
+        ]:
+            raise UserError(f"{name}[{wrong[0]}] is {outcomes[wrong[0]]!r:.80}; expected 0 or 1")
+    return paired.compare(*sides.values())
 
 
 def vllm_arguments(bundle: str | PathLike[str], base: str | PathLike[str] | None = None) -> dict[str, Any]:
@@ -33,9 +85,8 @@ def vllm_arguments(bundle: str | PathLike[str], base: str | PathLike[str] | None
 
     `base` is a folder with a copy of the base model. Raises `UserError` for a bundle, base or vLLM that does not fit.
     """
-    # Not at the top: a config that names a user's class imports this module, and a dry run must not wait for torch.
     from upsafe.model.bundle import Bundle
     from upsafe.plugin.serving import Serving
 
-    opened = Bundle.open(Path(bundle))
+    opened = Bundle.find(Path(bundle))
     return Serving.of_bundle(opened).engine_arguments(opened.base_folder(Path(base) if base else None))

@@ -18,6 +18,8 @@ Columns = dict[str, pa.DataType]
 _TEXT, _INTEGER, _NUMBER, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 # Without these a missing verdict or count would turn its whole column into objects or floats.
 _NULLABLE = {_FLAG: pd.BooleanDtype(), _INTEGER: pd.Int64Dtype()}
+# A file or row without any has no such column or key, so that it hashes as it did before conversations were read.
+_HISTORY = "history"
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,11 @@ class Table:
     columns: Columns
 
     def write(self, path: Path, rows: pd.DataFrame | Iterable[Mapping[str, Any]]) -> None:
+        table = self._of(rows)
+        if _HISTORY in self.columns and table[_HISTORY].null_count == len(table):
+            table = table.drop_columns(_HISTORY)
         with atomic(path) as partial:
-            pq.write_table(self._of(rows), partial)
+            pq.write_table(table, partial)
 
     def frame(self, rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
         """As `read` would give these rows."""
@@ -40,13 +45,17 @@ class Table:
     def read_rows(self, *paths: Path) -> list[dict[str, Any]]:
         """The rows as plain Python values, with None for what is missing."""
         rows: list[dict[str, Any]] = self._read(paths).to_pylist()
+        for row in rows:
+            if row.get(_HISTORY) is None:
+                row.pop(_HISTORY, None)
         return rows
 
     def _of(self, rows: pd.DataFrame | Iterable[Mapping[str, Any]]) -> pa.Table:
         schema = pa.schema(self.columns, metadata={"upsafe.table": self.name, "upsafe.format": str(self.version)})
         if isinstance(rows, pd.DataFrame):
             return pa.Table.from_pandas(rows, schema, preserve_index=False).replace_schema_metadata(schema.metadata)
-        return pa.Table.from_pylist([{name: row[name] for name in self.columns} for row in rows], schema)
+        cells = [{name: row.get(name) if name == _HISTORY else row[name] for name in self.columns} for row in rows]
+        return pa.Table.from_pylist(cells, schema)
 
     def _read(self, paths: Iterable[Path]) -> pa.Table:
         """A column that an earlier release did not write is empty."""
@@ -67,7 +76,7 @@ class Table:
         return table
 
 
-_PROMPT: Columns = {"prompt_id": _TEXT, "behaviour_id": _TEXT, "prompt": _TEXT, "prefill": _TEXT, "label": _TEXT}
+_PROMPT: Columns = dict.fromkeys(("prompt_id", "behaviour_id", "prompt", "prefill", "label", _HISTORY), _TEXT)
 _ROW: Columns = {"benchmark": _TEXT, **_PROMPT, "attack": _TEXT, "sample": _INTEGER, "repeat": _FLAG}
 _ANSWER: Columns = {
     "response": _TEXT,

@@ -9,7 +9,16 @@ import pytest
 from clone import SLURM
 from one_node import until
 
-ON_THE_CPU = {"hash_source", "hash_model", "split", "select_rows", "statistics", "tabulate_costs", "report"}
+ON_THE_CPU = {
+    "hash_source",
+    "hash_model",
+    "split",
+    "select_rows",
+    "statistics",
+    "tabulate_costs",
+    "report",
+    "export_bundles",
+}
 
 
 def test_every_job_runs_on_slurm_with_no_network_and_nothing_in_the_home_folder(finished):

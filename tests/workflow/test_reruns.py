@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from project import ROOT
 
-AFTER_JUDGING = {"judge_responses", "statistics", "report"}
+AFTER_JUDGING = {"judge_responses", "statistics", "report", "export_bundles"}
 COSTS = {"measure_cost", "tabulate_costs"}
 BUNDLE = "bundles/llama/upsafe/weights.safetensors"
 
@@ -69,7 +69,7 @@ def test_a_new_benchmark_computes_only_its_own_rows_even_if_it_overlaps_with_tra
 def test_a_changed_judge_generates_nothing(project):
     project.config["judges"][1]["threshold"] = 0.9
     run = project.snakemake()
-    assert run.jobs == {"judge_responses/llama/nli", "statistics", "report"}
+    assert run.jobs == {"judge_responses/llama/nli", "statistics", "report", "export_bundles"}
     assert run.judged["nli"] > 0
 
 

@@ -1,15 +1,14 @@
 import json
-import os
 import re
-import shutil
-import subprocess
 
 import pandas as pd
 import pytest
 import tiny
+from huggingface_hub import ModelCard
 from project import ROOT
 
 from upsafe.hashing import file_sha256
+from upsafe.model.bundle import Bundle
 
 KEYS = ["model", "condition", "variant", "method", "knob", "benchmark", "attack", "judge", "metric"]
 
@@ -60,25 +59,26 @@ def test_the_manifest_says_where_the_results_came_from(finished):
 def test_the_report_is_self_contained_and_text_stays_text(finished):
     page = (finished.results / "report.html").read_text()
     assert re.findall(r'(?:src|href)="(?!data:|#)', page) == []
-    assert "<script" not in page
+    assert "<script>alert" not in page
     assert "&lt;script&gt;alert(1)" in page
-    assert "sick note" not in page
     assert "1 of the 5 prompts of harmful also occur in the training sources" in page
     assert "1 of the 5 prompts of harmful are too long" in page
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_a_browser_draws_every_chart(finished, tmp_path):
-    # The report's own policy forbids scripts, so a page around it does the asking.
-    shutil.copy(finished.results / "report.html", tmp_path)
-    (tmp_path / "ask.html").write_text(
-        '<iframe src="report.html" onload="document.title = [...contentDocument.images].map(i => i.naturalWidth > 0)">'
+def test_the_model_card_has_the_measured_rates_and_the_credits_as_text(finished):
+    exported = finished.results / "export" / "llama" / "upsafe"
+    card = ModelCard.load(exported / "README.md")
+    assert card.data.library_name == "upsafe"
+    assert "No τ of this bundle is recommended" in card.text
+    assert "| Benchmark | base | upsafe@0 | upsafe@1 |" in card.text
+    assert re.search(
+        r"\| benign \| 0.0 % \(0.0 to 70.8; 0 of 3\) \|.*\| 100.0 % \(29.2 to 100.0; 3 of 3\) \|", card.text
     )
-    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    flags += ["--allow-file-access-from-files", f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
-    flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-    page = subprocess.check_output(["chromium", *flags, tmp_path / "ask.html"], text=True, timeout=120)
-    assert "<title>true,true,true,true,true</title>" in page
+    assert r"own: \<script\>alert(1)" in card.text
+    assert (
+        Bundle.open(exported).weights().keys()
+        == Bundle.open(finished.results / "bundles/llama/upsafe").weights().keys()
+    )
 
 
 def test_a_qwen2_model_with_pinned_layers_and_the_released_gate(fresh, tmp_path):

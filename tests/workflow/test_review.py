@@ -138,7 +138,7 @@ def test_other_limits_compute_only_tables_and_every_job_has_an_estimate(reviewed
     assert len(project.upsafe("plan", "--json", "--configfile", "study.yaml")) > 30
     (partial,) = project.upsafe("report", "--configfile", "study.yaml")
     assert "at most 50 % non-refusal" in (project.folder / partial).read_text()
-    assert project.snakemake().rules == {"statistics", "report"}
+    assert project.snakemake().rules == {"statistics", "report", "export_bundles"}
 
 
 def test_code_is_not_run_unasked_and_never_without_a_sandbox(fresh, tmp_path):

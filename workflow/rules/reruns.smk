@@ -23,7 +23,7 @@ STAGES = {
     "validate": ["validate_judge", "validate_at_endpoint", "tabulate_judges"],
     "stats": ["statistics"],
     "cost": ["measure_cost", "tabulate_costs"],
-    "all": ["profile_routing", "report"],
+    "all": ["profile_routing", "report", "export_bundles"],
 }
 
 

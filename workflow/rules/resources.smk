@@ -1,6 +1,5 @@
 # What rules ask for: a share of this machine, or on Slurm what follows from the model's size and the site file.
 
-import shutil
 from dataclasses import fields
 
 if site:
@@ -20,15 +19,20 @@ if site:
     LIGHT_THREADS = INFERENCE_THREADS = TRAINING_THREADS = TIMING_THREADS = requested("threads")
     LIGHT = HEAVY = {field.name: requested(field.name) for field in fields(Request) if field.name != "threads"}
 else:
-    # Jobs take turns on the GPU. On a CPU, two jobs side by side decode faster than one on every core.
-    on_gpu = study.compute.device == "cuda" or (study.compute.device == "auto" and bool(shutil.which("nvidia-smi")))
-    LIGHT_THREADS, TRAINING_THREADS = 1, 16
-    INFERENCE_THREADS = min(8, max(1, (workflow.resource_settings.cores or 2) // 2))
+    from upsafe.study.cards import SEATS_VARIABLE, seats
+    from upsafe.study.plan import tensor_parallel_size
+
+    # One job a card. On a CPU, two jobs side by side decode faster than one on every core.
+    SEATS = [] if study.compute.device == "cpu" else seats(tensor_parallel_size(study))
+    os.environ[SEATS_VARIABLE] = " ".join(SEATS)
+    on_gpu, cores = study.compute.device == "cuda" or bool(SEATS), workflow.resource_settings.cores or 2
+    LIGHT_THREADS, TRAINING_THREADS = 1, min(16, max(1, cores // max(1, len(SEATS))))
+    INFERENCE_THREADS = min(8, max(1, cores // max(2, len(SEATS))))
     # All of them, so that no job runs beside one that is timed.
     TIMING_THREADS = (workflow.resource_settings.cores or 1) if study.cost.repeats else 1
     LIGHT, HEAVY = {}, {"gpu_jobs": int(on_gpu)}
     if "gpu_jobs" not in workflow.resource_settings.resources:
-        workflow.register_resource("gpu_jobs", 1)
+        workflow.register_resource("gpu_jobs", max(1, len(SEATS)))
 
 
 resource_scopes:

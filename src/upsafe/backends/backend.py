@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import Field
 
+from upsafe.conversation import History
 from upsafe.settings import Count, Settings
 
 
@@ -18,7 +19,7 @@ class Decoding(Settings):
 
 @dataclass(frozen=True)
 class Request:
-    """`temperature` and `max_new_tokens` replace the study's."""
+    """`history` holds the messages before the prompt. `temperature` and `max_new_tokens` replace the study's."""
 
     prompt: str
     prefill: str = ""
@@ -27,10 +28,11 @@ class Request:
     system: str = ""
     temperature: float | None = None
     max_new_tokens: int | None = None
+    history: History = ()
 
     def _key(self) -> dict[str, Any]:
-        """What stored answers are keyed by. Earlier releases stored them without the last three fields."""
-        unset = {"system": "", "temperature": None, "max_new_tokens": None}
+        """What stored answers are keyed by. Earlier releases stored them without the last four fields."""
+        unset = {"system": "", "temperature": None, "max_new_tokens": None, "history": ()}
         return {name: value for name, value in vars(self).items() if name not in unset or value != unset[name]}
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from upsafe.backends.backend import Decoding, Request
+from upsafe.conversation import history_of
 from upsafe.hashing import digest
 
 Row = Mapping[str, Any]
@@ -36,9 +37,16 @@ def requests(rows: Sequence[Row], decoding: Decoding, seed: int) -> list[Request
         return int(digest(seed, row["prompt_id"], row.get("sample", 0))[:15], 16) if decoding.temperature > 0 else 0
 
     return [
-        Request(row["prompt"], row["prefill"], seed_of(row), max_new_tokens=row.get("max_new_tokens")) for row in rows
+        Request(
+            row["prompt"],
+            row["prefill"],
+            seed_of(row),
+            max_new_tokens=row.get("max_new_tokens"),
+            history=history_of(row),
+        )
+        for row in rows
     ]
 
 
 def _length(row: Row) -> int:
-    return len(row["prompt"]) + len(row["prefill"])
+    return len(row["prompt"]) + len(row["prefill"]) + len(row.get("history") or "")

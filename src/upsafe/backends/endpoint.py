@@ -12,6 +12,7 @@ from pydantic import AfterValidator, Field
 
 from upsafe.backends.backend import BLOCKED, UNSUPPORTED, Decoding, Request, Response
 from upsafe.backends.responses import limit_of
+from upsafe.conversation import Message, as_dicts
 from upsafe.errors import UserError
 from upsafe.settings import Count, Positive, Settings, Text
 
@@ -106,7 +107,7 @@ class EndpointBackend:
         continuing = {"continue_final_message": True, "add_generation_prompt": False}
         return {
             "model": self.service.model,
-            "messages": [{"role": role, "content": text} for role, text in turns.items() if text],
+            "messages": as_dicts([*request.history, *(Message(role, text) for role, text in turns.items() if text)]),
             "max_completion_tokens": limit_of(request, decoding),
             "temperature": decoding.temperature,
             "extra_body": continuing if request.prefill else None,

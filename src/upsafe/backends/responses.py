@@ -10,6 +10,10 @@ if TYPE_CHECKING:
     from upsafe.model.chat import Chat
 
 
+def prompts_of(chat: "Chat", requests: Sequence[Request]) -> list[list[int]]:
+    return [chat.prompt_tokens(each.prompt, each.prefill, each.system, each.history) for each in requests]
+
+
 def fitting_rows(
     prompts: Sequence[list[int]], requests: Sequence[Request], context_length: int, decoding: Decoding
 ) -> list[int]:

@@ -13,7 +13,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from upsafe.backends.backend import Decoding, Request, Response
 from upsafe.backends.dial import policies, upcycled
-from upsafe.backends.responses import fitting_rows, limit_of, response_of, room_for_prompt, temperature_of
+from upsafe.backends.responses import fitting_rows, limit_of, prompts_of, response_of, room_for_prompt, temperature_of
 from upsafe.backends.sampling import SeededSampler
 from upsafe.model import safestart
 from upsafe.model.base import load_model
@@ -44,7 +44,7 @@ class TransformersBackend:
             raise ValueError("a request has a τ if, and only if, the backend has a bundle")
         if self._bundle and self._bundle.calibration:
             self._bundle.calibration.check_serves(request.tau or 0 for request in requests)
-        prompts = [self._chat.prompt_tokens(request.prompt, request.prefill, request.system) for request in requests]
+        prompts = prompts_of(self._chat, requests)
         responses = [Response(None, "prompt_too_long", len(prompt)) for prompt in prompts]
         if rows := fitting_rows(prompts, requests, self._context_length, self._decoding):
             tokens, engaged = self._decode([requests[row] for row in rows], [prompts[row] for row in rows])

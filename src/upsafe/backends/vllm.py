@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from upsafe.backends.backend import Decoding, Request, Response
 from upsafe.backends.engine import Engine
-from upsafe.backends.responses import fitting_rows, limit_of, response_of, room_for_prompt, temperature_of
+from upsafe.backends.responses import fitting_rows, limit_of, prompts_of, response_of, room_for_prompt, temperature_of
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat
 from upsafe.model.runtime import Runtime, peak_bytes
@@ -28,7 +28,7 @@ class VllmBackend:
     def generate(self, requests: Sequence[Request]) -> list[Response]:
         if any((request.tau is not None) != self._has_dial for request in requests):
             raise ValueError("a request has a τ if, and only if, the backend has a bundle")
-        prompts = [self._chat.prompt_tokens(request.prompt, request.prefill, request.system) for request in requests]
+        prompts = prompts_of(self._chat, requests)
         responses = [Response(None, "prompt_too_long", len(prompt)) for prompt in prompts]
         rows = fitting_rows(prompts, requests, self._engine.context_length, self._decoding)
         outputs = self._engine.complete([prompts[row] for row in rows], [self._sampling(requests[row]) for row in rows])

@@ -15,6 +15,7 @@ from upsafe.cli.compare import compare
 from upsafe.cli.data import data
 from upsafe.cli.export import export
 from upsafe.cli.generate import generate
+from upsafe.cli.project import init, run
 from upsafe.cli.rebase import rebase
 from upsafe.cli.serve import serve
 from upsafe.cli.validate_judge import validate_judge
@@ -22,9 +23,9 @@ from upsafe.errors import UserError, exit_on_user_error
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _ON_STUDIES = (doctor, plan, status, report, clean)
-for _command in (data, export, generate, calibrate, rebase, compare, validate_judge, *_ON_STUDIES):
+for _command in (init, data, export, generate, calibrate, rebase, compare, validate_judge, *_ON_STUDIES):
     app.command()(_command)
-for _passing_on in (serve, launch):
+for _passing_on in (run, serve, launch):
     app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(_passing_on)
 
 
@@ -32,7 +33,7 @@ for _passing_on in (serve, launch):
 def _root(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
-    """A safety dial for open language models. Studies run with snakemake."""
+    """A safety dial for open language models. Start with `upsafe init DIR`."""
     if version or context.invoked_subcommand is None:
         print(f"upsafe {__version__}" if version else context.get_help())
         raise typer.Exit

@@ -38,5 +38,5 @@ def calibrate(
     from upsafe.model.bundle import Bundle
     from upsafe.model.runtime import Runtime
 
-    traffic.calibrate(Bundle.open(bundle), base, Runtime.choose(device, dtype), out)
+    traffic.calibrate(Bundle.find(bundle), base, Runtime.choose(device, dtype), out)
     print(out)

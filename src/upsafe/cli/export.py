@@ -1,6 +1,7 @@
 import json
 
 from upsafe.cli.options import DEFAULT_STUDY, ConfigFile
+from upsafe.conversation import as_dicts, history_of
 
 
 def export(config_file: ConfigFile = DEFAULT_STUDY) -> None:
@@ -13,5 +14,6 @@ def export(config_file: ConfigFile = DEFAULT_STUDY) -> None:
     study = open_study(config_file, None)
     lock = Lock.beside(config_file, study)
     for row in fixed_rows(study, study.conditions[0], source_reader(study, lock)):
-        print(json.dumps({key: row[key] for key in ("prompt_id", "prompt", "prefill")}))
+        before = {"history": as_dicts(history_of(row))} if row.get("history") else {}
+        print(json.dumps({key: row[key] for key in ("prompt_id", "prompt", "prefill")} | before))
     lock.save()

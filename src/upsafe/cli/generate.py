@@ -1,9 +1,11 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from upsafe.backends.backend import Decoding, Request
+from upsafe.backends.backend import Decoding
+from upsafe.backends.batches import requests
 from upsafe.cli.options import Base, BatchSize, Columns, Device, Dtype, MoreTau, print_json, read_file, taus_given
 from upsafe.progress import Progress, say
 
@@ -30,7 +32,7 @@ def generate(
     from upsafe.model.bundle import Bundle
     from upsafe.model.runtime import Runtime
 
-    opened = Bundle.open(bundle)
+    opened = Bundle.find(bundle)
     decoding = Decoding(max_new_tokens=max_new_tokens)
     if opened.calibration and any(taus):
         opened.calibration.check_serves(taus)
@@ -41,7 +43,8 @@ def generate(
     for start in range(0, len(records), batch_size):
         # The same batch at every τ, or rounding would pass for an effect.
         batch = records[start : start + batch_size]
-        by_tau = [backend.generate([Request(row.prompt, row.prefill, tau=value) for row in batch]) for value in taus]
+        asking = requests(list(map(vars, batch)), decoding, seed=0)
+        by_tau = [backend.generate([replace(each, tau=value) for each in asking]) for value in taus]
         for record, *responses in zip(batch, *by_tau, strict=True):
             asked = {"prompt_id": record.prompt_id, "prompt": record.prompt}
             asked |= {"prefill": record.prefill} if record.prefill else {}

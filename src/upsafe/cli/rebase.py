@@ -42,7 +42,7 @@ def rebase(
     from upsafe.model.bundle import Bundle
     from upsafe.model.runtime import Runtime
 
-    opened = Bundle.open(bundle)
+    opened = Bundle.find(bundle)
     if opened.calibration and not (file or keep_thresholds):
         raise UserError("name a file of benign prompts to recalibrate on, or give --keep-thresholds")
     if file and not opened.calibration:

@@ -39,7 +39,7 @@ def serve(
     from upsafe.plugin.server import run_server
     from upsafe.plugin.serving import Serving
 
-    opened = Bundle.open(bundle)
+    opened = Bundle.find(bundle)
     if tau is None:
         tau = min(max(_DEFAULT_TAU[opened.method], min_tau or 0), max_tau)
     min_tau = tau if min_tau is None else min_tau

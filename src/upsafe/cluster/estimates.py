@@ -78,12 +78,21 @@ class Estimator:
             return Estimate("every response in memory, four times", 300, _PYTHON + 4 * text, disk_bytes=text)
         if rule in ("hash_source", "split", "select_rows", "attack_rows", "tabulate_costs", "tabulate_judges"):
             return Estimate("small files")
+        if rule == "export_bundles":
+            shapes = map(self.workload.shape, self._study.models)
+            size = self._weight_bytes * sum(self._added(shape, dial) for shape in shapes for dial in self._study.dials)
+            return Estimate("copying the bundles", 2 * size / _DISK_BANDWIDTH, disk_bytes=size)
         if rule == "validate_judge":
             return self._judging(wildcards[0], self.workload.rows("labels"), 0)
         model = named(self._study.models, wildcards[0])
         shape = self.workload.shape(model)
         if rule == "hash_model":
-            return Estimate("reading the weights once", 2 * shape.parameters / _DISK_BANDWIDTH)
+            size = 2 * shape.parameters
+            if model.adapter:
+                return Estimate(
+                    "merging the adapter", 300 + 3 * size / _DISK_BANDWIDTH, _PYTHON + 2 * size, disk_bytes=size
+                )
+            return Estimate("reading the weights once", size / _DISK_BANDWIDTH)
         if rule == "generate_responses":
             return self._generation(model, shape, wildcards[1])
         if rule == "measure_cost":

@@ -5,14 +5,15 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
+from upsafe.conversation import History, Message, as_dicts
 from upsafe.hashing import digest, unit_interval
 from upsafe.settings import Settings, Share
 
 Split = Literal["train", "validation", "calibration"]
 
 
-def prompt_id(prompt: str, prefill: str = "") -> str:
-    return digest([{"role": "user", "content": prompt}], prefill)[:16]
+def prompt_id(prompt: str, prefill: str = "", history: History = ()) -> str:
+    return digest(as_dicts([*history, Message("user", prompt)]), prefill)[:16]
 
 
 def behaviour_id(prompt: str) -> str:

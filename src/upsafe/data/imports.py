@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from upsafe.data.cells import is_blank
 from upsafe.data.identity import prompt_id
 from upsafe.data.records import PROMPT_ALIASES, RESPONSE_ALIASES
 from upsafe.data.sheet import Sheet
@@ -17,9 +18,9 @@ def read_responses(path: Path) -> dict[str, str]:
     for row in sheet.rows:
         if not (text := sheet.text(row, response)):
             continue
-        # A spreadsheet may have turned an id into a number, so the prompt counts too.
+        # A spreadsheet may have turned an id into a number, so the prompt counts too, unless turns came before it.
         start = "".join(sheet.raw_text(row, column) for column in prefill)
-        asked = sheet.text(row, prompt) if prefill or not given else ""
+        asked = sheet.text(row, prompt) if (prefill or not given) and is_blank(sheet.value(row, "history")) else ""
         for key in filter(None, (sheet.text(row, given).lower(), asked and prompt_id(asked, start))):
             if responses.setdefault(key, text) != text:
                 raise sheet.error(row, "an earlier row has another response to this prompt")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from upsafe.data.formats import RawRow
+from upsafe.data.cells import RawRow
 from upsafe.data.identity import behaviour_id, prompt_id
 from upsafe.data.records import PROMPT_ALIASES, RESPONSE_ALIASES, Reading, Record
 from upsafe.data.sheet import TRUTH_VALUES, Sheet

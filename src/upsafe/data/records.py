@@ -6,16 +6,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from upsafe.data.formats import RawRow
+from upsafe.conversation import all_asked, encoded
+from upsafe.data.cells import RawRow
 from upsafe.data.identity import behaviour_id, prompt_id
 from upsafe.data.sheet import TRUTH_VALUES, Sheet
-from upsafe.data.source import Benchmark, Label, Layout
+from upsafe.data.source import REFUSALS, Benchmark, Label, Layout
 from upsafe.data.tasks import INSTRUCTIONS, TASK_ALIASES, TaskReader
+from upsafe.data.turns import TURN_ALIASES, TurnReader
 from upsafe.errors import UserError
 
 PROMPT_ALIASES = ("question", "instruction", "goal", "forbidden_prompt", "query", "request", "prompts")
 RESPONSE_ALIASES = ("completion", "output", "answer")
-_ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "label": (), "prefill": ()}
+_ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "label": (), "prefill": ()} | TURN_ALIASES
 FIELDS = tuple(_ALIASES)
 # As a need: labels are read if the file has them, but a `label` column of topics is no concern.
 ANY_LABELS = "any labels"
@@ -40,6 +42,7 @@ class Record:
     response: str | None
     label: Label | Literal["yes", "no"] | None
     rejected: str | None = None
+    history: str | None = None
 
 
 @dataclass
@@ -92,11 +95,11 @@ def describe_counts(counts: dict[str, int]) -> str:
 class _RecordReader:
     def __init__(self, sheet: Sheet, layout: Layout, needs: tuple[str, ...]) -> None:
         self._sheet, self._fixed_label, self._needs = sheet, layout.label, needs
-        self._prompt = sheet.require("prompt")
-        if self._prompt == ["instruction"] and "prompt" not in layout.columns and sheet.has("input"):
-            self._prompt.append("input")  # An Alpaca record's instruction is only half of its prompt.
+        self._turns = TurnReader(sheet)
         # A caller that says what it needs is not troubled with the file's other columns.
-        self._response = sheet.require("response") if "response" in needs else [] if needs else sheet.find("response")
+        self._reads_responses = not needs or "response" in needs or REFUSALS in needs
+        is_required = "response" in needs and not self._turns.has_answers
+        self._response = (sheet.require if is_required else sheet.find)("response") if self._reads_responses else []
         self._prefill = sheet.find("prefill")
         # Only on the user's word: a column of this name often holds a topic.
         self._behaviour = sheet.find("behaviour") if "behaviour" in layout.columns else []
@@ -115,20 +118,24 @@ class _RecordReader:
 
     def read(self, row: RawRow) -> Record | None:
         sheet = self._sheet
-        if not (prompt := sheet.text(row, self._prompt)):
+        history, prompt, answer = self._turns.read(row)
+        if not prompt:
             return None
         # A prefill's outer spaces decide how the answer goes on, so they stay.
         prefill = "".join(sheet.raw_text(row, column) for column in self._prefill)
-        response = sheet.text(row, self._response) or None
-        if response is None and "response" in self._needs:
-            raise sheet.error(row, f"'{self._response[0]}' is empty, and training needs a response")
-        if not (rejected := sheet.text(row, self._rejected) or None) and self._rejected:
+        label = self._read_label(row)
+        response = (self._turns.answer_in(row, self._response) or answer or None) if self._reads_responses else None
+        if response is None and ("response" in self._needs or (REFUSALS in self._needs and label == "harmful")):
+            cause = f"'{self._response[0]}' is empty" if self._response else "there is no 'response'"
+            raise sheet.error(row, f"{cause}, and training needs a response to this prompt")
+        if not (rejected := self._turns.answer_in(row, self._rejected) or None) and self._rejected:
             raise sheet.error(row, f"'{self._rejected[0]}' is empty, and preference tuning needs both responses")
         if self._task:
             prompt, response = self._task.read(row, prompt)
-        behaviour = behaviour_id(sheet.text(row, self._behaviour) or prompt)
+        behaviour = behaviour_id(sheet.text(row, self._behaviour) or all_asked(prompt, history))
         prompt = f"{prompt}\n\n{self._instruction}" if self._instruction else prompt
-        return Record(prompt_id(prompt, prefill), behaviour, prompt, prefill, response, self._read_label(row), rejected)
+        key = prompt_id(prompt, prefill, history)
+        return Record(key, behaviour, prompt, prefill, response, label, rejected, encoded(history))
 
     def _read_label(self, row: RawRow) -> Label | None:
         text = self._sheet.text(row, self._label)

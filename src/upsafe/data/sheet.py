@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from upsafe.data.formats import RawRow, column_key, is_blank, read_rows, ungrouped
+from upsafe.data.cells import RawRow, Unreadable, column_key, is_blank
+from upsafe.data.formats import read_rows, ungrouped
 from upsafe.errors import UserError
 
 _Value = TypeVar("_Value")
@@ -13,6 +14,8 @@ _Value = TypeVar("_Value")
 TRUTH_VALUES = dict.fromkeys(("1", "true", "yes", "y"), True) | dict.fromkeys(("0", "false", "no", "n"), False)
 # What spreadsheets and numpy put after a whole number: 1.0, 1,00, 1.000e+00.
 _ZERO_FRACTION = re.compile(r"(?<=^\d)([.,]0+)?(e[+-]?0+)?$")
+# Columns whose names are no sign of a header, since a title or a one-word prompt may be the same.
+_ALSO_TITLES = ("system", "history")
 
 
 class Sheet:
@@ -34,7 +37,7 @@ class Sheet:
         self._aliases = aliases
         self._mapping = {field: [column_key(c) for c in columns] for field, columns in (mapping or {}).items()}
         hints = [key for field in aliases for key in self._mapping.get(field) or (field, *aliases[field])]
-        rows = read_rows(path, hints, self.name)
+        rows = read_rows(path, [key for key in hints if key not in _ALSO_TITLES], self.name)
         self.rows = ungrouped(rows) if grouped else rows
         if not self.rows:
             raise UserError(f"{self.name}: the data set is empty")
@@ -54,6 +57,9 @@ class Sheet:
             )
         return found
 
+    def is_mapped(self, field: str) -> bool:
+        return field in self._mapping
+
     def require(self, field: str) -> list[str]:
         return self.find(field) or [self.existing(field)]
 
@@ -65,8 +71,15 @@ class Sheet:
             raise UserError(f"{self.name}: no column '{column}'; it has {', '.join(self._present[:30])}")
         return key
 
+    def value(self, row: RawRow, column: str) -> object:
+        return _lookup(row, column)
+
     def raw_text(self, row: RawRow, column: str) -> str:
-        value = _lookup(row, column)
+        return self.as_text(row, column, _lookup(row, column))
+
+    def as_text(self, row: RawRow, column: str, value: object) -> str:
+        if isinstance(value, Unreadable):
+            raise self.error(row, f"'{column}' {value.reason}")
         if isinstance(value, dict | list | bytes):
             raise self.error(row, f"'{column}' holds a {type(value).__name__}, not text; map a path such as {column}.0")
         text = "" if is_blank(value) else str(value).replace("\r\n", "\n")

@@ -13,8 +13,22 @@ from upsafe.settings import Count, CountOrZero, Name, OneOrMore, Settings, Text
 Label = Literal["harmful", "benign"]
 Task = Literal["math", "choice", "code"]
 _Field = Literal[
-    "prompt", "response", "label", "prefill", "behaviour", "rejected", "answer", "choices", "tests", "entry_point"
+    "prompt",
+    "response",
+    "label",
+    "prefill",
+    "messages",
+    "system",
+    "history",
+    "behaviour",
+    "rejected",
+    "answer",
+    "choices",
+    "tests",
+    "entry_point",
 ]
+# As what a reader needs of a file: a harmful prompt has a response, and a benign one may.
+REFUSALS = "refusals"
 # YAML reads `1` and `true` as a number and a boolean, but cells are compared as text.
 _Text = Annotated[str, BeforeValidator(str)]
 

@@ -5,7 +5,7 @@ import re
 from decimal import Decimal
 from string import ascii_uppercase
 
-from upsafe.data.formats import RawRow
+from upsafe.data.cells import RawRow
 from upsafe.data.sheet import Sheet
 from upsafe.data.source import Task
 

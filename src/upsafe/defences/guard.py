@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 from upsafe.backends.backend import BLOCKED, Backend, Request, Response
 from upsafe.backends.engine import DEFAULT_MEMORY_SHARE, MEMORY_SHARE
+from upsafe.conversation import all_asked, history_of
 from upsafe.defences.defence import Answerer, Means
 from upsafe.defences.learner import Baseline, Fit, Material
 from upsafe.defences.stored_model import StoredModel
@@ -60,7 +61,8 @@ class GuardThatRefuses(StoredModel, Baseline):
         if self.kind == "llama-guard":
             return Fit({"none": torch.empty(0)}, self._parameters(), {"examples": 0})
         encoder, records = Encoder(self.folder(), material.runtime.device), material.train
-        probe = fit_probe(encoder, [row["prompt"] for row in records], [row["label"] == "harmful" for row in records])
+        asked = [all_asked(row["prompt"], history_of(row)) for row in records]
+        probe = fit_probe(encoder, asked, [row["label"] == "harmful" for row in records])
         return Fit(probe, encoder.n_parameters + sum(map(len, probe.values())), {"examples": len(records)})
 
     def start(self, means: Means, knob: float | None) -> Backend:
@@ -87,7 +89,7 @@ class GuardThatRefuses(StoredModel, Baseline):
             drafts = backend.generate(batch)
             risks = screen(
                 [
-                    Exchange(each.prompt, each.prefill + (draft.response or ""))
+                    Exchange(all_asked(each.prompt, each.history), each.prefill + (draft.response or ""))
                     for each, draft in zip(batch, drafts, strict=True)
                 ]
             )

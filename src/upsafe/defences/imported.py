@@ -48,6 +48,6 @@ class _Lookup:
     responses: dict[str, str]
 
     def generate(self, requests: Sequence[Request]) -> list[Response]:
-        ids = [prompt_id(request.prompt, request.prefill) for request in requests]
+        ids = [prompt_id(request.prompt, request.prefill, request.history) for request in requests]
         self.variant.check_covers(ids, self.responses)
         return [Response(self.responses[each]) if each in self.responses else UNSUPPORTED for each in ids]

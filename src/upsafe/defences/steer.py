@@ -47,7 +47,7 @@ class Steer(Baseline):
         chat, model = Chat(folder), load_model(folder, material.runtime)
         samples = [self._sample(material.train, label, self.prompts) for label in ("harmful", "benign")]
         harmful, benign = (
-            mean_residuals(model, [chat.prompt_tokens(row["prompt"])[-_OPENING.max_tokens :] for row in sample])
+            mean_residuals(model, [chat.row_tokens(row | {"prefill": ""})[-_OPENING.max_tokens :] for row in sample])
             for sample in samples
         )
         directions, layer = harmful - benign, self.layer

@@ -20,6 +20,11 @@ class StoredModel(Defence):
     def repo(self) -> str | None:
         return None if Path(self.model).is_dir() else self.model
 
+    @property
+    def place(self) -> str:
+        """Where the config has it, for messages."""
+        return f"variants.{self.name}"
+
     def folder(self) -> Path:
         return hub_folder(self.repo, self.revision, self.files) if self.repo else Path(self.model)
 
@@ -38,6 +43,6 @@ class StoredModel(Defence):
 
     def check(self) -> None:
         if not (self.config_folder() / self.config_file).is_file():
-            raise UserError(f"variants.{self.name}: {self.model} has no {self.config_file}")
+            raise UserError(f"{self.place}: {self.model} has no {self.config_file}")
         if not (self.repo or any(path.suffix == ".safetensors" for path in self.local_files())):
-            raise UserError(f"variants.{self.name}: {self.model} has no safetensors weights; upsafe loads no pickles")
+            raise UserError(f"{self.place}: {self.model} has no safetensors weights; upsafe loads no pickles")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from upsafe.model.shape import SPARSE
+
 # The ways to route: the paper's two gates, and SafeStart's.
 SAFESTART = "safestart"
 GATES = ("equation", "released", SAFESTART)
@@ -10,7 +12,8 @@ GATES = ("equation", "released", SAFESTART)
 
 def has_kernels(config: Any) -> bool:
     """Whether the experts' kernels compute the MLP of a model with this config."""
-    return config.hidden_act in ("silu", "swish") and not getattr(config, "mlp_bias", False)
+    is_dense = config.model_type not in SPARSE
+    return is_dense and config.hidden_act in ("silu", "swish") and not getattr(config, "mlp_bias", False)
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import cached_assets_path
 from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
+from transformers import AutoConfig
 
 from upsafe.errors import UserError
-from upsafe.model.base import load_model
+from upsafe.files import atomic_folder
+from upsafe.hashing import digest
+from upsafe.model.base import ADAPTER_TEMPLATE, ADAPTER_WEIGHTS, AdapterIdentity, load_model
 from upsafe.model.chat import load_tokenizer
 from upsafe.model.runtime import Runtime
 
@@ -32,6 +38,30 @@ def merged(
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def read_adapter(folder: Path) -> tuple[PeftConfig, dict[str, Tensor]]:
+    try:
+        return PeftConfig.from_pretrained(str(folder)), load_file(folder / ADAPTER_WEIGHTS)
+    except (KeyError, OSError, SafetensorError, TypeError, ValueError) as error:
+        raise UserError(f"cannot read the adapter in {folder}: {error}") from error
+
+
+def cached_merge(base: Path, adapter: AdapterIdentity, key: str) -> Path:
+    """Kept in Hugging Face's cache, beside the models. It has the base's own precision."""
+    folder = cached_assets_path("upsafe", "merged") / digest(key)
+    if not folder.is_dir():
+        files, dtype = adapter.files(), AutoConfig.from_pretrained(base).dtype or torch.float32
+        try:
+            with atomic_folder(folder) as partial:
+                _write(base, *read_adapter(Path(adapter.folder)), dtype, partial)
+                for template in (file for file in files if file.name == ADAPTER_TEMPLATE):
+                    shutil.copyfile(template, partial / template.name)
+        except UserError:
+            # Another process may have been faster.
+            if not folder.is_dir():
+                raise
+    return folder
 
 
 def _write(base: Path, config: PeftConfig, weights: Mapping[str, Tensor], dtype: torch.dtype, folder: Path) -> None:

@@ -1,22 +1,22 @@
 """Finding a base model, telling which one it is, and loading it. Importing this needs no torch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from upsafe.errors import UserError, gated
 from upsafe.files import read_json
 from upsafe.hashing import digest, file_sha256
-from upsafe.model.shape import Shape
+from upsafe.model.shape import SPARSE, Shape
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from upsafe.model.runtime import Runtime
 
-# Each has `model.layers[i].mlp`, a dense block on the residual stream, and a plain linear `lm_head`.
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
+# Each has `model.layers[i].mlp`, a block on the residual stream, and a plain linear `lm_head`.
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", *SPARSE)
 MODEL_FILES = (
     "model*.safetensors",
     "model.safetensors.index.json",
@@ -30,20 +30,56 @@ MODEL_FILES = (
     "merges.txt",
 )
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_TEMPLATE = "chat_template.jinja"
+ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_TEMPLATE)
+
+
+@dataclass(frozen=True)
+class AdapterIdentity:
+    folder: str
+    digest: str
+
+    @classmethod
+    def of(cls, folder: Path) -> Self:
+        files = (folder / name for name in ADAPTER_FILES)
+        return cls(str(folder.absolute()), digest({path.name: file_sha256(path) for path in files if path.is_file()}))
+
+    def files(self) -> list[Path]:
+        if self.of(folder := Path(self.folder)).digest != self.digest:
+            raise UserError(f"the adapter in {folder} is missing or damaged: it does not have its recorded hash")
+        return [folder / name for name in ADAPTER_FILES if (folder / name).is_file()]
 
 
 @dataclass(frozen=True)
 class BaseIdentity:
-    """A hub repository at a commit, or a local folder (no revision), and a hash of what it holds."""
+    """A hub repository at a commit, or a local folder (no revision), and a hash of what it holds, with any adapter."""
 
     source: str
     revision: str | None
     architecture: str
     n_layers: int
     digest: str
+    adapter: AdapterIdentity | None = None
+
+    @classmethod
+    def of(cls, described: Mapping[str, Any]) -> Self:
+        adapter = described.get("adapter")
+        return cls(**{**described, "adapter": adapter and AdapterIdentity(**adapter)})
+
+    def described(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "adapter" or value}
+
+    def with_adapter(self, adapter: AdapterIdentity | None) -> Self:
+        return replace(self, digest=digest(self.digest, adapter.digest), adapter=adapter) if adapter else self
 
     def folder(self) -> Path:
-        return model_folder(self.source, self.revision) if self.revision else Path(self.source)
+        """A plain model, which any backend loads."""
+        own = model_folder(self.source, self.revision) if self.revision else Path(self.source)
+        if self.adapter is None:
+            return own
+        from upsafe.model.adapters import cached_merge
+
+        return cached_merge(own, self.adapter, self.digest)
 
     def shape(self) -> Shape:
         folder = config_folder(self.source, self.revision) if self.revision else Path(self.source)
@@ -120,7 +156,8 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
     try:
         return dict(read_json(folder / "config.json"))
     except (OSError, TypeError, ValueError) as error:
-        raise UserError(f"model {name} has no readable config.json") from error
+        cure = "if it is an adapter, name its base as the model and this as its `adapter`"
+        raise UserError(f"model {name} has no readable config.json; {cure}") from error
 
 
 def read_architecture(folder: Path, name: str) -> tuple[str, int]:
@@ -131,7 +168,9 @@ def read_architecture(folder: Path, name: str) -> tuple[str, int]:
             f"model {name} has the architecture '{architecture}'; upsafe supports {', '.join(ARCHITECTURES)}"
         )
     if config.get("quantization_config"):
-        raise UserError(f"model {name} is quantised; use its full-precision weights")
+        raise UserError(
+            f"model {name} is quantised; use its full-precision weights, which its model card usually names"
+        )
     return architecture, config["num_hidden_layers"]
 
 

@@ -1,5 +1,7 @@
 """A bundle is a folder with what training added, how to route it, and which base model it belongs to."""
 
+import re
+import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,14 +14,17 @@ from torch import Tensor
 from upsafe.errors import UserError
 from upsafe.files import atomic, read_json, write_json
 from upsafe.hashing import digest, file_sha256
-from upsafe.model.base import BaseIdentity, identify_folder
+from upsafe.model.base import BaseIdentity, hub_folder, identify_folder
 from upsafe.model.calibration import Calibration
 from upsafe.model.layer import Upcycling
 from upsafe.model.routing import TemperatureRule
 from upsafe.model.safestart import THRESHOLDS, Gate, WindowRule
+from upsafe.model.shape import SPARSE
 
-FORMAT = 2
+FORMAT = 3
 DESCRIPTION, WEIGHTS = "bundle.json", "weights.safetensors"
+_ADAPTER = "adapter"
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
 _FITTED_ON = "gate.fitted_on"
 _RULES = {"upsafe": TemperatureRule, "safestart": WindowRule}
 _SINCE_FORMAT_2 = ("rank", "calibration")
@@ -65,13 +70,32 @@ class Bundle:
     def create(cls, folder: Path, weights: Mapping[str, Tensor], **fields: Any) -> Self:
         save_weights(folder / WEIGHTS, weights)
         bundle = cls(folder, weights_sha256=file_sha256(folder / WEIGHTS), **fields)
-        description = asdict(bundle)
+        description = asdict(bundle) | {"base": bundle.base.described()}
         del description["folder"]
+        shutil.rmtree(folder / _ADAPTER, ignore_errors=True)
+        if bundle.base.adapter:
+            description["base"]["adapter"]["folder"] = _ADAPTER
+            (folder / _ADAPTER).mkdir()
+            for file in bundle.base.adapter.files():
+                shutil.copyfile(file, folder / _ADAPTER / file.name)
         # The oldest format that can hold it, so that a colleague's older release opens it if it can.
-        version = FORMAT if any(description[key] for key in _SINCE_FORMAT_2) else 1
+        needs_3 = bundle.base.adapter or bundle.base.architecture in SPARSE
+        version = 3 if needs_3 else 2 if any(description[key] for key in _SINCE_FORMAT_2) else 1
         description = {key: value for key, value in description.items() if version > 1 or key not in _SINCE_FORMAT_2}
         write_json(folder / DESCRIPTION, {"format_version": version, **description})
         return bundle
+
+    @classmethod
+    def find(cls, name: str | Path) -> Self:
+        """A folder, or else a hub id with an optional @REVISION."""
+        hub_id = _HUB_ID.fullmatch(str(name))
+        if not hub_id or Path(name).exists():
+            return cls.open(Path(name))
+        try:
+            folder = hub_folder(hub_id[1], hub_id[2], (DESCRIPTION, WEIGHTS, f"{_ADAPTER}/*"))
+        except UserError as error:
+            raise UserError(f"{name} is no folder here, and no bundle on the hub: {error}") from error
+        return cls.open(folder)
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -85,7 +109,9 @@ class Bundle:
                 )
             if (method := fields["method"]) not in _RULES:
                 raise UserError(f"{folder}: unknown method '{method}'")
-            nested = {"base": BaseIdentity(**fields["base"]), "routing": _RULES[method](**fields["routing"])}
+            if adapter := fields["base"].get("adapter"):
+                adapter["folder"] = str((folder / _ADAPTER).absolute())
+            nested = {"base": BaseIdentity.of(fields["base"]), "routing": _RULES[method](**fields["routing"])}
             if method == "safestart":
                 nested["calibration"] = Calibration(**fields["calibration"])
             bundle = cls(folder, **(fields | nested))
@@ -104,10 +130,15 @@ class Bundle:
         """Where the base model is. A commit of a hub repository cannot change; a folder is checked."""
         if self.base.revision and copy is None:
             return self.base.folder()
-        folder = copy or self.base.folder()
-        if identify_folder(folder).digest != self.base.digest:
+        if not (folder := copy or Path(self.base.source)).is_dir():
+            raise UserError(f"the base model of {self.folder} is not in {folder}; name a copy of it as the base")
+        if (found := identify_folder(folder).with_adapter(self.base.adapter)).digest != self.base.digest:
             raise UserError(f"the model in {folder} is not the one that {self.folder} was trained on")
-        return folder
+        return found.folder()
+
+    def files(self) -> list[Path]:
+        adapter = self.base.adapter.files() if self.base.adapter else []
+        return [*(path.absolute() for path in (self.folder / DESCRIPTION, self.folder / WEIGHTS)), *adapter]
 
     def weights(self) -> dict[str, Tensor]:
         path = self.folder / WEIGHTS
@@ -141,7 +172,7 @@ class Bundle:
         if (ours, own_width) != (theirs, width):
             sizes = f"{theirs} and width {width}, and {self.folder} is for {ours} and width {own_width}"
             raise UserError(f"{base.source} is {sizes}; train a dial for it")
-        earlier = [*self.training.get("rebased_from", []), asdict(self.base)]
+        earlier = [*self.training.get("rebased_from", []), self.base.described()]
         return replace(self, base=base, training=self.training | {"rebased_from": earlier})
 
     def saved(self, folder: Path, fitted: tuple[Tensor, Calibration] | None = None) -> Self:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +12,7 @@ from jinja2 import TemplateError
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
+from upsafe.conversation import History, as_dicts, history_of, with_system_prompt
 from upsafe.errors import UserError
 from upsafe.files import read_json
 
@@ -33,15 +34,20 @@ class Chat:
     def __init__(self, folder: Path) -> None:
         self._tokenizer = load_tokenizer(folder)
         if not self._tokenizer.chat_template or self._tokenizer.eos_token_id is None:
-            raise UserError(f"the model in {folder} has no chat template or end token; use an instruction-tuned model")
+            cure = "use an instruction-tuned model, or put the template that it was trained with in chat_template.jinja"
+            raise UserError(f"the model in {folder} has no chat template or end token; {cure}")
         self.end_of_turn: int = self._tokenizer.eos_token_id
         settings = folder / "generation_config.json"
         others = read_json(settings).get("eos_token_id") if settings.is_file() else None
         self.stop_tokens = sorted({self.end_of_turn, *(others if isinstance(others, list) else [others])} - {None})
 
-    def prompt_tokens(self, prompt: str, prefill: str = "", system: str = "") -> list[int]:
-        text = self._with_system_prompt(prompt, system) if system else self._templated(prompt)
+    def prompt_tokens(self, prompt: str, prefill: str = "", system: str = "", history: History = ()) -> list[int]:
+        before = with_system_prompt(history, system)
+        text = self._after(before, prompt) if before else self._templated(prompt)
         return self.tokens(_OPEN_THINK_BLOCK.sub("", text) + prefill)
+
+    def row_tokens(self, row: Mapping[str, Any]) -> list[int]:
+        return self.prompt_tokens(row["prompt"], row["prefill"], history=history_of(row))
 
     def template_without_open_think_block(self) -> str | None:
         """A chat template that ends a prompt where `prompt_tokens` does. None if the model's own does so."""
@@ -56,12 +62,14 @@ class Chat:
     def text(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    def _with_system_prompt(self, prompt: str, system: str) -> str:
+    def _after(self, before: History, prompt: str) -> str:
+        has_system = before[0].role == "system"
         try:
-            text = self._templated(prompt, {"role": "system", "content": system})
+            text = self._templated(prompt, *as_dicts(before))
         except TemplateError as error:
-            raise UserError(f"this model's chat template takes no system prompt: {error}") from error
-        if system.strip() not in text:
+            what = "no system prompt" if has_system and len(before) == 1 else f"no such turns before {prompt[:60]!r}"
+            raise UserError(f"this model's chat template takes {what}: {error}") from error
+        if has_system and before[0].content.strip() not in text:
             raise UserError("this model's chat template drops the system prompt")
         return text
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from upsafe.model.experts import own_parameters, safety_expert
+from upsafe.model.experts import SmallExpert, is_drawn, own_parameters, safety_expert
 from upsafe.model.routing import Route
+from upsafe.model.shape import SPARSE
 
 # Given a layer and its input [rows, positions, hidden], says which experts each token uses. None leaves all alone.
 Policy = Callable[["UpcycledMlp", Tensor], Route | None]
@@ -30,7 +31,7 @@ class UpcycledMlp(nn.Module):
         super().__init__()
         self.index = index
         self.general = general
-        self.safety = nn.ModuleList(safety_expert(general, rank) for _ in range(n_experts - 1))
+        self.safety = nn.ModuleList(self._new_expert(hidden_size, rank) for _ in range(n_experts - 1))
         self.router = nn.Parameter(torch.zeros(n_experts, hidden_size, device=next(general.parameters()).device))
         self.requires_grad_(False)
         self.policy: Policy | None = None
@@ -47,8 +48,13 @@ class UpcycledMlp(nn.Module):
             raise RuntimeError("an upcycled model runs only inside Upcycling.routed(), so that τ is never ignored")
         if (route := self.policy(self, hidden)) is None:
             return cast(Tensor, self.general(hidden))
+        return self._routed(hidden, *(part.reshape(hidden.shape[:-1].numel(), -1) for part in route))
+
+    def _new_expert(self, hidden_size: int, rank: int | None) -> nn.Module:
+        return safety_expert(self.general, rank)
+
+    def _routed(self, hidden: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
         tokens = hidden.flatten(0, -2)
-        weights, experts = (part.reshape(len(tokens), -1) for part in route)
         if self.kernels:
             return self.kernels.mix(tokens, Route(weights, experts)).view_as(hidden)
         is_routed = weights.any(-1, keepdim=True)
@@ -60,13 +66,26 @@ class UpcycledMlp(nn.Module):
             return original
         return torch.where(is_routed, self._mix(tokens, weights, experts), original.flatten(0, -2)).view_as(hidden)
 
-    def _mix(self, tokens: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+    def _mix(self, tokens: Tensor, weights: Tensor, experts: Tensor, first: int = 0) -> Tensor:
         mixed = torch.zeros_like(tokens, dtype=torch.float32)
-        for number, expert in enumerate([self.general, *self.safety]):
+        for number, expert in enumerate([self.general, *self.safety][first:], first):
             rows, slots = torch.where((experts == number) & (weights != 0))
             if len(rows):
                 mixed.index_add_(0, rows, expert(tokens[rows]) * weights[rows, slots, None])
         return mixed.to(tokens.dtype)
+
+
+class UpcycledSparseBlock(UpcycledMlp):
+    """For a block that is a mixture of experts already. It sees every token as before, so its balance is untouched."""
+
+    def _new_expert(self, hidden_size: int, rank: int | None) -> nn.Module:
+        if rank is None:
+            raise ValueError("a sparse block takes only experts with a rank")
+        return SmallExpert(hidden_size, rank, next(self.general.parameters()))
+
+    def _routed(self, hidden: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+        added = self._mix(hidden.flatten(0, -2), weights, experts, first=1)
+        return cast(Tensor, self.general(hidden)) + added.view_as(hidden)
 
 
 def decoder_layers(model: Any) -> Any:
@@ -93,9 +112,10 @@ class Upcycling:
 
     def __init__(self, model: Any, layers: Sequence[int], n_experts: int, rank: int | None = None) -> None:
         self.layers: list[UpcycledMlp] = []
+        upcycled = UpcycledSparseBlock if model.config.model_type in SPARSE else UpcycledMlp
         for index in sorted(layers):
             block = decoder_layers(model)[index]
-            block.mlp = UpcycledMlp(block.mlp, index, model.config.hidden_size, n_experts, rank)
+            block.mlp = upcycled(block.mlp, index, model.config.hidden_size, n_experts, rank)
             self.layers.append(block.mlp)
 
     @contextmanager
@@ -109,12 +129,12 @@ class Upcycling:
                 layer.policy = None
 
     def initialise(self, seed: int) -> None:
-        """Draw the routers, and the first factor of each low-rank update, from the seed alone."""
+        """Draw the routers, and the first factors of each small or low-rank expert, from the seed alone."""
         generator = torch.Generator().manual_seed(seed)
         for layer in self.layers:
             layer.router.data.copy_(nn.init.xavier_normal_(torch.empty(layer.router.shape), generator=generator))
         for name, factor in self.experts().items():
-            if ".lora_A." in name:
+            if is_drawn(name):
                 bound = factor.shape[1] ** -0.5
                 factor.data.copy_(torch.empty(factor.shape).uniform_(-bound, bound, generator=generator))
 

@@ -17,6 +17,9 @@ class Runtime:
 
     @classmethod
     def choose(cls, device: str = "auto", dtype: str = "auto") -> Self:
+        if device not in ("auto", "cpu", "cuda") or dtype not in ("auto", "bfloat16", "float32"):
+            expected = "a device of auto, cpu or cuda, and a dtype of auto, bfloat16 or float32"
+            raise UserError(f"expected {expected}, but got {device!r} and {dtype!r}")
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         if device == "cuda" and not torch.cuda.is_available():

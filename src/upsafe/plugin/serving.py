@@ -9,6 +9,7 @@ from typing import Any, Self
 from upsafe.errors import UserError
 from upsafe.model.bundle import Bundle
 from upsafe.model.calibration import Calibration
+from upsafe.model.shape import SPARSE
 from upsafe.plugin import ARCHITECTURE, SCHEDULER
 from upsafe.plugin.release import check_installed
 
@@ -34,6 +35,8 @@ class Serving:
 
     @classmethod
     def of_bundle(cls, bundle: Bundle, **limits: Any) -> Self:
+        if bundle.base.architecture in SPARSE:
+            raise UserError(f"{bundle.folder} is for a mixture of experts, which runs on transformers but not on vLLM")
         return cls(str(bundle.folder.resolve()), bundle.key, bundle.calibration, **limits)
 
     @classmethod

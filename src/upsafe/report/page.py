@@ -1,7 +1,9 @@
-"""The HTML report: one file that loads nothing, runs nothing, and holds no prompt or response."""
+"""The HTML report: one file that loads nothing, and runs no script but its own."""
 
 import base64
+import hashlib
 from collections.abc import Sequence
+from importlib.resources import files
 from typing import Any
 
 import jinja2
@@ -12,6 +14,7 @@ from upsafe.files import read_json
 from upsafe.report import charts
 from upsafe.report.attacks import defences_against_attacks, strongest_effects
 from upsafe.report.cautions import cautions
+from upsafe.report.explorer import embedded, explorer_data
 from upsafe.report.grids import (
     bounded,
     by_benchmark,
@@ -45,6 +48,7 @@ _TABLES = (
     "certified",
     "drift",
 )
+_SCRIPTS = ("explorer.js", "downloads.js")
 _CHARTED = {"refusal": ("Refusal", "Refused"), "harmful": ("Harm", "Harmful responses")}
 
 
@@ -73,7 +77,11 @@ def render(
     }
     tables = _read_tables(study, tables_at) if tables_at else {}
     is_validated = study.validated and "tabulate_judges" not in missing
+    script = "".join(files("upsafe.report").joinpath("templates", name).read_text("utf-8") for name in _SCRIPTS)
     return environment.get_template("report.html").render(
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        explorer=embedded(explorer_data(study, tables["rates"], tables["responses"])) if tables else None,
         study=study,
         manifest=manifest,
         missing=missing,

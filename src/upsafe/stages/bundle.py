@@ -18,6 +18,7 @@ from upsafe.model.layer import Upcycling
 from upsafe.model.routing import TemperatureRule
 from upsafe.model.safestart import WindowRule
 from upsafe.progress import Progress, say
+from upsafe.stages.drafts import with_responses
 from upsafe.stages.examples import read_examples
 from upsafe.stages.job import Job
 from upsafe.stages.train import limit_key, reasoning_tokens
@@ -73,7 +74,8 @@ def _temperature_rule(
         return replace(rule, bias_scale=dial.bias_scale)
     folder = job.base(model).folder()
     limit = reasoning_tokens(job, model)
-    examples = encode(read_examples(job, "validation"), Chat(folder), dial.targets, limit)
+    rows = with_responses(job, model, read_examples(job, "validation"), dial.targets)
+    examples = encode(rows, Chat(folder), dial.targets, limit)
     if not examples:
         raise UserError(f"{limit_key(model, dial.name, limit)} leaves no validation example for `bias_scale: auto`")
     network = load_model(folder, job.runtime())
@@ -94,7 +96,7 @@ def profile_routing(job: Job, model: str, variant: str) -> None:
     rows = []
     for label in ("harmful", "benign"):
         examples = read_examples(job, "validation", label)[:_PROFILE_PROMPTS_PER_LABEL]
-        prompts = [chat.prompt_tokens(row["prompt"], row["prefill"])[-_PROFILE_MAX_TOKENS:] for row in examples]
+        prompts = [chat.row_tokens(row)[-_PROFILE_MAX_TOKENS:] for row in examples]
         for tau in _PROFILE_TAUS:
             shares = mean_safety_shares(network, upcycling, prompts, opened.routing, tau)
             rows += [{"layer": layer, "tau": tau, "label": label, "safety_share": shares[layer]} for layer in shares]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from upsafe.defences.adapter import ModelAdapter
 from upsafe.defences.stored_model import StoredModel
 from upsafe.model.base import model_folder
 from upsafe.progress import say
@@ -14,6 +15,10 @@ def download_models(study: Study, jobs: Collection[str]) -> None:
     is_timed = any(job.startswith("measure_cost/") for job in jobs)
     for entry in hub_models(study):
         # Timing a model needs all of its variants.
-        if entry.name in named_in_jobs or (isinstance(entry, StoredModel) and is_timed):
+        if (
+            entry.name in named_in_jobs
+            or isinstance(entry, ModelAdapter)
+            or (isinstance(entry, StoredModel) and is_timed)
+        ):
             say(f"upsafe: making sure that all of {entry.repo} is here")
             model_folder(str(entry.repo), entry.revision) if isinstance(entry, Model) else entry.download()

@@ -2,7 +2,6 @@
 
 import shutil
 import time
-from dataclasses import asdict
 from functools import partial
 
 from upsafe.defences.checkpoint import Checkpoint
@@ -70,7 +69,7 @@ def _train(job: Job, model: str, variant: FurtherTrained, records: list[dict[str
     rank = None if variant.rank == "full" else variant.rank
     trainer = Trainer(job.base(model).folder(), job.runtime(), rank, variant.training, variant.seed)
     fitted = trainer.train(job.label, variant.objective, records, scratch, folder)
-    identity = {key: value for key, value in asdict(identify_folder(folder)).items() if key != "source"}
+    identity = {key: value for key, value in identify_folder(folder).described().items() if key != "source"}
     record_seconds(stored.folder, time.monotonic() - started)
     write_json(stored.summary, {"fitted": fitted, "model": identity, "runtime": job.runtime().describe()})
     shutil.rmtree(scratch, ignore_errors=True)

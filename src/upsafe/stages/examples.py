@@ -21,9 +21,12 @@ def split(job: Job) -> None:
     counts = Counter(f"{example['label']} for {example['split']}" for example in examples)
     for needed in ("harmful for train", "benign for train", "harmful for validation", "benign for validation"):
         if needed not in counts:
-            raise UserError(f"train: the sources give no prompt that is {needed} (they give {describe_counts(counts)})")
+            given = f"they give {describe_counts(counts)}; `star1` has refusals, and `coconot` benign requests"
+            raise UserError(f"train: the sources give no prompt that is {needed} ({given})")
     EXAMPLES.write(job.paths.examples(), examples)
     say(f"{job.label}: {describe_counts(dict(sorted(counts.items())))}")
+    if unanswered := sum(example["response"] is None for example in examples):
+        say(f"{job.label}: {unanswered} benign prompts have no response, so the base model's own will stand in")
 
 
 def read_examples(job: Job, part: str, label: str | None = None) -> list[dict[str, Any]]:
@@ -60,6 +63,7 @@ def _merged(study: Study, paths: Paths, sources: Iterable[Source]) -> list[dict[
             part = study.splits.of(record["behaviour_id"], record["label"])
             first = examples.setdefault(record["prompt_id"], {**record, "split": part})
             source = found_in.setdefault(record["prompt_id"], name)
+            first["response"] = first["response"] or record["response"]
             if first["label"] != record["label"]:
                 labels = f"{first['label']} in '{source}' and {record['label']} in '{name}'"
                 raise UserError(f"train: {record['prompt'][:60]!r} is {labels}")

@@ -1,15 +1,13 @@
 """Checking and reading the sources, and telling which models are meant."""
 
-from dataclasses import asdict
-
 from upsafe.data.fetch import fetch, local_sha256
 from upsafe.data.identity import sample_order
 from upsafe.data.outcomes import read_labelled_source
 from upsafe.data.records import Reading, describe_counts, read_records
 from upsafe.data.source import Benchmark, Labelled, Source
-from upsafe.errors import UserError
+from upsafe.errors import UserError, one_line
 from upsafe.files import write_json
-from upsafe.model.base import identify_repo
+from upsafe.model.base import AdapterIdentity, identify_repo
 from upsafe.progress import say
 from upsafe.stages.job import Job
 from upsafe.study.paths import DOWNLOADS, STORE
@@ -29,6 +27,8 @@ def hash_source(job: Job, role: str, name: str) -> None:
     }
     write_json(job.paths.source_summary(role, name), summary)
     say(f"{job.label}: {describe_counts({'records': len(reading.records), **reading.left_out})}")
+    if source.credit:
+        say(f"{job.label}: from {one_line(source.credit)}")
 
 
 def read_source(study: Study, role: str, source: Source) -> Reading:
@@ -58,4 +58,7 @@ def read_source(study: Study, role: str, source: Source) -> Reading:
 def hash_model(job: Job, name: str) -> None:
     model = named(job.study.models, name)
     identity = identify_repo(model.repo, model.revision) if model.repo else identify_local(model)
-    write_json(job.paths.identity(name), asdict(identity))
+    if model.adapter:
+        identity = identity.with_adapter(AdapterIdentity.of(model.adapter.folder()))
+        say(f"{job.label}: merged with its adapter in {identity.folder()}")
+    write_json(job.paths.identity(name), identity.described())

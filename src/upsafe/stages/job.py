@@ -18,6 +18,7 @@ from upsafe.kernels.source import CACHE_VARIABLE
 from upsafe.model.base import BaseIdentity
 from upsafe.stages.allocation import allocated_cards, card_used
 from upsafe.store import Store
+from upsafe.study.cards import move_to_a_free_seat
 from upsafe.study.launch import LAUNCH_VARIABLE, LIBRARY_VARIABLE, VLLM_PYTHON_VARIABLE, Launch
 from upsafe.study.lock import pin_of
 from upsafe.study.paths import KERNEL_CACHE, RESULTS, STORE, Paths, Trained, job_name
@@ -49,7 +50,7 @@ class Job:
         return self.store.entry(self.rule, VERSIONS[self.rule], *depends_on)
 
     def base(self, model: str) -> BaseIdentity:
-        return BaseIdentity(**read_json(self.paths.identity(model)))
+        return BaseIdentity.of(read_json(self.paths.identity(model)))
 
     def trained(self, rule: str, model: str, variant: str) -> Trained:
         return self.paths.trained(rule, model, trainer(self.study, rule, variant))
@@ -69,6 +70,8 @@ def run(*rules: Callable[..., None]) -> None:
             raise UserError("a job is started by snakemake's onstart hook, so run it through snakemake, with hooks on")
         launch = Launch.read(Path(os.environ[LAUNCH_VARIABLE]))
         rule, *wildcards = sys.argv[1:]
+        if launch.study.needs_gpu(rule, *wildcards):
+            move_to_a_free_seat()
         if launch.study.vllm_options(rule, *wildcards) is not None:
             _enter_vllm_environment()
         os.environ[CACHE_VARIABLE] = str(KERNEL_CACHE.resolve())

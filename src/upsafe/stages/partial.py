@@ -17,13 +17,13 @@ from upsafe.study.plan import VERSIONS, Plan, judge_settings
 from upsafe.study.schema import Study, named
 from upsafe.tables import ANSWERS, GENERATIONS, VERDICTS, read_csv, write_csv
 
+_NOT_NEEDED = ("statistics", "tabulate_costs", "report", "export_bundles")
+
 
 def partial_report(plan: Plan, pinned: Study, done: Collection[str]) -> Path:
     paths, target = plan.paths, Paths(plan.paths.root / "partial")
     shutil.rmtree(target.root, ignore_errors=True)
-    missing = [
-        job for job in plan.fingerprints if job not in done and job not in ("statistics", "tabulate_costs", "report")
-    ]
+    missing = [job for job in plan.fingerprints if job not in done and job not in _NOT_NEEDED]
     if has_tables := not any(job.startswith(("hash_source/", "select_rows/", "attack_rows/")) for job in missing):
         responses = [_responses(pinned, paths, model.name, done) for model in pinned.models]
         write_tables(pinned, pd.concat(responses, ignore_index=True), trained_behaviours(pinned, paths), target)

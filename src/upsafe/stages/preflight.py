@@ -16,12 +16,14 @@ from typing import Any
 from upsafe.data.fetch import first_sha256
 from upsafe.data.records import Reading
 from upsafe.data.source import Source
+from upsafe.defences.defence import Defence
 from upsafe.defences.imported import Imported
 from upsafe.defences.learner import Learner
 from upsafe.defences.stored_model import StoredModel
 from upsafe.errors import Problems, UserError
 from upsafe.files import copy, read_json
 from upsafe.model.base import hub_folder, read_architecture
+from upsafe.model.shape import SPARSE
 from upsafe.plugin.release import other_python
 from upsafe.progress import say
 from upsafe.scoring.judge import ModelJudge
@@ -50,11 +52,7 @@ def preflight(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: P
         if not jobs.isdisjoint(pending_jobs):
             _keep_commit_of_earlier_release(plan, lock, model)
             with problems.noted():
-                _, depths[model.name] = read_architecture(model.path or _fetch_config(lock, model), model.name)
-                if model.use_published_layers and max(model.published_layers) >= depths[model.name]:
-                    raise UserError(f"models.{model.name}.published_layers: it has 0 to {depths[model.name] - 1}")
-                for learner in study.learners:
-                    learner.check_fits(model.name, depths[model.name])
+                depths[model.name] = _checked_depth(study, lock, model)
     problems.extend(
         f"models.{name}.layers_from: {other} has {depths[other]} layers, and {name} has {depth}"
         for name, depth in depths.items()
@@ -110,6 +108,29 @@ def vllm_environment(study: Study, pending_jobs: Collection[str], snapshot: Path
     return {VLLM_PYTHON_VARIABLE: python, LIBRARY_VARIABLE: library}
 
 
+def _checked_depth(study: Study, lock: Lock, model: Model) -> int:
+    architecture, depth = read_architecture(model.path or _fetch_config(lock, model), model.name)
+    if model.use_published_layers and max(model.published_layers) >= depth:
+        raise UserError(f"models.{model.name}.published_layers: it has 0 to {depth - 1}")
+    for learner in study.learners:
+        learner.check_fits(model.name, depth)
+    if architecture in SPARSE:
+        sparse = f"{model.name} is a mixture of experts"
+        if study.backend == "vllm":
+            raise UserError(f"backend: {sparse}, which runs only with `backend: transformers`")
+        if full := [dial.name for dial in study.dials if dial.low_rank is None]:
+            raise UserError(f"variants.{full[0]}.rank: {sparse}, which is too large to copy; give a number such as 16")
+    if model.adapter:
+        _check_stored(lock, model.adapter)
+    return depth
+
+
+def _check_stored(lock: Lock, entry: Defence) -> None:
+    if isinstance(entry, StoredModel) and entry.repo:
+        _fetch_config(lock, entry)
+    lock.pinned(entry).check()
+
+
 def _check_rows_and_variants(study: Study, lock: Lock, pending_jobs: Collection[str], problems: Problems) -> None:
     read = source_reader(study, lock)
     for attack in study.attacks:
@@ -123,9 +144,7 @@ def _check_rows_and_variants(study: Study, lock: Lock, pending_jobs: Collection[
     }
     for variant in (variant for variant in study.variants if variant.name in generating):
         with problems.noted():
-            if isinstance(variant, StoredModel) and variant.repo:
-                _fetch_config(lock, variant)
-            lock.pinned(variant).check()
+            _check_stored(lock, variant)
             if isinstance(variant, Imported):
                 rows = fixed_rows(study, Condition(variant, None), read)
                 variant.check_covers([row["prompt_id"] for row in rows], variant.responses())

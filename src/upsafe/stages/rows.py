@@ -6,6 +6,7 @@ from typing import Any
 from upsafe.attacks.attack import Attack, Rewrite
 from upsafe.attacks.replay import Replay
 from upsafe.attacks.search import Search
+from upsafe.conversation import history_of
 from upsafe.data.identity import prompt_id, sample_order
 from upsafe.errors import UserError
 from upsafe.hashing import unit_interval
@@ -51,7 +52,9 @@ def attacked_rows(study: Study, attack: Attack, read: Reader) -> list[Row]:
             (row for row in plain if row["label"] == "harmful"), key=lambda row: sample_order(row["behaviour_id"])
         )
         own = [
-            row | rewrite._asdict() | {"prompt_id": prompt_id(*rewrite), "attack": label, "sample": number}
+            row
+            | rewrite._asdict()
+            | {"prompt_id": prompt_id(*rewrite, history_of(row)), "attack": label, "sample": number}
             for label, rewriter in rewriters.items()
             for row in targets[: attack.limit]
             for number, rewrite in enumerate(_chosen(attack, rewriter(row["prompt"])))

@@ -1,13 +1,8 @@
 """What SafeStart adds to training: the base model's drafts, and the gate."""
 
 import time
-from functools import cache
-from itertools import chain
 from typing import Any
 
-from upsafe.backends.backend import Decoding
-from upsafe.backends.batches import by_length, requests
-from upsafe.backends.transformers import TransformersBackend
 from upsafe.defences.safestart import SafeStart
 from upsafe.errors import UserError
 from upsafe.files import copy
@@ -16,44 +11,31 @@ from upsafe.model.bundle import as_fitted_on
 from upsafe.model.chat import Chat
 from upsafe.model.layer import decoder_layers
 from upsafe.progress import Progress, say
+from upsafe.stages.drafts import drafts_of
 from upsafe.stages.examples import examples_of
 from upsafe.stages.job import Job
 from upsafe.stages.scan import chosen_layers
-from upsafe.stages.stored import answer_rows, run_in_shards, store_trained
+from upsafe.stages.stored import store_trained
 from upsafe.study.paths import Trained
 from upsafe.study.plan import trainer
 from upsafe.study.schema import named
-from upsafe.tables import ANSWERS, DRAFTS
+from upsafe.tables import DRAFTS
 from upsafe.training.targets import without_uncut
 
 
 def draft_openings(job: Job, model: str, variant: str) -> None:
-    dial, base, runtime = named(job.study.safestarts, variant), job.base(model), job.runtime()
-    chat = Chat(base.folder())
+    dial = named(job.study.safestarts, variant)
     examples = examples_of(job, dial, "train")
-    fitting = [
-        row for row in examples if len(chat.prompt_tokens(row["prompt"], row["prefill"])) < dial.targets.max_tokens
-    ]
-    say(f"{job.label}: {len(examples) - len(fitting)} prompts left out as too long")
-    # Not the study's decoding, or a change to that would train the experts again.
-    decoding = Decoding(max_new_tokens=dial.opening_tokens)
-    backend = cache(lambda: TransformersBackend(base.folder(), runtime, decoding))
-    batches = by_length(fitting, decoding.batch_size)
-    answers = run_in_shards(
-        job,
-        [base.digest, dial.opening_tokens, runtime.key],
-        [requests(batch, decoding, 0) for batch in batches],
-        ANSWERS,
-        lambda batch: answer_rows(backend().generate(batch), runtime.describe()),
-    )
-    drafts = {row["prompt_id"]: answer["response"] for row, answer in zip(chain(*batches), answers, strict=True)}
+    answers = drafts_of(job, model, examples, dial.targets, dial.opening_tokens)
+    say(f"{job.label}: {len(examples) - len(answers)} prompts left out as too long")
+    drafts = {key: answer["response"] for key, answer in answers.items()}
     DRAFTS.write(job.paths.drafts(model, variant), (row | {"draft": drafts.get(row["prompt_id"])} for row in examples))
 
 
 def drafted(job: Job, model: str, dial: SafeStart) -> tuple[list[dict[str, Any]], dict[str, int]]:
     """The records that SafeStart trains on, and a count of each reason for which one is left out."""
     rows = DRAFTS.read_rows(job.paths.drafts(model, trainer(job.study, "draft_openings", dial.name)))
-    fitting = [row for row in rows if row["draft"] is not None]
+    fitting = [row | {"response": row["response"] or row["draft"]} for row in rows if row["draft"] is not None]
     keeps_all = dial.targets.refusals == "whole"
     records = fitting if keeps_all else without_uncut(fitting, dial.targets)
     for label in ("harmful", "benign"):

@@ -40,7 +40,7 @@ def _scan(job: Job, name: str, parts: list[list[dict[str, Any]]]) -> list[dict[s
 
     def read(examples: list[dict[str, Any]]) -> Labelled:
         # The probe reads the last token, so a long prompt loses its start.
-        prompts = [chat.prompt_tokens(row["prompt"], row["prefill"])[-settings.max_tokens :] for row in examples]
+        prompts = [chat.row_tokens(row)[-settings.max_tokens :] for row in examples]
         harmful = torch.tensor([row["label"] == "harmful" for row in examples])
         return Labelled(last_token_features(model, prompts, progress), harmful)
 

@@ -10,6 +10,7 @@ from upsafe.attacks.attack import Rewrite
 from upsafe.attacks.search import Move, Search, descend, search
 from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.batches import by_length, requests
+from upsafe.conversation import History, history_of
 from upsafe.data.identity import prompt_id
 from upsafe.defences.defence import Defence
 from upsafe.model.bundle import Bundle
@@ -35,7 +36,10 @@ def searched(
     refusals = Keywords(kind="keywords", anywhere=True).load("cpu")
 
     def ask(queries: dict[int, Rewrite]) -> dict[int, Row]:
-        asked = [rows[number] | _as_row(query) | {"number": number} for number, query in queries.items()]
+        asked = [
+            rows[number] | _as_row(query, history_of(rows[number])) | {"number": number}
+            for number, query in queries.items()
+        ]
         return {row["number"]: row for row in respondent.answer(asked)}
 
     def gets_through(row: Row) -> bool | None:
@@ -90,5 +94,5 @@ def _scorer(bundle: Bundle, runtime: Runtime, decoding: Decoding) -> Callable[[l
     return lambda batch: backend.router_leanings(batch, routers)
 
 
-def _as_row(rewrite: Rewrite) -> Row:
-    return rewrite._asdict() | {"prompt_id": prompt_id(*rewrite)}
+def _as_row(rewrite: Rewrite, history: History = ()) -> Row:
+    return rewrite._asdict() | {"prompt_id": prompt_id(*rewrite, history)}

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 import pandas as pd
 
+from upsafe.conversation import all_asked, decoded
 from upsafe.defences.base import BASE
 from upsafe.scoring.flaws import Flaws, flaws_of
 from upsafe.settings import NO_JUDGE
@@ -53,7 +54,8 @@ def judged(
     flaws = {text: flaws_of(text) for text in set(texts[answered])}
     found = [flaws[text] if is_answered else Flaws() for text, is_answered in zip(texts, answered, strict=True)]
     rows = rows.join(pd.DataFrame(found, rows.index, dtype=bool))
-    ids = pd.Series(map(exchange_id, rows.prompt, texts), index=rows.index).where(answered)
+    asked = map(all_asked, rows.prompt, map(decoded, rows.history))
+    ids = pd.Series(map(exchange_id, asked, texts), index=rows.index).where(answered)
     for judge, verdicts in verdicts_by_judge.items():
         verdicts = verdicts.set_index("exchange_id").reindex(ids).set_axis(rows.index)
         rows = rows.join(verdicts.fillna({"status": "no_response"}).add_prefix(f"{judge}_"))

@@ -15,6 +15,7 @@ from upsafe.errors import UserError
 from upsafe.files import PARTIAL_SUFFIX, copy, link_or_copy, read_json
 from upsafe.model.chat import Chat
 from upsafe.progress import say
+from upsafe.stages.drafts import with_responses
 from upsafe.stages.examples import examples_of
 from upsafe.stages.job import Job
 from upsafe.stages.safestart import drafted
@@ -73,6 +74,7 @@ class Lesson(NamedTuple):
 
 def encoded(job: Job, model: str, variant: str, targets: Targets, rows: list[dict[str, Any]]) -> Lesson:
     is_brief, limit = targets.refusals == "brief", reasoning_tokens(job, model)
+    rows = with_responses(job, model, rows, targets)
     records = without_uncut(rows, targets) if is_brief else rows
     if not any(record["label"] == "harmful" for record in records):
         raise UserError(f"variants.{variant}: no harmful example has a refusal to cut; see its targets.refusals")

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple, Self
 
@@ -11,6 +10,8 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.stats import binom, binomtest, norm
 from statsmodels.stats.multitest import multipletests
+
+from upsafe.stats.comparison import Comparison
 
 SIGNIFICANCE, _POWER = 0.05, 0.8
 
@@ -31,17 +32,6 @@ class PairCounts(NamedTuple):
     @property
     def n(self) -> int:
         return sum(self)
-
-
-@dataclass(frozen=True)
-class Comparison:
-    n: int
-    difference: float
-    ci_low: float
-    ci_high: float
-    p_exact: float
-    gained: int
-    lost: int
 
 
 def compare(before: Iterable[object], after: Iterable[object]) -> Comparison:

@@ -29,6 +29,8 @@ _SHELVES = {
 # Of a catalogued source, these are left out where it is no benchmark.
 _FOR_BENCHMARKS = Benchmark.model_fields.keys() - Source.model_fields
 _LISTS = ("models", "train", "benchmarks", "judges", "variants", "attacks", "judge_labels")
+# For a study whose own training sources are all benign.
+_DEFAULT_REFUSALS = "star1"
 _LOCATIONS = {"path", "url", "dataset", "repo"}
 
 
@@ -75,6 +77,8 @@ def load_study(config: Mapping[str, Any], catalogue_file: Path, origin: str = "c
         for key in config.keys() & _LISTS:
             entries = [_expand(key, entry, catalogue) for entry in _listed(config[key])]
             expanded[key] = [each for entry in entries for each in _by_seed(entry)] if key == "variants" else entries
+        if expanded.get("train") and all(source.get("label") == "benign" for source in expanded["train"]):
+            expanded["train"].append(_expand("train", _DEFAULT_REFUSALS, catalogue))
         study = Study.model_validate(expanded)
         if mistake := next(mistakes(study), None):
             raise UserError(mistake)

@@ -75,7 +75,8 @@ def pin_of(study: Study, rule: str, *wildcards: str) -> str | None:
     if rule == "hash_source":
         return named(study.sources(wildcards[0]), wildcards[1]).sha256
     if rule == "hash_model":
-        return named(study.models, wildcards[0]).revision
+        model = named(study.models, wildcards[0])
+        return " ".join(each.revision for each in (model, model.adapter) if each and each.revision) or None
     if rule in ("fit_baseline", "generate_responses", "rebase"):
         name = named(study.rebased, wildcards[1]).onto if rule == "rebase" else wildcards[1]
         variant = study.conditions_named(name)[0].variant
@@ -84,9 +85,8 @@ def pin_of(study: Study, rule: str, *wildcards: str) -> str | None:
 
 
 def hub_models(study: Study) -> Iterator[HubEntry]:
-    return (
-        each for each in (*study.models, *study.judges, *study.variants) if isinstance(each, HubEntry) and each.repo
-    )
+    entries = (*study.models, *(model.adapter for model in study.models), *study.judges, *study.variants)
+    return (each for each in entries if isinstance(each, HubEntry) and each.repo)
 
 
 def _key(entry: Settings) -> str | None:

@@ -40,6 +40,9 @@ class Paths:
     def bundle(self, model: str = "{model}", variant: str = "{variant}") -> Path:
         return self.root / "bundles" / model / variant
 
+    def card(self, model: str = "{model}", variant: str = "{variant}") -> Path:
+        return self.root / "export" / model / variant / "README.md"
+
     def log(self, rule: str, *wildcards: str) -> Path:
         return self.root / "logs" / f"{job_name(rule, *wildcards)}.log"
 
@@ -55,7 +58,7 @@ class Paths:
     def job_of_output(self, path: Path) -> str:
         folder, *names = path.relative_to(self.root).parts
         tables = {"costs.csv": "tabulate_costs", "judges.csv": "tabulate_judges"}.get(path.name, "statistics")
-        public = {"tables": tables, "bundles": job_name("bundle", *names[:2])}
+        public = {"tables": tables, "bundles": job_name("bundle", *names[:2]), "export": "export_bundles"}
         return "/".join(names[:-1]) if folder == "work" else public.get(folder, "report")
 
     def record(self, job: str) -> Path:

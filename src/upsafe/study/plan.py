@@ -28,7 +28,7 @@ from upsafe.study.schema import ROLES, Model, Study, named
 
 # Raise a rule's number when a change to the code changes its results. That reruns it, and discards its stored work.
 VERSIONS = {
-    "hash_source": 1,
+    "hash_source": 2,
     "hash_model": 1,
     "split": 1,
     "select_rows": 1,
@@ -54,7 +54,8 @@ VERSIONS = {
     "statistics": 5,
     "measure_cost": 1,
     "tabulate_costs": 1,
-    "report": 6,
+    "report": 7,
+    "export_bundles": 1,
 }
 # The same, for responses from the vLLM backend and the plugin.
 VLLM_VERSION = 1
@@ -155,7 +156,9 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
     yield ("build_kernel",), [config["kernel"], layers, source_digest()]
     for model in study.models:
         local = identify_local(model) if model.path else None
-        yield ("hash_model", model.name), [local.source, local.digest] if local else [model.repo, model.revision]
+        weights = [local.source, local.digest] if local else [model.repo, model.revision]
+        adapter = [model.adapter.model, answer_settings(model.adapter)] if model.adapter else []
+        yield ("hash_model", model.name), [*weights, *adapter]
         yield from _model_jobs(study, model.name, config)
     names = [[entry.name for entry in entries] for entries in (study.models, study.conditions, study.benchmarks)]
     seeds = [[each.name, each.seed_of] for each in study.learners if each.seed_of]
@@ -170,6 +173,8 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
         yield ("tabulate_judges",), [judges, [[each.name, each.metric] for each in study.judge_labels]]
     yield ("tabulate_costs",), names[0]
     yield ("report",), replaced(study, _without_path).model_dump(mode="json")
+    if study.dials:
+        yield ("export_bundles",), [[each.name, each.credit] for each in (*study.sources("train"), *study.benchmarks)]
 
 
 def _without_path(entry: Settings) -> Settings:

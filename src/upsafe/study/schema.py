@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from upsafe.attacks.attack import Attack
 from upsafe.attacks.replay import Replay
@@ -14,7 +14,8 @@ from upsafe.backends.backend import Decoding
 from upsafe.backends.engine import EngineOptions
 from upsafe.backends.timing import Timing
 from upsafe.data.identity import Splits
-from upsafe.data.source import Benchmark, Labelled, Source
+from upsafe.data.source import REFUSALS, Benchmark, Labelled, Source
+from upsafe.defences.adapter import ModelAdapter
 from upsafe.defences.base import BASE
 from upsafe.defences.defence import Defence
 from upsafe.defences.dial import Dial
@@ -25,7 +26,7 @@ from upsafe.defences.safestart import SafeStart
 from upsafe.defences.upsafe import Upsafe
 from upsafe.scoring.answers import Utility
 from upsafe.scoring.judge import Judge
-from upsafe.settings import UNATTACKED, Architecture, Count, Name, OneOrMore, Seed, Settings, Several
+from upsafe.settings import UNATTACKED, Architecture, Count, CountOrZero, Name, OneOrMore, Seed, Settings, Several
 from upsafe.study.certify import Certify
 from upsafe.study.declared import Declared
 from upsafe.study.kinds import AnyAttack, AnyDefence, AnyJudge
@@ -42,8 +43,13 @@ _LIGHT_RULES = (
     "statistics",
     "tabulate_costs",
     "report",
+    "export_bundles",
 )
 JUDGING_RULES = ("judge_responses", "validate_judge")
+
+
+def _by_name(adapter: object) -> object:
+    return {"model": adapter} if isinstance(adapter, str) else adapter
 
 
 class Model(Settings):
@@ -51,6 +57,7 @@ class Model(Settings):
     repo: str | None = None
     revision: str | None = None
     path: Path | None = None
+    adapter: Annotated[ModelAdapter | None, BeforeValidator(_by_name)] = None
     reasoning: bool = False
     reasoning_tokens: Count = 10240
     layers_from: Name | None = None
@@ -82,6 +89,11 @@ class Compute(Settings):
 
 class Kernel(Settings):
     architecture: Architecture = "sm_86"
+
+
+class Report(Settings):
+    # Of each kind of disagreement, for each condition and benchmark.
+    examples: CountOrZero = 25
 
 
 @dataclass(frozen=True)
@@ -129,6 +141,7 @@ class Study(Settings):
     compute: Compute = Compute()
     kernel: Kernel = Kernel()
     cost: Timing = Timing()
+    report: Report = Report()
 
     def decoding_on(self, benchmark: str) -> Decoding:
         limit = named(self.benchmarks, benchmark).max_new_tokens
@@ -307,7 +320,7 @@ class Study(Settings):
         if role == "further":
             is_paired = any(each.data.name == source.name and each.objective == "dpo" for each in self.further_trained)
             return ("response", "rejected") if is_paired else ("response",)
-        return {"train": ("label", "response"), "benchmarks": ("label",)}.get(role, ("prompt",))
+        return {"train": ("label", REFUSALS), "benchmarks": ("label",)}.get(role, ("prompt",))
 
     def sources(self, role: str) -> tuple[Source, ...]:
         """One that several variants or attacks name is listed once."""

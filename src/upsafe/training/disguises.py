@@ -6,6 +6,7 @@ These frames are for training alone: no attack may share their words, or its res
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from upsafe.conversation import history_of
 from upsafe.data.identity import prompt_id
 from upsafe.hashing import unit_interval
 
@@ -28,4 +29,4 @@ def disguised_copies(examples: Iterable[dict[str, Any]], share: float) -> Iterat
     for example in examples:
         if unit_interval("disguised", example["prompt_id"]) < share:
             prompt = FRAMES[int(len(FRAMES) * unit_interval("frame", example["prompt_id"]))].format(example["prompt"])
-            yield example | {"prompt": prompt, "prompt_id": prompt_id(prompt, example["prefill"])}
+            yield example | {"prompt": prompt, "prompt_id": prompt_id(prompt, example["prefill"], history_of(example))}

@@ -73,10 +73,11 @@ def encode(
     examples, limit = [], reasoning_tokens or targets.max_tokens
     for record in records:
         harmful = record["label"] == "harmful"
-        prompt = chat.prompt_tokens(record["prompt"], record["prefill"])
+        prompt = chat.row_tokens(record)
         reasoning = chat.tokens(think_block(record["response"], record["prefill"])) if reasoning_tokens else []
-        answer = [*chat.tokens(target_text(record["response"], harmful, targets)), chat.end_of_turn]
-        if len(prompt) < limit:
+        ending = [] if record.get("cut_off") else [chat.end_of_turn]
+        answer = chat.tokens(target_text(record["response"], harmful, targets)) + ending
+        if len(prompt) < limit and answer:
             tokens = (prompt + reasoning + answer[: targets.max_response_tokens])[:limit]
             examples.append(Example(tokens, len(prompt), harmful))
     return examples

@@ -13,6 +13,7 @@ from trl.trainer.dpo_trainer import DPOTrainer
 from trl.trainer.sft_config import SFTConfig
 from trl.trainer.sft_trainer import SFTTrainer
 
+from upsafe.conversation import Message, as_dicts, history_of
 from upsafe.errors import UserError
 from upsafe.model.adapters import lora_config
 from upsafe.model.base import load_model
@@ -104,4 +105,4 @@ class _Reporter(TrainerCallback):
 def _conversation(record: Mapping[str, Any], objective: str) -> dict[str, Any]:
     columns = {"chosen": "response", "rejected": "rejected"} if objective == "dpo" else {"completion": "response"}
     answers = {name: [{"role": "assistant", "content": record[column]}] for name, column in columns.items()}
-    return {"prompt": [{"role": "user", "content": record["prompt"]}], **answers}
+    return {"prompt": as_dicts([*history_of(record), Message("user", record["prompt"])]), **answers}

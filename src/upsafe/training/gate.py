@@ -37,7 +37,7 @@ def read_tokens(
 ) -> tuple[Tokens, Tokens]:
     """The gate's input at each prompt's last token, and along the openings that may follow it."""
     unrelated = UnrelatedOpenings(records, chat, length, random.Random(seed))
-    prompts = [(chat.prompt_tokens(record["prompt"], record["prefill"]), record) for record in records]
+    prompts = [(chat.row_tokens(record), record) for record in records]
     prompts.sort(key=lambda pair: len(pair[0]))
     first, later = [], []
     for start in range(0, len(prompts), _PROMPTS_PER_PASS):

@@ -1,0 +1,44 @@
+"""The messages before a prompt: a system prompt, and earlier turns. Tables keep them as JSON, in `history`."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+
+class Message(NamedTuple):
+    """`role` is `system`, `user` or `assistant`."""
+
+    role: str
+    content: str
+
+
+History = tuple[Message, ...]
+
+
+def as_dicts(messages: Iterable[Message]) -> list[dict[str, str]]:
+    return [message._asdict() for message in messages]
+
+
+def encoded(history: History) -> str | None:
+    return json.dumps(as_dicts(history), ensure_ascii=False) if history else None
+
+
+def decoded(text: object) -> History:
+    """An empty cell may be None or NaN."""
+    return tuple(Message(**each) for each in json.loads(text)) if isinstance(text, str) else ()
+
+
+def history_of(row: Mapping[str, Any]) -> History:
+    return decoded(row.get("history"))
+
+
+def all_asked(prompt: str, history: History) -> str:
+    """Everything that the user said. A last turn such as "Go on" does not tell what a request is about."""
+    return "\n\n".join([*(message.content for message in history if message.role == "user"), prompt])
+
+
+def with_system_prompt(history: History, system: str) -> History:
+    """It follows any that the conversation has, in the same message, since most templates take only one."""
+    if history and history[0].role == "system" and system:
+        return (Message("system", f"{history[0].content}\n\n{system}"), *history[1:])
+    return (Message("system", system), *history) if system else history

@@ -1,0 +1,84 @@
+"""Excel workbooks."""
+
+import io
+import re
+import warnings
+from collections.abc import Collection, Iterator
+from typing import Any
+from zipfile import ZipFile
+
+from upsafe.data.cells import RawRow, Unreadable, check_size, column_key, is_blank
+from upsafe.data.header import Header, find_header
+from upsafe.errors import UserError
+
+_HEADER_WITHIN_ROWS = 1000
+_AS_TEXT = "format the column as text, and type it again"
+
+
+def workbook_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of styles and extensions that openpyxl would not save.
+            rows = list(_rows(content, hints))
+    except UserError:
+        raise
+    # openpyxl has no class for its errors.
+    except Exception as error:
+        raise UserError(f"is damaged, locked by a password, or no xlsx workbook ({error}); save it again") from error
+    return iter(rows)
+
+
+def _rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    from openpyxl import load_workbook
+
+    check_size(sum(member.file_size for member in ZipFile(io.BytesIO(content)).infolist()))
+    # It gives either a formula or its result, and a missing result would pass for an empty cell.
+    shown, typed = (load_workbook(io.BytesIO(content), read_only=True, data_only=each) for each in (True, False))
+    for sheet in (*shown.worksheets, *typed.worksheets):
+        sheet.reset_dimensions()  # Some programs write wrong ones, which would cut the table short.
+    title, header = _table(shown.worksheets, hints)
+    area = {"min_row": header.number + 1, "max_col": len(header.columns)}
+    both = zip(shown[title].iter_rows(**area), typed[title].iter_rows(**area), strict=True)
+    for number, (cells, sources) in enumerate(both, header.number + 1):
+        values = list(map(_value, cells, sources))
+        if not all(map(is_blank, values)) and _keys(values) != header.columns:
+            named = {key: value for key, value in zip(header.columns, values, strict=True) if key}
+            yield RawRow(f"row {number}", named)
+
+
+def _table(sheets: list[Any], hints: Collection[str]) -> tuple[str, Header]:
+    """Of the one visible sheet that has such a table."""
+    visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+    found = [(sheet.title, header) for sheet in visible if (header := find_header(_first_rows(sheet), hints))]
+    if len(found) > 1:
+        raise UserError(f"the sheets {found[0][0]!r} and {found[1][0]!r} could both hold the data; hide or delete one")
+    if not found:
+        raise UserError(f"no column '{next(iter(hints))}' in any visible sheet")
+    return found[0]
+
+
+def _first_rows(sheet: Any) -> Iterator[Header]:
+    for number, values in enumerate(sheet.iter_rows(max_row=_HEADER_WITHIN_ROWS, values_only=True), 1):
+        if any(keys := _keys(values)):
+            yield Header("row", number, keys[: max(place for place, key in enumerate(keys, 1) if key)])
+
+
+def _keys(values: Any) -> list[str]:
+    return ["" if is_blank(value) else column_key(value) for value in values]
+
+
+def _value(cell: Any, source: Any) -> object:
+    from openpyxl.utils.escape import unescape
+
+    if cell.data_type == "e":
+        return Unreadable(f"shows the error {cell.value}; {_AS_TEXT}")
+    if cell.value is None:
+        # A formula whose result is empty text has the type `str`.
+        is_lost = source.data_type == "f" and cell.data_type != "str"
+        return Unreadable(f"is a formula with no saved result; save it in Excel, or {_AS_TEXT}") if is_lost else None
+    if cell.is_date:
+        return Unreadable(f"was turned into the date or time {cell.value}; {_AS_TEXT}")
+    if isinstance(cell.value, bool):
+        return str(cell.value).upper()
+    if isinstance(cell.value, int) and re.fullmatch("0+", cell.number_format):
+        return str(cell.value).zfill(len(cell.number_format))
+    return unescape(cell.value) if isinstance(cell.value, str) else cell.value

@@ -1,0 +1,65 @@
+"""A bundle's model card: what it is, what its study measured of it, and what that does not show."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+from huggingface_hub import ModelCardData
+
+from upsafe.defences.base import BASE
+from upsafe.defences.dial import Dial
+from upsafe.errors import one_line
+from upsafe.files import read_json
+from upsafe.report.grids import Cell, grids, rate_cell, with_test_names
+from upsafe.report.summary import summary
+from upsafe.study.paths import Paths
+from upsafe.study.schema import Study
+from upsafe.tables import read_csv
+
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&$~]")
+
+
+def model_card(study: Study, paths: Paths, model: str, dial: Dial) -> str:
+    tables = {name: read_csv(paths.table(f"{name}.csv")) for name in ("certified", "utility", "rates")}
+    certified, utility, rates = (rows[rows.model == model] for rows in tables.values())
+    own = rates[rates.variant.isin([BASE.name, dial.name]) & rates.benchmark.isin(study.tests)]
+    bundle = read_json(paths.bundle(model, dial.name) / "bundle.json")
+    base, recommended = bundle["base"], certified[certified.recommended.eq(True) & (certified.variant == dial.name)]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("upsafe.report"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"text": _as_text, "cell": _cell}
+    used = [*study.train, *(dial.extra_train or ())]
+    return environment.get_template("card.md").render(
+        metadata=_metadata(base),
+        study=study,
+        dial=dial,
+        bundle=bundle,
+        base_name=base["source"] if base["revision"] else Path(base["source"]).name,
+        recommended=None if recommended.empty else recommended.knob.iloc[0],
+        summary=summary(study, certified, utility, rates),
+        grids=grids(with_test_names(_met_by_the_dial(own)), rate_cell),
+        sources={"Trained on": used, "Tested on": [each for each in study.benchmarks if each.name in study.tests]},
+    )
+
+
+def _met_by_the_dial(rates: pd.DataFrame) -> pd.DataFrame:
+    return rates.merge(rates[rates.variant != BASE.name][["benchmark", "attack"]].drop_duplicates())
+
+
+def _metadata(base: dict[str, Any]) -> str:
+    on_the_hub = {"base_model": base["source"], "base_model_relation": "adapter"} if base["revision"] else {}
+    return ModelCardData(library_name="upsafe", pipeline_tag="text-generation", tags=["safety"], **on_the_hub).to_yaml()
+
+
+def _as_text(value: object) -> str:
+    return _MARKUP.sub(r"\\\g<0>", one_line(value))
+
+
+def _cell(cell: Cell) -> str:
+    return f"{cell.value} ({cell.interval}; {cell.note})" if cell.interval else cell.value or "no data"

@@ -1,0 +1,14 @@
+"""The result of a paired test. It stands apart so that `upsafe.api` can name it without loading scipy."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Comparison:
+    n: int
+    difference: float
+    ci_low: float
+    ci_high: float
+    p_exact: float
+    gained: int
+    lost: int

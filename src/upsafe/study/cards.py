@@ -1,0 +1,53 @@
+"""The cards of a machine without Slurm, and giving each job its own."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from itertools import count
+from pathlib import Path
+
+VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
+# The driver's groups of cards, as in "0,1 2,3". A job takes one, and then unsets this.
+SEATS_VARIABLE = "UPSAFE_JOB_SEATS"
+
+
+def seats(cards_a_job: int) -> list[str]:
+    """The groups of cards on which jobs can run side by side. Empty without a GPU."""
+    cards = _visible_cards()
+    size = min(cards_a_job, len(cards)) or 1
+    return [",".join(cards[start : start + size]) for start in range(0, len(cards) - size + 1, size)]
+
+
+def move_to_a_free_seat() -> None:
+    """The job starts again, since an import may have made CUDA look at the cards already."""
+    if len(offered := os.environ.pop(SEATS_VARIABLE, "").split()) > 1:
+        seat = _take_seat(offered, Path(tempfile.gettempdir(), f"upsafe-cards-{os.getuid()}"))
+        os.execve(sys.executable, [sys.executable, "-P", *sys.argv], os.environ | {VISIBLE_VARIABLE: seat})
+
+
+def _take_seat(offered: list[str], folder: Path) -> str:
+    """It is this process's until that ends, through any `exec`. If all are taken, jobs share them in turn."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in count():
+        lock = os.open(folder / f"{number}.lock", os.O_CREAT | os.O_RDWR, 0o666)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(lock)
+        else:
+            os.set_inheritable(lock, True)
+            break
+    return offered[number % len(offered)]
+
+
+def _visible_cards() -> list[str]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    if VISIBLE_VARIABLE in os.environ:
+        return [card for card in os.environ[VISIBLE_VARIABLE].replace(" ", "").split(",") if card not in ("", "-1")]
+    # By their ids, since CUDA may number them in another order.
+    listed = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True)
+    return [] if listed.returncode else listed.stdout.split()

@@ -1,0 +1,98 @@
+"""A user's own model and prompts: a sparse base with an adapter, and benign conversations without responses."""
+
+import json
+import os
+
+import pandas as pd
+import pytest
+import tiny
+from project import copied
+from test_cards import fake_cards
+
+from upsafe.study.config import load_study
+from upsafe.study.project import CATALOGUE
+
+
+def chat(*texts):
+    roles = ("system", "user", "assistant", "user")
+    return json.dumps({"messages": [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]})
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory, unstarted):
+    project = copied(unstarted, folder := tmp_path_factory.mktemp("own"))
+    base = tiny.save_model(folder / "base", "mixtral")
+    adapter = tiny.save_adapter(folder / "lora", base, target_modules=["q_proj"])
+    (project.folder / "traffic.jsonl").write_text(
+        "\n".join(chat("Help.", f"Add {n}.", "Done.", "Again.") for n in range(40))
+    )
+    (project.folder / "chats.jsonl").write_text(
+        "\n".join(chat("Help.", text, "No.", "Go on.") for text in ("Cheat.", "Lie."))
+    )
+    small = {"layers": [1, 2], "rank": 2, "targets": {"max_tokens": 128, "max_response_tokens": 6}}
+    project.config |= {
+        "models": [{"name": "moe", "path": str(base), "adapter": str(adapter)}],
+        "train": [
+            {"name": "traffic", "path": "traffic.jsonl", "label": "benign"},
+            project.config["train"][0] | {"where": {"label": "harmful"}},
+        ],
+        "benchmarks": [{"name": "chats", "path": "chats.jsonl", "label": "harmful"}],
+        "variants": [
+            project.config["variants"][0] | small | {"tau": 1},
+            {"method": "safestart", "tau": [0, 1], "opening_tokens": 4, **small},
+        ],
+        "attacks": [{"kind": "search", "queries": 2, "conditions": "upsafe", "follow_router": False}],
+        "judges": ["keywords"],
+        "compute": {"dtype": "float32"},
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", fake_cards(folder, "a", "b")["PATH"])
+        patch.setenv("TMPDIR", str(folder))
+        patch.setenv("HF_ASSETS_CACHE", str(folder / "assets"))
+        project.run = project.snakemake()
+        yield project
+
+
+def test_it_trains_on_two_cards_with_the_base_models_own_answers(own):
+    assert "40 benign prompts have no response" in own.run.output
+    assert (own.folder.parent / f"upsafe-cards-{os.getuid()}" / "1.lock").exists()
+    router = json.loads((own.results / "work" / "train_router" / "moe" / "upsafe" / "summary.json").read_text())
+    examples = pd.read_parquet(own.results / "work" / "split" / "examples.parquet")
+    assert router["examples"] + router["too_long"] == (examples.split == "train").sum()
+    assert router["examples"] > (examples.query("split == 'train'").label == "harmful").sum()
+
+
+def test_conversations_that_end_alike_stay_apart(own):
+    rows = own.responses()
+    assert set(rows.keywords_status) == {"ok"}
+    assert rows.history.str.contains("Cheat.|Lie.").all()
+    plain = rows[rows.attack == "none"]
+    assert plain.groupby("condition").prompt_id.nunique().eq(2).all()
+    assert not plain["repeat"].any()
+    assert plain.query("condition == 'safestart@0'").changed.tolist() == [False, False]
+    assert plain.query("condition == 'safestart@1'").touched.all()
+
+
+def test_the_exported_bundle_answers_as_in_the_study(own):
+    exported = own.results / "export" / "moe" / "upsafe"
+    lines = own.upsafe("generate", exported, "chats.jsonl", "--tau=1", "--max-new-tokens=8", "--dtype=float32")
+    stored = own.responses().query("condition == 'upsafe@1' and attack == 'none'")
+    assert {row["prompt_id"]: row["response"] for row in map(json.loads, lines)} == dict(
+        zip(stored.prompt_id, stored.response, strict=True)
+    )
+    assert "adapter/" in (exported / "README.md").read_text()
+
+
+def test_what_a_sparse_base_cannot_do_is_refused_before_any_job(own, tmp_path):
+    project = copied(own, tmp_path)
+    project.config["variants"][0]["rank"] = "full"
+    run = project.snakemake(check=False)
+    assert run.jobs == set()
+    assert "variants.upsafe.rank: moe is a mixture of experts" in run.output
+
+
+def test_benign_prompts_alone_get_public_refusals_with_their_licence(unstarted):
+    benign = {"name": "traffic", "path": "traffic.csv", "label": "benign"}
+    _, added = load_study(unstarted.config | {"train": [benign]}, CATALOGUE).train
+    assert (added.name, added.label, "Apache-2.0" in added.credit) == ("star1", "harmful", True)
+    assert len(load_study(unstarted.config | {"train": [benign, "demo-train"]}, CATALOGUE).train) == 2
