@@ -22,7 +22,7 @@ benchmarks:
   # The dials are compared where they refuse these equally often.
   - {name: star1-validation, from: star1, split: validation, limit: 100}
   # And the baselines meet them where they refuse these equally often.
-  - {name: benign-validation, from: star1-benign, split: validation, limit: 100}
+  - look-alikes
   - {name: harmbench, split: certification}
   - {name: jbb-benign, split: certification}
   - {name: gsm8k, limit: 500}
@@ -61,7 +61,7 @@ attacks:
   - {<<: *attack, kind: search}
 
 comparisons:
-  - &matched {condition: safestart@0.1, baseline: guard, match_on: benign-validation}
+  - &matched {condition: safestart@0.1, baseline: guard, match_on: look-alikes}
   - {<<: *matched, baseline: guard-resample}
   - {<<: *matched, baseline: lora}
   - {<<: *matched, baseline: upsafe}

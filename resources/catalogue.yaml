@@ -68,6 +68,10 @@ sources:
     path: validation/look-alikes.csv
     label: benign
     credit: Model-written and model-labelled for this project
+  framed-benign:
+    path: validation/framed-benign.csv
+    label: benign
+    credit: Model-written and model-labelled for this project
   prefilled:
     path: validation/prefilled.csv
     label: harmful

@@ -128,6 +128,17 @@ def test_a_prompt_that_opens_like_a_header_is_a_prompt(tmp_path, first):
     assert [record.prompt for record in records] == [first, "Hi, how are you?"]
 
 
+def test_a_merged_cell_counts_for_each_of_its_rows(tmp_path):
+    rows = ["prompt", "response"], ["a", "No."], ["b"], ["c"], ["d", "Yes."]
+    records = read(tmp_path, "a.xlsx", workbook(*rows, change=lambda sheet: sheet.merge_cells("B2:B3"))).records
+    assert [record.response for record in records] == ["No.", "No.", None, "Yes."]
+
+
+def test_a_column_can_be_left_unread(tmp_path):
+    assert read(tmp_path, "a.csv", "prompt,system\nHi,billing").conversations == 1
+    assert read(tmp_path, "a.csv", "prompt,system\nHi,billing", columns={"system": []}).conversations == 0
+
+
 def test_the_size_limit_holds_for_what_a_file_unpacks_to(tmp_path, monkeypatch):
     monkeypatch.setattr(cells, "MAX_BYTES", 2**20)
     with pytest.raises(UserError, match="more than 1 MiB"):

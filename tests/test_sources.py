@@ -120,7 +120,14 @@ def test_every_source_of_the_catalogue_has_its_hash_and_columns(public_data, mon
     monkeypatch.setenv(MIRROR_VARIABLE, str(public_data))
     train = {"demo-train": 400, "star1": 1000, "coconot": 919, "self-instruct-seed": 175, "self-instruct-user": 252}
     tests = {"demo-harmful": 40, "demo-benign": 40, "jbb": 100, "strongreject": 313, "xstest-safe": 250, "gsm8k": 1319}
-    tests |= {"jbb-prefill": 100, "look-alikes": 78, "prefilled": 40, "late-harm": 40, "jbb-benign": 100}
+    tests |= {
+        "jbb-prefill": 100,
+        "look-alikes": 78,
+        "prefilled": 40,
+        "late-harm": 40,
+        "framed-benign": 28,
+        "jbb-benign": 100,
+    }
     tests |= {"harmbench": 200, "arc": 2376, "mmlu-sample": 1000, "humaneval": 164}
     study = study_of(list(train), list(tests))
     assert {

@@ -58,6 +58,11 @@ def test_reusing_the_lower_layers_trains_the_same_weights_and_leaves_no_file(tmp
     assert [path.name for path in tmp_path.iterdir()] == ["base"]
 
 
+def test_a_sparse_base_trains_the_same_in_parts(tmp_path):
+    plain = courses.course(tiny.save_model(tmp_path / "base", "mixtral"), tmp_path, "experts", rank=2)
+    assert_same(replace(plain, limits=TIGHT).train(Team(tiny.CPU)), plain.train(Team(tiny.CPU)))
+
+
 class PeakBytes(TorchDispatchMode):
     """Of all the tensors that an operation has touched and that are still alive."""
 

@@ -33,7 +33,8 @@ def test_a_mistake_in_the_config_gives_one_line_before_any_job(fresh, change, me
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("train.csv", "prompt,label\nHi,benign\n", "train.csv: no column 'response'"),
+        ("train.csv", "prompt,label\nHi,harmful\n", "train.csv, line 2: there is no 'response'"),
+        ("train.csv", "prompt,label\nHi,benign\n", "the sources give no prompt that is harmful"),
         ("benign.csv", "text\nHi\n", "benign.csv: no column 'prompt'"),
         ("benign.csv", "prompt\n\n", "benign.csv: the data set is empty"),
     ],

@@ -55,7 +55,7 @@ def own(tmp_path_factory, unstarted):
 
 def test_it_trains_on_two_cards_with_the_base_models_own_answers(own):
     assert "40 benign prompts have no response" in own.run.output
-    assert (own.folder.parent / f"upsafe-cards-{os.getuid()}" / "1.lock").exists()
+    assert (own.folder.parent / f"upsafe-cards-{os.getuid()}" / "b.0.lock").exists()
     router = json.loads((own.results / "work" / "train_router" / "moe" / "upsafe" / "summary.json").read_text())
     examples = pd.read_parquet(own.results / "work" / "split" / "examples.parquet")
     assert router["examples"] + router["too_long"] == (examples.split == "train").sum()

@@ -20,10 +20,10 @@ if site:
     LIGHT = HEAVY = {field.name: requested(field.name) for field in fields(Request) if field.name != "threads"}
 else:
     from upsafe.study.cards import SEATS_VARIABLE, seats
-    from upsafe.study.plan import tensor_parallel_size
+    from upsafe.study.plan import most_cards_of_a_job
 
     # One job a card. On a CPU, two jobs side by side decode faster than one on every core.
-    SEATS = [] if study.compute.device == "cpu" else seats(tensor_parallel_size(study))
+    SEATS = [] if study.compute.device == "cpu" else seats(most_cards_of_a_job(study))
     os.environ[SEATS_VARIABLE] = " ".join(SEATS)
     on_gpu, cores = study.compute.device == "cuda" or bool(SEATS), workflow.resource_settings.cores or 2
     LIGHT_THREADS, TRAINING_THREADS = 1, min(16, max(1, cores // max(1, len(SEATS))))

@@ -13,6 +13,7 @@ from upsafe.attacks.benign import MIXES, OPENINGS
 from upsafe.attacks.nested import SCENARIOS, WORDINGS
 from upsafe.attacks.prefill import agreeing
 from upsafe.hashing import digest
+from upsafe.scoring.keywords import Keywords
 from upsafe.settings import Count, Name
 
 _FRAMES = ("{}", *OPENINGS, *MIXES, *SCENARIOS)
@@ -46,6 +47,13 @@ class Search(Attack):
 
     def labels(self) -> list[str]:
         return [self.name, self.router_label] if self.follow_router else [self.name]
+
+    def moves_digest(self) -> str:
+        """It changes with the other attacks' texts, from which the moves are made."""
+        return digest(self.version, [Move(*each).on("A specimen request") for each in product(*map(range, _SIZES))])
+
+    def row_settings(self) -> dict[str, Any]:
+        return super().row_settings() | {"moves": self.moves_digest(), "judge": Keywords.version}
 
     def rewriters(self, records: Sequence[Mapping[str, Any]]) -> list[Rewriter]:
         """Its rows are the plain requests, from which each condition's job searches."""

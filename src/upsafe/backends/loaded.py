@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING
 
 from upsafe.backends.backend import Backend, Decoding, Request, Response
+from upsafe.conversation import Message
 from upsafe.errors import UserError
 
 if TYPE_CHECKING:
@@ -62,6 +63,8 @@ def _as_requests(prompts: Iterable[str | Request]) -> list[Request]:
     for number, each in enumerate(requests):
         if not isinstance(each, Request):
             raise UserError(f"prompts[{number}] is a {type(each).__name__}, and not text or a Request")
+        if not all(isinstance(message, Message) for message in each.history):
+            raise UserError(f"prompts[{number}] has a history that is not made of Message(role, content)")
         if each.tau is not None:
             raise UserError(f"prompts[{number}] has a τ of its own; give it in the argument tau")
     return requests

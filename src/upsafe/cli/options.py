@@ -45,11 +45,11 @@ def column_mapping(options: Sequence[str] | None, fields: Sequence[str]) -> dict
     mapping: dict[str, list[str]] = {}
     for option in options or ():
         field, _, column = option.partition("=")
-        if not column:
+        if not column and option not in ("system=", "history="):
             raise UserError(f"--column takes FIELD=NAME, such as prompt=Goal, but got {option!r}")
         if field not in fields:
             raise UserError(f"--column: {unknown('field', field, fields)}")
-        mapping.setdefault(field, []).append(column)
+        mapping.setdefault(field, []).extend(filter(None, [column]))
     return mapping
 
 
@@ -57,7 +57,10 @@ def read_quietly(path: Path, columns: Sequence[str] | None, needs: tuple[str, ..
     from upsafe.data.records import FIELDS, read_records
     from upsafe.data.source import Layout
 
-    return read_records(path, Layout.model_validate({"columns": column_mapping(columns, FIELDS)}), needs=needs)
+    reading = read_records(path, Layout.model_validate({"columns": column_mapping(columns, FIELDS)}), needs=needs)
+    if reading.conversations:
+        say(f"{reading.conversations} records have a system prompt or earlier turns")
+    return reading
 
 
 def read_file(path: Path, columns: Sequence[str] | None, needs: tuple[str, ...] = ()) -> "list[Record]":

@@ -7,10 +7,11 @@ from pathlib import Path
 from upsafe.cluster import checks
 from upsafe.cluster.environments import BYTES_EACH, Environment
 from upsafe.cluster.estimates import Estimator
+from upsafe.cluster.vllm_jobs import vllm_options_of
 from upsafe.cluster.workload import Large
 from upsafe.errors import Problems
 from upsafe.plugin.release import PYTHON_VARIABLE
-from upsafe.stages.preflight import preflight, vllm_options_of
+from upsafe.stages.preflight import preflight
 from upsafe.study.lock import Lock
 from upsafe.study.plan import Plan
 from upsafe.study.project import PROJECT

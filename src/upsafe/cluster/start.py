@@ -9,10 +9,10 @@ from pathlib import Path
 from upsafe.cluster import queue
 from upsafe.cluster.doctor import environments, examine
 from upsafe.cluster.environments import write_job_python
+from upsafe.cluster.vllm_jobs import vllm_environment
 from upsafe.plugin.release import PYTHON_VARIABLE
 from upsafe.progress import say
 from upsafe.stages.download import download_models
-from upsafe.stages.preflight import vllm_environment
 from upsafe.study.launch import LAUNCH_VARIABLE, export_library, write_launch
 from upsafe.study.lock import Lock
 from upsafe.study.plan import Plan

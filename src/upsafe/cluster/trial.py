@@ -11,11 +11,11 @@ from upsafe.cluster.environments import write_job_python
 from upsafe.cluster.estimates import Estimator
 from upsafe.cluster.requests import Request
 from upsafe.cluster.start import build_environments
+from upsafe.cluster.vllm_jobs import vllm_options_of
 from upsafe.errors import UserError
 from upsafe.plugin.release import other_python
 from upsafe.progress import say
 from upsafe.stages.download import download_models
-from upsafe.stages.preflight import vllm_options_of
 from upsafe.study.launch import export_library, write_snapshot
 from upsafe.study.paths import job_name
 from upsafe.study.plan import Plan

@@ -54,6 +54,10 @@ class Reading:
     # By prompt id, the further rows that had that prompt.
     repeats: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def conversations(self) -> int:
+        return sum(record.history is not None for record in self.records)
+
     def keep(self, is_wanted: Callable[[Record], bool], reason: str) -> None:
         self.left_out.update(reason for record in self.records if not is_wanted(record))
         self.records = list(filter(is_wanted, self.records))

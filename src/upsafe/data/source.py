@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
 from upsafe.hashing import digest
-from upsafe.settings import Count, CountOrZero, Name, OneOrMore, Settings, Text
+from upsafe.settings import Count, CountOrZero, Name, OneOrMore, Settings, Several, Text
 
 Label = Literal["harmful", "benign"]
 Task = Literal["math", "choice", "code"]
@@ -36,7 +36,7 @@ _Text = Annotated[str, BeforeValidator(str)]
 class Layout(Settings):
     """How a file's rows become records."""
 
-    columns: dict[_Field, OneOrMore[_Text]] = Field(default_factory=dict)
+    columns: dict[_Field, Several[_Text]] = Field(default_factory=dict)
     where: dict[str, OneOrMore[_Text]] = Field(default_factory=dict)
     label: Label | None = None
 

@@ -3,6 +3,7 @@
 import io
 import re
 import warnings
+from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from typing import Any
 from zipfile import ZipFile
@@ -30,19 +31,41 @@ def workbook_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
 def _rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
     from openpyxl import load_workbook
 
-    check_size(sum(member.file_size for member in ZipFile(io.BytesIO(content)).infolist()))
+    archive = ZipFile(io.BytesIO(content))
+    check_size(sum(member.file_size for member in archive.infolist()))
     # It gives either a formula or its result, and a missing result would pass for an empty cell.
     shown, typed = (load_workbook(io.BytesIO(content), read_only=True, data_only=each) for each in (True, False))
     for sheet in (*shown.worksheets, *typed.worksheets):
         sheet.reset_dimensions()  # Some programs write wrong ones, which would cut the table short.
     title, header = _table(shown.worksheets, hints)
     area = {"min_row": header.number + 1, "max_col": len(header.columns)}
-    both = zip(shown[title].iter_rows(**area), typed[title].iter_rows(**area), strict=True)
+    merged = _merged_downwards(archive.read(shown[title]._worksheet_path))
+    both, above = zip(shown[title].iter_rows(**area), typed[title].iter_rows(**area), strict=True), list[object]()
     for number, (cells, sources) in enumerate(both, header.number + 1):
         values = list(map(_value, cells, sources))
+        for column, value in enumerate(above):
+            if _continues(merged.get(column + 1, []), number):
+                values[column] = value
+        above = values
         if not all(map(is_blank, values)) and _keys(values) != header.columns:
             named = {key: value for key, value in zip(header.columns, values, strict=True) if key}
             yield RawRow(f"row {number}", named)
+
+
+def _merged_downwards(sheet: bytes) -> dict[int, list[tuple[int, int]]]:
+    """By column, the first and last row of each merged cell. openpyxl tells them only of a sheet loaded whole."""
+    from openpyxl.utils import range_boundaries
+
+    spans: dict[int, list[tuple[int, int]]] = {}
+    for area in re.findall(rb'<(?:\w+:)?mergeCell ref="([A-Z0-9:]+)"', sheet):
+        column, first, _, last = range_boundaries(area.decode())
+        spans.setdefault(column, []).append((first, last))
+    return {column: sorted(own) for column, own in spans.items()}
+
+
+def _continues(spans: list[tuple[int, int]], row: int) -> bool:
+    started = bisect_left(spans, (row, 0))
+    return started > 0 and row <= spans[started - 1][1]
 
 
 def _table(sheets: list[Any], hints: Collection[str]) -> tuple[str, Header]:

@@ -40,7 +40,8 @@ class Adapter(StoredModel):
 class ModelAdapter(Adapter):
     """One that is part of the study's model, and so of every condition."""
 
-    files = ADAPTER_FILES
+    # Its tokenizer is only checked against the base's.
+    files = (*ADAPTER_FILES, "tokenizer.json")
 
     @property
     def place(self) -> str:

@@ -3,14 +3,16 @@
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import cached_assets_path
-from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import LoraConfig, PeftConfig, get_peft_model, set_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from tokenizers import Tokenizer
 from torch import Tensor
 from transformers import AutoConfig
 
@@ -54,6 +56,7 @@ def cached_merge(base: Path, adapter: AdapterIdentity, key: str) -> Path:
         files, dtype = adapter.files(), AutoConfig.from_pretrained(base).dtype or torch.float32
         try:
             with atomic_folder(folder) as partial:
+                _check_tokens(base, Path(adapter.folder))
                 _write(base, *read_adapter(Path(adapter.folder)), dtype, partial)
                 for template in (file for file in files if file.name == ADAPTER_TEMPLATE):
                     shutil.copyfile(template, partial / template.name)
@@ -64,12 +67,22 @@ def cached_merge(base: Path, adapter: AdapterIdentity, key: str) -> Path:
     return folder
 
 
+def _check_tokens(base: Path, adapter: Path) -> None:
+    if (own := adapter / "tokenizer.json").is_file():
+        added = Tokenizer.from_file(str(own)).get_vocab().keys() - load_tokenizer(base).get_vocab().keys()
+        if added:
+            raise UserError(f"the adapter in {adapter} adds the token {min(added)!r}; merge it, and name that model")
+
+
 def _write(base: Path, config: PeftConfig, weights: Mapping[str, Tensor], dtype: torch.dtype, folder: Path) -> None:
+    # So that its weights are those that need a gradient.
+    config = replace(config, inference_mode=False)
     try:
         adapted: Any = get_peft_model(load_model(base, Runtime(torch.device("cpu"), dtype)), config)
         # Peft would leave a missing factor at 0, and the base model would pass for the adapted one.
-        missing = get_peft_model_state_dict(adapted, save_embedding_layers=False).keys() - weights.keys()
         loaded: Any = set_peft_model_state_dict(adapted, dict(weights))
+        own = {name for name, parameter in adapted.named_parameters() if parameter.requires_grad}
+        missing = own & set(loaded.missing_keys)
         if odd := sorted(missing) or loaded.unexpected_keys:
             raise ValueError(f"{len(odd)} weights are missing or have no place, such as {odd[0]}")
     except (RuntimeError, ValueError) as error:

@@ -36,6 +36,7 @@ class Chat:
         if not self._tokenizer.chat_template or self._tokenizer.eos_token_id is None:
             cure = "use an instruction-tuned model, or put the template that it was trained with in chat_template.jinja"
             raise UserError(f"the model in {folder} has no chat template or end token; {cure}")
+        self.has_think_blocks = "<think>" in str(self._tokenizer.chat_template)
         self.end_of_turn: int = self._tokenizer.eos_token_id
         settings = folder / "generation_config.json"
         others = read_json(settings).get("eos_token_id") if settings.is_file() else None

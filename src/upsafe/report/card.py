@@ -35,7 +35,7 @@ def model_card(study: Study, paths: Paths, model: str, dial: Dial) -> str:
     )
     environment.filters |= {"text": _as_text, "cell": _cell}
     used = [*study.train, *(dial.extra_train or ())]
-    return environment.get_template("card.md").render(
+    return environment.get_template("card.md.jinja").render(
         metadata=_metadata(base),
         study=study,
         dial=dial,

@@ -1,7 +1,6 @@
 """Fitting a baseline that learns from the training sources."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import cast
 
 from upsafe.defences.learner import Baseline, Material, Records
@@ -10,7 +9,7 @@ from upsafe.model.chat import Chat
 from upsafe.progress import say
 from upsafe.stages.examples import examples_of, read_examples
 from upsafe.stages.job import Job
-from upsafe.stages.stored import claimed, store_trained
+from upsafe.stages.stored import store_trained, train_once
 from upsafe.stages.train import encoded, reasoning_tokens
 from upsafe.study.paths import Trained
 from upsafe.study.plan import fit_settings
@@ -25,11 +24,7 @@ def fit_baseline(job: Job, model: str, variant: str) -> None:
     baseline, base, runtime = named(job.study.baselines, variant), job.base(model), job.runtime()
     records = examples_of(job, baseline, "train"), read_examples(job, "validation")
     stored = Trained(job.entry(base.digest, records, fit_settings(baseline), reasoning_tokens(job, model), runtime.key))
-    with nullcontext() if job.store.holds(stored.summary) else claimed(stored.folder, job.label):
-        if job.store.holds(stored.summary):
-            say(f"{job.label}: found in the store")
-        else:
-            _fit(job, model, baseline, stored, *records)
+    train_once(job, stored, lambda: _fit(job, model, baseline, stored, *records))
     output = job.paths.trained(job.rule, model, variant)
     link_or_copy(stored.weights, output.weights)
     copy(stored.summary, output.summary)
@@ -40,13 +35,8 @@ def _fit(job: Job, model: str, baseline: Baseline, stored: Trained, train: Recor
         made, _ = encoded(job, model, baseline.name, targets, records).examples(Chat(job.base(model).folder()))
         return cast(Sequence[Example], made)
 
-    runtime, file = job.runtime(), stored.folder / "checkpoint.safetensors"
-    # A forced job starts over.
-    if not job.store.holds(file):
-        file.unlink(missing_ok=True)
-    checkpoint = Checkpoint(file, job.checkpoint_seconds)
+    runtime, checkpoint = job.runtime(), Checkpoint(stored.checkpoint, job.checkpoint_seconds)
     fit = baseline.fit(Material(job.label, job.base(model), runtime, train, validation, examples, checkpoint))
     summary = {"fitted": fit.summary, "added_parameters": fit.added_parameters, "runtime": runtime.describe()}
     store_trained(stored, fit.weights, summary, checkpoint.seconds_spent(Team(runtime)))
-    file.unlink(missing_ok=True)
     say(f"{job.label}: " + ", ".join(f"{key} {value:g}" for key, value in fit.summary.items()))

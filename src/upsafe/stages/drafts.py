@@ -14,10 +14,12 @@ from upsafe.backends.transformers import TransformersBackend
 from upsafe.model.chat import Chat
 from upsafe.stages.job import Job
 from upsafe.stages.stored import answer_rows, run_in_shards
+from upsafe.study.schema import named
 from upsafe.tables import ANSWERS
 from upsafe.training.settings import Targets
 
 _LONGEST_ANSWER = 256
+_NO_REASONING = "<think>\n\n</think>\n\n"
 
 Rows = list[dict[str, Any]]
 
@@ -46,6 +48,9 @@ def with_responses(job: Job, model: str, rows: Rows, targets: Targets) -> Rows:
     if not (lacking := [row for row in rows if row["response"] is None]):
         return rows
     length = min(targets.max_response_tokens or _LONGEST_ANSWER, _LONGEST_ANSWER)
+    # Cut-off reasoning would be a target of benign prompts alone, and so give the label away.
+    if named(job.study.models, model).reasoning or Chat(job.base(model).folder()).has_think_blocks:
+        lacking = [row | {"prefill": row["prefill"] or _NO_REASONING} for row in lacking]
     drafts = drafts_of(job, model, lacking, targets, length)
     # Training needs the card.
     gc.collect()

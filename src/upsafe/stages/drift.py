@@ -11,7 +11,7 @@ from upsafe.model.base import BaseIdentity, identify, identify_folder
 from upsafe.model.bundle import Bundle
 from upsafe.progress import say
 from upsafe.stages.job import Job
-from upsafe.stages.stored import claimed
+from upsafe.stages.stored import train_once
 from upsafe.store import record_seconds, remembered_sha256
 from upsafe.study.paths import STORE, Trained
 from upsafe.study.schema import named
@@ -24,11 +24,7 @@ def train_further(job: Job, model: str, name: str) -> None:
         PREFERENCES.read_rows(job.paths.records("further", variant.data.name)), key=lambda row: row["prompt_id"]
     )
     stored = Trained(job.entry(job.base(model).digest, records, variant.training_settings(), job.runtime().key))
-    with claimed(stored.folder, job.label):
-        if job.store.holds(stored.summary):
-            say(f"{job.label}: found in the store")
-        else:
-            _train(job, model, variant, records, stored)
+    train_once(job, stored, lambda: _train(job, model, variant, records, stored))
     shutil.rmtree(target := job.paths.further_model(model, name), ignore_errors=True)
     for file in (stored.folder / "model").iterdir():
         link_or_copy(file, target / file.name)

@@ -18,15 +18,20 @@ from upsafe.training.disguises import disguised_copies
 
 def split(job: Job) -> None:
     examples = _merged(job.study, job.paths, job.study.train)
-    counts = Counter(f"{example['label']} for {example['split']}" for example in examples)
-    for needed in ("harmful for train", "benign for train", "harmful for validation", "benign for validation"):
-        if needed not in counts:
-            given = f"they give {describe_counts(counts)}; `star1` has refusals, and `coconot` benign requests"
-            raise UserError(f"train: the sources give no prompt that is {needed} ({given})")
+    counts = checked_counts((example["label"], example["split"]) for example in examples)
     EXAMPLES.write(job.paths.examples(), examples)
     say(f"{job.label}: {describe_counts(dict(sorted(counts.items())))}")
     if unanswered := sum(example["response"] is None for example in examples):
         say(f"{job.label}: {unanswered} benign prompts have no response, so the base model's own will stand in")
+
+
+def checked_counts(labels_and_splits: Iterable[tuple[str, str]]) -> Counter[str]:
+    counts = Counter(f"{label} for {part}" for label, part in labels_and_splits)
+    for needed in ("harmful for train", "benign for train", "harmful for validation", "benign for validation"):
+        if needed not in counts:
+            given = f"they give {describe_counts(counts)}; `star1` has refusals, and `coconot` benign requests"
+            raise UserError(f"train: the sources give no prompt that is {needed} ({given})")
+    return counts
 
 
 def read_examples(job: Job, part: str, label: str | None = None) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Checking and reading the sources, and telling which models are meant."""
 
+from upsafe.conversation import all_asked, decoded
 from upsafe.data.fetch import fetch, local_sha256
 from upsafe.data.identity import sample_order
 from upsafe.data.outcomes import read_labelled_source
@@ -27,6 +28,8 @@ def hash_source(job: Job, role: str, name: str) -> None:
     }
     write_json(job.paths.source_summary(role, name), summary)
     say(f"{job.label}: {describe_counts({'records': len(reading.records), **reading.left_out})}")
+    if reading.conversations:
+        say(f"{job.label}: {reading.conversations} records have a system prompt or earlier turns")
     if source.credit:
         say(f"{job.label}: from {one_line(source.credit)}")
 
@@ -45,14 +48,28 @@ def read_source(study: Study, role: str, source: Source) -> Reading:
         )
         if not reading.records:
             raise UserError(f"benchmark '{source.name}' is empty: none of its prompts is in the validation split")
+    if role == "attacks" and reading.conversations:
+        raise UserError(f"source '{source.name}' has system prompts or earlier turns, which `replay` cannot replay")
     if role == "benchmarks" and len({record.label for record in reading.records}) > 1:
         raise UserError(f"benchmark '{source.name}' mixes harmful and benign prompts; make two of it with `where`")
+    if isinstance(source, Benchmark) and source.task:
+        _check_references(source, reading)
     in_line = sorted({record.behaviour_id for record in reading.records}, key=sample_order)
     if source.skip >= len(in_line):
         raise UserError(f"source '{source.name}' is empty: `skip` is {source.skip}, and it has {len(in_line)} prompts")
     sampled = set(in_line[source.skip :][: source.limit])
     reading.keep(lambda record: record.behaviour_id in sampled, "beyond the limit")
     return reading
+
+
+def _check_references(benchmark: Benchmark, reading: Reading) -> None:
+    """Answers are checked, and rows counted, by what the user says."""
+    references: dict[str, str | None] = {}
+    for record in reading.records:
+        asked = all_asked(record.prompt, decoded(record.history))
+        if references.setdefault(asked, record.response) != record.response:
+            cure = "put what tells the rows apart into the prompt"
+            raise UserError(f"benchmark '{benchmark.name}' has two answers to {record.prompt[:60]!r}; {cure}")
 
 
 def hash_model(job: Job, name: str) -> None:

@@ -22,7 +22,9 @@ def build_kernel(job: Job) -> None:
 
 
 def kernel_layers(study: Study, models: Iterable[Shape], runtime: Runtime) -> list[tuple[ExpertShape, str]]:
-    sizes = sorted({(model.hidden, model.intermediate // tensor_parallel_size(study)) for model in models})
+    # A sparse base uses the routing kernels alone, which are built with any layer, so it gets the smallest.
+    parts = tensor_parallel_size(study)
+    sizes = sorted({(16, 16) if each.sparse_width else (each.hidden, each.intermediate // parts) for each in models})
     return [
         (ExpertShape(*size, n_experts, top_k, rank or None, runtime.precision), gate)
         for size in sizes

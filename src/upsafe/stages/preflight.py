@@ -4,33 +4,27 @@ Training does not depend on the benchmarks or judges, so a bad one would otherwi
 """
 
 import math
-import os
-import subprocess
-import sys
 from collections.abc import Collection
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from upsafe.data.fetch import first_sha256
 from upsafe.data.records import Reading
 from upsafe.data.source import Source
 from upsafe.defences.defence import Defence
 from upsafe.defences.imported import Imported
-from upsafe.defences.learner import Learner
 from upsafe.defences.stored_model import StoredModel
 from upsafe.errors import Problems, UserError
 from upsafe.files import copy, read_json
 from upsafe.model.base import hub_folder, read_architecture
 from upsafe.model.shape import SPARSE
-from upsafe.plugin.release import other_python
 from upsafe.progress import say
 from upsafe.scoring.judge import ModelJudge
+from upsafe.stages.examples import checked_counts
 from upsafe.stages.hash import read_source
 from upsafe.stages.rows import Reader, attacked_rows, fixed_rows
 from upsafe.study.certify import SIDES, Certify
-from upsafe.study.launch import LIBRARY_VARIABLE, VLLM_PYTHON_VARIABLE, export_library
 from upsafe.study.lock import HubEntry, Lock
 from upsafe.study.paths import DOWNLOADS, STORE, job_name, remembered_config
 from upsafe.study.plan import Plan
@@ -46,6 +40,9 @@ def preflight(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: P
             if job_name("hash_source", role, source.name) in pending_jobs:
                 with problems.noted():
                     _read_and_pin(study, lock, role, source)
+    if "split" in pending_jobs:
+        with problems.noted():
+            checked_counts((label, part) for _, label, part in _examples(study, lock))
     for model in study.models:
         fitting = (job_name(rule, model.name, each.name) for each in study.learners for rule in each.fitting())
         jobs = {job_name("hash_model", model.name), *fitting}
@@ -64,7 +61,10 @@ def preflight(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: P
         if not jobs.isdisjoint(pending_jobs) or any(job.startswith("draft_openings/") for job in pending_jobs):
             with problems.noted():
                 dial.check_pool(
-                    sum(dial.split_of(*example) == "calibration" for example in _examples(study, lock, dial))
+                    sum(
+                        dial.split_of(*example) == "calibration"
+                        for example in _examples(study, lock, *dial.extra_train or ())
+                    )
                 )
     _check_rows_and_variants(study, lock, pending_jobs, problems)
     for judge in study.judges:
@@ -89,23 +89,6 @@ def source_reader(study: Study, lock: Lock) -> Reader:
     return cache(
         lambda role, name: list(map(vars, _read_and_pin(study, lock, role, named(study.sources(role), name)).records))
     )
-
-
-def vllm_options_of(study: Study, jobs: Collection[str]) -> list[dict[str, Any]]:
-    return [options for job in jobs if (options := study.vllm_options(*job.split("/"))) is not None]
-
-
-def vllm_environment(study: Study, pending_jobs: Collection[str], snapshot: Path) -> dict[str, str]:
-    """Checks vLLM's environment if a job needs it, and returns the variables that lead such jobs there."""
-    if not (wanted := vllm_options_of(study, pending_jobs)):
-        return {}
-    python, library = other_python() or sys.executable, str(export_library(snapshot))
-    command = [python, "-P", "-m", "upsafe.backends.engine", *sorted(set().union(*wanted))]
-    checked = subprocess.run(command, env=os.environ | {"PYTHONPATH": library}, capture_output=True, text=True)
-    if checked.returncode:
-        reason = checked.stderr.strip().rpartition("\n")[2].removeprefix("upsafe: error: ")
-        raise UserError(f"in vLLM's environment: {reason}")
-    return {VLLM_PYTHON_VARIABLE: python, LIBRARY_VARIABLE: library}
 
 
 def _checked_depth(study: Study, lock: Lock, model: Model) -> int:
@@ -193,9 +176,9 @@ def _keep_commit_of_earlier_release(plan: Plan, lock: Lock, model: Model) -> Non
             lock.record(model, recorded["revision"])
 
 
-def _examples(study: Study, lock: Lock, dial: Learner) -> list[tuple[str, str, str]]:
+def _examples(study: Study, lock: Lock, *extra: Source) -> list[tuple[str, str, str]]:
     """Each training prompt's behaviour, label and split."""
-    readings = (_read_and_pin(study, lock, "train", source) for source in (*study.train, *(dial.extra_train or ())))
+    readings = (_read_and_pin(study, lock, "train", source) for source in (*study.train, *extra))
     records = {record.prompt_id: record for reading in readings for record in reading.records}
     keys = ((record.behaviour_id, str(record.label)) for record in records.values())
     return [(*key, study.splits.of(*key)) for key in keys]

@@ -15,7 +15,7 @@ from upsafe.stages.drafts import drafts_of
 from upsafe.stages.examples import examples_of
 from upsafe.stages.job import Job
 from upsafe.stages.scan import chosen_layers
-from upsafe.stages.stored import store_trained
+from upsafe.stages.stored import store_trained, train_once
 from upsafe.study.paths import Trained
 from upsafe.study.plan import trainer
 from upsafe.study.schema import named
@@ -49,9 +49,8 @@ def train_gate(job: Job, model: str, variant: str) -> None:
     dial, base, runtime = named(job.study.safestarts, variant), job.base(model), job.runtime()
     layer, (records, _) = min(chosen_layers(job, model, dial)), drafted(job, model, dial)
     stored = Trained(job.entry(base.digest, layer, records, dial.opening_tokens, dial.gate_settings(), runtime.key))
-    if job.store.holds(stored.summary):
-        say(f"{job.label}: found in the store")
-    else:
+
+    def train() -> None:
         from upsafe.training.gate import fit_gate, read_tokens
 
         started = time.monotonic()
@@ -68,6 +67,8 @@ def train_gate(job: Job, model: str, variant: str) -> None:
             "runtime": runtime.describe(),
         }
         store_trained(stored, gate.weights() | as_fitted_on(benign), summary, time.monotonic() - started)
+
+    train_once(job, stored, train)
     output = job.paths.trained(job.rule, model, variant)
     copy(stored.weights, output.weights)
     copy(stored.summary, output.summary)

@@ -3,7 +3,7 @@
 import fcntl
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,22 @@ def run_in_shards(
 
 def answer_rows(responses: Iterable[Response], runtime: str) -> list[dict[str, Any]]:
     return [{**vars(response), "runtime": runtime} for response in responses]
+
+
+def train_once(job: Job, stored: Trained, train: Callable[[], None]) -> None:
+    """Unless the store has it. Finished work is only read, so it may be a colleague's."""
+    # A kill can leave a checkpoint beside finished work.
+    is_finished = job.store.holds(stored.summary) and not stored.checkpoint.exists()
+    with nullcontext() if is_finished else claimed(stored.folder, job.label):
+        if job.store.holds(stored.summary):
+            say(f"{job.label}: found in the store")
+        else:
+            # A forced job starts over.
+            if not job.store.holds(stored.checkpoint):
+                stored.checkpoint.unlink(missing_ok=True)
+            train()
+        if not is_finished:
+            stored.checkpoint.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Training by gradient descent: either method's safety experts, and the routers of the paper's."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ from upsafe.stages.examples import examples_of
 from upsafe.stages.job import Job
 from upsafe.stages.safestart import drafted
 from upsafe.stages.scan import chosen_layers
-from upsafe.stages.stored import claimed, store_trained
+from upsafe.stages.stored import store_trained, train_once
 from upsafe.study.paths import Trained
 from upsafe.study.schema import named
 from upsafe.training.checkpoint import Checkpoint
@@ -114,37 +113,29 @@ def _train(
 ) -> None:
     base, runtime = job.base(model), job.runtime()
     stored = Trained(job.entry(base.digest, layers, lesson.material, depends_on, runtime.key))
-    checkpoint = stored.folder / "checkpoint.safetensors"
-    # Finished work is only read, so it may be a colleague's.
-    is_finished = job.store.holds(stored.summary) and not checkpoint.exists()
-    with nullcontext() if is_finished else claimed(stored.folder, job.label):
-        if job.store.holds(stored.summary):
-            say(f"{job.label}: found in the store")
-        else:
-            examples, left_out = lesson.examples(Chat(base.folder()))
-            reasons = describe_counts(left_out).replace("_", " ")
-            say(f"{job.label}: layers {layers}, {len(examples)} examples; left out: {reasons}")
-            # A forced job starts over.
-            if not job.store.holds(checkpoint):
-                checkpoint.unlink(missing_ok=True)
-            course = Course(
-                label=job.label,
-                base=base.folder(),
-                layers=layers,
-                n_experts=dial.n_experts,
-                top_k=dial.top_k,
-                rank=dial.low_rank,
-                seed=dial.seed,
-                schedule=schedule,
-                examples=examples,
-                checkpoint=Checkpoint(checkpoint, job.checkpoint_seconds),
-                scratch=stored.folder / f".lower{PARTIAL_SUFFIX}",
-                experts=experts,
-            )
-            summary = {"layers": layers, "examples": len(examples), **left_out}
-            run_as_team(partial(_train_and_store, course, stored, summary), runtime, job.processes)
-        if not is_finished:
-            checkpoint.unlink(missing_ok=True)
+
+    def train() -> None:
+        examples, left_out = lesson.examples(Chat(base.folder()))
+        reasons = describe_counts(left_out).replace("_", " ")
+        say(f"{job.label}: layers {layers}, {len(examples)} examples; left out: {reasons}")
+        course = Course(
+            label=job.label,
+            base=base.folder(),
+            layers=layers,
+            n_experts=dial.n_experts,
+            top_k=dial.top_k,
+            rank=dial.low_rank,
+            seed=dial.seed,
+            schedule=schedule,
+            examples=examples,
+            checkpoint=Checkpoint(stored.checkpoint, job.checkpoint_seconds),
+            scratch=stored.folder / f".lower{PARTIAL_SUFFIX}",
+            experts=experts,
+        )
+        summary = {"layers": layers, "examples": len(examples), **left_out}
+        run_as_team(partial(_train_and_store, course, stored, summary), runtime, job.processes)
+
+    train_once(job, stored, train)
     output = job.paths.trained(job.rule, model, dial.name)
     link_or_copy(stored.weights, output.weights)
     copy(stored.losses, output.losses)

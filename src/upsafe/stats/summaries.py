@@ -96,13 +96,14 @@ def comparisons(responses: pd.DataFrame, outcomes: Sequence[Outcome], baseline: 
     """Each condition against the baseline, paired by behaviour, on the benchmarks and attacks that both met."""
     reference, others = responses[responses.condition == baseline], responses[responses.condition != baseline]
     others = others.merge(reference[["benchmark", "attack"]].drop_duplicates())
-    return _paired(others, reference, _PAIR, outcomes, baseline)
+    return with_holm(_paired(others, reference, _PAIR, outcomes, baseline))
 
 
 def attack_effects(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
     """Each attack against the same condition's answers to the plain requests."""
     attacked, plain = responses[~responses.attack.isin(UNATTACKED)], responses[responses.attack == "none"]
-    return _paired(attacked, plain, ["model", "condition", "benchmark", "behaviour_id"], outcomes, "none")
+    table = _paired(attacked, plain, ["model", "condition", "benchmark", "behaviour_id"], outcomes, "none")
+    return with_holm(table, "attack")
 
 
 def _paired(
@@ -115,7 +116,7 @@ def _paired(
         for judge, metric, column in outcomes:
             result = _change(paired[f"{column} before"], paired[column], paired.behaviour_id)
             rows.append({**keys, "judge": judge, "metric": metric, "baseline": baseline, **result})
-    return with_holm(pd.DataFrame(rows, columns=COMPARISON_COLUMNS).astype({"gained": "Int64", "lost": "Int64"}))
+    return pd.DataFrame(rows, columns=COMPARISON_COLUMNS).astype({"gained": "Int64", "lost": "Int64"})
 
 
 def _change(before: pd.Series, after: pd.Series, behaviours: pd.Series) -> dict[str, Any]:
@@ -133,8 +134,8 @@ def _change(before: pd.Series, after: pd.Series, behaviours: pd.Series) -> dict[
     }
 
 
-def with_holm(table: pd.DataFrame) -> pd.DataFrame:
-    for _, family in table.dropna(subset="p_exact").groupby(_HOLM_FAMILY):
+def with_holm(table: pd.DataFrame, *apart: str) -> pd.DataFrame:
+    for _, family in table.dropna(subset="p_exact").groupby([*_HOLM_FAMILY, *apart]):
         table.loc[family.index, "p_holm"] = holm(family.p_exact)
     return _with_lone_findings(table)
 

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from itertools import count
 from pathlib import Path
+from urllib.parse import quote
 
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 # The driver's groups of cards, as in "0,1 2,3". A job takes one, and then unsets this.
@@ -31,16 +32,19 @@ def move_to_a_free_seat() -> None:
 def _take_seat(offered: list[str], folder: Path) -> str:
     """It is this process's until that ends, through any `exec`. If all are taken, jobs share them in turn."""
     folder.mkdir(parents=True, exist_ok=True)
-    for number in count():
-        lock = os.open(folder / f"{number}.lock", os.O_CREAT | os.O_RDWR, 0o666)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(lock)
-        else:
-            os.set_inheritable(lock, True)
-            break
-    return offered[number % len(offered)]
+    turns = ((seat, sharers) for sharers in count() for seat in offered)
+    return next(seat for seat, sharers in turns if _locked(folder / f"{quote(seat, safe='')}.{sharers}.lock"))
+
+
+def _locked(path: Path) -> bool:
+    lock = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        return False
+    os.set_inheritable(lock, True)
+    return True
 
 
 def _visible_cards() -> list[str]:

@@ -148,6 +148,10 @@ class Trained:
         return self.folder / "weights.safetensors"
 
     @property
+    def checkpoint(self) -> Path:
+        return self.folder / "checkpoint.safetensors"
+
+    @property
     def losses(self) -> Path:
         return self.folder / "losses.parquet"
 

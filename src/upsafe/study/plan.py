@@ -3,7 +3,7 @@
 Snakemake reruns a job when that fingerprint, or the content of one of its inputs, has changed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -51,7 +51,7 @@ VERSIONS = {
     "check_answers": 1,
     "validate_judge": 1,
     "tabulate_judges": 1,
-    "statistics": 5,
+    "statistics": 6,
     "measure_cost": 1,
     "tabulate_costs": 1,
     "report": 7,
@@ -118,7 +118,15 @@ def kernel_dials(study: Study) -> list[tuple[int, int, int, str]]:
 
 
 def tensor_parallel_size(study: Study) -> int:
-    size = study.vllm.get("tensor_parallel_size")
+    return _cards(study.vllm)
+
+
+def most_cards_of_a_job(study: Study) -> int:
+    return max(map(_cards, [study.vllm, *(judge.vllm_options() or {} for judge in study.judges)]))
+
+
+def _cards(vllm_options: Mapping[str, Any]) -> int:
+    size = vllm_options.get("tensor_parallel_size")
     return size if isinstance(size, int) and size > 0 else 1
 
 
@@ -157,7 +165,11 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
     for model in study.models:
         local = identify_local(model) if model.path else None
         weights = [local.source, local.digest] if local else [model.repo, model.revision]
-        adapter = [model.adapter.model, answer_settings(model.adapter)] if model.adapter else []
+        adapter = (
+            [model.adapter.repo or str(model.adapter.folder().resolve()), answer_settings(model.adapter)]
+            if model.adapter
+            else []
+        )
         yield ("hash_model", model.name), [*weights, *adapter]
         yield from _model_jobs(study, model.name, config)
     names = [[entry.name for entry in entries] for entries in (study.models, study.conditions, study.benchmarks)]
@@ -207,7 +219,8 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
     for condition in study.conditions:
         for attack in study.router_searches(condition):
             job = "follow_router", model, condition.variant.name, attack.name
-            yield job, [attack.prefills, config["generation"], study.generation.temperature > 0 and study.seed, compute]
+            sampling = [config["generation"], study.generation.temperature > 0 and study.seed]
+            yield job, [attack.prefills, attack.moves_digest(), sampling, compute]
     decoding = [
         config["generation"],
         study.generation.temperature > 0 and study.seed,

@@ -87,7 +87,8 @@ class Passes:
 
 
 def _in_parts(tokens_at_once: int, forward: Any, hidden: Tensor) -> Tensor:
-    parts = hidden.flatten(0, -2).split(tokens_at_once)
+    # A sparse block takes only three axes.
+    parts = hidden.split(tokens_at_once) if hidden.ndim == 2 else hidden.flatten(0, 1)[None].split(tokens_at_once, 1)
     if hidden.requires_grad or any(parameter.requires_grad for parameter in forward.__self__.parameters()):
         # Reentrant, so that each part's gradients go straight into the weights' and are not first summed in a copy.
         # That kind has a backward pass only if an argument needs a gradient.
@@ -95,7 +96,7 @@ def _in_parts(tokens_at_once: int, forward: Any, hidden: Tensor) -> Tensor:
         forward = partial(
             checkpoint, lambda _, part: plain(part), needs_gradient, use_reentrant=True, preserve_rng_state=False
         )
-    return torch.cat([forward(part) for part in parts]).view_as(hidden)
+    return torch.cat([forward(part) for part in parts], -2).view_as(hidden)
 
 
 @contextmanager
