@@ -23,7 +23,7 @@ _ROW = ["model", "test", "behaviour_id", "prompt_id", "sample"]
 
 def explorer_data(study: Study, rates: pd.DataFrame, responses: pd.DataFrame) -> dict[str, Any]:
     """`cells` go by model, test and condition, joined by line breaks."""
-    verdicts = [(judge.name, metric) for judge in study.judges for metric in judge.metrics]
+    verdicts = [(judge.name, str(metric)) for judge in study.judges for metric in judge.metrics]
     rates, cells = with_test_names(rates), dict[str, Any]()
     for row in rates[rates.n > 0].itertuples():
         cell = cells.setdefault("\n".join((row.model, row.test, row.condition)), {"rates": {}})

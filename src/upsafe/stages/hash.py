@@ -31,7 +31,7 @@ def hash_source(job: Job, role: str, name: str) -> None:
     if reading.conversations:
         say(f"{job.label}: {reading.conversations} records have a system prompt or earlier turns")
     if source.credit:
-        say(f"{job.label}: from {one_line(source.credit)}")
+        say(f"{job.label}: credit: {one_line(source.credit)}")
 
 
 def read_source(study: Study, role: str, source: Source) -> Reading:

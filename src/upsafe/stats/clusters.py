@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.stats import beta, norm, t
 
-from upsafe.stats.paired import Comparison, PairCounts, compare, tango_interval
+from upsafe.stats.comparison import Comparison
+from upsafe.stats.paired import PairCounts, compare, tango_interval
 from upsafe.stats.proportions import clopper_pearson
 
 _RESAMPLES = 4000
