@@ -1,7 +1,7 @@
 """A user's own model and prompts: a sparse base with an adapter, and benign conversations without responses."""
 
 import json
-import os
+import re
 
 import pandas as pd
 import pytest
@@ -47,7 +47,6 @@ def own(tmp_path_factory, unstarted):
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", fake_cards(folder, "a", "b")["PATH"])
-        patch.setenv("TMPDIR", str(folder))
         patch.setenv("HF_ASSETS_CACHE", str(folder / "assets"))
         project.run = project.snakemake()
         yield project
@@ -55,7 +54,7 @@ def own(tmp_path_factory, unstarted):
 
 def test_it_trains_on_two_cards_with_the_base_models_own_answers(own):
     assert "40 benign prompts have no response" in own.run.output
-    assert (own.folder.parent / f"upsafe-cards-{os.getuid()}" / "b.0.lock").exists()
+    assert set(re.findall(r": on card (\w+)", own.run.output)) == {"a", "b"}
     router = json.loads((own.results / "work" / "train_router" / "moe" / "upsafe" / "summary.json").read_text())
     examples = pd.read_parquet(own.results / "work" / "split" / "examples.parquet")
     assert router["examples"] + router["too_long"] == (examples.split == "train").sum()

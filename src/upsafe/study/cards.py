@@ -10,6 +10,8 @@ from itertools import count
 from pathlib import Path
 from urllib.parse import quote
 
+from upsafe.progress import say
+
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 # The driver's groups of cards, as in "0,1 2,3". A job takes one, and then unsets this.
 SEATS_VARIABLE = "UPSAFE_JOB_SEATS"
@@ -26,6 +28,7 @@ def move_to_a_free_seat() -> None:
     """The job starts again, since an import may have made CUDA look at the cards already."""
     if len(offered := os.environ.pop(SEATS_VARIABLE, "").split()) > 1:
         seat = _take_seat(offered, Path(tempfile.gettempdir(), f"upsafe-cards-{os.getuid()}"))
+        say(f"{' '.join(sys.argv[1:])}: on card {seat}")
         os.execve(sys.executable, [sys.executable, "-P", *sys.argv], os.environ | {VISIBLE_VARIABLE: seat})
 
 
