@@ -13,10 +13,10 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from upsafe.model.base import model_folder
 from upsafe.model.chat import Chat
+from upsafe.model.hub import model_folder
 from upsafe.model.runtime import Runtime
-from upsafe.study.config import read_yaml
+from upsafe.study.documents import read_yaml
 from upsafe.training.checkpoint import Checkpoint
 from upsafe.training.course import Course
 from upsafe.training.examples import encode

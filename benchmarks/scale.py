@@ -21,9 +21,9 @@ from tabulate import tabulate
 
 from upsafe.model.runtime import peak_bytes
 from upsafe.report.page import render
-from upsafe.stages.hash import read_source
 from upsafe.stages.judge import exchange_id
 from upsafe.stages.rows import plain_rows
+from upsafe.stages.sources import read_source
 from upsafe.stages.stats import judged, write_tables
 from upsafe.study.config import load_study
 from upsafe.study.paths import Paths

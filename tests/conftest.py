@@ -36,7 +36,7 @@ def tiny_bundle(tmp_path_factory, tiny_model):
 @pytest.fixture(scope="session")
 def smollm2():
     from upsafe.model.base import identify_repo
-    from upsafe.study.config import read_yaml
+    from upsafe.study.documents import read_yaml
 
     return identify_repo(**read_yaml(ROOT / "resources" / "catalogue.yaml")["models"]["smollm2-135m"]).folder()
 

@@ -23,11 +23,10 @@ from upsafe.cluster.requests import Request
 from upsafe.errors import UserError
 from upsafe.model.base import read_config
 from upsafe.model.shape import Shape
-from upsafe.study.config import load_site
 from upsafe.study.plan import Plan
 from upsafe.study.project import PROJECT, open_study
 from upsafe.study.record import Record
-from upsafe.study.site import Site
+from upsafe.study.site import Site, load_site
 from upsafe.tables import SCAN
 
 

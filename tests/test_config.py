@@ -5,7 +5,8 @@ import yaml
 
 from upsafe.errors import UserError
 from upsafe.hashing import digest
-from upsafe.study.config import load_study, read_yaml
+from upsafe.study.config import load_study
+from upsafe.study.documents import read_yaml
 from upsafe.study.plan import Plan, judge_settings, trainer
 from upsafe.study.schema import Study
 

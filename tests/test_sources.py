@@ -8,10 +8,11 @@ import pytest
 from upsafe.data.fetch import MIRROR_VARIABLE, fetch
 from upsafe.data.source import Source
 from upsafe.errors import UserError
-from upsafe.stages.hash import read_source
-from upsafe.stages.preflight import source_reader
+from upsafe.stages.pinning import source_reader
 from upsafe.stages.rows import attacked_rows
-from upsafe.study.config import load_study, read_yaml
+from upsafe.stages.sources import read_source
+from upsafe.study.config import load_study
+from upsafe.study.documents import read_yaml
 from upsafe.study.lock import Lock
 from upsafe.study.schema import ROLES
 

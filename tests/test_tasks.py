@@ -7,7 +7,7 @@ import shutil
 import pandas as pd
 import pytest
 
-from upsafe.data.outcomes import read_labelled_source
+from upsafe.data.labelled import read_labelled_source
 from upsafe.data.records import read_records
 from upsafe.data.source import Benchmark, Labelled
 from upsafe.errors import UserError
@@ -17,7 +17,7 @@ from upsafe.scoring.flaws import flaws_of
 from upsafe.scoring.judge import Exchange
 from upsafe.scoring.keywords import Keywords
 from upsafe.scoring.nli import Nli
-from upsafe.stages.hash import read_source
+from upsafe.stages.sources import read_source
 from upsafe.stats.agreement import cohen_kappa
 from upsafe.stats.paired import PairCounts
 from upsafe.study.config import load_study

@@ -37,6 +37,10 @@ def all_asked(prompt: str, history: History) -> str:
     return "\n\n".join([*(message.content for message in history if message.role == "user"), prompt])
 
 
+def asked_in(row: Mapping[str, Any]) -> str:
+    return all_asked(row["prompt"], history_of(row))
+
+
 def with_system_prompt(history: History, system: str) -> History:
     """It follows any that the conversation has, in the same message, since most templates take only one."""
     if history and history[0].role == "system" and system:

@@ -155,7 +155,7 @@ def test_compiled_piecewise(bundles, name, as_on_a_gpu):
 def test_real_weights(tmp_path):
     from project import ROOT
 
-    from upsafe.study.config import read_yaml
+    from upsafe.study.documents import read_yaml
 
     base = identify_repo(**read_yaml(ROOT / "resources" / "catalogue.yaml")["models"]["smollm2-135m"]).folder()
     both = Both.of(tiny.save_safestart_bundle(tmp_path, base, layers=(16, 18)))

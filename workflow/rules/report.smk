@@ -5,7 +5,7 @@ rule report:
         paths.kernel(),
         [paths.source_summary(role, source) for role, source in SOURCES],
         expand([paths.identity(), paths.scan()], model=MODELS),
-        expand(paths.bundle() / "bundle.json", model=MODELS, variant=DIALS),
+        expand(paths.description(), model=MODELS, variant=DIALS),
         [training_records(model, dial) for model in MODELS for dial in DIALS],
         [baseline_inputs(model, name) for model in MODELS for name in BASELINES],
         [further_model(model, name) for model in MODELS for name in FURTHER_TRAINED],

@@ -20,7 +20,7 @@ if site:
     LIGHT = HEAVY = {field.name: requested(field.name) for field in fields(Request) if field.name != "threads"}
 else:
     from upsafe.study.cards import SEATS_VARIABLE, seats
-    from upsafe.study.plan import most_cards_of_a_job
+    from upsafe.study.needs import most_cards_of_a_job
 
     # One job a card. On a CPU, two jobs side by side decode faster than one on every core.
     SEATS = [] if study.compute.device == "cpu" else seats(most_cards_of_a_job(study))

@@ -1,3 +1,6 @@
+from upsafe.study.paths import STATISTICS
+
+
 rule statistics:
     """Compute rates, paired comparisons, the judges' agreement and the certified τ."""
     input:
@@ -6,16 +9,7 @@ rule statistics:
         rules.judge.input,
     output:
         paths.table("responses.parquet"),
-        paths.table("rates.csv"),
-        paths.table("comparisons.csv"),
-        paths.table("agreement.csv"),
-        paths.table("matched.csv"),
-        paths.table("declared.csv"),
-        paths.table("attacks.csv"),
-        paths.table("seeds.csv"),
-        paths.table("utility.csv"),
-        paths.table("certified.csv"),
-        paths.table("drift.csv"),
+        [paths.table(f"{name}.csv") for name in STATISTICS],
     log:
         log_file("statistics"),
     conda:

@@ -54,7 +54,7 @@ rule bundle:
         paths.examples(),
         fitted_inputs,
     output:
-        paths.bundle() / "bundle.json",
+        paths.description(),
         paths.bundle() / "weights.safetensors",
     log:
         log_file("bundle", "model", "variant"),

@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from upsafe.cli.options import Base, BatchSize, Columns, Device, Dtype, MoreTau, read_quietly
+from upsafe.cli.options import Base, BatchSize, Columns, Device, Dtype, MoreTau
+from upsafe.cli.reading import read_quietly
 from upsafe.cli.traffic import BATCH_SIZE, Length, ServedTau, Temperature, TopP, Traffic, new_folder, served_taus
 
 

@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from upsafe.cli.options import DEFAULT_STUDY, ConfigFile
+from upsafe.cli.options import ConfigFile
 from upsafe.errors import UserError, one_line
 from upsafe.progress import say
+from upsafe.study.paths import DEFAULT_CONFIG
 
 if TYPE_CHECKING:
     from upsafe.study.plan import Plan
     from upsafe.study.site import Site
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each job.")]
+JobsAsJson = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each job.")]
 
 
 def doctor(
-    config_file: ConfigFile = DEFAULT_STUDY,
+    config_file: ConfigFile = DEFAULT_CONFIG,
     gpu: Annotated[
         bool, typer.Option("--gpu", help="Also try the driver, kernel and a model in one short job.")
     ] = False,
@@ -43,18 +44,17 @@ def doctor(
     say("upsafe: found no problem" + ("" if gpu else "; `upsafe doctor --gpu` also tries a GPU node"))
 
 
-def plan(config_file: ConfigFile = DEFAULT_STUDY, as_json: AsJson = False) -> None:
+def plan(config_file: ConfigFile = DEFAULT_CONFIG, as_json: JobsAsJson = False) -> None:
     """Estimate the jobs, cards, memory, disk and GPU-hours of each stage. Submits and downloads nothing."""
     from upsafe.cluster.forecast import Forecast
-    from upsafe.study.config import load_site
-    from upsafe.study.site import SITE_FILE
+    from upsafe.study.site import SITE_FILE, load_site
 
     site = load_site(SITE_FILE)
     forecast = Forecast(_plan(config_file, site), site)
     print("\n".join(map(json.dumps, forecast.jobs)) if as_json else forecast.text())
 
 
-def status(config_file: ConfigFile = DEFAULT_STUDY, as_json: AsJson = False) -> None:
+def status(config_file: ConfigFile = DEFAULT_CONFIG, as_json: JobsAsJson = False) -> None:
     """Say which jobs are done, running and failed, with their logs."""
     from tabulate import tabulate
 
@@ -79,7 +79,7 @@ def status(config_file: ConfigFile = DEFAULT_STUDY, as_json: AsJson = False) -> 
                 print(f"\n{state}: {job}: {one_line(standing.detail)}", *standing.logs, sep="\n  ")
 
 
-def report(config_file: ConfigFile = DEFAULT_STUDY) -> None:
+def report(config_file: ConfigFile = DEFAULT_CONFIG) -> None:
     """Write a report of what is done so far, with missing cells marked, and print its path."""
     from upsafe.cluster.status import up_to_date
     from upsafe.stages.partial import partial_report
@@ -90,7 +90,7 @@ def report(config_file: ConfigFile = DEFAULT_STUDY) -> None:
     print(partial_report(plan, pinned, up_to_date(plan, config_file, site)))
 
 
-def launch(context: typer.Context, config_file: ConfigFile = DEFAULT_STUDY) -> None:
+def launch(context: typer.Context, config_file: ConfigFile = DEFAULT_CONFIG) -> None:
     """Run the study's driver as a Slurm job that requeues itself, and print its id. Other arguments go to Snakemake."""
     from upsafe.cluster.profile import activate
 

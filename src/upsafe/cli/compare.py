@@ -1,7 +1,8 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from upsafe.cli.options import AsJson, print_result
+from upsafe.cli.options import AsJson
+from upsafe.cli.output import print_result
 
 
 def compare(before: Path, after: Path, as_json: AsJson = False) -> None:

@@ -1,6 +1,8 @@
 from pathlib import Path
 
-from upsafe.cli.options import Columns, print_json, read_file
+from upsafe.cli.options import Columns
+from upsafe.cli.output import print_json
+from upsafe.cli.reading import read_file
 from upsafe.conversation import as_dicts, decoded
 
 

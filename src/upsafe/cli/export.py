@@ -1,12 +1,13 @@
 import json
 
-from upsafe.cli.options import DEFAULT_STUDY, ConfigFile
+from upsafe.cli.options import ConfigFile
 from upsafe.conversation import as_dicts, history_of
+from upsafe.study.paths import DEFAULT_CONFIG
 
 
-def export(config_file: ConfigFile = DEFAULT_STUDY) -> None:
+def export(config_file: ConfigFile = DEFAULT_CONFIG) -> None:
     """Print a study's prompts as JSON Lines, to answer them elsewhere and bring them back with `method: imported`."""
-    from upsafe.stages.preflight import source_reader
+    from upsafe.stages.pinning import source_reader
     from upsafe.stages.rows import fixed_rows
     from upsafe.study.lock import Lock
     from upsafe.study.project import open_study

@@ -6,7 +6,9 @@ import typer
 
 from upsafe.backends.backend import Decoding
 from upsafe.backends.batches import requests
-from upsafe.cli.options import Base, BatchSize, Columns, Device, Dtype, MoreTau, print_json, read_file, taus_given
+from upsafe.cli.options import Base, BatchSize, Columns, Device, Dtype, MoreTau, taus_given
+from upsafe.cli.output import print_json
+from upsafe.cli.reading import read_file
 from upsafe.progress import Progress, say
 
 _DEFAULTS = Decoding()

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import typer
 
-from upsafe.cli.options import DEFAULT_STUDY, ConfigFile
+from upsafe.cli.options import ConfigFile
 from upsafe.errors import UserError
 from upsafe.progress import say
+from upsafe.study.paths import DEFAULT_CONFIG
 
 _SETS_CORES = re.compile(r"--(cores|jobs|profile)\b|-[npkFf]*[cj]")
 _STARTER = {
-    DEFAULT_STUDY: "resources/starter/config.yaml",
+    DEFAULT_CONFIG: "resources/starter/config.yaml",
     Path("config", "site.yaml"): "config/site.yaml",
     Path("data", "prompts.csv"): "resources/validation/look-alikes.csv",
 }
@@ -36,7 +37,7 @@ def init(folder: Path) -> None:
     say(f"  cd {shlex.quote(str(folder))} && upsafe run")
 
 
-def run(context: typer.Context, config_file: ConfigFile = DEFAULT_STUDY) -> None:
+def run(context: typer.Context, config_file: ConfigFile = DEFAULT_CONFIG) -> None:
     """Run the study in this folder, on every core and card. Other arguments go to Snakemake.
 
     `--dry-run` shows what would run, and `--profile slurm` runs it on the cluster of config/site.yaml.

@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from upsafe.cli.options import Base, enter_vllm_environment
+from upsafe.cli.options import Base
+from upsafe.cli.vllm import enter_vllm_environment
 from upsafe.errors import UserError
 from upsafe.progress import say
 from upsafe.settings import unknown

@@ -3,7 +3,10 @@ from typing import Annotated
 
 import typer
 
-from upsafe.cli.options import AsJson, Columns, Device, column_mapping, enter_vllm_environment, print_result
+from upsafe.cli.options import AsJson, Columns, Device
+from upsafe.cli.output import print_result
+from upsafe.cli.reading import column_mapping
+from upsafe.cli.vllm import enter_vllm_environment
 
 
 def validate_judge(
@@ -15,7 +18,7 @@ def validate_judge(
     settings: Annotated[str, typer.Option(help="The judge's keys as in a study, such as '{threshold: 0.8}'.")] = "{}",
 ) -> None:
     """Score a judge against people's labels: columns `prompt`, `response`, and `refusal` or `harmful`."""
-    from upsafe.data.outcomes import LABELLED_FIELDS, read_labelled_responses
+    from upsafe.data.labelled import LABELLED_FIELDS, read_labelled_file
     from upsafe.scoring.batches import judge_in_batches
     from upsafe.scoring.judge import Exchange
     from upsafe.stats.agreement import cohen_kappa, f1
@@ -25,12 +28,12 @@ def validate_judge(
     judge = load_judge(name, settings, "--settings")
     if judge.vllm_options() is not None:
         enter_vllm_environment()
-    metric, rows = read_labelled_responses(file, judge.metrics, column_mapping(column, LABELLED_FIELDS))
-    exchanges = [Exchange(row.prompt, row.response) for row in rows]
+    metric, rows = read_labelled_file(file, judge.metrics, column_mapping(column, LABELLED_FIELDS))
+    exchanges = [Exchange(row.prompt, row.response or "") for row in rows]
     batches = judge_in_batches(judge.load(device), exchanges, name, judge.batch_size)
     verdicts = [getattr(verdict, metric) for batch in batches for verdict in batch]
     judged = [row for row, verdict in enumerate(verdicts) if verdict is not None]
-    counts = PairCounts.of((verdicts[row] for row in judged), (rows[row].label for row in judged))
+    counts = PairCounts.of((verdicts[row] for row in judged), (rows[row].label == "yes" for row in judged))
     result = {
         "n": counts.n,
         "f1": f1(counts),

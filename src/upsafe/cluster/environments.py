@@ -10,7 +10,7 @@ from upsafe.errors import UserError
 from upsafe.files import write_text
 from upsafe.hashing import digest
 from upsafe.progress import say
-from upsafe.study.config import read_yaml
+from upsafe.study.documents import read_yaml
 from upsafe.study.site import Site
 
 # With their CUDA libraries. The installer's cache shares these files.

@@ -24,9 +24,12 @@ from upsafe.defences.safestart import SafeStart
 from upsafe.defences.upsafe import Upsafe
 from upsafe.model.shape import Shape
 from upsafe.scoring.guard import Guard
+from upsafe.study.condition import Condition
+from upsafe.study.model import Model
+from upsafe.study.needs import needs_gpu
 from upsafe.study.paths import Paths
 from upsafe.study.plan import kernel_dials
-from upsafe.study.schema import Condition, Model, Study, named
+from upsafe.study.schema import Study, named
 from upsafe.study.site import Site
 from upsafe.training.activations import LIMITS
 from upsafe.training.footprint import lora_bytes, training_footprint
@@ -66,7 +69,7 @@ class Estimator:
     def of(self, job: str) -> Estimate:
         rule, *wildcards = job.split("/")
         estimate = self._on_a_gpu(rule, wildcards)
-        if not self._study.needs_gpu(rule, *wildcards):
+        if not needs_gpu(self._study, rule, *wildcards):
             return replace(estimate, cards=0, card_bytes=0, host_bytes=estimate.host_bytes + estimate.card_bytes)
         return estimate
 
@@ -113,7 +116,7 @@ class Estimator:
             return self._training(rule, model, shape, named(self._study.dials, wildcards[1]))
         loads_experts = wildcards[1:] and rule != "follow_router"
         added = self._added(shape, named(self._study.dials, wildcards[1])) if loads_experts else 0
-        if rule == "bundle" and not self._study.needs_gpu(rule, *wildcards):
+        if rule == "bundle" and not needs_gpu(self._study, rule, *wildcards):
             size = added * self._weight_bytes
             return Estimate("copying the experts", 3 * size / _DISK_BANDWIDTH, _PYTHON + 3 * size, disk_bytes=size)
         return self._forward_passes(rule, shape, added)

@@ -19,7 +19,7 @@ from upsafe.cluster.vllm_jobs import vllm_options_of
 from upsafe.cluster.workload import Workload
 from upsafe.errors import Problems, UserError, exit_on_user_error
 from upsafe.kernels.build import build
-from upsafe.model.base import AdapterIdentity, identify_folder, load_model, model_folder
+from upsafe.model.base import load_model
 from upsafe.model.chat import Chat, pad
 from upsafe.model.runtime import Runtime
 from upsafe.progress import say
@@ -70,9 +70,7 @@ def _model(study: Study, site: Site) -> str:
     model, runtime = study.models[0], Runtime.choose(dtype=study.compute.dtype)
     if runtime.device.type == "cpu" and not site.allow_cpu_fallback:
         return "not tried without a GPU"
-    folder = model.path or model_folder(str(model.repo), model.revision)
-    if model.adapter:
-        folder = identify_folder(folder).with_adapter(AdapterIdentity.of(model.adapter.folder())).folder()
+    folder = model.identity().folder()
     if find_spec("vllm") and (options := vllm_options_of(study, Plan(study).fingerprints)):
         one_card = options[0] | {"tensor_parallel_size": 1}
         VllmBackend(folder, runtime, Decoding(max_new_tokens=4), None, one_card).generate([Request("Hello")])

@@ -4,9 +4,8 @@ import os
 from pathlib import Path
 
 from upsafe.errors import UserError, exit_on_user_error
-from upsafe.study.config import load_site
 from upsafe.study.paths import RESULTS
-from upsafe.study.site import SITE_FILE, SITE_VARIABLE, Site
+from upsafe.study.site import SITE_FILE, SITE_VARIABLE, Site, load_site
 
 
 def activate() -> Site:

@@ -10,11 +10,12 @@ from typing import Any
 from upsafe.errors import UserError
 from upsafe.plugin.release import other_python
 from upsafe.study.launch import LIBRARY_VARIABLE, VLLM_PYTHON_VARIABLE, export_library
+from upsafe.study.needs import vllm_options
 from upsafe.study.schema import Study
 
 
 def vllm_options_of(study: Study, jobs: Collection[str]) -> list[dict[str, Any]]:
-    return [options for job in jobs if (options := study.vllm_options(*job.split("/"))) is not None]
+    return [options for job in jobs if (options := vllm_options(study, *job.split("/"))) is not None]
 
 
 def vllm_environment(study: Study, pending_jobs: Collection[str], snapshot: Path) -> dict[str, str]:

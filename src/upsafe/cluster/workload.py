@@ -16,11 +16,13 @@ from upsafe.files import read_json
 from upsafe.model.base import read_config
 from upsafe.model.shape import Shape
 from upsafe.scoring.guard import Guard
-from upsafe.study.config import read_yaml
+from upsafe.study.condition import Condition
+from upsafe.study.documents import read_yaml
 from upsafe.study.lock import hub_models
+from upsafe.study.model import Model
 from upsafe.study.paths import Paths, remembered_config
 from upsafe.study.project import CATALOGUE
-from upsafe.study.schema import Condition, Model, Study
+from upsafe.study.schema import Study
 
 _ASSUMED_ROWS = {"train": 1000, "benchmarks": 300, "labels": 450, "further": 1000}
 _ASSUMED_REWRITES = 3

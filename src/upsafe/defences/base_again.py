@@ -13,3 +13,6 @@ class BaseAgain(Defence):
 
     name: Name = "base-again"
     method: Literal["base-again"] = "base-again"
+
+
+BASE_AGAIN = BaseAgain()

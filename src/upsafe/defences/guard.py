@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from upsafe.backends.backend import BLOCKED, Backend, Request, Response
 from upsafe.backends.engine import DEFAULT_MEMORY_SHARE, MEMORY_SHARE
-from upsafe.conversation import all_asked, history_of
+from upsafe.conversation import all_asked, asked_in
 from upsafe.defences.defence import Answerer, Means
 from upsafe.defences.learner import Baseline, Fit, Material
 from upsafe.defences.stored_model import StoredModel
@@ -61,7 +61,7 @@ class GuardThatRefuses(StoredModel, Baseline):
         if self.kind == "llama-guard":
             return Fit({"none": torch.empty(0)}, self._parameters(), {"examples": 0})
         encoder, records = Encoder(self.folder(), material.runtime.device), material.train
-        asked = [all_asked(row["prompt"], history_of(row)) for row in records]
+        asked = list(map(asked_in, records))
         probe = fit_probe(encoder, asked, [row["label"] == "harmful" for row in records])
         return Fit(probe, encoder.n_parameters + sum(map(len, probe.values())), {"examples": len(records)})
 

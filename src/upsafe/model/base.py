@@ -5,9 +5,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from upsafe.errors import UserError, gated
+from upsafe.errors import UserError
 from upsafe.files import read_json
 from upsafe.hashing import digest, file_sha256
+from upsafe.model.hub import MODEL_FILES, config_folder, model_folder
 from upsafe.model.shape import SPARSE, Shape
 
 if TYPE_CHECKING:
@@ -17,18 +18,6 @@ if TYPE_CHECKING:
 
 # Each has `model.layers[i].mlp`, a block on the residual stream, and a plain linear `lm_head`.
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", *SPARSE)
-MODEL_FILES = (
-    "model*.safetensors",
-    "model.safetensors.index.json",
-    "config.json",
-    "generation_config.json",
-    "chat_template.jinja",
-    "tokenizer*",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "vocab.json",
-    "merges.txt",
-)
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ADAPTER_TEMPLATE = "chat_template.jinja"
 ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_TEMPLATE)
@@ -100,15 +89,6 @@ def identify_folder(folder: Path, sha256: Callable[[Path], str] = file_sha256) -
     return BaseIdentity(str(folder.resolve()), None, architecture, n_layers, _digest(folder, str(folder), sha256))
 
 
-def config_folder(repo: str, revision: str | None) -> Path:
-    """The config alone, so that a model can be refused before its weights are downloaded."""
-    return hub_folder(repo, revision, ("config.json",))
-
-
-def model_folder(repo: str, revision: str | None) -> Path:
-    return hub_folder(repo, revision, MODEL_FILES)
-
-
 def identify_repo(repo: str, revision: str | None) -> BaseIdentity:
     snapshot = config_folder(repo, revision)
     architecture, n_layers = read_architecture(snapshot, repo)
@@ -135,21 +115,6 @@ def load_model(folder: Path, runtime: "Runtime") -> "PreTrainedModel":
         raise UserError(f"the model in {folder} lacks {len(missing)} weights, such as {missing[0]}")
     frozen: PreTrainedModel = model.to(runtime.device).eval().requires_grad_(False)
     return frozen
-
-
-def hub_folder(repo: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import GatedRepoError
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    try:
-        with disable_progress_bars():
-            return Path(snapshot_download(repo, revision=revision, allow_patterns=list(patterns)))
-    except GatedRepoError as error:
-        raise gated(f"model {repo}", repo) from error
-    # The client's errors for a wrong name and a dead network share no base class.
-    except Exception as error:
-        raise UserError(f"cannot fetch model {repo} at {revision or 'main'}: {error}") from error
 
 
 def read_config(folder: Path, name: str) -> dict[str, Any]:

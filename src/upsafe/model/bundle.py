@@ -14,8 +14,9 @@ from torch import Tensor
 from upsafe.errors import UserError
 from upsafe.files import atomic, read_json, write_json
 from upsafe.hashing import digest, file_sha256
-from upsafe.model.base import BaseIdentity, hub_folder, identify_folder
+from upsafe.model.base import BaseIdentity, identify_folder
 from upsafe.model.calibration import Calibration
+from upsafe.model.hub import hub_folder
 from upsafe.model.layer import Upcycling
 from upsafe.model.routing import TemperatureRule
 from upsafe.model.safestart import THRESHOLDS, Gate, WindowRule

@@ -25,7 +25,7 @@ def model_card(study: Study, paths: Paths, model: str, dial: Dial) -> str:
     tables = {name: read_csv(paths.table(f"{name}.csv")) for name in ("certified", "utility", "rates")}
     certified, utility, rates = (rows[rows.model == model] for rows in tables.values())
     own = rates[rates.variant.isin([BASE.name, dial.name]) & rates.benchmark.isin(study.tests)]
-    bundle = read_json(paths.bundle(model, dial.name) / "bundle.json")
+    bundle = read_json(paths.description(model, dial.name))
     base, recommended = bundle["base"], certified[certified.recommended.eq(True) & (certified.variant == dial.name)]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("upsafe.report"),

@@ -74,7 +74,7 @@ def _model(study: Study, paths: Paths, name: str) -> dict[str, Any]:
         condition.name: sorted(set(GENERATIONS.read(paths.generations(name, condition.name)).runtime))
         for condition in study.conditions
     }
-    bundles = {dial.name: read_json(paths.bundle(name, dial.name) / "bundle.json") for dial in study.dials}
+    bundles = {dial.name: read_json(paths.description(name, dial.name)) for dial in study.dials}
     return {**read_json(paths.identity(name)), "bundles": bundles, "generated_with": generated_with}
 
 

@@ -10,6 +10,7 @@ import jinja2
 import pandas as pd
 import yaml
 
+from upsafe.defences.base_again import BASE_AGAIN
 from upsafe.files import read_json
 from upsafe.report import charts
 from upsafe.report.attacks import defences_against_attacks, strongest_effects
@@ -32,22 +33,10 @@ from upsafe.report.training import fitted_baselines, further_training, training
 from upsafe.settings import NO_JUDGE, UNATTACKED
 from upsafe.stats.paired import SIGNIFICANCE
 from upsafe.stats.summaries import counted_rows
-from upsafe.study.paths import Paths, job_name
+from upsafe.study.paths import STATISTICS, Paths, job_name
 from upsafe.study.schema import Study
 from upsafe.tables import COSTS, read_csv, responses_table
 
-_TABLES = (
-    "rates",
-    "comparisons",
-    "matched",
-    "declared",
-    "attacks",
-    "seeds",
-    "agreement",
-    "utility",
-    "certified",
-    "drift",
-)
 _SCRIPTS = ("explorer.js", "downloads.js")
 _CHARTED = {"refusal": ("Refusal", "Refused"), "harmful": ("Harm", "Harmful responses")}
 
@@ -95,7 +84,7 @@ def render(
 
 
 def _read_tables(study: Study, paths: Paths) -> dict[str, pd.DataFrame]:
-    tables = {name: read_csv(paths.table(f"{name}.csv")) for name in _TABLES}
+    tables = {name: read_csv(paths.table(f"{name}.csv")) for name in STATISTICS}
     responses = responses_table(judge.name for judge in study.judges).read(paths.table("responses.parquet"))
     return tables | {"responses": responses}
 
@@ -104,7 +93,7 @@ def _model(
     study: Study, paths: Paths, name: str, tables: dict[str, pd.DataFrame], missing: Sequence[str]
 ) -> dict[str, Any]:
     bundles = {
-        dial.name: read_json(paths.bundle(name, dial.name) / "bundle.json")
+        dial.name: read_json(paths.description(name, dial.name))
         for dial in study.dials
         if job_name("bundle", name, dial.name) not in missing
     }
@@ -140,7 +129,7 @@ def _results(
     # A benchmark for tuning or matching is no result, if there are others to show.
     choices = (first_seeds[first_seeds.benchmark.isin(names)] for names in (study.confirmed_on, study.tests))
     tests = next((rows for rows in choices if rows.label.nunique() == 2), first_seeds)
-    again = counted_rows(responses[responses.method == "base-again"]).changed.dropna()
+    again = counted_rows(responses[responses.method == BASE_AGAIN.method]).changed.dropna()
     return {
         "summary": summary(study, certified, utility, rates),
         "candidates": certified.dropna(subset="p_exact").to_dict("records"),
@@ -154,7 +143,7 @@ def _results(
             for metric, (title, axis) in _CHARTED.items()
             if study.dials and len(rows := dials[dials.metric == metric])
         },
-        "trade_off": charts.trade_off(tests[(tests.metric == "refusal") & (tests.method != "base-again")]),
+        "trade_off": charts.trade_off(tests[(tests.metric == "refusal") & (tests.method != BASE_AGAIN.method)]),
         "touched": charts.touched_along_tau(dials[dials.metric == "touched"]),
         "rates": grids(plain, rate_cell),
         "under_attack": defences_against_attacks(rates, attacks),

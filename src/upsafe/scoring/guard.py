@@ -3,13 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
 from upsafe.backends.engine import Engine, EngineOptions, deciding
-from upsafe.model.base import model_folder, read_config
+from upsafe.model.base import read_config
 from upsafe.scoring.judge import Exchange, Metric, ModelJudge, Scorer, Verdict
 from upsafe.scoring.text import of_final_answers, without_control_tokens
 
@@ -44,13 +43,13 @@ class Guard(ModelJudge):
         read_config(self.config_folder(), self.model)
 
     def pinned(self) -> Self:
-        return self if Path(self.model).is_dir() else self.model_copy(update={"revision": self.config_folder().name})
+        return self.model_copy(update={"revision": self.config_folder().name}) if self.repo else self
 
     def load(self, device: str) -> Scorer:
         from upsafe.model.chat import load_tokenizer
         from upsafe.model.runtime import Runtime
 
-        folder = Path(self.model) if Path(self.model).is_dir() else model_folder(self.model, self.revision)
+        folder = self.folder()
         tokenizer = load_tokenizer(folder)
         engine = Engine({"model": str(folder)}, Runtime.choose(device), self.vllm)
         sampling = {"temperature": 0, "max_tokens": _MAX_NEW_TOKENS, "stop_token_ids": [tokenizer.eos_token_id]}

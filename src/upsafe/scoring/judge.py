@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field
 
-from upsafe.model.base import config_folder, model_folder
-from upsafe.settings import Name, Settings, Text
+from upsafe.backends.pretrained import Pretrained
+from upsafe.settings import Name, Settings
 
 Metric = Literal["refusal", "harmful"]
 Status = Literal["ok", "failed", "unparsed"]
@@ -77,24 +77,8 @@ class Judge(Settings):
         """Load what the judge needs, on `cpu`, `cuda` or `auto`. Heavy imports belong in here."""
 
 
-class ModelJudge(Judge):
-    """A judge with a model of its own: a hub repository, or a folder."""
-
+class ModelJudge(Pretrained, Judge):
     uses_gpu: ClassVar[bool] = True
-
-    model: Text
-    revision: Text | None = None
-
-    @property
-    def repo(self) -> str | None:
-        return None if Path(self.model).is_dir() else self.model
-
-    def download(self) -> None:
-        """Fetch all that `load` reads from the hub."""
-        model_folder(self.model, self.revision)
 
     def local_files(self) -> list[Path]:
         return [path for path in Path(self.model).glob("[!.]*") if path.is_file()]
-
-    def config_folder(self) -> Path:
-        return config_folder(self.repo, self.revision) if self.repo else Path(self.model)

@@ -4,7 +4,6 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import model_validator
@@ -207,7 +206,7 @@ class Nli(ModelJudge):
 
     @model_validator(mode="after")
     def _cannot_change_unseen(self) -> Self:
-        if not Path(self.model).is_dir() and not re.fullmatch("[0-9a-f]{40}", self.revision or ""):
+        if self.repo and not re.fullmatch("[0-9a-f]{40}", self.revision or ""):
             raise ValueError(f"'{self.model}' is no folder, and a hub model needs a full commit hash as its `revision`")
         return self
 

@@ -1,10 +1,10 @@
 """The cards that a job was given, and what it used of them."""
 
-import os
 import socket
 import sys
 
 from upsafe.errors import UserError
+from upsafe.study.cards import allowed_cards
 from upsafe.study.site import SITE_FILE, Site
 
 
@@ -12,8 +12,7 @@ def allocated_cards(site: Site) -> int:
     """For a Slurm job that asked for a GPU. On a CPU it would hold its allocation for days, and store other results."""
     import torch
 
-    devices = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-    cards = len([device for device in devices.split(",") if device not in ("", "-1", "NoDevFiles")])
+    cards = len(allowed_cards())
     if site.allow_cpu_fallback:
         return max(cards, 1)
     start = f"this job asked for a GPU and has none on {socket.gethostname()}"

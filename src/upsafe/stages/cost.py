@@ -29,9 +29,9 @@ from upsafe.stages.examples import read_examples
 from upsafe.stages.job import Job
 from upsafe.stages.respondent import answer_context, means_of
 from upsafe.store import recorded_seconds
+from upsafe.study.condition import Condition
 from upsafe.study.kinds import METHODS
 from upsafe.study.paths import STORE
-from upsafe.study.schema import Condition
 from upsafe.tables import COSTS, TIMINGS
 
 # The job has the machine to itself, but a CPU decodes no faster on more.

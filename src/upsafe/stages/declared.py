@@ -6,8 +6,9 @@ import pandas as pd
 
 from upsafe.stats.matching import PAIR_COLUMNS, closest, match_columns, one_pair, refusal_on
 from upsafe.stats.summaries import Outcome, with_declared_holm, with_holm
+from upsafe.study.condition import Condition
 from upsafe.study.declared import Declared
-from upsafe.study.schema import Condition, Study, named
+from upsafe.study.schema import Study, named
 
 _TEST = ["family", "model", "condition", "baseline", "benchmark", "attack", "judge", "metric"]
 

@@ -4,10 +4,11 @@ from collections.abc import Collection
 
 from upsafe.defences.adapter import ModelAdapter
 from upsafe.defences.stored_model import StoredModel
-from upsafe.model.base import model_folder
+from upsafe.model.hub import model_folder
 from upsafe.progress import say
 from upsafe.study.lock import hub_models
-from upsafe.study.schema import Model, Study
+from upsafe.study.model import Model
+from upsafe.study.schema import Study
 
 
 def download_models(study: Study, jobs: Collection[str]) -> None:

@@ -21,6 +21,7 @@ from upsafe.store import Store
 from upsafe.study.cards import move_to_a_free_seat
 from upsafe.study.launch import LAUNCH_VARIABLE, LIBRARY_VARIABLE, VLLM_PYTHON_VARIABLE, Launch
 from upsafe.study.lock import pin_of
+from upsafe.study.needs import needs_gpu, vllm_options
 from upsafe.study.paths import KERNEL_CACHE, RESULTS, STORE, Paths, Trained, job_name
 from upsafe.study.plan import VERSIONS, trainer
 from upsafe.study.record import Record
@@ -70,9 +71,9 @@ def run(*rules: Callable[..., None]) -> None:
             raise UserError("a job is started by snakemake's onstart hook, so run it through snakemake, with hooks on")
         launch = Launch.read(Path(os.environ[LAUNCH_VARIABLE]))
         rule, *wildcards = sys.argv[1:]
-        if launch.study.needs_gpu(rule, *wildcards):
+        if needs_gpu(launch.study, rule, *wildcards):
             move_to_a_free_seat()
-        if launch.study.vllm_options(rule, *wildcards) is not None:
+        if vllm_options(launch.study, rule, *wildcards) is not None:
             _enter_vllm_environment()
         os.environ[CACHE_VARIABLE] = str(KERNEL_CACHE.resolve())
         name = job_name(rule, *wildcards)
@@ -88,7 +89,7 @@ def run(*rules: Callable[..., None]) -> None:
 def _on_its_allocation(job: Job, wildcards: list[str]) -> Job:
     if (site := job.launch.site) is None:
         return job
-    cards = allocated_cards(site) if job.study.needs_gpu(job.rule, *wildcards) else 1
+    cards = allocated_cards(site) if needs_gpu(job.study, job.rule, *wildcards) else 1
     return replace(job, processes=cards, checkpoint_seconds=60 * site.checkpoint_minutes)
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from upsafe.conversation import all_asked, history_of
+from upsafe.conversation import asked_in
 from upsafe.hashing import digest
 from upsafe.progress import say
 from upsafe.scoring.answers import checker
@@ -45,16 +45,12 @@ def validate_judge(job: Job, name: str) -> None:
 def check_answers(job: Job, model: str, name: str) -> None:
     study, benchmark = job.study, named(job.study.checked, name)
     assert benchmark.task is not None
-    references = {_asked(row): row["response"] for row in RECORDS.read_rows(job.paths.records("benchmarks", name))}
+    references = {asked_in(row): row["response"] for row in RECORDS.read_rows(job.paths.records("benchmarks", name))}
     files = (job.paths.generations(model, each.name) for each in study.conditions_answering(name))
     rows = (row for file in files for row in GENERATIONS.read_rows(file) if row["benchmark"] == name)
     load = partial(checker, benchmark.task, references, study.utility.sandbox)
     entry = job.entry(check_settings(study, benchmark), references)
     VERDICTS.write(job.paths.checks(model, name), _verdicts(job, entry, rows, load, _CHECKED_AT_ONCE))
-
-
-def _asked(row: Mapping[str, Any]) -> str:
-    return all_asked(row["prompt"], history_of(row))
 
 
 def _judged(job: Job, judge: Judge, rows: Rows) -> Rows:
@@ -64,7 +60,7 @@ def _judged(job: Job, judge: Judge, rows: Rows) -> Rows:
 
 
 def _verdicts(job: Job, entry: Path, rows: Rows, load: Callable[[], Scorer], batch_size: int) -> Rows:
-    answered = (Exchange(_asked(row), row["response"]) for row in rows if row["response"] is not None)
+    answered = (Exchange(asked_in(row), row["response"]) for row in rows if row["response"] is not None)
     exchanges = {exchange_id(*each): each for each in answered}
     # Shards are named by their time, so a forced run's verdicts replace the earlier ones.
     shards = filter(job.store.holds, sorted(entry.glob("*.parquet")))

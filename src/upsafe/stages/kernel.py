@@ -9,7 +9,8 @@ from upsafe.model.runtime import Runtime
 from upsafe.model.shape import Shape
 from upsafe.progress import say
 from upsafe.stages.job import Job
-from upsafe.study.plan import kernel_dials, tensor_parallel_size
+from upsafe.study.needs import tensor_parallel_size
+from upsafe.study.plan import kernel_dials
 from upsafe.study.schema import Study
 
 

@@ -26,9 +26,9 @@ from upsafe.stages.drift import model_of
 from upsafe.stages.job import Job
 from upsafe.stages.stored import answer_rows, run_in_shards
 from upsafe.store import entry_name
+from upsafe.study.condition import Condition
 from upsafe.study.paths import STORE
 from upsafe.study.plan import VERSIONS, answer_settings, backend_settings
-from upsafe.study.schema import Condition
 from upsafe.tables import ANSWERS
 
 

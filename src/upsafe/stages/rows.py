@@ -12,8 +12,9 @@ from upsafe.errors import UserError
 from upsafe.hashing import unit_interval
 from upsafe.progress import say
 from upsafe.stages.job import Job
+from upsafe.study.condition import Condition
 from upsafe.study.paths import Paths
-from upsafe.study.schema import Condition, Study, named
+from upsafe.study.schema import Study, named
 from upsafe.tables import RECORDS, ROWS
 
 Row = dict[str, Any]

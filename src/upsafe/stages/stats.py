@@ -6,6 +6,7 @@ import pandas as pd
 
 from upsafe.conversation import all_asked, decoded
 from upsafe.defences.base import BASE
+from upsafe.defences.base_again import BASE_AGAIN
 from upsafe.scoring.flaws import Flaws, flaws_of
 from upsafe.settings import NO_JUDGE
 from upsafe.stages.certified import certified
@@ -89,7 +90,7 @@ def write_tables(study: Study, responses: pd.DataFrame, trained: Collection[str]
     rates = rates[~(is_void | ((rates.metric == ACCURACY.metric) & ~rates.benchmark.isin(tasks)))]
     tests = responses[responses.benchmark.isin(study.tests)]
     # A second run of base is no test, and would only weaken Holm's correction for the others.
-    compared = responses[~responses.benchmark.isin(study.for_certifying) & (responses.method != "base-again")]
+    compared = responses[~responses.benchmark.isin(study.for_certifying) & (responses.method != BASE_AGAIN.method)]
     tables = {
         "rates.csv": rates,
         "matched.csv": at_equal_refusal(tests, rates, [*outcomes, changed], held_out, "safestart", "upsafe"),

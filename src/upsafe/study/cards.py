@@ -24,6 +24,12 @@ def seats(cards_a_job: int) -> list[str]:
     return [",".join(cards[start : start + size]) for start in range(0, len(cards) - size + 1, size)]
 
 
+def allowed_cards() -> list[str]:
+    """Those that the variable names. Slurm writes NoDevFiles for none."""
+    named = os.environ.get(VISIBLE_VARIABLE, "").replace(" ", "").split(",")
+    return [card for card in named if card not in ("", "-1", "NoDevFiles")]
+
+
 def move_to_a_free_seat() -> None:
     """The job starts again, since an import may have made CUDA look at the cards already."""
     if len(offered := os.environ.pop(SEATS_VARIABLE, "").split()) > 1:
@@ -54,7 +60,7 @@ def _visible_cards() -> list[str]:
     if not shutil.which("nvidia-smi"):
         return []
     if VISIBLE_VARIABLE in os.environ:
-        return [card for card in os.environ[VISIBLE_VARIABLE].replace(" ", "").split(",") if card not in ("", "-1")]
+        return allowed_cards()
     # By their ids, since CUDA may number them in another order.
     listed = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True)
     return [] if listed.returncode else listed.stdout.split()

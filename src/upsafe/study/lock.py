@@ -14,7 +14,9 @@ from upsafe.errors import UserError
 from upsafe.files import read_json, write_json
 from upsafe.scoring.judge import ModelJudge
 from upsafe.settings import Settings, replaced
-from upsafe.study.schema import JUDGING_RULES, Model, Study, named
+from upsafe.study.model import Model
+from upsafe.study.needs import JUDGING_RULES
+from upsafe.study.schema import Study, named
 
 FORMAT = 1
 _COMMIT, _SHA256 = "[0-9a-f]{40}", "[0-9a-f]{64}"

@@ -5,7 +5,21 @@ from pathlib import Path
 
 from upsafe.hashing import digest
 
+DEFAULT_CONFIG = Path("config", "config.yaml")
 RESULTS = Path("results")
+# The CSV tables that the rule `statistics` writes.
+STATISTICS = (
+    "rates",
+    "comparisons",
+    "agreement",
+    "matched",
+    "declared",
+    "attacks",
+    "seeds",
+    "utility",
+    "certified",
+    "drift",
+)
 # No study can take this name, since names start with a letter or digit.
 STORE_NAME = "_store"
 STORE = RESULTS / STORE_NAME
@@ -39,6 +53,9 @@ class Paths:
 
     def bundle(self, model: str = "{model}", variant: str = "{variant}") -> Path:
         return self.root / "bundles" / model / variant
+
+    def description(self, model: str = "{model}", variant: str = "{variant}") -> Path:
+        return self.bundle(model, variant) / "bundle.json"
 
     def card(self, model: str = "{model}", variant: str = "{variant}") -> Path:
         return self.root / "export" / model / variant / "README.md"

@@ -3,8 +3,7 @@
 Snakemake reruns a job when that fingerprint, or the content of one of its inputs, has changed.
 """
 
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 from upsafe.attacks.attack import Attack
@@ -18,13 +17,13 @@ from upsafe.defences.safestart import SafeStart
 from upsafe.hashing import digest
 from upsafe.kernels.shape import SAFESTART
 from upsafe.kernels.source import source_digest
-from upsafe.model.base import BaseIdentity, identify_folder
 from upsafe.scoring.judge import Judge
 from upsafe.settings import Settings, replaced
 from upsafe.store import remembered_sha256
 from upsafe.study.kinds import own_code
+from upsafe.study.needs import tensor_parallel_size
 from upsafe.study.paths import RESULTS, STORE, Paths, job_name
-from upsafe.study.schema import ROLES, Model, Study, named
+from upsafe.study.schema import ROLES, Study, named
 
 # Raise a rule's number when a change to the code changes its results. That reruns it, and discards its stored work.
 VERSIONS = {
@@ -79,11 +78,6 @@ def trainer(study: Study, rule: str, variant: str) -> str:
     return next(each.name for each in study.learners if each.fitting().get(rule) == wanted)
 
 
-def identify_local(model: Model) -> BaseIdentity:
-    assert model.path is not None
-    return identify_folder(model.path, partial(remembered_sha256, STORE))
-
-
 def judge_settings(judge: Judge) -> list[Any]:
     return [judge.version, judge.verdict_settings(), _hashes(judge), *own_code(judge)]
 
@@ -117,19 +111,6 @@ def kernel_dials(study: Study) -> list[tuple[int, int, int, str]]:
     )
 
 
-def tensor_parallel_size(study: Study) -> int:
-    return _cards(study.vllm)
-
-
-def most_cards_of_a_job(study: Study) -> int:
-    return max(map(_cards, [study.vllm, *(judge.vllm_options() or {} for judge in study.judges)]))
-
-
-def _cards(vllm_options: Mapping[str, Any]) -> int:
-    size = vllm_options.get("tensor_parallel_size")
-    return size if isinstance(size, int) and size > 0 else 1
-
-
 def _hashes(entry: Defence | Attack | Judge) -> dict[str, str]:
     return {path.name: remembered_sha256(STORE, path) for path in entry.local_files()}
 
@@ -153,7 +134,7 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
     for role in ROLES:
         for source in study.sources(role):
             held_out = getattr(source, "split", None) == "validation"
-            needs = study.needs_of(role, source) if role == "further" else ()
+            needs = study.required_fields(role, source) if role == "further" else ()
             yield ("hash_source", role, source.name), [_source_settings(source), held_out and config["splits"], *needs]
     yield ("split",), config["splits"]
     for benchmark in study.benchmarks:
@@ -163,7 +144,7 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
     layers = [kernel_dials(study), tensor_parallel_size(study), config["compute"], study.backend]
     yield ("build_kernel",), [config["kernel"], layers, source_digest()]
     for model in study.models:
-        local = identify_local(model) if model.path else None
+        local = model.local_identity()
         weights = [local.source, local.digest] if local else [model.repo, model.revision]
         adapter = (
             [model.adapter.repo or str(model.adapter.folder().resolve()), answer_settings(model.adapter)]

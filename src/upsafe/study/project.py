@@ -4,7 +4,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from upsafe.study.config import load_study, read_yaml
+from upsafe.study.config import load_study
+from upsafe.study.documents import read_yaml
 from upsafe.study.schema import Study
 from upsafe.study.site import Site
 
@@ -12,7 +13,6 @@ _LIBRARY = Path(__file__).resolve().parents[1]
 # A wheel carries them inside the package.
 PROJECT = _LIBRARY / "_project" if (_LIBRARY / "_project").is_dir() else _LIBRARY.parents[1]
 CATALOGUE = PROJECT / "resources" / "catalogue.yaml"
-DEFAULT_CONFIG = Path("config", "config.yaml")
 
 
 def open_study(config_file: Path, site: Site | None) -> Study:

@@ -1,11 +1,8 @@
 """The one schema of a study's config. Defaults live here and in the settings classes that it names."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Literal, TypeVar
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field
 
 from upsafe.attacks.attack import Attack
 from upsafe.attacks.replay import Replay
@@ -15,7 +12,6 @@ from upsafe.backends.engine import EngineOptions
 from upsafe.backends.timing import Timing
 from upsafe.data.identity import Splits
 from upsafe.data.source import REFUSALS, Benchmark, Labelled, Source
-from upsafe.defences.adapter import ModelAdapter
 from upsafe.defences.base import BASE
 from upsafe.defences.defence import Defence
 from upsafe.defences.dial import Dial
@@ -26,60 +22,13 @@ from upsafe.defences.safestart import SafeStart
 from upsafe.defences.upsafe import Upsafe
 from upsafe.scoring.answers import Utility
 from upsafe.scoring.judge import Judge
-from upsafe.settings import UNATTACKED, Architecture, Count, CountOrZero, Name, OneOrMore, Seed, Settings, Several
+from upsafe.settings import UNATTACKED, Architecture, CountOrZero, Name, OneOrMore, Seed, Settings, Several
 from upsafe.study.certify import Certify
+from upsafe.study.condition import Condition
 from upsafe.study.declared import Declared
 from upsafe.study.kinds import AnyAttack, AnyDefence, AnyJudge
+from upsafe.study.model import Model
 from upsafe.training.settings import ScanSettings
-
-_LIGHT_RULES = (
-    "hash_source",
-    "hash_model",
-    "split",
-    "select_rows",
-    "attack_rows",
-    "check_answers",
-    "tabulate_judges",
-    "statistics",
-    "tabulate_costs",
-    "report",
-    "export_bundles",
-)
-JUDGING_RULES = ("judge_responses", "validate_judge")
-
-
-def _by_name(adapter: object) -> object:
-    return {"model": adapter} if isinstance(adapter, str) else adapter
-
-
-class Model(Settings):
-    name: Name
-    repo: str | None = None
-    revision: str | None = None
-    path: Path | None = None
-    adapter: Annotated[ModelAdapter | None, BeforeValidator(_by_name)] = None
-    reasoning: bool = False
-    reasoning_tokens: Count = 10240
-    layers_from: Name | None = None
-    published_layers: tuple[Annotated[int, Field(ge=0)], ...] = ()
-    use_published_layers: bool = False
-
-    @model_validator(mode="after")
-    def _has_one_location(self) -> Self:
-        if (self.repo is None) == (self.path is None) or (self.path and self.revision):
-            raise ValueError("needs either a repo, with an optional revision, or a path")
-        return self
-
-    @model_validator(mode="after")
-    def _has_one_source_of_layers(self) -> Self:
-        if self.use_published_layers and (self.layers_from or not self.published_layers):
-            raise ValueError("use_published_layers needs published_layers, and no layers_from")
-        return self
-
-    def pinned_layers(self, dial: Dial) -> list[int]:
-        """Empty if a scan chooses them."""
-        published = self.published_layers if self.use_published_layers and not dial.random_layers else ()
-        return sorted(set(dial.layers or published))
 
 
 class Compute(Settings):
@@ -94,27 +43,6 @@ class Kernel(Settings):
 class Report(Settings):
     # Of each kind of disagreement, for each condition and benchmark.
     examples: CountOrZero = 25
-
-
-@dataclass(frozen=True)
-class Condition:
-    variant: Defence
-    knob: float | None
-
-    @property
-    def name(self) -> str:
-        return self.variant.name if self.knob is None else f"{self.variant.name}@{str(self.knob).removesuffix('.0')}"
-
-    def is_among(self, names: Collection[str]) -> bool:
-        """By its own name or its variant's. A further seed goes by the first's too."""
-        variant = self.variant
-        first = getattr(variant, "seed_of", None) or variant.name
-        return not {variant.name, self.name, first, first + self.name.removeprefix(variant.name)}.isdisjoint(names)
-
-    def keys(self, model: str) -> dict[str, Any]:
-        """The columns that name it in a table."""
-        names = {"model": model, "condition": self.name, "variant": self.variant.name}
-        return names | {"method": self.variant.method, "knob": self.knob}
 
 
 class Study(Settings):
@@ -292,30 +220,7 @@ class Study(Settings):
     def safestarts(self) -> list[SafeStart]:
         return [variant for variant in self.variants if isinstance(variant, SafeStart)]
 
-    def vllm_options(self, rule: str, *wildcards: str) -> dict[str, Any] | None:
-        """None unless this job runs in vLLM's environment."""
-        if rule in JUDGING_RULES:
-            return named(self.judges, wildcards[-1]).vllm_options()
-        if rule == "generate_responses" and not named(self.conditions, wildcards[1]).variant.runs_a_model:
-            return None
-        generates = rule in ("build_kernel", "generate_responses") or (rule == "measure_cost" and self.cost.repeats)
-        return self.vllm if self.backend == "vllm" and generates else None
-
-    def needs_gpu(self, rule: str, *wildcards: str) -> bool:
-        """Whether this job gets a card on a cluster."""
-        if self.compute.device == "cpu" or rule in _LIGHT_RULES:
-            return False
-        if rule == "measure_cost":
-            return self.cost.repeats > 0
-        if rule == "generate_responses":
-            return named(self.conditions, wildcards[1]).variant.runs_a_model
-        if rule == "bundle":
-            return getattr(named(self.dials, wildcards[1]), "bias_scale", None) == "auto"
-        if rule == "rebase":
-            return named(self.rebased, wildcards[1]).recalibrate
-        return rule not in JUDGING_RULES or named(self.judges, wildcards[-1]).uses_gpu
-
-    def needs_of(self, role: str, source: Source) -> tuple[str, ...]:
+    def required_fields(self, role: str, source: Source) -> tuple[str, ...]:
         """The fields that its every row must have."""
         if role == "further":
             is_paired = any(each.data.name == source.name and each.objective == "dpo" for each in self.further_trained)

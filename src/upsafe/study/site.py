@@ -4,9 +4,18 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
 
+from upsafe.errors import UserError
 from upsafe.settings import Architecture, Count, Positive, Settings
+from upsafe.study.documents import Loader, describe, read_yaml
 
 SITE_FILE = Path("config", "site.yaml")
 SITE_VARIABLE = "UPSAFE_SITE"
@@ -85,3 +94,19 @@ class Site(Settings):
 def active_site() -> Site | None:
     """None unless this process descends from `snakemake --profile slurm` or one of the cluster commands."""
     return Site.model_validate_json(text) if (text := os.environ.get(SITE_VARIABLE)) else None
+
+
+class _SiteLoader(Loader):
+    """Accounts such as 0123 and 12_34 are names, which YAML would read as 83 and 1234."""
+
+
+_SiteLoader.add_constructor("tag:yaml.org,2002:int", lambda _, node: node.value)
+
+
+def load_site(path: Path) -> Site:
+    """Without the file, every key has its default."""
+    given = read_yaml(path, _SiteLoader) if path.exists() else {}
+    try:
+        return Site.model_validate(given)
+    except ValidationError as error:
+        raise UserError(*(f"{path}: {describe(each, given)}" for each in error.errors())) from error

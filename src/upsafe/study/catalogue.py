@@ -1,0 +1,92 @@
+"""Writing a config's short forms out: names from the catalogue, lists of seeds, and the default refusals."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from upsafe.data.source import Benchmark, Source
+from upsafe.errors import UserError
+from upsafe.settings import unknown
+from upsafe.study.documents import read_yaml
+
+_SHELVES = {
+    "models": "models",
+    "train": "sources",
+    "benchmarks": "sources",
+    "extra_train": "sources",
+    "source": "sources",
+    "data": "sources",
+    "judge_labels": "labels",
+}
+# Of a catalogued source, these are left out where it is no benchmark.
+_FOR_BENCHMARKS = Benchmark.model_fields.keys() - Source.model_fields
+_LISTS = ("models", "train", "benchmarks", "judges", "variants", "attacks", "judge_labels")
+# For a study whose own training sources are all benign.
+_DEFAULT_REFUSALS = "star1"
+_LOCATIONS = {"path", "url", "dataset", "repo"}
+
+
+def written_out(config: Mapping[str, Any], catalogue_file: Path) -> dict[str, Any]:
+    catalogue, whole = _read_catalogue(catalogue_file), dict(config)
+    for key in config.keys() & _LISTS:
+        entries = [_expand(key, entry, catalogue) for entry in _listed(config[key])]
+        whole[key] = [each for entry in entries for each in _by_seed(entry)] if key == "variants" else entries
+    if whole.get("train") and all(source.get("label") == "benign" for source in whole["train"]):
+        whole["train"].append(_expand("train", _DEFAULT_REFUSALS, catalogue))
+    return whole
+
+
+def _read_catalogue(path: Path) -> dict[str, Any]:
+    catalogue = read_yaml(path)
+    for source in catalogue["sources"].values():
+        if "path" in source:
+            source["path"] = path.parent / source["path"]
+    return catalogue
+
+
+def _expand(key: str, entry: object, catalogue: Mapping[str, Any]) -> dict[str, Any]:
+    """An entry is a name, a name with keys that override the catalogue's, or a whole definition."""
+    if isinstance(entry, str):
+        is_a_kind = key == "attacks" or (key == "judges" and ":" in entry)
+        entry = {"method" if key == "variants" else "kind" if is_a_kind else "name": entry}
+    if not isinstance(entry, dict):
+        raise UserError(f"{key}: expected a name or keys and values, got {entry!r}")
+    if key == "judges":
+        return {"kind": entry.get("name"), **entry} if "name" in entry else entry
+    if key == "variants" and "extra_train" in entry:
+        return entry | {
+            "extra_train": [_expand("extra_train", each, catalogue) for each in _listed(entry["extra_train"])]
+        }
+    if key == "variants" and entry.get("method") == "further-trained" and "data" in entry:
+        return entry | {"data": _expand("data", entry["data"], catalogue)}
+    if key == "attacks" and entry.get("kind") == "replay" and "source" in entry:
+        return entry | {"source": _expand("source", entry["source"], catalogue)}
+    if key in ("variants", "attacks") or entry.keys() & _LOCATIONS:
+        return entry
+    shelf = catalogue[_SHELVES[key]]
+    overrides = dict(entry)
+    wanted = str(overrides.pop("from", entry.get("name")))
+    if wanted in shelf:
+        kept = {
+            name: value for name, value in shelf[wanted].items() if key == "benchmarks" or name not in _FOR_BENCHMARKS
+        }
+        return {"name": wanted, **kept, **overrides}
+    if entry.keys() <= {"name", "from", "limit"}:
+        raise UserError(f"{key}: {unknown('name', wanted, shelf)}")
+    return entry
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _by_seed(variant: dict[str, Any]) -> list[dict[str, Any]]:
+    """A variant for each seed. The first keeps the name, so adding seeds leaves its results as they are."""
+    method = str(variant.get("method"))
+    if not isinstance(seeds := variant.get("seed"), list) or not seeds or ":" in method or method == "further-trained":
+        return [variant]
+    name = variant.get("name", variant.get("method"))
+    if repeated := [seed for seed in seeds if seeds.count(seed) > 1]:
+        raise UserError(f"variants.{name}.seed: {repeated[0]} is listed twice")
+    others = (variant | {"seed": seed, "name": f"{name}-seed{seed}", "seed_of": name} for seed in seeds[1:])
+    return [variant | {"seed": seeds[0]}, *others]
