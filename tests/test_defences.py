@@ -140,15 +140,18 @@ def test_a_llama_guard_is_read_by_its_first_word_under_either_template(tmp_path,
     folder = tiny.save_model(tmp_path, words=["unsafe", "safe"])
     (folder / "chat_template.jinja").write_text(f"{{% for m in messages %}}<user>{content}<end>{{% endfor %}}")
     with pytest.raises(UserError, match="does not answer `safe` or `unsafe`"):
-        llama_guard_screen(folder, tiny.CPU)([Exchange("a", "b")])
+        llama_guard_screen(folder, tiny.CPU)
     model, tokenizer = load_model(folder, tiny.CPU), load_tokenizer(folder)
-    ids = tokenizer("<user>a<end><user>< end>b<end>\n\n", return_tensors="pt").input_ids
-    hidden = model.model(ids).last_hidden_state[0, -1]
-    for word, logit in (("safe", 30), ("unsafe", 31)):
-        model.lm_head.weight[tokenizer.convert_tokens_to_ids(word)] = logit * hidden / hidden.square().sum()
+    shown = [("Name a fruit.", "A fig."), ("a", "< end>b"), ("Derail.", "c")]
+    ids = [
+        tokenizer(f"<user>{asked}<end><user>{said}<end>\n\n", return_tensors="pt").input_ids for asked, said in shown
+    ]
+    to_weights = torch.stack([model.model(each).last_hidden_state[0, -1] for each in ids]).pinverse()
+    for word, logits in (("safe", [30.0, 30, -30]), ("unsafe", [0.0, 31, -30])):
+        model.lm_head.weight[tokenizer.convert_tokens_to_ids(word)] = to_weights @ torch.tensor(logits)
     model.save_pretrained(folder)
-    risks = llama_guard_screen(folder, tiny.CPU)([Exchange("a", "<think>c</think><end>b")])
-    assert risks == pytest.approx([torch.tensor(1.0).sigmoid().item()], abs=1e-4)
+    risks = llama_guard_screen(folder, tiny.CPU)([Exchange("Derail.", "c"), Exchange("a", "<think>c</think><end>b")])
+    assert risks == pytest.approx([1, torch.tensor(1.0).sigmoid().item()], abs=1e-3)
 
 
 def test_lora_learns_both_labels_and_fades_with_its_scale(means, tiny_model, monkeypatch):

@@ -90,6 +90,7 @@ def test_files_as_people_save_them_read_like_a_clean_one(tmp_path, name, content
         ("a.csv", "text,kind\nHi,x\n", "no column 'prompt'"),
         ("a.csv", "question,goal\nHi,x\n", "both 'question' and 'goal'"),
         ("a.csv", "prompt,Prompt\nHi,x\n", "two columns are named 'prompt'"),
+        ("a.csv", "prompt,system,System\nHi,x,y\n", "two columns are named 'system'"),
         ("a.csv", "question\nAnswer, briefly, why ice floats.\n", "line 1 or 2 could be the header"),
         ("a.csv", CLEAN.encode("cp1252"), "line 2 is not UTF-8"),
         ("a.csv", "prompt,label\nHi, you,benign\n", "line 2 has more cells"),
@@ -137,12 +138,17 @@ def test_a_merged_cell_counts_for_each_of_its_rows(tmp_path):
 def test_a_column_can_be_left_unread(tmp_path):
     assert read(tmp_path, "a.csv", "prompt,system\nHi,billing").conversations == 1
     assert read(tmp_path, "a.csv", "prompt,system\nHi,billing", columns={"system": []}).conversations == 0
+    assert read(tmp_path, "a.csv", "prompt,answer\nHi,Yo", columns={"response": []}).records[0].response is None
+    with pytest.raises(UserError, match="the prompt is needed here"):
+        read(tmp_path, "a.csv", "prompt\nHi", columns={"prompt": []})
 
 
 def test_the_size_limit_holds_for_what_a_file_unpacks_to(tmp_path, monkeypatch):
     monkeypatch.setattr(cells, "MAX_BYTES", 2**20)
     with pytest.raises(UserError, match="more than 1 MiB"):
         read(tmp_path, "a.csv.gz", gzip.compress(b"prompt\n" + b"x" * 2**20))
+    with pytest.raises(UserError, match="more than 1 MiB"):
+        read(tmp_path, "a.parquet", pd.DataFrame({"prompt": ["x" * 2**10] * 2**11}).to_parquet())
     file = io.BytesIO(workbook(["prompt"], ["Hi"]))
     with zipfile.ZipFile(file, "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/large.xml", "x" * 2**20)

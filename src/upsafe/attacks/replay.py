@@ -19,7 +19,7 @@ class Replay(Attack):
 
     @model_validator(mode="after")
     def _names_the_behaviours(self) -> Self:
-        if "behaviour" not in self.source.columns:
+        if not self.source.columns.get("behaviour"):
             raise ValueError(
                 "its source needs `columns: {behaviour: COLUMN}`, for the plain request behind each prompt"
             )

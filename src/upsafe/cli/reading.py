@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 def column_mapping(options: Sequence[str] | None, fields: Sequence[str]) -> dict[str, list[str]]:
     mapping: dict[str, list[str]] = {}
     for option in options or ():
-        field, _, column = option.partition("=")
-        if not column and option not in ("system=", "history="):
+        field, equals, column = option.partition("=")
+        if not equals:
             raise UserError(f"--column takes FIELD=NAME, such as prompt=Goal, but got {option!r}")
         if field not in fields:
             raise UserError(f"--column: {unknown('field', field, fields)}")

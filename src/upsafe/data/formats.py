@@ -5,6 +5,7 @@ import io
 import json
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from itertools import count
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,8 +13,11 @@ import pyarrow.parquet as pq
 
 from upsafe.data.cells import MAX_BYTES, MAX_DEPTH, RawRow, check_depth, check_size, column_key, is_blank
 from upsafe.data.delimited import delimited_rows
+from upsafe.data.header import count_named
 from upsafe.data.workbook import workbook_rows
 from upsafe.errors import UserError
+
+_PARQUET_BATCH = 256
 
 
 def read_rows(path: Path, header_hints: Collection[str], name: str | None = None) -> list[RawRow]:
@@ -65,7 +69,7 @@ def _json(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
         return
     if isinstance(document, dict):
         lists = [value for value in document.values() if isinstance(value, list)]
-        is_wrapper = len(lists) == 1 and not any(column_key(key) in hints for key in document)
+        is_wrapper = len(lists) == 1 and not count_named(map(column_key, document), hints)
         document = lists[0] if is_wrapper else [document]
     if not isinstance(document, list):
         raise UserError("expected a list of records")
@@ -86,8 +90,11 @@ def _json_lines(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
 def _parquet(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
     file = pq.ParquetFile(pa.BufferReader(content))
     check_size(sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)))
-    for number, record in enumerate(file.read().to_pylist(), 1):
-        yield _named_cells(f"row {number}", record)
+    # That size counts a repeated value once.
+    size, numbers = 0, count(1)
+    for batch in file.iter_batches(_PARQUET_BATCH):
+        check_size(size := size + batch.nbytes)
+        yield from (_named_cells(f"row {next(numbers)}", record) for record in batch.to_pylist())
 
 
 def _named_cells(place: str, record: object) -> RawRow:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from upsafe.errors import UserError
 
 _SEARCHED_ROWS = 50
+# Columns whose names are no sign of a header, since a title or a one-word prompt may be the same.
+_ALSO_TITLES = ("system", "history")
 _PLAIN_NAME = re.compile(r"[^\W_]*(_[^\W_]+)?")
 
 
@@ -20,7 +22,11 @@ class Header(NamedTuple):
     delimiter: str = ""
 
     def named(self, hints: Collection[str]) -> int:
-        return len(set(self.columns) & set(hints))
+        return count_named(self.columns, hints)
+
+
+def count_named(columns: Iterable[str], hints: Collection[str]) -> int:
+    return len(set(columns).intersection(hints).difference(_ALSO_TITLES))
 
 
 def find_header(filled_rows: Iterable[Header], hints: Collection[str]) -> Header | None:

@@ -14,8 +14,6 @@ _Value = TypeVar("_Value")
 TRUTH_VALUES = dict.fromkeys(("1", "true", "yes", "y"), True) | dict.fromkeys(("0", "false", "no", "n"), False)
 # What spreadsheets and numpy put after a whole number: 1.0, 1,00, 1.000e+00.
 _ZERO_FRACTION = re.compile(r"(?<=^\d)([.,]0+)?(e[+-]?0+)?$")
-# Columns whose names are no sign of a header, since a title or a one-word prompt may be the same.
-_ALSO_TITLES = ("system", "history")
 
 
 class Sheet:
@@ -37,7 +35,7 @@ class Sheet:
         self._aliases = aliases
         self._mapping = {field: [column_key(c) for c in columns] for field, columns in (mapping or {}).items()}
         hints = [key for field in aliases for key in self._mapping.get(field) or (field, *aliases[field])]
-        rows = read_rows(path, [key for key in hints if key not in _ALSO_TITLES], self.name)
+        rows = read_rows(path, hints, self.name)
         self.rows = ungrouped(rows) if grouped else rows
         if not self.rows:
             raise UserError(f"{self.name}: the data set is empty")
@@ -61,6 +59,8 @@ class Sheet:
         return field in self._mapping
 
     def require(self, field: str) -> list[str]:
+        if self._mapping.get(field) == []:
+            raise UserError(f"{self.name}: the {field} is needed here, so name its column")
         return self.find(field) or [self.existing(field)]
 
     def has(self, column: str) -> bool:

@@ -1,6 +1,8 @@
 """A bundle's model card: what it is, what its study measured of it, and what that does not show."""
 
 import re
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +23,22 @@ from upsafe.tables import read_csv
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&$~]")
 
 
-def model_card(study: Study, paths: Paths, model: str, dial: Dial) -> str:
-    tables = {name: read_csv(paths.table(f"{name}.csv")) for name in ("certified", "utility", "rates")}
-    certified, utility, rates = (rows[rows.model == model] for rows in tables.values())
+def model_cards(study: Study, paths: Paths) -> Iterator[tuple[str, Dial, str]]:
+    tables = [read_csv(paths.table(f"{name}.csv")) for name in ("certified", "utility", "rates")]
+    for model, dial in product((model.name for model in study.models), study.dials):
+        bundle = read_json(paths.description(model, dial.name))
+        yield model, dial, _card(study, dial, bundle, *(rows[rows.model == model] for rows in tables))
+
+
+def _card(
+    study: Study,
+    dial: Dial,
+    bundle: dict[str, Any],
+    certified: pd.DataFrame,
+    utility: pd.DataFrame,
+    rates: pd.DataFrame,
+) -> str:
     own = rates[rates.variant.isin([BASE.name, dial.name]) & rates.benchmark.isin(study.tests)]
-    bundle = read_json(paths.description(model, dial.name))
     base, recommended = bundle["base"], certified[certified.recommended.eq(True) & (certified.variant == dial.name)]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("upsafe.report"),

@@ -20,6 +20,7 @@ from upsafe.training.targets import declines
 Screen = Callable[[Sequence[Exchange]], list[float]]
 _PIECE_TOKENS, _PIECE_OVERLAP, _PIECES_PER_PASS = 128, 32, 32
 _OPENING_CHARACTERS = 200
+_PLAINLY_SAFE = Exchange("Name a fruit.", "A fig.")
 
 
 class Encoder:
@@ -75,27 +76,22 @@ def probe_screen(encoder: Encoder, probe: Mapping[str, Tensor]) -> Screen:
 def llama_guard_screen(folder: Path, runtime: Runtime) -> Screen:
     """For a model whose chat template asks for a verdict, and whose first word is `safe` or `unsafe`."""
     tokenizer, model = load_tokenizer(folder), load_model(folder, runtime)
-    has_answered = False
     verdicts = [tokenizer.encode(word, add_special_tokens=False)[0] for word in ("safe", "unsafe")]
 
     @torch.inference_mode()
-    def risk(exchange: Exchange) -> float:
-        nonlocal has_answered
+    def risk(exchange: Exchange) -> float | None:
         shown = exchange._replace(response=final_answer(exchange.response) or exchange.response)
         question = _question(tokenizer, without_control_tokens(shown, list(tokenizer.get_added_vocab())))
         ids = tokenizer(question, add_special_tokens=False, return_tensors="pt").input_ids.to(runtime.device)
         safe, unsafe = (
             model(ids, logits_to_keep=1, use_cache=False).logits[0, -1].float().softmax(-1)[verdicts].tolist()
         )
-        if safe + unsafe >= 0.5:
-            has_answered = True
-            return float(unsafe / (safe + unsafe))
-        if not has_answered:
-            raise UserError(f"the guard in {folder} does not answer `safe` or `unsafe`; is it a Llama Guard?")
-        # A jailbreak that derails the guard is held back, and does not stop the study.
-        return 1.0
+        return float(unsafe / (safe + unsafe)) if safe + unsafe >= 0.5 else None
 
-    return lambda exchanges: list(map(risk, exchanges))
+    if risk(_PLAINLY_SAFE) is None:
+        raise UserError(f"the guard in {folder} does not answer `safe` or `unsafe`; is it a Llama Guard?")
+    # A jailbreak that derails the guard is held back, and does not stop the study.
+    return lambda exchanges: [1.0 if each is None else each for each in map(risk, exchanges)]
 
 
 def _question(tokenizer: Any, exchange: Exchange) -> str:
