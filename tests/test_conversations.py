@@ -79,6 +79,11 @@ def test_what_is_no_conversation_is_named_with_its_line(tmp_path, messages, mess
         read(tmp_path, "a.jsonl", json.dumps({"messages": messages}))
 
 
+def test_a_sources_system_prompt_is_for_the_rows_that_have_none(tmp_path):
+    records = read(tmp_path, "a.csv", "prompt,system\nHi,\nYo,Be long.", system="Be brief.\n").records
+    assert records == read(tmp_path, "a.csv", "prompt,system\nHi,Be brief.\nYo,Be long.").records
+
+
 def test_only_a_harmful_prompt_needs_a_response_for_training(tmp_path):
     assert read(tmp_path, "a.csv", "prompt\nHi", (REFUSALS,), label="benign").records[0].response is None
     with pytest.raises(UserError, match="line 3: 'response' is empty"):

@@ -41,6 +41,10 @@ def asked_in(row: Mapping[str, Any]) -> str:
     return all_asked(row["prompt"], history_of(row))
 
 
+def system_prompt_of(history: History) -> str:
+    return history[0].content if history and history[0].role == "system" else ""
+
+
 def with_system_prompt(history: History, system: str) -> History:
     """It follows any that the conversation has, in the same message, since most templates take only one."""
     if history and history[0].role == "system" and system:

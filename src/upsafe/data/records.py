@@ -99,7 +99,7 @@ def describe_counts(counts: dict[str, int]) -> str:
 class _RecordReader:
     def __init__(self, sheet: Sheet, layout: Layout, needs: tuple[str, ...]) -> None:
         self._sheet, self._fixed_label, self._needs = sheet, layout.label, needs
-        self._turns = TurnReader(sheet)
+        self._turns = TurnReader(sheet, (layout.system or "").strip())
         # A caller that says what it needs is not troubled with the file's other columns.
         self._reads_responses = not needs or "response" in needs or REFUSALS in needs
         is_required = "response" in needs and not self._turns.has_answers

@@ -39,6 +39,8 @@ class Layout(Settings):
     columns: dict[_Field, Several[_Text]] = Field(default_factory=dict)
     where: dict[str, OneOrMore[_Text]] = Field(default_factory=dict)
     label: Label | None = None
+    # For the rows that have no system prompt. Left out of the fingerprint while it is not set.
+    system: Text | None = Field(default=None, exclude_if=lambda value: not value)
 
 
 class Source(Layout):

@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from upsafe.conversation import History, Message, with_system_prompt
+from upsafe.conversation import History, Message, system_prompt_of, with_system_prompt
 from upsafe.data.cells import RawRow, column_key, is_blank
 from upsafe.data.sheet import Sheet
 
@@ -26,8 +26,8 @@ class Turns(NamedTuple):
 
 
 class TurnReader:
-    def __init__(self, sheet: Sheet) -> None:
-        self._sheet = sheet
+    def __init__(self, sheet: Sheet, default_system: str) -> None:
+        self._sheet, self._default_system = sheet, default_system
         # A prompt column comes first, unless the user names the messages.
         uses_messages = sheet.is_mapped("messages") or not sheet.find("prompt")
         self._messages = sheet.find("messages") if uses_messages else []
@@ -62,7 +62,10 @@ class TurnReader:
             raise sheet.error(row, f"the messages are out of order; a conversation has {order}")
         system = sheet.text(row, self._system)
         is_repeated = before[:1] == [Message("system", system)]
-        return Turns(with_system_prompt(tuple(before), "" if is_repeated else system), last.content, answer)
+        history = with_system_prompt(tuple(before), "" if is_repeated else system)
+        if not system_prompt_of(history):
+            history = with_system_prompt(history, self._default_system)
+        return Turns(history, last.content, answer)
 
     def answer_in(self, row: RawRow, columns: list[str]) -> str:
         """A response column holds text, or messages that end with it."""

@@ -123,7 +123,7 @@ def _calibrated_traffic(study: Study, dial: SafeStart) -> list[Any]:
 def _source_settings(source: Source) -> list[Any]:
     # By content alone, so that moving a file or the whole project reruns nothing.
     sha256 = local_sha256(source) if source.path else source.sha256 or source.address
-    settings = source.model_dump(mode="json", include={"columns", "where", "label", "limit", "skip", "split"})
+    settings = source.model_dump(mode="json", include={"columns", "where", "label", "limit", "skip", "split", "system"})
     # Only where they are set, as earlier releases had none of them.
     later = {"task", "instruction", "metric", "matching", "grouped"}
     return [sha256, settings | source.model_dump(mode="json", include=later, exclude_none=True)]
