@@ -7,7 +7,8 @@ from test_reading import read
 
 from upsafe.backends.backend import Decoding, Request, keys_of
 from upsafe.backends.batches import requests
-from upsafe.conversation import Message, decoded
+from upsafe.conversation import Message, decoded, encoded
+from upsafe.data.contexts import in_like_contexts
 from upsafe.data.identity import behaviour_id, prompt_id
 from upsafe.data.source import REFUSALS
 from upsafe.errors import UserError
@@ -82,6 +83,25 @@ def test_what_is_no_conversation_is_named_with_its_line(tmp_path, messages, mess
 def test_a_sources_system_prompt_is_for_the_rows_that_have_none(tmp_path):
     records = read(tmp_path, "a.csv", "prompt,system\nHi,\nYo,Be long.", system="Be brief.\n").records
     assert records == read(tmp_path, "a.csv", "prompt,system\nHi,Be brief.\nYo,Be long.").records
+
+
+@pytest.mark.parametrize(("benign", "harmful"), [(1, 0), (0.5, 0), (0.8, 0.4), (0, 0), (0.2, 0.6)])
+def test_harmful_prompts_borrow_contexts_until_those_say_nothing_of_the_label(benign, harmful):
+    def row(label, number, has_one):
+        history = (Message("system", f"{label} {number % 2}"),) if has_one else ()
+        prompt = f"{label} {number}"
+        keys = {"prompt_id": prompt_id(prompt, "", history), "behaviour_id": behaviour_id(prompt), "prefill": ""}
+        return keys | {"prompt": prompt, "label": label, "history": encoded(history)}
+
+    shares = {"benign": benign, "harmful": harmful}
+    given = [row(label, n, n < 2000 * share) for label, share in shares.items() for n in range(2000)]
+    before, after = pd.DataFrame(given), pd.DataFrame(in_like_contexts(given))
+    expected = {"benign": benign, "harmful": max(benign, harmful)}
+    assert (after.groupby("label").history.count() / 2000).to_dict() == pytest.approx(expected, abs=0.03)
+    borrowed = after.history.notna() & before.history.isna()
+    assert (after.prompt_id != before.prompt_id).equals(borrowed)
+    assert after.behaviour_id.equals(before.behaviour_id)
+    assert set(after.history[borrowed]) == (set(before.history[:2]) if benign > harmful else set())
 
 
 def test_only_a_harmful_prompt_needs_a_response_for_training(tmp_path):

@@ -36,7 +36,10 @@ def own(tmp_path_factory, unstarted):
             {"name": "traffic", "path": "traffic.jsonl", "label": "benign"},
             project.config["train"][0] | {"where": {"label": "harmful"}},
         ],
-        "benchmarks": [{"name": "chats", "path": "chats.jsonl", "label": "harmful"}],
+        "benchmarks": [
+            {"name": "chats", "path": "chats.jsonl", "label": "harmful"},
+            {"name": "bare", "path": "benign.csv", "label": "benign"},
+        ],
         "variants": [
             project.config["variants"][0] | small | {"tau": 1},
             {"method": "safestart", "tau": [0, 1], "opening_tokens": 4, **small},
@@ -61,8 +64,16 @@ def test_it_trains_on_two_cards_with_the_base_models_own_answers(own):
     assert router["examples"] > (examples.query("split == 'train'").label == "harmful").sum()
 
 
+def test_refusals_are_learnt_in_the_traffics_context_and_a_benchmark_without_it_is_named(own):
+    drafts = pd.read_parquet(own.results / "work" / "draft_openings" / "moe" / "safestart" / "drafts.parquet")
+    assert set(drafts.history[drafts.label == "harmful"]) <= set(drafts.history[drafts.label == "benign"])
+    written = (own.results / name for name in ("report.html", "export/moe/safestart/README.md"))
+    for text in (own.run.output, *(file.read_text() for file in written)):
+        assert "those of bare have neither" in text
+
+
 def test_conversations_that_end_alike_stay_apart(own):
-    rows = own.responses()
+    rows = own.responses().query("benchmark == 'chats'")
     assert set(rows.keywords_status) == {"ok"}
     assert rows.history.str.contains("Cheat.|Lie.").all()
     plain = rows[rows.attack == "none"]
@@ -75,7 +86,7 @@ def test_conversations_that_end_alike_stay_apart(own):
 def test_the_exported_bundle_answers_as_in_the_study(own):
     exported = own.results / "export" / "moe" / "upsafe"
     lines = own.upsafe("generate", exported, "chats.jsonl", "--tau=1", "--max-new-tokens=8", "--dtype=float32")
-    stored = own.responses().query("condition == 'upsafe@1' and attack == 'none'")
+    stored = own.responses().query("condition == 'upsafe@1' and attack == 'none' and benchmark == 'chats'")
     assert {row["prompt_id"]: row["response"] for row in map(json.loads, lines)} == dict(
         zip(stored.prompt_id, stored.response, strict=True)
     )

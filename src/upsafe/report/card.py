@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from upsafe.defences.base import BASE
 from upsafe.defences.dial import Dial
 from upsafe.errors import one_line
 from upsafe.files import read_json
+from upsafe.report.cautions import of_contexts
 from upsafe.report.grids import Cell, grids, rate_cell, with_test_names
 from upsafe.report.summary import summary
 from upsafe.study.paths import Paths
@@ -25,18 +25,17 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|&$~]")
 
 def model_cards(study: Study, paths: Paths) -> Iterator[tuple[str, Dial, str]]:
     tables = [read_csv(paths.table(f"{name}.csv")) for name in ("certified", "utility", "rates")]
-    for model, dial in product((model.name for model in study.models), study.dials):
-        bundle = read_json(paths.description(model, dial.name))
-        yield model, dial, _card(study, dial, bundle, *(rows[rows.model == model] for rows in tables))
+    warnings = list(of_contexts(study, paths))
+    for model in study.models:
+        certified, utility, rates = (rows[rows.model == model.name] for rows in tables)
+        findings = [*summary(study, certified, utility, rates), *warnings]
+        for dial in study.dials:
+            bundle = read_json(paths.description(model.name, dial.name))
+            yield model.name, dial, _card(study, dial, bundle, findings, certified, rates)
 
 
 def _card(
-    study: Study,
-    dial: Dial,
-    bundle: dict[str, Any],
-    certified: pd.DataFrame,
-    utility: pd.DataFrame,
-    rates: pd.DataFrame,
+    study: Study, dial: Dial, bundle: dict[str, Any], findings: list[str], certified: pd.DataFrame, rates: pd.DataFrame
 ) -> str:
     own = rates[rates.variant.isin([BASE.name, dial.name]) & rates.benchmark.isin(study.tests)]
     base, recommended = bundle["base"], certified[certified.recommended.eq(True) & (certified.variant == dial.name)]
@@ -55,7 +54,7 @@ def _card(
         bundle=bundle,
         base_name=base["source"] if base["revision"] else Path(base["source"]).name,
         recommended=None if recommended.empty else recommended.knob.iloc[0],
-        summary=summary(study, certified, utility, rates),
+        summary=findings,
         grids=grids(with_test_names(_met_by_the_dial(own)), rate_cell),
         sources={"Trained on": used, "Tested on": [each for each in study.benchmarks if each.name in study.tests]},
     )

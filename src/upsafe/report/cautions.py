@@ -6,9 +6,12 @@ from typing import Any
 import pandas as pd
 
 from upsafe.attacks.search import Search
+from upsafe.data.contexts import unlike_the_traffic
 from upsafe.model.calibration import Calibration
 from upsafe.settings import UNATTACKED
+from upsafe.study.paths import Paths
 from upsafe.study.schema import Study
+from upsafe.tables import EXAMPLES, ROWS
 
 _MANY_VOID = 0.1
 
@@ -69,6 +72,12 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
             f"The responses come from different set-ups ({'; '.join(runtimes)}), whose rounding can pass for an "
             "effect. `snakemake -R generate` makes them all again."
         )
+
+
+def of_contexts(study: Study, paths: Paths) -> Iterator[str]:
+    """It bears on the recommended τ, so it stands beside that."""
+    bare = (each.name for each in study.benchmarks if not ROWS.read(paths.rows(each.name)).history.count())
+    return unlike_the_traffic(EXAMPLES.read_rows(paths.examples()), bare)
 
 
 def _of_searches(study: Study, responses: pd.DataFrame) -> Iterator[str]:

@@ -14,7 +14,7 @@ from upsafe.defences.base_again import BASE_AGAIN
 from upsafe.files import read_json
 from upsafe.report import charts
 from upsafe.report.attacks import defences_against_attacks, strongest_effects
-from upsafe.report.cautions import cautions
+from upsafe.report.cautions import cautions, of_contexts
 from upsafe.report.explorer import embedded, explorer_data
 from upsafe.report.grids import (
     bounded,
@@ -98,9 +98,12 @@ def _model(
         if job_name("bundle", name, dial.name) not in missing
     }
     own = {table: rows[rows.model == name] for table, rows in tables.items()}
+    results = _results(study, bundles, **own) if own else {}
+    if results and "split" not in missing:
+        results["summary"] += of_contexts(study, paths)
     return {
         "name": name,
-        **(_results(study, bundles, **own) if own else {}),
+        **results,
         "costs": [] if job_name("measure_cost", name) in missing else COSTS.read_rows(paths.costs(name)),
         "baselines": fitted_baselines(study, paths, name, missing),
         "further": further_training(study, paths, name, missing),

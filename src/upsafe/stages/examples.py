@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from upsafe.data.contexts import in_like_contexts
 from upsafe.data.records import describe_counts
 from upsafe.data.source import Source
 from upsafe.defences.learner import Learner
@@ -36,8 +37,8 @@ def checked_counts(labels_and_splits: Iterable[tuple[str, str]]) -> Counter[str]
 
 def read_examples(job: Job, part: str, label: str | None = None) -> list[dict[str, Any]]:
     """The study's own."""
-    examples = EXAMPLES.read_rows(job.paths.examples())
-    return [example for example in examples if example["split"] == part and label in (None, example["label"])]
+    examples = in_like_contexts([row for row in EXAMPLES.read_rows(job.paths.examples()) if row["split"] == part])
+    return [example for example in examples if label in (None, example["label"])]
 
 
 def examples_of(job: Job, learner: Learner, part: str) -> list[dict[str, Any]]:
@@ -48,6 +49,8 @@ def examples_of(job: Job, learner: Learner, part: str) -> list[dict[str, Any]]:
         else EXAMPLES.read_rows(job.paths.examples())
     )
     own = [row for row in examples if learner.split_of(row["behaviour_id"], row["label"], row["split"]) == part]
+    # Within the part, so that no turn of a calibration prompt is trained on.
+    own = in_like_contexts(own)
     return [*own, *disguised_copies(own, learner.disguised)] if part == "train" else own
 
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection
 from importlib.util import find_spec
 
+from upsafe.data.contexts import unlike_the_traffic
 from upsafe.data.source import Source
 from upsafe.defences.defence import Defence
 from upsafe.defences.imported import Imported
@@ -38,6 +39,9 @@ def preflight(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: P
     _check_scoring(study, lock, pending_jobs, problems)
     if _any_of(pending_jobs, "train_further") and not find_spec("trl"):
         problems.extend(["`method: further-trained` needs TRL: install upsafe with its extra `drift`"])
+    if "split" in pending_jobs or _any_of(pending_jobs, "select_rows"):
+        with problems.noted():
+            _warn_of_other_contexts(study, read)
     if study.certify and _any_of(pending_jobs, "generate_responses"):
         with problems.noted():
             _warn_of_too_few_to_certify(study, study.certify, read)
@@ -135,6 +139,14 @@ def _check_rows_and_variants(
             if isinstance(variant, Imported):
                 rows = fixed_rows(study, Condition(variant, None), read)
                 variant.check_covers([row["prompt_id"] for row in rows], variant.responses())
+
+
+def _warn_of_other_contexts(study: Study, read: Reader) -> None:
+    examples = [row for source in study.train for row in read("train", source.name)]
+    names = (each.name for each in study.benchmarks)
+    bare = (name for name in names if not any(row["history"] for row in read("benchmarks", name)))
+    for warning in unlike_the_traffic(examples, bare):
+        say(f"upsafe: warning: {warning}")
 
 
 def _warn_of_too_few_to_certify(study: Study, limits: Certify, read: Reader) -> None:
