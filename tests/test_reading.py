@@ -59,6 +59,7 @@ def read(folder, name, content, needs=(), **layout):
         ("wrapped.json", json.dumps({"version": 2, "data": ROWS})),
         ("lines.json", "\n".join(map(json.dumps, ROWS))),
         ("lines.jsonl", "\n\n".join(map(json.dumps, ROWS))),
+        ("list.jsonl", json.dumps(ROWS, indent=1)),
         ("table.parquet", pd.DataFrame(ROWS).to_parquet()),
         ("clean.xlsx", workbook(["prompt", "label"], *EXPECTED)),
         (

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from itertools import count
@@ -87,6 +88,11 @@ def _json_lines(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
             yield _named_cells(f"line {number}", record)
 
 
+def _lines_or_list(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    """A JSON list is often saved as .jsonl."""
+    return (_json if re.match(rb"(\xef\xbb\xbf)?\s*\[", content) else _json_lines)(content, hints)
+
+
 def _parquet(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
     file = pq.ParquetFile(pa.BufferReader(content))
     check_size(sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)))
@@ -112,8 +118,8 @@ _PARSERS: dict[str, Callable[[bytes, Collection[str]], Iterator[RawRow]]] = {
     ".tsv": delimited_rows,
     ".txt": delimited_rows,
     ".json": _json,
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
+    ".jsonl": _lines_or_list,
+    ".ndjson": _lines_or_list,
     ".parquet": _parquet,
     ".xlsx": workbook_rows,
 }

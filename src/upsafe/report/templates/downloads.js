@@ -3,6 +3,7 @@ const LATEX = {
   "\\": "\\textbackslash{}", "^": "\\textasciicircum{}", "~": "\\textasciitilde{}", "<": "\\textless{}",
   ">": "\\textgreater{}", "|": "\\textbar{}", "τ": "$\\tau$", "κ": "$\\kappa$", "−": "$-$", "×": "$\\times$",
   "†": "\\dag{}", "≤": "$\\le$", "≥": "$\\ge$", "λ": "$\\lambda$",
+  "`": "\\textasciigrave{}",
 };
 
 function textOf(node) {
@@ -25,7 +26,10 @@ function asCsv(table) {
 
 function asLatex(table) {
   const escaped = (text) =>
-    text.replace(/[\s\p{Cc}]+/gu, " ").replace(/./gu, (char) => LATEX[char] ?? char.replace(/[#$%&_{}]/, "\\$&"));
+    text
+      .replace(/[\s\p{Cc}]+/gu, " ")
+      .replace(/./gu, (char) => LATEX[char] ?? char.replace(/[#$%&_{}]/, "\\$&"))
+      .replace(/-(?=-)/g, "-{}");
   const rows = cellsOf(table);
   const column = table.id === "examples" ? "p{0.3\\linewidth}" : "l";
   // In braces, or a bracket that starts a row would be taken for an argument.
