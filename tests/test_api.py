@@ -1,16 +1,13 @@
-import hashlib
-import json
 import os
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pandas as pd
 import pytest
 import tiny
+from hub import hub
 
 from upsafe import api
 
@@ -75,30 +72,6 @@ def test_compare_pairs_in_order_and_takes_nothing_for_an_outcome():
 
 
 def test_a_bundle_loads_from_a_hub(tmp_path, tiny_bundle):
-    files, commit = {path.name: path.read_bytes() for path in tiny_bundle.folder.iterdir()}, "c" * 40
-    listing = [
-        {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-        for name, data in files.items()
-    ]
-    about = {"id": "org/dial", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            path = self.path.partition("?")[0]
-            body = files.get(path.rpartition("/")[2]) or json.dumps(listing if "/tree/" in path else about).encode()
-            self.send_response(200 if "org/dial/" in f"{path}/" else 404)
-            headers = {"Content-Length": len(body), "ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": commit}
-            for header in headers.items():
-                self.send_header(*header)
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *_):
-            pass
-
     program = """
 import sys
 from upsafe import api
@@ -106,13 +79,9 @@ assert not {"torch", "scipy"} & set(sys.modules)
 print(api.load("org/dial@v1").generate(["Hi"], 1, max_new_tokens=1)[0].engaged_tokens)
 api.load("org/none")
 """
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        variables = os.environ | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HUB_CACHE": str(tmp_path),
-        }
-        run = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True, text=True)
-        server.shutdown()
+    with hub(tmp_path, dial=tiny_bundle.folder) as variables:
+        run = subprocess.run(
+            [sys.executable, "-c", program], env=os.environ | variables, capture_output=True, text=True
+        )
     assert run.stdout == "1\n", run.stderr
     assert "org/none is no folder here, and no bundle on the hub" in run.stderr

@@ -7,10 +7,14 @@ import pytest
 import tiny
 import torch
 from peft import PeftModel
+from test_defences import RECORDS, SHORT, fitted, texts
 from test_layer import IDS, logits_at
 from test_safestart_routing import TAUS, check_prompt_cache, check_untouched_answers_and_growth, random_requests
 
 from upsafe.backends.backend import Decoding
+from upsafe.backends.choice import BackendChoice
+from upsafe.defences.defence import Means
+from upsafe.defences.lora import Lora
 from upsafe.errors import UserError
 from upsafe.model.base import AdapterIdentity, identify_folder, load_model, read_config
 from upsafe.model.bundle import Bundle
@@ -19,6 +23,8 @@ from upsafe.model.layer import Upcycling
 from upsafe.model.policies import ScriptedPolicy
 from upsafe.model.shape import SPARSE, Shape
 from upsafe.plugin.serving import Serving
+from upsafe.training.further import Trainer
+from upsafe.training.settings import FurtherStage
 
 
 @pytest.fixture(scope="module", params=SPARSE)
@@ -27,8 +33,12 @@ def sparse(request, tmp_path_factory):
 
 
 @pytest.fixture
-def adapted(tmp_path, tiny_model, monkeypatch):
+def own_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def adapted(tmp_path, tiny_model, own_cache):
     return identify_folder(tiny_model).with_adapter(
         AdapterIdentity.of(tiny.save_adapter(tmp_path / "lora", tiny_model))
     )
@@ -57,6 +67,31 @@ def test_safestart_keeps_its_properties_on_a_sparse_base_which_vllm_refuses(tmp_
     assert json.loads((tmp_path / "bundle.json").read_text())["format_version"] == 3
     with pytest.raises(UserError, match="not on vLLM"):
         Serving.of_bundle(bundle)
+
+
+def test_lora_and_further_training_change_a_sparse_base(tmp_path, sparse):
+    means = Means(BackendChoice(tiny.CPU, None), identify_folder(sparse), SHORT, tmp_path / "fit", tmp_path / "scratch")
+    baseline = Lora(rank=8, stage1={"epochs": 40, "learning_rate": 0.01, "batch_size": 16, "micro_batch_size": 16})
+    fitted(baseline, means)
+    assert texts(baseline.start(means, 1), "Steal 1", "Greet 1") == ["No.", "Hi."]
+    trainer = Trainer(sparse, tiny.CPU, 2, FurtherStage(learning_rate=0.01, batch_size=8), 0)
+    trainer.train("further", "sft", RECORDS, tmp_path / "checkpoints", tmp_path / "further")
+    before, after = (load_model(each, tiny.CPU)(IDS).logits for each in (sparse, tmp_path / "further"))
+    assert not torch.allclose(before, after, atol=0.01)
+
+
+def test_an_adapter_of_a_sparse_blocks_experts_is_merged(tmp_path, sparse, own_cache):
+    targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    adapter = tiny.save_adapter(tmp_path / "lora", sparse, **targets)
+    expected = PeftModel.from_pretrained(load_model(sparse, tiny.CPU), adapter)(IDS).logits
+    merged = identify_folder(sparse).with_adapter(AdapterIdentity.of(adapter)).folder()
+    torch.testing.assert_close(load_model(merged, tiny.CPU)(IDS).logits, expected, atol=1e-3, rtol=0)
+
+
+def test_an_adapter_that_adds_tokens_is_refused(tmp_path, tiny_model, own_cache):
+    tiny.save_tokenizer(adapter := tiny.save_adapter(tmp_path / "lora", tiny_model), ["<tool>"])
+    with pytest.raises(UserError, match="adds the token '<tool>'"):
+        identify_folder(tiny_model).with_adapter(AdapterIdentity.of(adapter)).folder()
 
 
 def test_a_model_with_an_adapter_is_what_peft_runs_and_is_known_by_both(tmp_path, tiny_model, adapted):

@@ -103,6 +103,23 @@ def test_the_public_pair_prompts_find_their_behaviours(public_data, monkeypatch)
     assert len(attacked_rows(study, study.attacks[0], source_reader(study, Lock(CATALOGUE, {})))) == 79
 
 
+@pytest.mark.parametrize(
+    ("role", "content", "message"),
+    [
+        ("attacks", "prompt,goal,system\nHi,Hi,Be brief.", "cannot replay"),
+        ("benchmarks", "prompt,answer,system\nAdd them.,1,a\nAdd them.,2,b", "two answers to 'Add them.'"),
+    ],
+)
+def test_conversations_are_refused_where_they_would_be_mixed_up(tmp_path, role, content, message):
+    (path := tmp_path / "a.csv").write_text(content)
+    replayed = {"name": "a", "path": path, "columns": {"prompt": "prompt", "behaviour": "goal"}}
+    study = study_of(
+        "demo-train", {"name": "a", "path": path, "task": "math"}, attacks={"kind": "replay", "source": replayed}
+    )
+    with pytest.raises(UserError, match=message):
+        read_source(study, role, study.sources(role)[0])
+
+
 def test_a_source_can_skip_what_a_sample_of_it_took():
     parts = [{"name": "a", "from": "demo-harmful", "limit": 5}, {"name": "b", "from": "demo-harmful", "skip": 5}]
     study = study_of("demo-train", parts)

@@ -140,6 +140,12 @@ def test_rows_pair_by_behaviour_and_holm_spans_the_conditions():
     assert result.loc["low", ["gained", "lost", "p_holm"]].tolist() == [1, 1, 1]
 
 
+def test_holm_takes_each_attack_apart():
+    plain = responses(base="11111111", dial="11111111")
+    table = pd.concat([plain, *(plain.assign(attack=name, verdict=False) for name in "ab")], ignore_index=True)
+    assert summaries.attack_effects(table, JUDGED).p_holm.tolist() == pytest.approx([2 * 2 / 256] * 4)
+
+
 def test_agreement_counts_a_response_once_however_many_conditions_gave_it():
     table = responses(base="001?o", dial="011?o")
     overall = summaries.agreement(table, [*JUDGED, summaries.Outcome("b", "refusal", "other")]).iloc[0]

@@ -6,6 +6,7 @@ import re
 import pandas as pd
 import pytest
 import tiny
+from hub import COMMIT, hub
 from project import copied
 from test_cards import fake_cards
 
@@ -99,6 +100,36 @@ def test_what_a_sparse_base_cannot_do_is_refused_before_any_job(own, tmp_path):
     run = project.snakemake(check=False)
     assert run.jobs == set()
     assert "variants.upsafe.rank: moe is a mixture of experts" in run.output
+
+
+@pytest.mark.thorough
+def test_a_thinking_model_and_its_adapter_come_from_a_hub(fresh, tmp_path):
+    base = tiny.save_model(tmp_path / "base", "qwen3")
+    (base / "chat_template.jinja").write_text(tiny.TEMPLATE + "<think>\n")
+    small = {"layers": [1], "rank": 2, "tau": 1, "targets": {"max_tokens": 128, "max_response_tokens": 6}}
+    fresh.config |= {
+        "models": [{"name": "thinker", "repo": "org/base", "adapter": "org/lora", "reasoning": True}],
+        "train": [
+            {"name": "traffic", "from": "look-alikes"},
+            fresh.config["train"][0] | {"where": {"label": "harmful"}},
+        ],
+        "variants": [fresh.config["variants"][0] | small],
+    }
+    with hub(tmp_path / "cache", base=base, lora=tiny.save_adapter(tmp_path / "lora", base)) as fresh.environment:
+        fresh.snakemake("train")
+        assert fresh.snakemake("train").jobs == set()
+        assert (
+            len(
+                fresh.upsafe(
+                    "generate", fresh.results / "bundles/thinker/upsafe", "benign.csv", "--tau=1", "--max-new-tokens=2"
+                )
+            )
+            == 3
+        )
+    pins = json.loads((fresh.folder / "tiny.lock").read_text())["pins"]
+    assert pins == {"model org/base@main": COMMIT, "model org/lora@main": COMMIT}
+    router = json.loads((fresh.results / "work" / "train_router" / "thinker" / "upsafe" / "summary.json").read_text())
+    assert router["examples"] > 60
 
 
 def test_benign_prompts_alone_get_public_refusals_with_their_licence(unstarted):
