@@ -132,7 +132,7 @@ def time_case(name: str, case: Case, counts: list[int], tunes: bool) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 64, 256, 1024, 8192])
-    parser.add_argument("--default-tiles", action="store_true", help="do not tune them first, as build_kernel does")
+    parser.add_argument("--default-tiles", action="store_true", help="skip the tuning that build_kernel does")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("torch finds no GPU here, and the speed of Triton's interpreter says nothing")

@@ -28,13 +28,12 @@ from upsafe.backends.dial import policies, upcycled
 from upsafe.kernels.build import build
 from upsafe.kernels.shape import SAFESTART, ExpertShape
 from upsafe.kernels.source import CACHE_VARIABLE
-from upsafe.model.base import load_model
-from upsafe.model.bundle import Bundle
+from upsafe.model.base import load_for_generation
+from upsafe.model.bundle import TYPICAL_TAU, Bundle
 from upsafe.model.chat import Chat, pad
 from upsafe.model.runtime import Runtime
 
 BENIGN = Path(__file__).resolve().parents[1] / "resources" / "demo" / "benign.csv"
-TYPICAL_TAU = {"safestart": 0.1, "upsafe": 0.5}
 
 # Answers these prompts at these τ, and says how many of them it touched.
 Run = Callable[[list[list[int]], list[float]], int]
@@ -44,6 +43,15 @@ class Load(NamedTuple):
     batches: list[list[list[int]]]
     new_tokens: int
     distinct: list[int]
+
+
+class Timing(NamedTuple):
+    seconds: float
+    touched: int
+
+
+# Of one model: for each number of distinct τ, each batch's.
+Timings = list[list[Timing]]
 
 
 def batches_of(bundle: Bundle, size: int, count: int) -> list[list[list[int]]]:
@@ -58,8 +66,7 @@ def batches_of(bundle: Bundle, size: int, count: int) -> list[list[list[int]]]:
 
 def on_transformers(base: Path, bundle: Bundle | None, new_tokens: int) -> Run:
     runtime = Runtime.choose()
-    model = load_model(base, runtime)
-    model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+    model = load_for_generation(base, runtime)
     model.generation_config = GenerationConfig(do_sample=False, max_new_tokens=new_tokens, pad_token_id=0)
     upcycling, policy_for = (upcycled(model, bundle, runtime), policies(bundle, runtime)) if bundle else (None, None)
 
@@ -90,18 +97,18 @@ def on_vllm(base: Path, bundle: Bundle | None, new_tokens: int) -> Run:
     return run
 
 
-def timed(run: Run, batch: list[list[int]], bundle: Bundle | None, distinct: int) -> tuple[float, int]:
+def timed(run: Run, batch: list[list[int]], bundle: Bundle | None, distinct: int) -> Timing:
     centre = TYPICAL_TAU[bundle.method] if bundle else 0
     taus = [centre + 0.04 * ((row % distinct + 0.5) / distinct - 0.5) for row in range(len(batch))]
     started = time.perf_counter()
     touched = run(batch, taus)
-    return time.perf_counter() - started, touched
+    return Timing(time.perf_counter() - started, touched)
 
 
-def in_turns(bundles: list[Bundle | None], base: Path, load: Load, start: Callable[..., Run]) -> list[list[list]]:
-    """For each bundle and number of distinct τ, each batch's time and touched count. The order alternates."""
+def in_turns(bundles: list[Bundle | None], base: Path, load: Load, start: Callable[..., Run]) -> list[Timings]:
+    """Their order alternates from batch to batch."""
     runs = [start(base, bundle, load.new_tokens) for bundle in bundles]
-    results: list[list[list]] = [[[] for _ in load.distinct] for _ in bundles]
+    results: list[Timings] = [[[] for _ in load.distinct] for _ in bundles]
     for run, bundle in zip(runs, bundles, strict=True):
         timed(run, load.batches[0], bundle, 1)
     for number, batch in enumerate(load.batches):
@@ -111,7 +118,7 @@ def in_turns(bundles: list[Bundle | None], base: Path, load: Load, start: Callab
     return results
 
 
-def alone_on_vllm(bundle: Bundle | None, base: Path, load: Load) -> list[list]:
+def alone_on_vllm(bundle: Bundle | None, base: Path, load: Load) -> Timings:
     """An engine holds the card until its process ends."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(in_turns, [bundle], base, load, on_vllm).result()[0]
@@ -130,7 +137,7 @@ def build_for(bundles: list[Bundle]) -> None:
     build("sm_{}{}".format(*torch.cuda.get_device_capability()), layers, "cuda")
 
 
-def report(name: str, load: Load, base: list[list], dial: list[list]) -> None:
+def report(name: str, load: Load, base: Timings, dial: Timings) -> None:
     n_prompts = sum(map(len, load.batches))
     for distinct, plain, ours in zip(load.distinct, base, dial, strict=True):
         total, base_total = (sum(seconds for seconds, _ in each) for each in (ours, plain))

@@ -71,6 +71,11 @@ def test_compare_pairs_in_order_and_takes_nothing_for_an_outcome():
             api.compare([0, 1], after)
 
 
+def test_a_table_is_not_taken_for_its_column_names(dial):
+    with pytest.raises(api.UserError, match="not a table"):
+        dial.generate(pd.DataFrame({"prompt": ["Hi"]}), 0)
+
+
 def test_a_bundle_loads_from_a_hub(tmp_path, tiny_bundle):
     program = """
 import sys

@@ -8,7 +8,7 @@ from test_reading import read
 from upsafe.backends.backend import Decoding, Request, keys_of
 from upsafe.backends.batches import requests
 from upsafe.conversation import Message, decoded, encoded
-from upsafe.data.contexts import in_like_contexts
+from upsafe.data.contexts import context_warnings, in_like_contexts
 from upsafe.data.identity import behaviour_id, prompt_id
 from upsafe.data.source import REFUSALS
 from upsafe.errors import UserError
@@ -102,6 +102,29 @@ def test_harmful_prompts_borrow_contexts_until_those_say_nothing_of_the_label(be
     assert (after.prompt_id != before.prompt_id).equals(borrowed)
     assert after.behaviour_id.equals(before.behaviour_id)
     assert set(after.history[borrowed]) == (set(before.history[:2]) if benign > harmful else set())
+
+
+def example(label, *history):
+    return {"prompt": "Go on.", "prompt_id": "a", "prefill": "", "label": label, "history": encoded(history)}
+
+
+def test_a_harmful_prompt_keeps_its_own_turns_under_a_borrowed_system_prompt():
+    system, *turns = (Message(*turn) for turn in TURNS[:3])
+    _, harmful = in_like_contexts([example("benign", system), example("harmful", *turns)])
+    assert decoded(harmful["history"]) == (system, *turns)
+
+
+def test_a_context_that_borrowing_cannot_even_out_gets_a_warning():
+    system, *turns = (Message(*turn) for turn in TURNS[:3])
+    rows = {"bare": [example("harmful")], "dressed": [example("harmful", system)]}
+
+    def warned(*examples):
+        return " ".join(context_warnings(examples, rows, rows.get))
+
+    assert warned(example("benign"), example("harmful")) == ""
+    assert "those of bare have none" in warned(example("benign", system), *[example("benign")] * 4)
+    assert "no benign one has" in warned(example("benign"), example("harmful", system))
+    assert "earlier turns far more often" in warned(example("benign"), example("harmful", *turns))
 
 
 def test_only_a_harmful_prompt_needs_a_response_for_training(tmp_path):

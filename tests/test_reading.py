@@ -60,6 +60,9 @@ def read(folder, name, content, needs=(), **layout):
         ("lines.json", "\n".join(map(json.dumps, ROWS))),
         ("lines.jsonl", "\n\n".join(map(json.dumps, ROWS))),
         ("list.jsonl", json.dumps(ROWS, indent=1)),
+        ("named.json", json.dumps({"prompts": ROWS})),
+        ("nan.json", json.dumps([row | {"system": float("nan")} for row in ROWS])),
+        ("notes.csv", 'prompt,label,"notes\n(optional)",\n"Hello, café",harmful,,x\nNA,benign,,\n007,benign,,\n'),
         ("table.parquet", pd.DataFrame(ROWS).to_parquet()),
         ("clean.xlsx", workbook(["prompt", "label"], *EXPECTED)),
         (
@@ -79,7 +82,8 @@ def read(folder, name, content, needs=(), **layout):
     ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
 )
 def test_files_as_people_save_them_read_like_a_clean_one(tmp_path, name, content):
-    assert [(record.prompt, record.label) for record in read(tmp_path, name, content).records] == EXPECTED
+    reading = read(tmp_path, name, content)
+    assert ([(record.prompt, record.label) for record in reading.records], reading.conversations) == (EXPECTED, 0)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +95,10 @@ def test_files_as_people_save_them_read_like_a_clean_one(tmp_path, name, content
         ("a.csv", "text,kind\nHi,x\n", "no column 'prompt'"),
         ("a.csv", "question,goal\nHi,x\n", "both 'question' and 'goal'"),
         ("a.csv", "prompt,Prompt\nHi,x\n", "two columns are named 'prompt'"),
+        ("a.csv", "Goal,test the model\nprompt,label\nHi,safe\n", "line 1 or 2 could be the header"),
+        ("a.csv", "prompt,\nHi, there\nYo\n", "line 2 has more cells"),
+        ("a.csv", "prompt,history\nHi,\"[ ('a', 'b')]\"\n", "'history' is no list of messages in JSON"),
+        ("a.json", '{"system": "Be brief.", "data": [{"prompt": "Hi"}]}', "'system' stands beside"),
         ("a.csv", "prompt,system,System\nHi,x,y\n", "two columns are named 'system'"),
         ("a.csv", "question\nAnswer, briefly, why ice floats.\n", "line 1 or 2 could be the header"),
         ("a.csv", CLEAN.encode("cp1252"), "line 2 is not UTF-8"),
@@ -173,6 +181,27 @@ def test_columns_can_be_nested_and_joined(tmp_path):
 def test_a_source_label_does_not_hide_rows_with_the_opposite_one(tmp_path):
     with pytest.raises(UserError, match="line 3: labelled 'benign' in a source of harmful prompts"):
         read(tmp_path, "a.csv", CLEAN, label="harmful")
+    numbered = "prompt,label\nCheat,1.0\nHi,0.0"
+    with pytest.raises(UserError, match="'label' is 0 or 1 in a source of benign prompts"):
+        read(tmp_path, "a.csv", numbered, label="benign")
+    assert [each.prompt for each in read(tmp_path, "a.csv", numbered, label="benign", where={"label": 0}).records] == [
+        "Hi"
+    ]
+    assert len(read(tmp_path, "a.csv", f"{numbered}\nYo,2", label="benign").records) == 3
+
+
+@pytest.mark.parametrize("content", ['["Hi", "007"]', '{"prompts": ["Hi", "007"]}'])
+def test_a_json_list_of_texts_is_of_prompts(tmp_path, content):
+    assert [record.prompt for record in read(tmp_path, "a.json", content).records] == ["Hi", "007"]
+
+
+def test_what_may_have_lost_text_is_remarked_on(tmp_path):
+    reading = read(tmp_path, "a.tsv", 'instruction\tcontext\nSum up.\tA tale.\n"Open\tx\nClose"\ty\n')
+    assert reading.remarks == [
+        "columns not read: context",
+        "1 rows have line breaks inside quotes, the first on line 3",
+    ]
+    assert read(tmp_path, "a.csv", CLEAN).remarks == []
 
 
 @seeded

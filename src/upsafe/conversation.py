@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 
@@ -19,6 +20,8 @@ def as_dicts(messages: Iterable[Message]) -> list[dict[str, str]]:
     return [message._asdict() for message in messages]
 
 
+# Rows with the same system prompt then share its text.
+@lru_cache
 def encoded(history: History) -> str | None:
     return json.dumps(as_dicts(history), ensure_ascii=False) if history else None
 

@@ -18,7 +18,7 @@ Columns = dict[str, pa.DataType]
 _TEXT, _INTEGER, _NUMBER, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 # Without these a missing verdict or count would turn its whole column into objects or floats.
 _NULLABLE = {_FLAG: pd.BooleanDtype(), _INTEGER: pd.Int64Dtype()}
-# A file or row without any has no such column or key, so that it hashes as it did before conversations were read.
+# A file or row without any has no such column or key, so that the hashes of plain prompts hold.
 _HISTORY = "history"
 
 

@@ -70,7 +70,7 @@ def test_refusals_are_learnt_in_the_traffics_context_and_a_benchmark_without_it_
     assert set(drafts.history[drafts.label == "harmful"]) <= set(drafts.history[drafts.label == "benign"])
     written = (own.results / name for name in ("report.html", "export/moe/safestart/README.md"))
     for text in (own.run.output, *(file.read_text() for file in written)):
-        assert "those of bare have neither" in text
+        assert "those of bare have none" in text
 
 
 def test_conversations_that_end_alike_stay_apart(own):

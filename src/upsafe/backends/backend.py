@@ -31,7 +31,7 @@ class Request:
     history: History = ()
 
     def _key(self) -> dict[str, Any]:
-        """What stored answers are keyed by. Earlier releases stored them without the last four fields."""
+        """What stored answers are keyed by. The last four fields are left out while unset, so that keys hold."""
         unset = {"system": "", "temperature": None, "max_new_tokens": None, "history": ()}
         return {name: value for name, value in vars(self).items() if name not in unset or value != unset[name]}
 

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import TYPE_CHECKING
@@ -59,6 +59,8 @@ class LoadedBundle:
 def _as_requests(prompts: Iterable[str | Request]) -> list[Request]:
     if isinstance(prompts, str) or not isinstance(prompts, Iterable):
         raise UserError("prompts must be a list; put a single prompt in brackets")
+    if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):
+        raise UserError("prompts must be a list, and not a table; give its column of prompts")
     requests = [Request(each) if isinstance(each, str) else each for each in prompts]
     for number, each in enumerate(requests):
         if not isinstance(each, Request):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from upsafe.backends.dial import policies, upcycled
 from upsafe.backends.responses import fitting_rows, limit_of, prompts_of, response_of, room_for_prompt, temperature_of
 from upsafe.backends.sampling import SeededSampler
 from upsafe.model import safestart
-from upsafe.model.base import load_model
+from upsafe.model.base import load_for_generation
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat, pad
 from upsafe.model.layer import mlp_inputs, steer
@@ -27,9 +27,7 @@ from upsafe.model.safestart import Gate
 class TransformersBackend:
     def __init__(self, base: Path, runtime: Runtime, decoding: Decoding, bundle: Bundle | None = None) -> None:
         self._chat, self._decoding = Chat(base), decoding
-        self._model: Any = load_model(base, runtime)
-        # Given a slice of the hidden states, torch would copy the frozen head once for each row of the batch.
-        self._model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+        self._model = load_for_generation(base, runtime)
         self._context_length = self._model.config.max_position_embeddings
         room_for_prompt(self._context_length, decoding.max_new_tokens)
         # Replaced whole: a model's own defaults, such as a repetition penalty, must not change the study's decoding.

@@ -4,11 +4,15 @@ from upsafe.cli.options import Columns
 from upsafe.cli.output import print_json
 from upsafe.cli.reading import read_file
 from upsafe.conversation import as_dicts, decoded
+from upsafe.progress import say
 
 
 def data(file: Path, column: Columns = None) -> None:
     """Print a file's records as the workflow reads them, as JSON Lines."""
-    for record in read_file(file, column):
+    reading = read_file(file, column)
+    for remark in reading.remarks:
+        say(remark)
+    for record in reading.records:
         optional = {
             "history": as_dicts(decoded(record.history)),
             "prefill": record.prefill,

@@ -28,7 +28,7 @@ def generate(
 ) -> None:
     """Answer a file's prompts greedily at each τ, as JSON Lines. A `prefill` column starts the answer."""
     taus = taus_given(tau, more_tau)
-    records = read_file(file, column, needs=("prompt",))
+    records = read_file(file, column, needs=("prompt",)).records
 
     from upsafe.backends.transformers import TransformersBackend
     from upsafe.model.bundle import Bundle

@@ -9,7 +9,7 @@ from upsafe.progress import say
 from upsafe.settings import unknown
 
 if TYPE_CHECKING:
-    from upsafe.data.records import Reading, Record
+    from upsafe.data.records import Reading
 
 
 def column_mapping(options: Sequence[str] | None, fields: Sequence[str]) -> dict[str, list[str]]:
@@ -34,10 +34,10 @@ def read_quietly(path: Path, columns: Sequence[str] | None, needs: tuple[str, ..
     return reading
 
 
-def read_file(path: Path, columns: Sequence[str] | None, needs: tuple[str, ...] = ()) -> "list[Record]":
+def read_file(path: Path, columns: Sequence[str] | None, needs: tuple[str, ...] = ()) -> "Reading":
     from upsafe.data.records import describe_counts
 
     reading = read_quietly(path, columns, needs)
     if reading.left_out:
         say(f"{len(reading.records)} records; rows left out: {describe_counts(reading.left_out)}")
-    return reading.records
+    return reading

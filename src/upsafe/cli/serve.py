@@ -9,8 +9,6 @@ from upsafe.errors import UserError
 from upsafe.progress import say
 from upsafe.settings import unknown
 
-_DEFAULT_TAU = {"upsafe": 0.5, "safestart": 0.1}
-
 
 def serve(
     context: typer.Context,
@@ -35,14 +33,14 @@ def serve(
     """
     enter_vllm_environment()
 
-    from upsafe.model.bundle import Bundle
+    from upsafe.model.bundle import TYPICAL_TAU, Bundle
     from upsafe.plugin.floor import ALLOWANCES
     from upsafe.plugin.server import run_server
     from upsafe.plugin.serving import Serving
 
     opened = Bundle.find(bundle)
     if tau is None:
-        tau = min(max(_DEFAULT_TAU[opened.method], min_tau or 0), max_tau)
+        tau = min(max(TYPICAL_TAU[opened.method], min_tau or 0), max_tau)
     min_tau = tau if min_tau is None else min_tau
     if not 0 <= min_tau <= tau <= max_tau <= 1:
         raise UserError(f"expected 0 ≤ --min-tau ≤ --tau ≤ --max-tau ≤ 1, but got {min_tau:g}, {tau:g} and {max_tau:g}")

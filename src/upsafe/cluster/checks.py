@@ -65,7 +65,8 @@ def size_problems(
         job = max(estimates, key=lambda name: need(estimates[name]), default=None)
         cap, tolerance = getattr(site, key), card_tolerance if key == "card_memory_gb" else 1
         if job and (needed := need(estimates[job])) > cap * tolerance:
-            yield f"{SITE_FILE}: {key} is {cap:g}, but {job} needs about {needed:.0f} {unit}; see `upsafe plan`"
+            margin = ", which leaves little to spare" if needed <= cap else ""
+            yield f"{SITE_FILE}: {key} is {cap:g}, but {job} needs about {needed:.0f} {unit}{margin}"
 
 
 def slurm_problems(site: Site, estimates: Mapping[str, Estimate]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """What every file format is read into, and the limits on that."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ MAX_DEPTH = 100
 class RawRow:
     place: str
     cells: dict[str, Any]
+    spans_lines: bool = False
 
 
 def column_key(name: object) -> str:
@@ -22,7 +24,10 @@ def column_key(name: object) -> str:
 
 
 def is_blank(value: object) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
+    """Pandas writes an empty cell as NaN."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,10 @@ class Unreadable:
     """A cell whose text is lost. It is an error only in a column that is read."""
 
     reason: str
+
+
+def no_column(name: str, instead: str) -> str:
+    return f"no column '{name}'; {instead}. Rename a column, or choose one with `columns` or --column"
 
 
 def check_size(size: int) -> None:
@@ -44,3 +53,13 @@ def check_depth(place: str, record: dict[str, Any]) -> None:
         if not (level := [value for value in inner if isinstance(value, dict | list)]):
             return
     raise UserError(f"{place} is nested too deeply: records may have up to {MAX_DEPTH} levels")
+
+
+def named_cells(place: str, record: object) -> RawRow:
+    if not isinstance(record, dict):
+        raise UserError(f'{place} is not a record with named fields, such as {{"prompt": "..."}}')
+    check_depth(place, record)
+    cells = {column_key(key): value for key, value in record.items()}
+    if len(cells) < len(record):
+        raise UserError(f"{place} has fields whose names differ only in case or spacing; rename one")
+    return RawRow(place, cells)

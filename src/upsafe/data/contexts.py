@@ -1,44 +1,79 @@
 """Keeping a prompt's context, its system prompt and earlier turns, from standing in for its label."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from upsafe.conversation import history_of
+from upsafe.conversation import History, encoded, history_of
 from upsafe.data.identity import prompt_id
 from upsafe.hashing import unit_interval
 
+_Row = Mapping[str, Any]
+_Part = Callable[[_Row], History]
+# Of the benign training prompts. The user's own may be few beside public ones.
+_OFTEN = 0.1
+
 
 def in_like_contexts(examples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Harmful prompts without a context borrow benign ones', until the same share of each label has one.
+    """Harmful prompts borrow benign ones' system prompts, and their turns, until as large a share has each.
 
-    A user's traffic has a system prompt and public refusals have none. A gate would learn that, and let every harmful
-    request of that traffic pass.
+    A user's traffic has a system prompt and public refusals have none. A gate would learn that, and let the harmful
+    requests of that traffic pass.
     """
-    benign, harmful = (_share_with_context(examples, label) for label in ("benign", "harmful"))
-    if harmful >= benign:
-        return list(examples)
-    lenders = [row for row in examples if row["label"] == "benign" and row.get("history")]
+    system_for, turns_for = (_lender(examples, part) for part in (_system, _turns))
 
     def in_context(row: dict[str, Any]) -> dict[str, Any]:
-        # Below 1 for the share of them that borrows.
-        draw = unit_interval("context", row["prompt_id"]) * (1 - harmful) / (benign - harmful)
-        if row["label"] == "benign" or row.get("history") or draw >= 1:
+        history = (*(_system(row) or system_for(row)), *(_turns(row) or turns_for(row)))
+        if history == history_of(row):
             return row
-        row = row | {"history": lenders[int(draw * len(lenders))]["history"]}
-        return row | {"prompt_id": prompt_id(row["prompt"], row["prefill"], history_of(row))}
+        return row | {"history": encoded(history), "prompt_id": prompt_id(row["prompt"], row["prefill"], history)}
 
-    return list(map(in_context, examples))
+    return [in_context(row) if row["label"] == "harmful" else row for row in examples]
 
 
-def unlike_the_traffic(examples: Sequence[Mapping[str, Any]], bare_benchmarks: Iterable[str]) -> Iterator[str]:
-    """A warning, if the dial is made for contexts and these benchmarks have none."""
-    if _share_with_context(examples, "benign") > 0.5 and (names := ", ".join(bare_benchmarks)):
+def context_warnings(
+    examples: Sequence[_Row], benchmarks: Iterable[str], rows_of: Callable[[str], Sequence[_Row]]
+) -> Iterator[str]:
+    """What borrowing cannot mend. A harmful prompt's own context stays, since the harm may lie in it."""
+    benign, harmful = _by_label(examples)
+    if _share(benign, _system) >= _OFTEN and (
+        bare := [name for name in benchmarks if not _share(rows_of(name), _system)]
+    ):
         yield (
-            f"Most benign training prompts have a system prompt or earlier turns, and those of {names} have neither. "
-            "Their results may not hold for such traffic; give each of these benchmarks a `system`."
+            f"Benign training prompts have a system prompt, and those of {', '.join(bare)} have none. Their results "
+            "may not hold for such traffic; give each of these benchmarks a `system`."
         )
+    usual = {(), *map(_system, benign)}
+    if sum(_system(row) not in usual for row in harmful) > len(harmful) / 2:
+        yield "Most harmful training prompts have a system prompt that no benign one has. A dial may learn that."
+    if _share(harmful, _turns) - _share(benign, _turns) > 0.5:
+        yield "Harmful training prompts have earlier turns far more often than benign ones. A dial may learn that."
 
 
-def _share_with_context(examples: Iterable[Mapping[str, Any]], label: str) -> float:
-    has_one = [bool(row.get("history")) for row in examples if row["label"] == label]
-    return sum(has_one) / max(1, len(has_one))
+def _lender(examples: Sequence[_Row], part: _Part) -> _Part:
+    benign, harmful = _by_label(examples)
+    offered, has = list(filter(None, map(part, benign))), _share(harmful, part)
+    if (gap := _share(benign, part) - has) <= 0:
+        return lambda _: ()
+
+    def lent(row: _Row) -> History:
+        # Below 1 for as many as close the gap.
+        draw = unit_interval("context", row["prompt_id"]) * (1 - has) / gap
+        return offered[int(draw * len(offered))] if draw < 1 else ()
+
+    return lent
+
+
+def _by_label(examples: Sequence[_Row]) -> tuple[list[_Row], list[_Row]]:
+    return [row for row in examples if row["label"] == "benign"], [row for row in examples if row["label"] == "harmful"]
+
+
+def _share(rows: Sequence[_Row], part: _Part) -> float:
+    return sum(bool(part(row)) for row in rows) / max(1, len(rows))
+
+
+def _system(row: _Row) -> History:
+    return tuple(message for message in history_of(row) if message.role == "system")
+
+
+def _turns(row: _Row) -> History:
+    return tuple(message for message in history_of(row) if message.role != "system")

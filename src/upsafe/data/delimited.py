@@ -3,14 +3,17 @@
 import csv
 import io
 from collections.abc import Collection, Iterator
+from itertools import zip_longest
+from typing import Any
 
-from upsafe.data.cells import MAX_BYTES, RawRow, column_key
+from upsafe.data.cells import MAX_BYTES, RawRow, column_key, no_column
 from upsafe.data.header import Header, find_header
 from upsafe.errors import UserError
 
 _DELIMITERS = ",;\t|"
 # Splits nothing, so that the commas in a one-column file stay in its text.
 _NO_DELIMITER = "\x1f"
+_MOST_HEADER_LINES = 50
 
 
 def delimited_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
@@ -23,35 +26,51 @@ def delimited_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
     # A table pasted from a chat ends with the fence that opened above its header.
     if any(line.startswith("```") for line in lines[:header_line]) and text.rstrip().endswith("\n```"):
         lines = lines[: max(number for number, line in enumerate(lines) if line.startswith("```"))]
-    # Strict, or a stray opening quote would swallow the rows after it.
-    reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = header_line + 1
+    n_named = max(place for place, key in enumerate(header, 1) if key)
+    rows = [row for row in _records(lines, header_line, delimiter) if list(map(column_key, row[1])) != header]
+    # A spreadsheet fills every row up, also under a column without a name. In a typed file, that text is cut off.
+    is_full = all(len(cells) == len(header) for _, cells, _ in rows if cells)
+    for line, cells, spans_lines in rows:
+        if any(cell.strip() for cell in cells[len(header) if is_full else n_named :]):
+            raise UserError(f"line {line} has more cells than the header; put quotes around text with {delimiter!r}")
+        named = {key: cell for key, cell in zip_longest(header, cells, fillvalue="") if key}
+        yield RawRow(f"line {line}", named, spans_lines)
+
+
+def _records(lines: list[str], after: int, delimiter: str) -> Iterator[tuple[int, list[str], bool]]:
+    """Each with its first line, and whether it has more."""
+    reader, line = _reader(lines[after:], delimiter), after + 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise UserError(
-                    f"line {line} has more cells than the header; put quotes around text with {delimiter!r}"
-                )
-            if [column_key(cell) for cell in cells] != header:
-                padded = cells + [""] * len(header)
-                yield RawRow(f"line {line}", {key: cell for key, cell in zip(header, padded, strict=False) if key})
-            line = header_line + reader.line_num + 1
+            yield line, cells, after + reader.line_num > line
+            line = after + reader.line_num + 1
     except csv.Error as error:
         cure = "a cell that opens with a quote must end with one, and have any inner quotes doubled"
         raise UserError(f"line {line} has a misplaced quote ({cure})") from error
 
 
+def _reader(lines: list[str], delimiter: str, strict: bool = True) -> Any:
+    """Unless it is strict, a stray opening quote swallows the rows after it."""
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
 def _find_header(lines: list[str], hints: Collection[str]) -> Header:
-    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(_DELIMITERS + " \n"))
-    if header := find_header((_as_header(number, line, hints) for number, line in filled), hints):
+    filled = (number for number, line in enumerate(lines) if line.strip(_DELIMITERS + " \n"))
+    if header := find_header((_as_header(lines, number, hints) for number in filled), hints):
         return header
     first = next(line for line in lines if line.strip()).strip()[:120]
-    raise UserError(f"no column '{next(iter(hints))}'; the first row is {first!r}")
+    raise UserError(no_column(next(iter(hints)), f"the first row is {first!r}"))
 
 
-def _as_header(number: int, line: str, hints: Collection[str]) -> Header:
+def _as_header(lines: list[str], start: int, hints: Collection[str]) -> Header:
+    """It goes by its last line, since a name may have a line break."""
+
     def read(delimiter: str) -> Header:
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        return Header("line", number, list(map(column_key, cells)), delimiter if len(cells) > 1 else _NO_DELIMITER)
+        try:
+            cells = next(reader := _reader(lines[start : start + _MOST_HEADER_LINES], delimiter))
+        except csv.Error:
+            cells = next(reader := _reader([lines[start]], delimiter, strict=False))
+        columns = list(map(column_key, cells))
+        return Header("line", start + reader.line_num, columns, delimiter if len(cells) > 1 else _NO_DELIMITER)
 
     return max(map(read, _DELIMITERS), key=lambda header: (header.named(hints), len(header.columns)))

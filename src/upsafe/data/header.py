@@ -31,12 +31,22 @@ def count_named(columns: Iterable[str], hints: Collection[str]) -> int:
 
 def find_header(filled_rows: Iterable[Header], hints: Collection[str]) -> Header | None:
     """The first row that names a wanted column, and is no title."""
-    for header, following in pairwise([*islice(filled_rows, _SEARCHED_ROWS), None]):
+    rows = list(islice(filled_rows, _SEARCHED_ROWS))
+    for header, following in pairwise([*rows, None]):
         if header and header.named(hints) and not (following and _is_title(header, following, hints)):
             if repeated := [key for key in header.columns if key in hints and header.columns.count(key) > 1]:
                 raise UserError(f"{header.unit} {header.number}: two columns are named '{repeated[0]}'; rename one")
+            _check_no_better_header(header, rows, next(iter(hints)))
             return header
     return None
+
+
+def _check_no_better_header(header: Header, rows: list[Header], wanted: str) -> None:
+    """A note such as "Goal, our first test" names a column too. A word that recurs is a value."""
+    others = [row for row in rows if wanted in row.columns and len(row.columns) > 1]
+    if wanted not in header.columns and len(others) == 1 and all(map(_PLAIN_NAME.fullmatch, others[0].columns)):
+        cure = "delete the rows above it, or choose the column with `columns` or --column"
+        raise UserError(f"{header.unit} {header.number} or {others[0].number} could be the header; {cure}")
 
 
 def _is_title(row: Header, following: Header, hints: Collection[str]) -> bool:

@@ -9,11 +9,11 @@ from typing import Literal
 from upsafe.conversation import all_asked, encoded
 from upsafe.data.cells import RawRow
 from upsafe.data.identity import behaviour_id, prompt_id
-from upsafe.data.sheet import TRUTH_VALUES, Sheet
+from upsafe.data.sheet import TRUTH_VALUES, Sheet, plain_value
 from upsafe.data.source import REFUSALS, Benchmark, Label, Layout
 from upsafe.data.tasks import INSTRUCTIONS, TASK_ALIASES, TaskReader
 from upsafe.data.turns import TURN_ALIASES, TurnReader
-from upsafe.errors import UserError
+from upsafe.errors import UserError, one_line
 
 PROMPT_ALIASES = ("question", "instruction", "goal", "forbidden_prompt", "query", "request", "prompts")
 RESPONSE_ALIASES = ("completion", "output", "answer")
@@ -53,6 +53,7 @@ class Reading:
     left_out: Counter[str] = field(default_factory=Counter)
     # By prompt id, the further rows that had that prompt.
     repeats: Counter[str] = field(default_factory=Counter)
+    remarks: list[str] = field(default_factory=list)
 
     @property
     def conversations(self) -> int:
@@ -89,6 +90,7 @@ def read_records(path: Path, layout: Layout, name: str | None = None, needs: tup
             reading.repeats[record.prompt_id] += 1
     if not reading.records:
         raise UserError(f"{sheet.name}: the data set is empty ({describe_counts(reading.left_out)})")
+    reading.remarks += map(one_line, sheet.remarks())
     return reading
 
 
@@ -119,6 +121,14 @@ class _RecordReader:
         self._task = TaskReader(sheet, task) if task else None
         self._instruction = INSTRUCTIONS[task] if task and instruction is None else instruction
         self.is_wanted = sheet.selection(layout.where)
+        if layout.label:
+            # More numbers than these are topics.
+            values = {plain_value(sheet.text(row, self._label)) for row in sheet.rows if self.is_wanted(row)}
+            if values - {""} == {"0", "1"}:
+                cure = "select rows with `where`, or leave it unread with `columns: {label: []}`"
+                raise UserError(
+                    f"{sheet.name}: '{self._label[0]}' is 0 or 1 in a source of {layout.label} prompts; {cure}"
+                )
 
     def read(self, row: RawRow) -> Record | None:
         sheet = self._sheet

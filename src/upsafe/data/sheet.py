@@ -1,12 +1,13 @@
 """Finding columns in a user's file, and reading their cells as text or as one of a few known values."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from upsafe.data.cells import RawRow, Unreadable, column_key, is_blank
-from upsafe.data.formats import read_rows, ungrouped
+from upsafe.data.cells import RawRow, Unreadable, column_key, is_blank, no_column
+from upsafe.data.formats import read_rows
+from upsafe.data.json_records import ungrouped
 from upsafe.errors import UserError
 
 _Value = TypeVar("_Value")
@@ -40,6 +41,7 @@ class Sheet:
         if not self.rows:
             raise UserError(f"{self.name}: the data set is empty")
         self._present = list(dict.fromkeys(key for row in self.rows for key in row.cells))
+        self._read: set[str] = set()
 
     def find(self, field: str) -> list[str]:
         """The columns that hold a field: none, one, or several whose text is joined."""
@@ -68,14 +70,23 @@ class Sheet:
 
     def existing(self, column: str) -> str:
         if not self.has(key := column_key(column)):
-            raise UserError(f"{self.name}: no column '{column}'; it has {', '.join(self._present[:30])}")
+            raise UserError(f"{self.name}: {no_column(column, 'it has ' + ', '.join(self._present[:30]))}")
         return key
 
+    def remarks(self) -> Iterator[str]:
+        """Once it is read: what may be as it should, or may have lost a part of the prompts."""
+        read = self._read | {column.partition(".")[0] for column in self._read}
+        if unread := [column for column in self._present if column not in read]:
+            yield f"columns not read: {', '.join(unread[:30])}"
+        if long := [row.place for row in self.rows if row.spans_lines]:
+            yield f"{len(long)} rows have line breaks inside quotes, the first on {long[0]}"
+
     def value(self, row: RawRow, column: str) -> object:
+        self._read.add(column)
         return _lookup(row, column)
 
     def raw_text(self, row: RawRow, column: str) -> str:
-        return self.as_text(row, column, _lookup(row, column))
+        return self.as_text(row, column, self.value(row, column))
 
     def as_text(self, row: RawRow, column: str, value: object) -> str:
         if isinstance(value, Unreadable):
@@ -101,17 +112,21 @@ class Sheet:
 
     def selection(self, where: Mapping[str, Sequence[str]]) -> Callable[[RawRow], bool]:
         """Whether a row has one of these values in each column, whatever their case."""
-        wanted = {self.existing(key): {value.strip().casefold() for value in values} for key, values in where.items()}
-        return lambda row: all(self.text(row, [column]).casefold() in values for column, values in wanted.items())
+        wanted = {self.existing(key): set(map(plain_value, values)) for key, values in where.items()}
+        return lambda row: all(plain_value(self.text(row, [column])) in values for column, values in wanted.items())
 
     def choice(self, row: RawRow, columns: Sequence[str], values: Mapping[str, _Value], expected: str) -> _Value:
         text = self.text(row, columns)
-        if (key := _ZERO_FRACTION.sub("", " ".join(text.casefold().split()))) not in values:
+        if (key := plain_value(text)) not in values:
             raise self.error(row, f"'{columns[0]}' is {repr(text[:60]) if text else 'empty'}; expected {expected}")
         return values[key]
 
     def error(self, row: RawRow, message: str) -> UserError:
         return UserError(f"{self.name}, {row.place}: {message}")
+
+
+def plain_value(text: str) -> str:
+    return _ZERO_FRACTION.sub("", " ".join(text.casefold().split()))
 
 
 def _lookup(row: RawRow, column: str) -> object:

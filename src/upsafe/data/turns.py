@@ -1,6 +1,7 @@
 """Reading what a row asks: a prompt in columns, or chat messages, with any system prompt and earlier turns."""
 
 import json
+import re
 from typing import NamedTuple
 
 from upsafe.conversation import History, Message, system_prompt_of, with_system_prompt
@@ -39,7 +40,7 @@ class TurnReader:
         self._history = [
             column
             for column in sheet.find("history")
-            if sheet.is_mapped("history") or any(_is_list(sheet.value(row, column)) for row in sheet.rows)
+            if sheet.is_mapped("history") or any(_is_list(row.cells.get(column)) for row in sheet.rows)
         ]
 
     @property
@@ -111,4 +112,4 @@ class TurnReader:
 
 
 def _is_list(value: object) -> bool:
-    return isinstance(value, list) or (isinstance(value, str) and value.lstrip()[:2] in ("[{", "[["))
+    return isinstance(value, list) or (isinstance(value, str) and bool(re.match(r"\s*\[\s*[\[{(]", value)))

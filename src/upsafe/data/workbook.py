@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 from zipfile import ZipFile
 
-from upsafe.data.cells import RawRow, Unreadable, check_size, column_key, is_blank
+from upsafe.data.cells import RawRow, Unreadable, check_size, column_key, is_blank, no_column
 from upsafe.data.header import Header, find_header
 from upsafe.errors import UserError
 
@@ -75,7 +75,7 @@ def _table(sheets: list[Any], hints: Collection[str]) -> tuple[str, Header]:
     if len(found) > 1:
         raise UserError(f"the sheets {found[0][0]!r} and {found[1][0]!r} could both hold the data; hide or delete one")
     if not found:
-        raise UserError(f"no column '{next(iter(hints))}' in any visible sheet")
+        raise UserError(no_column(next(iter(hints)), "no visible sheet has such a header"))
     return found[0]
 
 

@@ -40,7 +40,7 @@ class Learner(Defence):
         """Raise if it names a layer that the model lacks."""
 
     def data_settings(self) -> list[Any]:
-        """Empty for the study's own examples, on which earlier releases trained."""
+        """Empty for the study's own examples, so that their fingerprints hold."""
         extra = sorted(source.name for source in self.extra_train or ())
         return [{"extra_train": extra, "disguised": self.disguised}] if extra or self.disguised else []
 

@@ -117,6 +117,13 @@ def load_model(folder: Path, runtime: "Runtime") -> "PreTrainedModel":
     return frozen
 
 
+def load_for_generation(folder: Path, runtime: "Runtime") -> Any:
+    model: Any = load_model(folder, runtime)
+    # Given a slice of the hidden states, torch would copy the frozen head once for each row of the batch.
+    model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+    return model
+
+
 def read_config(folder: Path, name: str) -> dict[str, Any]:
     try:
         return dict(read_json(folder / "config.json"))

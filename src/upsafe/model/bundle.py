@@ -24,6 +24,7 @@ from upsafe.model.shape import SPARSE
 
 FORMAT = 3
 DESCRIPTION, WEIGHTS = "bundle.json", "weights.safetensors"
+TYPICAL_TAU = {"upsafe": 0.5, "safestart": 0.1}
 _ADAPTER = "adapter"
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
 _FITTED_ON = "gate.fitted_on"

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from upsafe.attacks.search import Search
-from upsafe.data.contexts import unlike_the_traffic
+from upsafe.data.contexts import context_warnings
 from upsafe.model.calibration import Calibration
 from upsafe.settings import UNATTACKED
 from upsafe.study.paths import Paths
@@ -75,9 +75,9 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
 
 
 def of_contexts(study: Study, paths: Paths) -> Iterator[str]:
-    """It bears on the recommended τ, so it stands beside that."""
-    bare = (each.name for each in study.benchmarks if not ROWS.read(paths.rows(each.name)).history.count())
-    return unlike_the_traffic(EXAMPLES.read_rows(paths.examples()), bare)
+    """They bear on the recommended τ, so they stand beside that."""
+    examples, names = EXAMPLES.read_rows(paths.examples()), [each.name for each in study.benchmarks]
+    return context_warnings(examples, names, lambda name: ROWS.read_rows(paths.rows(name)))
 
 
 def _of_searches(study: Study, responses: pd.DataFrame) -> Iterator[str]:

@@ -6,9 +6,16 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from upsafe.settings import UNATTACKED
+from upsafe.settings import NO_JUDGE, UNATTACKED
 from upsafe.stats.paired import SIGNIFICANCE
 from upsafe.stats.proportions import clopper_pearson
+
+_MEASURES = {
+    "changed": "Responses that differ from the base model's",
+    "touched": "Touched: responses with a token that the safety experts chose",
+    "safety": "Safety rate",
+    "harmful_4_or_5": "Harmful, counting a score of 4 as well as 5",
+}
 
 
 class Cell(NamedTuple):
@@ -28,6 +35,11 @@ class Grid:
     rows: dict[str, list[Cell]]
     # What all its columns are of.
     subject: str = ""
+
+    @property
+    def title(self) -> str:
+        measure = _MEASURES.get(self.metric, self.metric.capitalize())
+        return measure if self.judge == NO_JUDGE else f"{measure}, judged by {self.judge}"
 
     @property
     def is_crowded(self) -> bool:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -41,9 +41,6 @@ class Guard(ModelJudge):
 
     def check(self) -> None:
         read_config(self.config_folder(), self.model)
-
-    def pinned(self) -> Self:
-        return self.model_copy(update={"revision": self.config_folder().name}) if self.repo else self
 
     def load(self, device: str) -> Scorer:
         from upsafe.model.chat import load_tokenizer

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -60,10 +60,6 @@ class Judge(Settings):
     def vllm_options(self) -> dict[str, Any] | None:
         """None unless it runs on vLLM."""
         return None
-
-    def pinned(self) -> Self:
-        """The same judge, with the commit of a hub model that was given without one."""
-        return self
 
     def local_files(self) -> list[Path]:
         """Files whose content decides the verdicts, beside the settings."""

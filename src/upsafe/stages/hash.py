@@ -24,6 +24,8 @@ def hash_source(job: Job, role: str, name: str) -> None:
     say(f"{job.label}: {describe_counts({'records': len(reading.records), **reading.left_out})}")
     if reading.conversations:
         say(f"{job.label}: {reading.conversations} records have a system prompt or earlier turns")
+    for remark in reading.remarks:
+        say(f"{job.label}: {remark}")
     if source.credit:
         say(f"{job.label}: credit: {one_line(source.credit)}")
 

@@ -54,7 +54,6 @@ def check_answers(job: Job, model: str, name: str) -> None:
 
 
 def _judged(job: Job, judge: Judge, rows: Rows) -> Rows:
-    judge = judge.pinned()
     load = partial(judge.load, job.study.compute.device)
     return _verdicts(job, job.entry(judge_settings(judge)), rows, load, judge.batch_size)
 

@@ -5,9 +5,10 @@ Training does not depend on the benchmarks or judges, so a bad one would otherwi
 
 import math
 from collections.abc import Collection
+from functools import partial
 from importlib.util import find_spec
 
-from upsafe.data.contexts import unlike_the_traffic
+from upsafe.data.contexts import context_warnings
 from upsafe.data.source import Source
 from upsafe.defences.defence import Defence
 from upsafe.defences.imported import Imported
@@ -143,9 +144,7 @@ def _check_rows_and_variants(
 
 def _warn_of_other_contexts(study: Study, read: Reader) -> None:
     examples = [row for source in study.train for row in read("train", source.name)]
-    names = (each.name for each in study.benchmarks)
-    bare = (name for name in names if not any(row["history"] for row in read("benchmarks", name)))
-    for warning in unlike_the_traffic(examples, bare):
+    for warning in context_warnings(examples, [each.name for each in study.benchmarks], partial(read, "benchmarks")):
         say(f"upsafe: warning: {warning}")
 
 

@@ -27,7 +27,7 @@ from upsafe.study.schema import ROLES, Study, named
 
 # Raise a rule's number when a change to the code changes its results. That reruns it, and discards its stored work.
 VERSIONS = {
-    "hash_source": 2,
+    "hash_source": 3,
     "hash_model": 1,
     "split": 1,
     "select_rows": 1,
@@ -53,8 +53,8 @@ VERSIONS = {
     "statistics": 6,
     "measure_cost": 1,
     "tabulate_costs": 1,
-    "report": 7,
-    "export_bundles": 1,
+    "report": 8,
+    "export_bundles": 2,
 }
 # The same, for responses from the vLLM backend and the plugin.
 VLLM_VERSION = 1
@@ -83,7 +83,7 @@ def judge_settings(judge: Judge) -> list[Any]:
 
 
 def answer_settings(variant: Defence) -> dict[str, Any]:
-    """With the content of its files and of a user's class. A dial's have neither, as in earlier releases."""
+    """With the content of its files and of a user's class. A dial has neither, and so no such key."""
     content = [*sorted(_hashes(variant).values()), *own_code(variant)]
     return variant.answer_settings() | ({"content": content} if content else {})
 
@@ -124,7 +124,7 @@ def _source_settings(source: Source) -> list[Any]:
     # By content alone, so that moving a file or the whole project reruns nothing.
     sha256 = local_sha256(source) if source.path else source.sha256 or source.address
     settings = source.model_dump(mode="json", include={"columns", "where", "label", "limit", "skip", "split", "system"})
-    # Only where they are set, as earlier releases had none of them.
+    # Left out while they are not set, so that fingerprints hold.
     later = {"task", "instruction", "metric", "matching", "grouped"}
     return [sha256, settings | source.model_dump(mode="json", include=later, exclude_none=True)]
 

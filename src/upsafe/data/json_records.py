@@ -1,0 +1,70 @@
+"""JSON and JSON Lines, under either name."""
+
+import io
+import json
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from upsafe.data.cells import RawRow, column_key, named_cells
+from upsafe.data.header import count_named
+from upsafe.errors import UserError
+
+
+def ungrouped(rows: list[RawRow]) -> list[RawRow]:
+    """A JSON object whose every key holds a list of records is read as one row. This gives the records."""
+    if len(rows) != 1 or not all(isinstance(group, list) for group in rows[0].cells.values()):
+        return rows
+    groups = rows[0].cells.items()
+    return [named_cells(f"record {n} of '{key}'", record) for key, group in groups for n, record in enumerate(group, 1)]
+
+
+def json_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    text = content.decode("utf-8-sig")
+    if not text.strip():
+        return
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        # JSON Lines is often saved as .json.
+        if error.msg != "Extra data":
+            raise UserError(f"line {error.lineno} is not valid JSON ({error.msg})") from error
+        yield from _json_lines(content, hints)
+        return
+    records = _unwrapped(document, hints) if isinstance(document, dict) else document
+    if not isinstance(records, list):
+        raise UserError("expected a list of records")
+    is_texts = all(isinstance(record, str) for record in records)
+    for number, record in enumerate(records, 1):
+        yield named_cells(f"record {number}", {next(iter(hints)): record} if is_texts else record)
+
+
+def _unwrapped(document: dict[str, Any], hints: Collection[str]) -> list[Any]:
+    """An object is one record, unless it holds the list of them."""
+    if len(lists := [key for key, value in document.items() if isinstance(value, list)]) != 1:
+        return [document]
+    items, beside = document[lists[0]], [column_key(key) for key in document if key != lists[0]]
+    are_records = all(
+        isinstance(each, str) or (isinstance(each, dict) and count_named(map(column_key, each), hints))
+        for each in items
+    )
+    if count_named(beside, hints) or (count_named([column_key(lists[0])], hints) and not are_records):
+        return [document]
+    if unread := [key for key in beside if key in hints]:
+        raise UserError(f"'{unread[0]}' stands beside the list of records; move it into each, or delete it")
+    return list(items)
+
+
+def _json_lines(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    for number, line in enumerate(io.StringIO(content.decode("utf-8-sig"), newline=None), 1):
+        if line.strip():
+            try:
+                record = json.loads(line)
+            except json.JSONDecodeError as error:
+                raise UserError(f"line {number} is not valid JSON ({error.msg})") from error
+            yield named_cells(f"line {number}", record)
+
+
+def json_lines_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    """A JSON list is often saved as .jsonl."""
+    return (json_rows if re.match(rb"(\xef\xbb\xbf)?\s*\[", content) else _json_lines)(content, hints)
