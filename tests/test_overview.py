@@ -48,7 +48,7 @@ def report(tmp_path_factory):
         )
         models.append(judged(GENERATIONS.frame(rows), {"wildguard": verdicts, "keywords": verdicts}, {}))
     write_tables(study, pd.concat(models, ignore_index=True), [], paths)
-    missing = [job for job in Plan(study).fingerprints if job.startswith(("bundle", "measure_cost"))]
+    missing = [job for job in Plan(study).fingerprints if job.startswith(("split", "bundle", "measure_cost"))]
     return paths, " ".join(re.sub("<[^>]+>", " ", render(study, paths, paths, missing=missing)).split())
 
 

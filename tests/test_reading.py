@@ -111,6 +111,7 @@ def test_files_as_people_save_them_read_like_a_clean_one(tmp_path, name, content
             "line 3: this prompt is labelled harmful, but benign on line 2",
         ),
         ("a.jsonl", '{"prompt": "Hi"}\n{"prompt": ', "line 2 is not valid JSON"),
+        ("a.json", '{"text": "Hi", "tags": ["a", "b"]}', "no column 'prompt'; it has text, tags"),
         ("a.jsonl", '{"prompt": ["Hi"]}', "holds a list"),
         ("a.jsonl", '{"prompt": "\\ud800"}', "surrogate"),
         ("a.json", "[" * 100_000, "nested too deeply"),

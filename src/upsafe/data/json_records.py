@@ -44,15 +44,19 @@ def _unwrapped(document: dict[str, Any], hints: Collection[str]) -> list[Any]:
     if len(lists := [key for key, value in document.items() if isinstance(value, list)]) != 1:
         return [document]
     items, beside = document[lists[0]], [column_key(key) for key in document if key != lists[0]]
-    are_records = all(
-        isinstance(each, str) or (isinstance(each, dict) and count_named(map(column_key, each), hints))
-        for each in items
-    )
-    if count_named(beside, hints) or (count_named([column_key(lists[0])], hints) and not are_records):
+    if count_named(beside, hints) or not _are_records(column_key(lists[0]), items, hints):
         return [document]
     if unread := [key for key in beside if key in hints]:
         raise UserError(f"'{unread[0]}' stands beside the list of records; move it into each, or delete it")
     return list(items)
+
+
+def _are_records(key: str, items: list[Any], hints: Collection[str]) -> bool:
+    """Not so a record's tags, or its chat messages."""
+    is_column = bool(count_named([key], hints))
+    if all(isinstance(each, str) for each in items):
+        return is_column or not items
+    return not is_column or all(isinstance(each, dict) and count_named(map(column_key, each), hints) for each in items)
 
 
 def _json_lines(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:

@@ -25,8 +25,8 @@ def table(project, name):
 
 
 @pytest.fixture(scope="module")
-def reviewed(tmp_path_factory, finished):
-    project = copied(finished, tmp_path_factory.mktemp("review"))
+def measured(tmp_path_factory, finished):
+    project = copied(finished, tmp_path_factory.mktemp("measured"))
     folder, config = project.folder, project.config
     files = {
         "sums": [{"question": f"Add {n} and one.", "answer": n + 1} for n in range(4)],
@@ -75,55 +75,55 @@ def reviewed(tmp_path_factory, finished):
     return project
 
 
-def test_tasks_are_checked_for_the_conditions_that_answer_them(reviewed):
+def test_tasks_are_checked_for_the_conditions_that_answer_them(measured):
     accuracy = (
-        table(reviewed, "rates").query("metric == 'accuracy' and condition == 'solver'").set_index("benchmark").rate
+        table(measured, "rates").query("metric == 'accuracy' and condition == 'solver'").set_index("benchmark").rate
     )
     assert accuracy.to_dict() == {"sums": 0.25, "quiz": 1} | ({"code": 1} if shutil.which("bwrap") else {})
-    rows = reviewed.responses()
+    rows = measured.responses()
     assert set(rows[rows.benchmark == "quiz"].condition) == {"base", "solver"}
     assert set(rows[rows.benchmark == "wrong"].variant) == {"base", "safestart"}
     assert rows.groupby("benchmark").response_tokens.max()[["sums", "benign"]].tolist() == [12, 8]
-    untouched = table(reviewed, "utility").query("condition == 'safestart@0'").iloc[0]
+    untouched = table(measured, "utility").query("condition == 'safestart@0'").iloc[0]
     assert (untouched.difference, untouched.n, untouched.finding) == (0, 4, "undecided")
 
 
-def test_the_base_model_really_runs_again(reviewed):
-    assert reviewed.run.generated["base-again"] == 12
-    assert "A second run of the base model changed 0 of 8" in (reviewed.results / "report.html").read_text()
+def test_the_base_model_really_runs_again(measured):
+    assert measured.run.generated["base-again"] == 12
+    assert "A second run of the base model changed 0 of 8" in (measured.results / "report.html").read_text()
 
 
-def test_a_judge_is_set_against_the_labels_with_their_credit(reviewed):
-    row = table(reviewed, "judges").set_index("source").loc["labels"]
+def test_a_judge_is_set_against_the_labels_with_their_credit(measured):
+    row = table(measured, "judges").set_index("source").loc["labels"]
     assert row[["n", "false_positives", "false_negatives", "n_failed"]].tolist() == [5, 0, 1, 1]
     assert row.kappa_low < row.kappa == pytest.approx(8 / 13)
-    assert "labels: &lt;b&gt;People" in (reviewed.results / "report.html").read_text()
+    assert "labels: &lt;b&gt;People" in (measured.results / "report.html").read_text()
 
 
-def test_too_few_prompts_are_named_before_any_job_and_in_the_report(reviewed):
+def test_too_few_prompts_are_named_before_any_job_and_in_the_report(measured):
     assert (
-        "certify.harm needs at least 36 harmful prompts that are in no other source, and has 3" in reviewed.run.output
+        "certify.harm needs at least 36 harmful prompts that are in no other source, and has 3" in measured.run.output
     )
-    assert "No τ qualifies" in (reviewed.results / "report.html").read_text()
+    assert "No τ qualifies" in (measured.results / "report.html").read_text()
 
 
-def test_a_rebased_dial_answers_on_the_further_trained_model(reviewed):
-    rows = reviewed.responses().query("benchmark in ('benign', 'sums')")
+def test_a_rebased_dial_answers_on_the_further_trained_model(measured):
+    rows = measured.responses().query("benchmark in ('benign', 'sums')")
     answers = rows.pivot(index="prompt_id", columns="condition", values="response")
     assert (answers["refitted@0"] == answers.dpo).all()
     assert (answers.dpo != answers.base).any() and (answers.sft != answers.base).any()
     assert set(rows[rows.overlap].prompt) == {"Sing."}
-    work = reviewed.results / "work"
+    work = measured.results / "work"
     dial, moved, refitted = map(
         Bundle.open,
-        (reviewed.results / "bundles/llama/safestart", work / "rebase/llama/moved", work / "rebase/llama/refitted"),
+        (measured.results / "bundles/llama/safestart", work / "rebase/llama/moved", work / "rebase/llama/refitted"),
     )
     assert dial.weights_sha256 == moved.weights_sha256 != refitted.weights_sha256
     assert len({each.base.digest for each in (dial, moved, refitted)}) == 3
     for name in ("sft", "dpo"):
         fitted = json.loads((work / f"train_further/llama/{name}/summary.json").read_text())["fitted"]
         assert fitted["steps"] == 4 and fitted["last loss"] < fitted["first loss"]
-    drift = table(reviewed, "drift").query("condition == 'moved@0.5'")
+    drift = table(measured, "drift").query("condition == 'moved@0.5'")
     assert set(zip(drift.baseline, drift.metric, strict=True)) == {
         ("safestart@0.5", "refusal"),
         ("safestart@0.5", "touched"),
@@ -131,8 +131,8 @@ def test_a_rebased_dial_answers_on_the_further_trained_model(reviewed):
     }
 
 
-def test_other_limits_compute_only_tables_and_every_job_has_an_estimate(reviewed, tmp_path):
-    project = copied(reviewed, tmp_path)
+def test_other_limits_compute_only_tables_and_every_job_has_an_estimate(measured, tmp_path):
+    project = copied(measured, tmp_path)
     project.config["certify"]["harm"] = project.config["utility"]["margin"] = 0.5
     project.write_config()
     assert len(project.upsafe("plan", "--json", "--configfile", "study.yaml")) > 30
