@@ -1,4 +1,4 @@
-# A small study that runs as it is, in a few minutes on two cores: `upsafe run`.
+# A small study that runs as it is, in about 15 minutes on two cores: `upsafe run`.
 # It shows the steps. For an answer to rely on, put in your own model and prompts.
 name: mine                # results go to results/mine
 
