@@ -31,8 +31,9 @@ demo: $(INSTALLED)
 	$(BIN)/snakemake --configfile config/demo.yaml --cores $(CORES) --quiet rules host
 	@echo "Open results/demo/report.html"
 
+# A file's tests share their studies, so they stay in one process.
 test: $(INSTALLED)
-	$(BIN)/pytest $(SELECTION)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(CORES) --dist loadfile $(SELECTION)
 
 test-demo: demo
 	$(BIN)/pytest -m demo
