@@ -96,7 +96,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, tiny_model, stage):
     torch.testing.assert_close(resumed, expected, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("stored", "expected"), [({"seconds": torch.tensor(1e6)}, 1e6), ({}, 0)])
+@pytest.mark.parametrize(("stored", "expected"), [({"seconds": torch.tensor(1e3)}, 1e3), ({}, 0)])
 def test_a_resumed_run_adds_its_time_to_the_checkpoints_if_that_has_one(tmp_path, tiny_model, stored, expected):
     path = tmp_path / "checkpoint"
     train(tiny_model, tmp_path, 2)
@@ -104,7 +104,7 @@ def test_a_resumed_run_adds_its_time_to_the_checkpoints_if_that_has_one(tmp_path
     assert saved.pop("seconds") > 0
     save_weights(path, saved | stored)
     train(tiny_model, tmp_path, 2, schedule=SCHEDULE.model_copy(update={"epochs": SCHEDULE.epochs + 1}))
-    assert expected < load_file(path)["seconds"] < expected + 1e5
+    assert expected < load_file(path)["seconds"] < expected + 500
 
 
 def test_a_diverged_run_stops(tmp_path, tiny_model):
