@@ -25,6 +25,7 @@ STAGES = {
     "cost": ["measure_cost", "tabulate_costs"],
     "all": ["profile_routing", "report", "export_bundles"],
 }
+pinned_study = lock.applied_to(study) if lock else study
 
 
 def pass_force_on(target):
@@ -59,7 +60,7 @@ def rerun_if_unrecorded(rule):
 
 
 def has_another_pin(job):
-    if job not in plan.fingerprints or (pin := pin_of(lock.applied_to(study), *job.split("/"))) is None:
+    if job not in plan.fingerprints or (pin := pin_of(pinned_study, *job.split("/"))) is None:
         return False
     return (record := Record.read(paths, job)) is not None and record.pin not in (None, pin)
 

@@ -1,21 +1,17 @@
 # What rules ask for: a share of this machine, or on Slurm what follows from the model's size and the site file.
 
 from dataclasses import fields
-from functools import cache
 
 if site:
     from upsafe.cluster.estimates import Estimator
     from upsafe.cluster.requests import Request
 
     estimator = Estimator(study, paths, site)
-    # Snakemake asks once for each resource. Only in a dry run is no job changing the answer meanwhile.
-    estimated_once = cache(estimator.of)
 
     def requested(name):
         def value(wildcards, attempt, rulename):
-            estimate_of = estimated_once if workflow.dryrun else estimator.of
             with exit_on_user_error():
-                estimate = estimate_of(job_of(workflow.get_rule(rulename), wildcards))
+                estimate = estimator.of(job_of(workflow.get_rule(rulename), wildcards))
             return getattr(Request.of(estimate, site, attempt), name)
 
         return value

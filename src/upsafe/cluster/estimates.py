@@ -77,7 +77,8 @@ class Estimator:
         if rule == "build_kernel":
             return self._building()
         if rule in ("statistics", "report"):
-            text = sum(self._text_bytes(model, self._study.conditions) for model in self._study.models)
+            rows = self._rows(self._study.conditions)
+            text = sum(self._text_bytes(model, rows) for model in self._study.models)
             return Estimate("every response in memory, four times", 300, _PYTHON + 4 * text, disk_bytes=text)
         if rule in ("hash_source", "split", "select_rows", "attack_rows", "tabulate_costs", "tabulate_judges"):
             return Estimate("small files")
@@ -101,8 +102,8 @@ class Estimator:
         if rule == "measure_cost":
             return self._timing(shape) if self._study.cost.repeats else Estimate("small files")
         if rule == "judge_responses":
-            conditions = self._study.conditions
-            return self._judging(wildcards[1], self._rows(conditions), 4 * self._text_bytes(model, conditions))
+            rows = self._rows(self._study.conditions)
+            return self._judging(wildcards[1], rows, 4 * self._text_bytes(model, rows))
         if rule == "check_answers":
             return self._checking(model, named(self._study.checked, wildcards[1]))
         if rule == "train_further":
@@ -214,11 +215,8 @@ class Estimator:
 
     def _generation(self, model: Model, shape: Shape, name: str) -> Estimate:
         study, condition = self._study, named(self._study.conditions, name)
-        variant, sizes, text = (
-            condition.variant,
-            self.workload.answered(condition),
-            self._text_bytes(model, [condition]),
-        )
+        variant, sizes = condition.variant, self.workload.answered([condition])
+        text = self._text_bytes(model, sum(sizes))
         if not variant.runs_a_model:
             return Estimate("reading answers from elsewhere", 300, disk_bytes=2 * text)
         shape, added = self._loaded(shape, variant)
@@ -262,9 +260,8 @@ class Estimator:
     def _checking(self, model: Model, benchmark: Benchmark) -> Estimate:
         conditions = self._study.conditions_answering(benchmark.name)
         seconds = len(conditions) * self.workload.rows_of("benchmarks", benchmark) * _CHECK_SECONDS[str(benchmark.task)]
-        return Estimate(
-            "a fixed cost for each response", 60 + seconds, _PYTHON + 4 * self._text_bytes(model, conditions)
-        )
+        text = self._text_bytes(model, self._rows(conditions))
+        return Estimate("a fixed cost for each response", 60 + seconds, _PYTHON + 4 * text)
 
     def _judging(self, name: str, rows: int, text: int) -> Estimate:
         judge = named(self._study.judges, name)
@@ -332,8 +329,8 @@ class Estimator:
         return min(self._study.generation.max_new_tokens, _ANSWER_TOKENS[model.reasoning])
 
     def _rows(self, conditions: Iterable[Condition]) -> int:
-        return sum(sum(self.workload.answered(each)) for each in conditions)
+        return sum(self.workload.answered(conditions))
 
-    def _text_bytes(self, model: Model, conditions: Iterable[Condition]) -> int:
-        """Of their prompts and responses."""
-        return self._rows(conditions) * (_PROMPT_TOKENS + self._answer_tokens(model)) * _BYTES_PER_TOKEN
+    def _text_bytes(self, model: Model, rows: int) -> int:
+        """Of so many prompts and their responses."""
+        return rows * (_PROMPT_TOKENS + self._answer_tokens(model)) * _BYTES_PER_TOKEN

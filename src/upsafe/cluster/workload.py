@@ -1,6 +1,7 @@
 """How large a study's models and data are: as measured once they are here, and as assumed until then."""
 
 import math
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -52,9 +53,13 @@ class Workload:
     def rows(self, role: str) -> int:
         return sum(self.rows_of(role, source) for source in self._study.sources(role))
 
-    def answered(self, condition: Condition) -> list[int]:
-        """The size of each group of rows that a condition answers. A search is taken to use half its queries."""
-        sizes = {each.name: self.rows_of("benchmarks", each) for each in self._study.benchmarks_of(condition)}
+    def answered(self, conditions: Iterable[Condition]) -> list[int]:
+        """The size of each group of rows that the conditions answer. A search is taken to use half its queries."""
+        rows = {each.name: self.rows_of("benchmarks", each) for each in self._study.benchmarks}
+        return [size for condition in conditions for size in self._groups(condition, rows)]
+
+    def _groups(self, condition: Condition, benchmark_rows: dict[str, int]) -> list[int]:
+        sizes = {each.name: benchmark_rows[each.name] for each in self._study.benchmarks_of(condition)}
         groups = list(sizes.values())
         for attack in self._study.attacks_on(condition):
             labels = len(attack.labels())

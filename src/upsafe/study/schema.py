@@ -94,11 +94,10 @@ class Study(Settings):
 
     def benchmarks_of(self, condition: Condition) -> list[Benchmark]:
         """In the order of their names. The base model answers them all."""
-        is_candidate = condition.name in [each.name for each in self.candidates]
 
         def answers(benchmark: Benchmark) -> bool:
             if benchmark.split == "certification":
-                return is_candidate
+                return self._is_candidate(condition)
             return benchmark.conditions is None or condition.is_among(benchmark.conditions)
 
         own = (each for each in self.benchmarks if condition.variant == BASE or answers(each))
@@ -168,10 +167,13 @@ class Study(Settings):
     @property
     def candidates(self) -> list[Condition]:
         """The conditions among which one is to be certified."""
+        return [each for each in self.conditions if self._is_candidate(each)]
+
+    def _is_candidate(self, condition: Condition) -> bool:
         if not self.certify:
-            return []
+            return False
         names = self.certify.conditions or [dial.name for dial in self.dials if not dial.seed_of]
-        return [each for each in self.conditions if each.name in names or each.variant.name in names]
+        return condition.name in names or condition.variant.name in names
 
     @property
     def harm_metric(self) -> str:
