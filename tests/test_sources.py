@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from upsafe.data.fetch import MIRROR_VARIABLE, fetch
+from upsafe.data.records import read_records
 from upsafe.data.source import Source
 from upsafe.errors import UserError
 from upsafe.stages.pinning import source_reader
@@ -153,3 +154,11 @@ def test_every_source_of_the_catalogue_has_its_hash_and_columns(public_data, mon
     } == train | tests
     not_mirrored = {"star1-benign", "wildchat", "wildjailbreak", "gsm8k-train", "math-500", "mmlu"}
     assert read_yaml(CATALOGUE)["sources"].keys() == {*train, *tests, *not_mirrored, "jbb-pair"}
+
+
+def test_later_keys_of_a_source_are_dumped_only_when_set(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(CONTENT)
+    assert not {"system", "shorten"} & Source(name="a", path=path).model_dump().keys()
+    source = Source.model_validate(Source(name="a", path=path, system=False, shorten=True).model_dump(mode="json"))
+    assert (source.system, source.shorten) == (False, True)
+    assert read_records(path, source).conversations == 0

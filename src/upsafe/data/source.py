@@ -39,8 +39,8 @@ class Layout(Settings):
     columns: dict[_Field, Several[_Text]] = Field(default_factory=dict)
     where: dict[str, OneOrMore[_Text]] = Field(default_factory=dict)
     label: Label | None = None
-    # For the rows that have no system prompt. Left out of the fingerprint while it is not set.
-    system: Text | None = Field(default=None, exclude_if=lambda value: not value)
+    # For the rows that have no system prompt; `false` asks them without one. Not in the fingerprint while unset.
+    system: Text | Literal[False] | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
 class Source(Layout):
@@ -54,6 +54,8 @@ class Source(Layout):
     limit: Count | None = None
     # Left out of the fingerprint while it is 0.
     skip: CountOrZero = Field(default=0, exclude_if=lambda value: not value)
+    # Whether `refusals: brief` may rewrite its answers. Left out of the fingerprint while it is off.
+    shorten: bool = Field(default=False, exclude_if=lambda value: not value)
     credit: str = ""
 
     @model_validator(mode="after")
