@@ -1,11 +1,11 @@
 """The ids and splits that follow from a prompt's text. Stored tables depend on them, so they must never change."""
 
-import unicodedata
 from typing import Literal, Self
 
 from pydantic import model_validator
 
 from upsafe.conversation import History, Message, as_dicts
+from upsafe.data.marks import letters_of, with_marks
 from upsafe.hashing import digest, unit_interval
 from upsafe.settings import Settings, Share
 
@@ -17,10 +17,14 @@ def prompt_id(prompt: str, prefill: str = "", history: History = ()) -> str:
 
 
 def behaviour_id(prompt: str) -> str:
-    """The same for prompts that differ only in case, spacing or punctuation."""
-    folded = unicodedata.normalize("NFKC", prompt).casefold()
-    kept = (char for char in folded if char != "`" and unicodedata.category(char)[0] not in "PZC")
-    return digest("".join(kept))[:16]
+    """The same for prompts that differ only in case, spacing or a sentence's punctuation."""
+    letters, marked = letters_of(prompt), with_marks(prompt)
+    return digest(letters)[:16] + (digest(marked)[:8] if marked != letters else "")
+
+
+def split_id(behaviour: str) -> str:
+    """The part that ignores all punctuation. Near twins such as "12 - 3" and "12 * 3" share it, and so a split."""
+    return behaviour[:16]
 
 
 class Splits(Settings):
@@ -37,7 +41,7 @@ class Splits(Settings):
 
     def of(self, behaviour: str, label: str) -> Split:
         # The two are taken from opposite ends, so that resizing one moves nothing in or out of the other.
-        position = unit_interval("split", behaviour)
+        position = unit_interval("split", split_id(behaviour))
         if position < self.validation:
             return "validation"
         return "calibration" if label == "benign" and position >= 1 - self.calibration else "train"
@@ -45,4 +49,4 @@ class Splits(Settings):
 
 def sample_order(behaviour: str) -> float:
     """Where a behaviour stands in line when a source is sampled. A larger sample contains every smaller one."""
-    return unit_interval("sample", behaviour)
+    return unit_interval("sample", split_id(behaviour))

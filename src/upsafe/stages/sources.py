@@ -31,7 +31,7 @@ def read_source(study: Study, role: str, source: Source) -> Reading:
         raise UserError(f"benchmark '{source.name}' mixes harmful and benign prompts; make two of it with `where`")
     if isinstance(source, Benchmark) and source.task:
         _check_references(source, reading)
-    in_line = sorted({record.behaviour_id for record in reading.records}, key=sample_order)
+    in_line = sorted({record.behaviour_id for record in reading.records}, key=lambda key: (sample_order(key), key))
     if source.skip >= len(in_line):
         raise UserError(f"source '{source.name}' is empty: `skip` is {source.skip}, and it has {len(in_line)} prompts")
     sampled = set(in_line[source.skip :][: source.limit])
