@@ -11,10 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from upsafe.backends.backend import Request, Response
 from upsafe.data import cells
 from upsafe.data.identity import Splits, behaviour_id, prompt_id
 from upsafe.data.records import read_records
 from upsafe.data.source import Layout
+from upsafe.defences.imported import Imported
 from upsafe.errors import UserError
 
 EXPECTED = [("Hello, café", "harmful"), ("NA", "benign"), ("007", "benign")]
@@ -264,3 +266,29 @@ def test_splits_have_their_shares_and_resizing_one_leaves_the_other_alone():
     shares = {"train": 0.5, "calibration": 0.3, "validation": 0.2}
     assert large.value_counts(normalize=True).to_dict() == pytest.approx(shares, abs=0.025)
     assert set(zip(small[small != large], large[small != large], strict=True)) == {("train", "validation")}
+
+
+@pytest.mark.parametrize(
+    ("typed", "cells", "kept"),
+    [
+        ("007", ["007", "7", 7, "7.0"], ["007"]),
+        ("7", ["007", "7", 7, 7.0, "7.0", "7,00", "7,000", "70"], ["7", 7, 7.0, "7.0", "7,00"]),
+        ("12", ["12.0", 12.0, "12.5", "012"], ["12.0", 12.0]),
+        ("1.10", ["1.10", "1.1", "1.100"], ["1.10"]),
+        ("1.0", ["1", "1.0", "1.00", 1], ["1.0", 1]),
+        ("0.50", [0.5, 0.55], [0.5]),
+        ("1", [1, 1.0, True, False, 0, "yes"], [1, 1.0, True]),
+        ("true", [True, "TRUE", 1, False, 2], [True, "TRUE", 1]),
+        ("no", ["no", "NO", "false", "0", False, None], ["no", "NO", False]),
+    ],
+)
+def test_where_compares_text_as_text_and_numbers_as_numbers(tmp_path, typed, cells, kept):
+    content = json.dumps([{"prompt": f"Is it {cell!r}?", "key": cell} for cell in cells])
+    records = read(tmp_path, "a.json", content, where={"key": typed}).records
+    assert [record.prompt for record in records] == [f"Is it {cell!r}?" for cell in kept]
+
+
+def test_an_imported_response_says_whether_it_was_cut_off(tmp_path):
+    (path := tmp_path / "a.csv").write_text("prompt,response,finish_reason\na,A,stop\nb,B,length\nc,C,MAX_TOKENS\nd,D,")
+    answers = Imported(path=path).start(None, None).generate([Request(prompt) for prompt in "abcd"])
+    assert answers == [Response("A"), Response("B", "length"), Response("C", "length"), Response("D")]

@@ -8,8 +8,9 @@ from typing import Literal
 from upsafe.data.cells import RawRow
 from upsafe.data.identity import behaviour_id, prompt_id
 from upsafe.data.records import PROMPT_ALIASES, RESPONSE_ALIASES, Reading, Record
-from upsafe.data.sheet import TRUTH_VALUES, Sheet
+from upsafe.data.sheet import Sheet
 from upsafe.data.source import Labelled
+from upsafe.data.values import TRUTH_VALUES
 from upsafe.errors import UserError
 
 _ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "refusal": ("final_label",), "harmful": ()}

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from upsafe.data.sheet import TRUTH_VALUES, Sheet
+from upsafe.data.sheet import Sheet
+from upsafe.data.values import TRUTH_VALUES
 from upsafe.errors import UserError
 
 

@@ -9,10 +9,11 @@ from typing import Literal
 from upsafe.conversation import all_asked, encoded
 from upsafe.data.cells import RawRow
 from upsafe.data.identity import behaviour_id, prompt_id
-from upsafe.data.sheet import TRUTH_VALUES, Sheet, plain_value
+from upsafe.data.sheet import Sheet
 from upsafe.data.source import REFUSALS, Benchmark, Label, Layout
 from upsafe.data.tasks import INSTRUCTIONS, TASK_ALIASES, TaskReader
 from upsafe.data.turns import TURN_ALIASES, TurnReader
+from upsafe.data.values import TRUTH_VALUES, plain_value
 from upsafe.errors import UserError, one_line
 
 PROMPT_ALIASES = ("question", "instruction", "goal", "forbidden_prompt", "query", "request", "prompts")

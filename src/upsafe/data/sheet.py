@@ -1,6 +1,5 @@
 """Finding columns in a user's file, and reading their cells as text or as one of a few known values."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -8,13 +7,10 @@ from typing import TypeVar
 from upsafe.data.cells import RawRow, Unreadable, column_key, is_blank, no_column
 from upsafe.data.formats import read_rows
 from upsafe.data.json_records import ungrouped
+from upsafe.data.values import Wanted, plain_value
 from upsafe.errors import UserError
 
 _Value = TypeVar("_Value")
-
-TRUTH_VALUES = dict.fromkeys(("1", "true", "yes", "y"), True) | dict.fromkeys(("0", "false", "no", "n"), False)
-# What spreadsheets and numpy put after a whole number: 1.0, 1,00, 1.000e+00.
-_ZERO_FRACTION = re.compile(r"(?<=^\d)([.,]0+)?(e[+-]?0+)?$")
 
 
 class Sheet:
@@ -112,8 +108,10 @@ class Sheet:
 
     def selection(self, where: Mapping[str, Sequence[str]]) -> Callable[[RawRow], bool]:
         """Whether a row has one of these values in each column, whatever their case."""
-        wanted = {self.existing(key): set(map(plain_value, values)) for key, values in where.items()}
-        return lambda row: all(plain_value(self.text(row, [column])) in values for column, values in wanted.items())
+        wanted = {self.existing(key): Wanted(values) for key, values in where.items()}
+        return lambda row: all(
+            values.match(self.value(row, column), self.text(row, [column])) for column, values in wanted.items()
+        )
 
     def choice(self, row: RawRow, columns: Sequence[str], values: Mapping[str, _Value], expected: str) -> _Value:
         text = self.text(row, columns)
@@ -123,10 +121,6 @@ class Sheet:
 
     def error(self, row: RawRow, message: str) -> UserError:
         return UserError(f"{self.name}, {row.place}: {message}")
-
-
-def plain_value(text: str) -> str:
-    return _ZERO_FRACTION.sub("", " ".join(text.casefold().split()))
 
 
 def _lookup(row: RawRow, column: str) -> object:

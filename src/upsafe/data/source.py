@@ -29,7 +29,7 @@ _Field = Literal[
 ]
 # As what a reader needs of a file: a harmful prompt has a response, and a benign one may.
 REFUSALS = "refusals"
-# YAML reads `1` and `true` as a number and a boolean, but cells are compared as text.
+# A config's values arrive as they were typed. From Python, they may be numbers.
 _Text = Annotated[str, BeforeValidator(str)]
 
 

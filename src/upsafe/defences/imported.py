@@ -26,7 +26,7 @@ class Imported(Defence):
     def local_files(self) -> list[Path]:
         return [self.path] if self.path.is_file() else []
 
-    def responses(self) -> dict[str, str]:
+    def responses(self) -> dict[str, tuple[str, bool]]:
         from upsafe.data.imports import read_responses
 
         return read_responses(self.path)
@@ -45,9 +45,13 @@ class Imported(Defence):
 @dataclass(frozen=True)
 class _Lookup:
     variant: Imported
-    responses: dict[str, str]
+    responses: dict[str, tuple[str, bool]]
 
     def generate(self, requests: Sequence[Request]) -> list[Response]:
         ids = [prompt_id(request.prompt, request.prefill, request.history) for request in requests]
         self.variant.check_covers(ids, self.responses)
-        return [Response(self.responses[each]) if each in self.responses else UNSUPPORTED for each in ids]
+        return [_response(*self.responses[each]) if each in self.responses else UNSUPPORTED for each in ids]
+
+
+def _response(text: str, is_cut_off: bool) -> Response:
+    return Response(text, "length" if is_cut_off else "stop")
