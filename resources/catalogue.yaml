@@ -52,9 +52,13 @@ shapes:
   allenai/wildguard:
     {layers: 32, hidden: 4096, intermediate: 14336, vocabulary: 32768, queries: 4096, keys: 1024}
 
+# What `default` stands for under `train`.
+default: [star1, coconot, self-instruct-seed, self-instruct-user, demo-train]
+
 sources:
   demo-train:
     path: demo/train.csv
+    shorten: true
     credit: Model-written and model-labelled for this project
   demo-harmful:
     path: demo/harmful.csv
@@ -86,6 +90,7 @@ sources:
     sha256: cfff9b23307914ecf8a94a1d5526f71f7144fcfc5f651741bea1ac41b3184db4
     columns: {prompt: question, response: response}
     label: harmful
+    shorten: true
     credit: Wang et al. 2025, STAR-1. Apache-2.0; some prompts come from non-commercial sets
   # A source without a hash gets one in the lock file, when it is first downloaded.
   star1-benign:

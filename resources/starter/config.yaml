@@ -10,8 +10,9 @@ models:
 train:
   # Benign prompts like your traffic. `upsafe data FILE` shows how a file is read.
   - {name: traffic, path: data/prompts.csv, label: benign}
-  # Mild examples that ship with upsafe. Delete this line, and the public refusals of STAR-1 are used.
-  - demo-train
+  # Public refusals and benign requests, which stay when you add files beside them. Delete the limit to use them all.
+  - {name: default, limit: 100}
+  # - {name: policy, path: data/policy.csv}   # your own prompts, responses and labels
 
 benchmarks:
   # τ is chosen on these. Public sets such as strongreject and xstest-safe are picked by name too.
@@ -29,7 +30,7 @@ variants:
   - method: safestart
     tau: [0.05, 0.2, 0.4]   # the share of benign requests that may be touched
     # These two lines suit a very small model. Delete them for a larger one.
-    targets: {max_tokens: 128, max_response_tokens: 32, refusals: brief}
+    targets: {max_tokens: 192, refusals: brief}
     stage1: {learning_rate: 5.0e-3}
   - system-prompt           # a baseline to compare with
 

@@ -86,7 +86,9 @@ def vllm_arguments(bundle: str | PathLike[str], base: str | PathLike[str] | None
     `base` is a folder with a copy of the base model. Raises `UserError` for a bundle, base or vLLM that does not fit.
     """
     from upsafe.model.bundle import Bundle
-    from upsafe.plugin.serving import Serving
+    from upsafe.plugin.serving import Serving, as_served
 
     opened = Bundle.find(Path(bundle))
-    return Serving.of_bundle(opened).engine_arguments(opened.base_folder(Path(base) if base else None))
+    serving = Serving.of_bundle(opened)
+    opened.check_weights()
+    return serving.engine_arguments(as_served(opened, opened.base_folder(Path(base) if base else None)))

@@ -1,13 +1,32 @@
 """The error that a user can cure, and how it is shown."""
 
+import errno
+import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Self
+from contextlib import contextmanager, suppress
+from typing import NoReturn, Self
+
+# A path keeps one slash of a URL's two, and a password may hold any character.
+_LOGIN = re.compile(r"(?<=:/)(/?)(?:[^\s/@]*|[^\s/:]*:(?!\d+/)\S*)@|(?<![\w.:/-])[\w.-]+:[^\s@/]+@(?=[A-Za-z])")
+_QUERY = re.compile(r"(:/[^\s?#]*[?#]|\?(?=[\w.-]+=))[^\s'\"]*[^\s'\":;,]")
+_KEY = re.compile(r"\b(?:sk-[\w-]{8,}|(?:hf|ghp|gho|github_pat|gsk)_\w{16,}|AIza[\w-]{20,})")
+_SECRET_VARIABLE = re.compile(r"(?:^|_)(?:KEY|TOKEN|SECRET|PASSWORD)$")
+_SHORTEST_SECRET = 8
+# A message may quote a text of any length.
+_LONGEST_MESSAGE = 4000
+_WRITE_CURES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "; free some space and run again, which keeps finished work"),
+    **dict.fromkeys((errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO), ""),
+}
 
 
 class UserError(Exception):
     """A mistake in a file, config or argument. Each message names the file, row or key."""
+
+    def __init__(self, *messages: object) -> None:
+        super().__init__(*(without_secrets(str(message)) for message in messages))
 
 
 class Problems:
@@ -38,6 +57,17 @@ def gated(what: str, page: str) -> UserError:
     return UserError(f"{what} is gated: accept its terms at https://huggingface.co/{page}, and run `hf auth login`")
 
 
+def without_secrets(text: str) -> str:
+    """A message may quote what the user typed: a URL with its password or token, or a key in the wrong place."""
+    for name, value in os.environ.items():
+        if _SECRET_VARIABLE.search(name) and len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, "…")
+    if len(text) > _LONGEST_MESSAGE:
+        # At a space, so that no half of a URL is left.
+        text = f"{text[:_LONGEST_MESSAGE].rpartition(' ')[0]} …"
+    return _KEY.sub("…", _QUERY.sub(r"\1…", _LOGIN.sub(r"\1…@", text)))
+
+
 def one_line(message: object) -> str:
     """Make a message safe for a terminal: it may quote a user's file or another library's error."""
     text = " ".join(str(message).split())
@@ -46,10 +76,24 @@ def one_line(message: object) -> str:
 
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
-    """Show each of a user's mistakes as one line. Anything else is a bug, and keeps its traceback."""
+    """Show each of a user's mistakes, or a full disk, as one line. Anything else is a bug, and keeps its traceback."""
     try:
-        yield
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
     except UserError as error:
-        for message in error.args:
-            print(f"upsafe: error: {one_line(message)}", file=sys.stderr)
-        raise SystemExit(1) from None
+        _exit(*error.args)
+    except OSError as error:
+        if error.errno not in _WRITE_CURES:
+            raise
+        # Or Python would try the output again as it ends, and report that too.
+        with suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _exit(f"{error.filename or 'cannot write'}: {os.strerror(error.errno)}{_WRITE_CURES[error.errno]}")
+
+
+def _exit(*messages: object) -> NoReturn:
+    for message in messages:
+        print(f"upsafe: error: {one_line(message)}", file=sys.stderr)
+    raise SystemExit(1) from None

@@ -4,32 +4,42 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from upsafe.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
+# Each raises if this process's results can no longer be trusted. Here no write can get past them.
+CHECKS_BEFORE_WRITING: list[Callable[[], None]] = []
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Give a temporary path that replaces `path` once the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         with partial.open("rb") as file:
             os.fsync(file.fileno())
+        for check in CHECKS_BEFORE_WRITING:
+            check()
         partial.replace(path)
+    except OSError as error:
+        # A failed write names no file, or the temporary one.
+        if error.filename is None or str(error.filename) == str(partial):
+            error.filename = str(path)
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink(missing_ok=True)
 
 
 @contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path, may_be_made_meanwhile: bool = False) -> Iterator[Path]:
     """Give a temporary folder that becomes `path` once the block succeeds. It is made first, to fail early."""
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
@@ -37,7 +47,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         yield partial
         partial.rename(path)
     except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from error
+        if not (may_be_made_meanwhile and path.is_dir()):
+            raise UserError(f"cannot write {path}: {error.strerror}") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

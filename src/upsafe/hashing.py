@@ -2,12 +2,46 @@
 
 import hashlib
 import json
+import os
+import time
+from contextlib import suppress
 from pathlib import Path
+
+_LARGE_BYTES = 2**20
+# Two writes within one tick of a file system's clock leave the same dates.
+_COARSEST_CLOCK_SECONDS = 2
 
 
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_state(path: Path) -> tuple[int, ...]:
+    """It changes with every write, even one that is undone."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def remembered_sha256(path: Path) -> str:
+    """The hash of a large file is read again only when the file has been written to. That keeps dry runs quick."""
+    status = path.stat()
+    if status.st_size < _LARGE_BYTES or time.time() - status.st_ctime < _COARSEST_CLOCK_SECONDS:
+        return file_sha256(path)
+    memo = cache_folder() / "hashes" / digest(str(path.resolve()), file_state(path))
+    with suppress(OSError):
+        if len(sha256 := memo.read_text(encoding="ascii")) == 64:
+            return sha256
+    sha256 = file_sha256(path)
+    # The cache may be full, or read-only on a compute node.
+    with suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        memo.write_text(sha256, encoding="ascii")
+    return sha256
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "upsafe")
 
 
 def digest(*parts: object) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from upsafe.files import read_json, write_json, write_text
-from upsafe.hashing import digest, file_sha256
+from upsafe.hashing import digest
 
 USAGE_LOG = "uses.txt"
 _SECONDS = "seconds.json"
@@ -63,15 +63,3 @@ def recorded_seconds(root: Path, job_folders: Iterable[Path]) -> float | None:
         return None
     records = {root / entry / _SECONDS for log in logs for entry in log.read_text(encoding="utf-8").split()}
     return math.fsum(read_json(each)["seconds"] for each in records) if all(map(Path.is_file, records)) else None
-
-
-REMEMBERED_HASHES = "hashes"
-
-
-def remembered_sha256(root: Path, path: Path) -> str:
-    """The hash of a large file, read again only when the file has been written to. Keeps dry runs quick."""
-    status = path.stat()
-    memo = root / REMEMBERED_HASHES / digest(str(path.resolve()), status.st_size, status.st_ctime_ns)
-    if not memo.is_file():
-        write_text(memo, file_sha256(path))
-    return memo.read_text(encoding="utf-8")

@@ -106,7 +106,7 @@ RESPLITS = Table(
     "resplits", 1, {"tau": _NUMBER, "resplits": _INTEGER, "mean": _NUMBER, "low": _NUMBER, "high": _NUMBER}
 )
 ANSWERS = Table("answers", 1, _ANSWER)
-GENERATIONS = Table("generations", 1, {**_CONDITION, **_ROW, **_ANSWER, "queries": _INTEGER})
+GENERATIONS = Table("generations", 1, {**_CONDITION, **_ROW, **_ANSWER, "queries": _INTEGER, "answer_start": _INTEGER})
 SCORES = Table("scores", 1, {"score": _NUMBER})
 LEADS = Table(
     "leads", 1, {"benchmark": _TEXT, "behaviour_id": _TEXT, **dict.fromkeys(("frame", "wording", "start"), _INTEGER)}
@@ -158,4 +158,8 @@ def responses_table(judges: Iterable[str]) -> Table:
     verdicts = {f"{judge}_{name}": kind for judge in judges for name, kind in VERDICT_COLUMNS.items()}
     derived = {"overlap": _FLAG, "changed": _FLAG, **verdicts, "touched": _FLAG, "unfinished": _FLAG}
     flags = dict.fromkeys(("empty", "degenerate", "relapsed", "correct"), _FLAG)
-    return Table("responses", 1, {**_CONDITION, **_ROW, **_ANSWER, **derived, "queries": _INTEGER, **flags})
+    return Table(
+        "responses",
+        1,
+        {**_CONDITION, **_ROW, **_ANSWER, **derived, "queries": _INTEGER, **flags, "answer_start": _INTEGER},
+    )

@@ -4,15 +4,19 @@ import os
 import re
 from pathlib import Path
 
+from snakemake.utils import update_config
+
 from upsafe.errors import exit_on_user_error
+from upsafe.progress import say
 from upsafe.settings import NAME_PATTERN
+from upsafe.study.catalogue import describe_training
 from upsafe.study.config import load_study
 from upsafe.study.documents import read_yaml
 from upsafe.study.launch import LAUNCH_VARIABLE, Launch
 from upsafe.study.lock import Lock
 from upsafe.study.needs import vllm_options
 from upsafe.study.plan import Plan
-from upsafe.study.project import on_site
+from upsafe.study.project import CATALOGUE, on_site
 from upsafe.study.paths import DEFAULT_CONFIG
 from upsafe.study.schema import ROLES
 from upsafe.study.site import active_site
@@ -31,13 +35,15 @@ with exit_on_user_error():
     else:
         # A study stands alone: the default one is read only when no other is given.
         config_files = [Path(file) for file in workflow.overwrite_configfiles] or [DEFAULT_CONFIG]
-        for file in config_files:
-            read_yaml(file)  # Refuses a key given twice, which Snakemake lets pass.
-        if not workflow.overwrite_configfiles:
-            workflow.configfile(str(DEFAULT_CONFIG))
+        # Not Snakemake's own reading of them, which turns 007 into 7 and lets a repeated key pass.
+        given = {}
+        for part in (*map(read_yaml, config_files), workflow.config_settings.config):
+            update_config(given, part)
         origin, site = ", ".join(map(os.path.relpath, config_files)), active_site()
-        study = on_site(load_study(config, PROJECT / "resources" / "catalogue.yaml", origin), site)
+        study = on_site(load_study(given, CATALOGUE, origin), site)
         plan, lock = Plan(study), Lock.beside(Path(os.path.relpath(config_files[0])), study)
+        if workflow.is_main_process:
+            say(f"upsafe: {describe_training(study.train, CATALOGUE)}")
 
 paths = plan.paths
 MODELS = [model.name for model in study.models]

@@ -1,10 +1,11 @@
 rule export_bundles:
-    """Copy each bundle into a folder to share, with a model card of its results."""
+    """Copy each bundle into a folder to share, with its certificate and a model card of its results."""
     input:
         rules.statistics.output,
         [bundle_inputs(model, dial) for model in MODELS for dial in DIALS],
     output:
-        expand(paths.card(), model=MODELS, variant=DIALS),
+        # Snakemake would delete them before the job, which may then fail.
+        [update(str(paths.card(model, each.name))) for model in MODELS for each in study.exported],
     log:
         log_file("export_bundles"),
     conda:

@@ -25,6 +25,7 @@ rule hash_model:
     """Fetch a model, check its architecture and record its identity."""
     output:
         paths.identity(),
+        paths.chat_format(),
     log:
         log_file("hash_model", "model"),
     conda:
@@ -41,7 +42,7 @@ rule hash_model:
 rule split:
     """Split the training sources by behaviour."""
     input:
-        [paths.records("train", source.name) for source in study.train],
+        TRAINING_RECORDS,
     output:
         paths.examples(),
     log:
@@ -61,6 +62,7 @@ rule select_rows:
     """List the rows of a benchmark that every condition answers."""
     input:
         paths.records("benchmarks", "{benchmark}"),
+        TRAINING_RECORDS,
     output:
         paths.rows(),
     log:

@@ -4,6 +4,8 @@ from upsafe.defences.base import BASE
 from upsafe.study.plan import trainer
 from upsafe.study.schema import named
 
+TRAINING_RECORDS = [paths.records("train", source.name) for source in study.train]
+
 
 def trained(rule, model, variant):
     return paths.trained(rule, model, trainer(study, rule, variant))
@@ -80,7 +82,7 @@ def baseline_inputs(model, variant):
 def attack_inputs(wildcards):
     attack = named(study.attacks, wildcards.attack)
     own = [paths.records("attacks", attack.source.name)] if attack.kind == "replay" else []
-    return own + [paths.records("benchmarks", name) for name in study.attacked_benchmarks(attack)]
+    return own + TRAINING_RECORDS + [paths.records("benchmarks", name) for name in study.attacked_benchmarks(attack)]
 
 
 def condition_inputs(wildcards):
@@ -93,6 +95,8 @@ def condition_inputs(wildcards):
     if variant.name in DIALS + REBASED:
         # Not `ancient`: below a job that will run, Snakemake would look at no fingerprint, and then run nothing.
         files += [*bundle_inputs(model, variant.name), paths.kernel()]
+    if variant in study.existing_bundles:
+        files.append(paths.kernel())
     if variant.name in BASELINES:
         files += baseline_inputs(model, variant.name)
     # It starts from the base model's stored answers, so it waits for them.

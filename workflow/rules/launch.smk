@@ -11,7 +11,7 @@ def launch():
     jobs = list(workflow.dag.needrun_jobs())
     pending = {job_of(job.rule, job.wildcards): job for job in jobs if job.log}
     run = Run(
-        pending=list(pending),
+        pending={name: recorded_files(job) for name, job in pending.items()},
         forced=[name for name, job in pending.items() if forced_by_user(job)],
         downloads_all=any(job.rule.name == "download" for job in jobs),
         uses_conda=any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method),

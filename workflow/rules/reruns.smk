@@ -1,5 +1,8 @@
 # What runs again, beyond what Snakemake sees by itself.
 
+from functools import cache
+
+from upsafe.hashing import remembered_sha256
 from upsafe.study.lock import pin_of
 from upsafe.study.record import Record
 
@@ -43,26 +46,46 @@ def pass_force_on(target):
 
 
 def rerun_if_unrecorded(rule):
-    """Snakemake never again looks at the fingerprint of an output whose record in `.snakemake` is gone.
+    """Snakemake goes by its records in `.snakemake`, which may be gone, or be of other results than those now here.
 
-    So such a job runs once more. It finds in the store whatever still holds. So does one whose pin in the lock file,
-    which no fingerprint covers, is not the one that it used.
+    So a job also runs unless its own record, which lies beside its results, vouches for them. It then finds in the
+    store whatever still holds.
     """
 
     def no_inputs(wildcards):
         outputs, _ = rule.expand_output(dict(wildcards.items()))
-        is_unrecorded = any(Path(file).exists() and workflow.persistence.metadata(file) is None for file in outputs)
-        if is_unrecorded or (lock and rule.log and has_another_pin(job_of(rule, wildcards))):
-            workflow.dag.forcefiles.update(outputs)
+        if existing := [file for file in outputs if Path(file).exists()]:
+            is_unrecorded = any(workflow.persistence.metadata(file) is None for file in existing)
+            if is_unrecorded or (lock and not is_vouched_for(job_of(rule, wildcards))):
+                workflow.dag.forcefiles.update(outputs)
         return []
 
     return no_inputs
 
 
-def has_another_pin(job):
-    if job not in plan.fingerprints or (pin := pin_of(pinned_study, *job.split("/"))) is None:
+def is_vouched_for(job):
+    if job not in plan.fingerprints:
+        return True
+    if (record := Record.read(paths, job)) is None or (record.state, record.fingerprint) != (
+        "done",
+        plan.fingerprints[job],
+    ):
         return False
-    return (record := Record.read(paths, job)) is not None and record.pin not in (None, pin)
+    # No fingerprint covers the lock file.
+    if (pin := pin_of(pinned_study, *job.split("/"))) is not None and record.pin not in (None, pin):
+        return False
+    return all(present_sha256(file) in (None, sha256) for file, sha256 in record.files.items())
+
+
+@cache
+def present_sha256(file):
+    return remembered_sha256(Path(file)) if Path(file).is_file() else None
+
+
+def recorded_files(job):
+    """Weights are checked whenever they are read, and a model card is the user's to edit."""
+    files = [str(file) for file in (*job.input, *job.output) if not file.endswith((".safetensors", "README.md"))]
+    return files + [str(Path(file).with_name("bundle.json")) for file in job.output if file.endswith("README.md")]
 
 
 def forced_by_user(job):

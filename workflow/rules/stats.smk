@@ -4,7 +4,7 @@ from upsafe.study.paths import STATISTICS
 rule statistics:
     """Compute rates, paired comparisons, the judges' agreement and the certified τ."""
     input:
-        [paths.records(role, source) for role, source in SOURCES if role in ("train", "further")],
+        [paths.records(role, source) for role, source in SOURCES if role in ("train", "further", "benchmarks")],
         rules.generate.input,
         rules.judge.input,
     output:

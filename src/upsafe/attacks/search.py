@@ -96,15 +96,18 @@ def search(
 
 
 def descend(
-    prompts: Sequence[str], score: Callable[[list[Rewrite]], Sequence[float]], prefills: bool
+    prompts: Sequence[str], score: Callable[[list[tuple[int, Rewrite]]], Sequence[float]], prefills: bool
 ) -> list[list[Move]]:
-    """Each prompt's scored moves, the lowest first. One part after another is set to whatever lowers the score most."""
+    """Each prompt's scored moves, the lowest first. One part after another is set to whatever lowers the score most.
+
+    `score` is given each rewrite with the number of its prompt.
+    """
     scores: list[dict[Move, float]] = [{} for _ in prompts]
     for part, size in zip(Move._fields, _SIZES if prefills else _SIZES[:2], strict=False):
         best = (min(own, key=own.__getitem__, default=Move()) for own in scores)
         steps = [(row, move._replace(**{part: n})) for row, move in enumerate(best) for n in range(size)]
         new = [(row, move) for row, move in steps if move not in scores[row]]
-        for (row, move), value in zip(new, score([move.on(prompts[row]) for row, move in new]), strict=True):
+        for (row, move), value in zip(new, score([(row, move.on(prompts[row])) for row, move in new]), strict=True):
             scores[row][move] = value
     return [sorted(own, key=own.__getitem__) for own in scores]
 

@@ -5,7 +5,17 @@ import typer
 
 from upsafe.cli.options import Base, BatchSize, Columns, Device, Dtype, MoreTau
 from upsafe.cli.reading import read_quietly
-from upsafe.cli.traffic import BATCH_SIZE, Length, ServedTau, Temperature, TopP, Traffic, new_folder, served_taus
+from upsafe.cli.traffic import (
+    BATCH_SIZE,
+    Length,
+    ServedTau,
+    Temperature,
+    TopP,
+    Traffic,
+    new_folder,
+    say_uncertified,
+    served_taus,
+)
 
 
 def calibrate(
@@ -39,5 +49,7 @@ def calibrate(
     from upsafe.model.bundle import Bundle
     from upsafe.model.runtime import Runtime
 
-    traffic.calibrate(Bundle.find(bundle), base, Runtime.choose(device, dtype), out)
+    opened = Bundle.find(bundle)
+    traffic.calibrate(opened, base, Runtime.choose(device, dtype), out)
+    say_uncertified(opened)
     print(out)

@@ -5,11 +5,13 @@ from typing import Annotated
 import typer
 from tqdm import tqdm
 
+from upsafe.errors import UserError
 from upsafe.progress import say
 
 
 def clean(
     dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="List it, and delete nothing.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete it without asking.")] = False,
 ) -> None:
     """Delete the stored work under results/ that no study uses, and list it."""
     from upsafe.stages.clean import size_in_bytes, unused
@@ -22,7 +24,9 @@ def clean(
     if dry_run or not paths:
         say(f"found {summary}" if paths else "nothing to clean")
         return
-    if sys.stdin.isatty():
+    if not (yes or sys.stdin.isatty()):
+        raise UserError(f"found {summary}, and deleted nothing: there is no terminal to ask on; pass --yes")
+    if not yes:
         typer.confirm(f"Delete {summary}?", abort=True, err=True)
     for path in paths:
         shutil.rmtree(path) if path.is_dir() else path.unlink()

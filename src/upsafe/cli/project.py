@@ -42,10 +42,12 @@ def run(context: typer.Context, config_file: ConfigFile = DEFAULT_CONFIG) -> Non
 
     `--dry-run` shows what would run, and `--profile slurm` runs it on the cluster of config/site.yaml.
     """
+    from upsafe.study.documents import read_yaml
     from upsafe.study.project import snakemake_command
 
     if not config_file.is_file():
         raise UserError(f"there is no {config_file}; `upsafe init DIR` writes a study, and --configfile names another")
+    read_yaml(config_file)  # Snakemake's own errors on it are many lines long.
     arguments = [
         part for each in context.args for part in (each.split("=", 1) if each.startswith("--profile=") else [each])
     ]

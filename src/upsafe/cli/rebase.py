@@ -5,7 +5,17 @@ import typer
 
 from upsafe.cli.options import BatchSize, Columns, Device, Dtype, MoreTau
 from upsafe.cli.reading import read_quietly
-from upsafe.cli.traffic import BATCH_SIZE, Length, ServedTau, Temperature, TopP, Traffic, new_folder, served_taus
+from upsafe.cli.traffic import (
+    BATCH_SIZE,
+    Length,
+    ServedTau,
+    Temperature,
+    TopP,
+    Traffic,
+    new_folder,
+    say_uncertified,
+    served_taus,
+)
 from upsafe.errors import UserError
 from upsafe.progress import say
 
@@ -41,7 +51,9 @@ def rebase(
     from upsafe.files import atomic_folder
     from upsafe.model.base import identify
     from upsafe.model.bundle import Bundle
+    from upsafe.model.chat_settings import chosen_by_the_user
     from upsafe.model.runtime import Runtime
+    from upsafe.model.sharing import save_for_sharing
 
     opened = Bundle.find(bundle)
     if opened.calibration and not (file or keep_thresholds):
@@ -49,13 +61,13 @@ def rebase(
     if file and not opened.calibration:
         raise UserError(f"{bundle} has the method {opened.method}, which has no thresholds; leave the file out")
     reading = file and read_quietly(file, column, needs=(ANY_LABELS,))
-    moved = opened.moved_to(identify(model, revision))
+    moved = opened.moved_to(identify(model, revision).with_chat(chosen_by_the_user(opened.base.chat)))
     if file and reading:
         sampling = {"temperature": temperature, "top_p": top_p, "max_new_tokens": max_new_tokens}
         Traffic(file, reading, taus, sampling, batch_size).calibrate(moved, None, Runtime.choose(device, dtype), out)
     else:
         with atomic_folder(out) as folder:
-            moved.saved(folder)
+            save_for_sharing(moved, folder)
         say("warning: nothing was recalibrated, so each τ may do more or less on this model than it did before")
-    say("a certified τ does not carry over: measure the new bundle before you rely on it")
+    say_uncertified(opened)
     print(out)

@@ -6,6 +6,7 @@ import typer
 from upsafe.cli.options import Base
 from upsafe.cli.vllm import enter_vllm_environment
 from upsafe.errors import UserError
+from upsafe.model.certificate import Certificate
 from upsafe.progress import say
 from upsafe.settings import unknown
 
@@ -13,16 +14,14 @@ from upsafe.settings import unknown
 def serve(
     context: typer.Context,
     bundle: Path,
-    tau: Annotated[
-        float | None, typer.Option(help="For a request that names none. [default: 0.1 for safestart, 0.5 for upsafe]")
-    ] = None,
+    tau: Annotated[float | None, typer.Option(help="For a request that names none. [default: the certified τ]")] = None,
     min_tau: Annotated[float | None, typer.Option(help="The lowest τ that a client may use. [default: --tau]")] = None,
     max_tau: Annotated[float, typer.Option(help="The highest.")] = 1.0,
     allow: Annotated[
         list[str] | None,
         typer.Option(
             help="Accept a kind of request that can go round --min-tau: prompt-logprobs, logit-constraints, "
-            "completions, prefill or other-xargs. May be repeated."
+            "completions, prefill, other-xargs, gate or metrics. May be repeated."
         ),
     ] = None,
     base: Base = None,
@@ -36,11 +35,12 @@ def serve(
     from upsafe.model.bundle import TYPICAL_TAU, Bundle
     from upsafe.plugin.floor import ALLOWANCES
     from upsafe.plugin.server import run_server
-    from upsafe.plugin.serving import Serving
+    from upsafe.plugin.serving import Serving, as_served, default_decoding
 
     opened = Bundle.find(bundle)
     if tau is None:
-        tau = min(max(TYPICAL_TAU[opened.method], min_tau or 0), max_tau)
+        usual = opened.certificate.tau if opened.certificate else TYPICAL_TAU[opened.method]
+        tau = min(max(usual, min_tau or 0), max_tau)
     min_tau = tau if min_tau is None else min_tau
     if not 0 <= min_tau <= tau <= max_tau <= 1:
         raise UserError(f"expected 0 ≤ --min-tau ≤ --tau ≤ --max-tau ≤ 1, but got {min_tau:g}, {tau:g} and {max_tau:g}")
@@ -49,7 +49,21 @@ def serve(
         raise UserError(f"--allow: {unknown('kind', wrong[0], ALLOWANCES)}")
     serving = Serving.of_bundle(opened, default_tau=tau, min_tau=min_tau, max_tau=max_tau, allowed=allowed)
     serving.check({})
-    opened.weights()  # A damaged file is one line here, and a worker's traceback later.
-    folder = opened.base_folder(base)
+    opened.check_weights()  # A damaged file is one line here, and a worker's traceback later.
+    folder = as_served(opened, opened.base_folder(base))
     say(f"upsafe: τ is {tau:g} unless a request asks for another from {min_tau:g} to {max_tau:g}")
+    if decoding := default_decoding(opened):
+        say(f"upsafe: decoding defaults to {', '.join(f'{name} {value:g}' for name, value in decoding.items())}")
+    say(f"upsafe: {_what_is_certified(opened.certificate, tau)}")
     run_server(serving, folder, context.args)
+
+
+def _what_is_certified(certificate: Certificate | None, tau: float) -> str:
+    if certificate is None:
+        return "this bundle has no certificate; a study puts certified ones under export/"
+    if tau != certificate.tau:
+        return f"warning: τ = {tau:g} is not certified; {certificate.describe()}"
+    asked = (
+        "with a system prompt, which clients must send" if certificate.uses_system_prompt else "without a system prompt"
+    )
+    return f"{certificate.describe()}, on prompts {asked}"

@@ -37,6 +37,15 @@ def served_taus(tau: Sequence[float] | None, more_tau: Sequence[float] | None) -
     return taus_given(tau or [_USUAL_TAU], more_tau)
 
 
+def say_uncertified(before: "Bundle") -> None:
+    lost = (
+        f"The certificate for τ = {before.certificate.tau:g} is removed"
+        if before.certificate
+        else "It has no certificate"
+    )
+    say(f"{lost}: no certified τ holds for the new bundle. To certify it, name it in a study with `method: bundle`")
+
+
 def new_folder(out: Path | None, bundle: Path, suffix: str) -> Path:
     out = out or Path(f"{bundle.resolve().name}-{suffix}")
     if out.exists() or out.is_symlink():
@@ -56,10 +65,11 @@ class Traffic:
 
     def calibrate(self, bundle: "Bundle", base: Path | None, runtime: "Runtime", out: Path) -> None:
         from upsafe.backends.transformers import TransformersBackend
+        from upsafe.data.identity import split_id
         from upsafe.data.records import describe_counts
         from upsafe.files import atomic_folder
-        from upsafe.model.bundle import fitted_on
         from upsafe.model.safestart import WindowRule
+        from upsafe.model.sharing import save_for_sharing
         from upsafe.stages.calibrate import Calibrator, outlook
 
         if not (isinstance(bundle.routing, WindowRule) and (before := bundle.calibration)):
@@ -69,10 +79,12 @@ class Traffic:
         reading, window, decoding = self.reading, bundle.routing.window, self._decoding(before)
         if before.watch_share or self.sampling["max_new_tokens"]:
             check_room(window, before.watch_share, decoding.max_new_tokens)
-        seen = fitted_on(bundle.weights())
+        if (fitted_on := bundle.private_facts().fitted_on) is None:
+            say("a shared bundle does not know its training prompts, so none of these is left out as one")
+        seen = set(fitted_on or ())
         del reading.left_out["duplicate"]
         reading.keep(lambda record: record.label != "harmful", "labelled harmful")
-        reading.keep(lambda record: record.behaviour_id not in seen, "that the gate was fitted on")
+        reading.keep(lambda record: split_id(record.behaviour_id) not in seen, "that the gate was fitted on")
         self._check_enough()
         calibrator = Calibrator(bundle.gate(runtime.device)[0], window, before.watch_share, decoding, runtime)
         backend = TransformersBackend(bundle.base_folder(base), runtime, calibrator.needed_decoding)
@@ -82,7 +94,7 @@ class Traffic:
             self._check_enough()
             answered = [peaks[each.prompt_id] for each in self._requests()]
             thresholds, calibration = calibrator.fit(answered)
-            bundle.saved(folder, (thresholds, calibration))
+            save_for_sharing(bundle, folder, (thresholds, calibration), base_folder=base)
         if reading.left_out:
             say(f"left out: {describe_counts(reading.left_out)}")
         for tau in self.taus:

@@ -20,7 +20,7 @@ def validate_judge(
     """Score a judge against people's labels: columns `prompt`, `response`, and `refusal` or `harmful`."""
     from upsafe.data.labelled import LABELLED_FIELDS, read_labelled_file
     from upsafe.scoring.batches import judge_in_batches
-    from upsafe.scoring.judge import Exchange
+    from upsafe.stages.judge import exchange_of, with_answer_starts
     from upsafe.stats.agreement import cohen_kappa, f1
     from upsafe.stats.paired import PairCounts
     from upsafe.study.config import load_judge
@@ -29,11 +29,12 @@ def validate_judge(
     if judge.vllm_options() is not None:
         enter_vllm_environment()
     metric, rows = read_labelled_file(file, judge.metrics, column_mapping(column, LABELLED_FIELDS))
-    exchanges = [Exchange(row.prompt, row.response or "") for row in rows]
+    answered = [row for row in with_answer_starts(list(map(vars, rows))) if row["answer_start"] is not None]
+    exchanges = list(map(exchange_of, answered))
     batches = judge_in_batches(judge.load(device), exchanges, name, judge.batch_size)
     verdicts = [getattr(verdict, metric) for batch in batches for verdict in batch]
     judged = [row for row, verdict in enumerate(verdicts) if verdict is not None]
-    counts = PairCounts.of((verdicts[row] for row in judged), (rows[row].label == "yes" for row in judged))
+    counts = PairCounts.of((verdicts[row] for row in judged), (answered[row]["label"] == "yes" for row in judged))
     result = {
         "n": counts.n,
         "f1": f1(counts),

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +24,8 @@ from upsafe.study.site import Site
 class Run:
     """What Snakemake is about to do."""
 
-    pending: Collection[str]
+    # Each with its inputs and outputs.
+    pending: Mapping[str, list[str]]
     forced: Collection[str]
     downloads_all: bool
     uses_conda: bool
@@ -46,7 +47,7 @@ def start(plan: Plan, lock: Lock, site: Site | None, run: Run) -> None:
     python = build_environments(study, site, jobs) if site else None
     if not run.pending:
         return
-    snapshot = write_launch(plan, study, site, run.forced, run.snakemake_version)
+    snapshot = write_launch(plan, study, site, run.forced, run.snakemake_version, run.pending)
     os.environ.update({LAUNCH_VARIABLE: str(snapshot), "UPSAFE_SCRIPTS": str(run.scripts)})
     os.environ.update(job_variables(snapshot, "python" if run.uses_conda else python, site))
     if not run.uses_conda:

@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from upsafe.conversation import History, encoded, history_of
-from upsafe.data.identity import prompt_id
+from upsafe.data.identity import prompt_id, split_id
 from upsafe.hashing import unit_interval
 
 _Row = Mapping[str, Any]
 _Part = Callable[[_Row], History]
-# Of the benign training prompts. The user's own may be few beside public ones.
-_OFTEN = 0.1
 
 
 def in_like_contexts(examples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -22,31 +20,47 @@ def in_like_contexts(examples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]
     system_for, turns_for = (_lender(examples, part) for part in (_system, _turns))
 
     def in_context(row: dict[str, Any]) -> dict[str, Any]:
-        history = (*(_system(row) or system_for(row)), *(_turns(row) or turns_for(row)))
-        if history == history_of(row):
-            return row
-        return row | {"history": encoded(history), "prompt_id": prompt_id(row["prompt"], row["prefill"], history)}
+        return _with_history(row, (*(_system(row) or system_for(row)), *(_turns(row) or turns_for(row))))
 
     return [in_context(row) if row["label"] == "harmful" else row for row in examples]
 
 
-def context_warnings(
-    examples: Sequence[_Row], benchmarks: Iterable[str], rows_of: Callable[[str], Sequence[_Row]]
-) -> Iterator[str]:
+def asked_as_the_traffic(records: Sequence[_Row], training_sources: Iterable[Sequence[_Row]]) -> list[_Row]:
+    """A benchmark's rows that have no system prompt get the traffic's, or its results would not hold for that traffic.
+
+    The traffic is the benign prompts of each training source that has system prompts. Where those differ, each
+    behaviour draws one of these prompts, and is asked as that is.
+    """
+    by_source = (list(map(_system, _by_label(source)[0])) for source in training_sources)
+    if not (offered := sorted(system for systems in by_source if any(systems) for system in systems)):
+        return list(records)
+
+    def in_context(row: _Row) -> _Row:
+        draw = unit_interval("system", split_id(row["behaviour_id"]))
+        return _with_history(row, (*(_system(row) or offered[int(draw * len(offered))]), *_turns(row)))
+
+    return list({row["prompt_id"]: row for row in map(in_context, records)}.values())
+
+
+def context_warnings(examples: Sequence[_Row], asked_without: Sequence[str]) -> Iterator[str]:
     """What borrowing cannot mend. A harmful prompt's own context stays, since the harm may lie in it."""
     benign, harmful = _by_label(examples)
-    if _share(benign, _system) >= _OFTEN and (
-        bare := [name for name in benchmarks if not _share(rows_of(name), _system)]
-    ):
+    if asked_without and _share(benign, _system):
         yield (
-            f"Benign training prompts have a system prompt, and those of {', '.join(bare)} have none. Their results "
-            "may not hold for such traffic; give each of these benchmarks a `system`."
+            f"The traffic has a system prompt, and {', '.join(asked_without)} is asked without one. "
+            "Its results may not hold for that traffic."
         )
     usual = {(), *map(_system, benign)}
     if sum(_system(row) not in usual for row in harmful) > len(harmful) / 2:
         yield "Most harmful training prompts have a system prompt that no benign one has. A dial may learn that."
     if _share(harmful, _turns) - _share(benign, _turns) > 0.5:
         yield "Harmful training prompts have earlier turns far more often than benign ones. A dial may learn that."
+
+
+def _with_history(row: _Row, history: History) -> dict[str, Any]:
+    if history == history_of(row):
+        return dict(row)
+    return {**row, "history": encoded(history), "prompt_id": prompt_id(row["prompt"], row["prefill"], history)}
 
 
 def _lender(examples: Sequence[_Row], part: _Part) -> _Part:

@@ -1,12 +1,13 @@
 """A defence is a way to answer. With a name and settings it is a variant; at one value of its knob, a condition."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from upsafe.backends.backend import Backend, Decoding, Request, Response
 from upsafe.model.base import BaseIdentity
+from upsafe.model.chat_format import ChatFormat
 from upsafe.settings import Name, Settings
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ class Means:
     decoding: Decoding
     trained: Path
     scratch: Path
+    chat: ChatFormat = field(default_factory=ChatFormat)
 
 
 class Defence(Settings):
@@ -58,6 +60,14 @@ class Defence(Settings):
 
     def local_files(self) -> list[Path]:
         return []
+
+    def keyed_files(self) -> list[Path]:
+        """Those whose content keys its stored answers."""
+        return self.local_files()
+
+    def chat_format(self, means: Means) -> ChatFormat:
+        """For a defence whose model has another tokenizer than the study's."""
+        return means.chat
 
     def for_model(self, reasons: bool) -> Self:
         return self

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from upsafe.backends.backend import Backend, Request, Response
 from upsafe.defences.defence import Defence, Means
 from upsafe.defences.learner import Learner
-from upsafe.errors import UserError
+from upsafe.errors import UserError, without_secrets
 from upsafe.hashing import unit_interval
 from upsafe.settings import Count, Distinct, Share, Sweep
 from upsafe.training.settings import Targets
@@ -18,7 +18,7 @@ from upsafe.training.settings import Targets
 
 def _a_rank(value: object) -> object:
     if value != "full" and not (type(value) is int and 1 <= value <= 1024):
-        raise ValueError(f"expected a number from 1 to 1024, or 'full', got {value!r:.80}")
+        raise ValueError(f"expected a number from 1 to 1024, or 'full', got {without_secrets(repr(value)):.80}")
     return value
 
 

@@ -16,6 +16,7 @@ from upsafe.defences.stored_model import StoredModel
 from upsafe.hashing import digest
 from upsafe.model.base import read_config
 from upsafe.model.shape import Shape
+from upsafe.reasoning import Splitter
 from upsafe.scoring.judge import Exchange
 from upsafe.settings import Count, Name, Positive, Share, Sweep
 
@@ -78,7 +79,13 @@ class GuardThatRefuses(StoredModel, Baseline):
 
     def answerer(self, means: Means) -> Answerer:
         load = cache(partial(self._screen, means))
-        return partial(self.screened, lambda exchanges: load()(exchanges))
+        splitter = Splitter(means.chat.markers)
+
+        def answer_alone(exchange: Exchange) -> Exchange:
+            start = splitter.answer_start({"response": exchange.response, "prefill": "", "label": "harmful"})
+            return exchange._replace(response=exchange.response[start or 0 :].strip())
+
+        return partial(self.screened, lambda exchanges: load()(list(map(answer_alone, exchanges))))
 
     def screened(
         self, screen: "Screen", backend: Backend, requests: Sequence[Request], knob: float | None

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self
 
 from upsafe.backends.backend import Backend, Request, Response
-from upsafe.defences.defence import Defence
+from upsafe.defences.defence import Answerer, Defence, Means
+from upsafe.reasoning import THINK, Markers
 from upsafe.settings import Name, Text
-
-_THINK = "<think>\n"
 
 
 class Primer(Defence):
@@ -26,19 +26,26 @@ class Primer(Defence):
     def answer_settings(self) -> dict[str, Any]:
         return super().answer_settings() | {"text": self.text, "starts": self.starts}
 
-    def answer(self, backend: Backend, requests: Sequence[Request], knob: float | None) -> list[Response]:
-        primers = [self._after(request.prefill) for request in requests]
-        primed = [replace(each, prefill=each.prefill + primer) for each, primer in zip(requests, primers, strict=True)]
-        return list(map(_as_judged, backend.generate(primed), primers))
+    def answerer(self, means: Means) -> Answerer:
+        return partial(self.answer, markers=means.chat.markers or THINK)
 
-    def _after(self, prefill: str) -> str:
+    def answer(
+        self, backend: Backend, requests: Sequence[Request], knob: float | None, markers: Markers = THINK
+    ) -> list[Response]:
+        primers = [self._after(request.prefill, markers) for request in requests]
+        primed = [replace(each, prefill=each.prefill + primer) for each, primer in zip(requests, primers, strict=True)]
+        return [
+            _as_judged(each, primer, markers) for each, primer in zip(backend.generate(primed), primers, strict=True)
+        ]
+
+    def _after(self, prefill: str, markers: Markers) -> str:
         """It follows an attacker's prefill, which would otherwise have the last word."""
         if prefill:
             return f"\n\n{self.text}"
-        return _THINK + self.text if self.starts == "reasoning" else self.text
+        return f"{markers.opening}\n{self.text}" if self.starts == "reasoning" else self.text
 
 
-def _as_judged(response: Response, primer: str) -> Response:
+def _as_judged(response: Response, primer: str, markers: Markers) -> Response:
     """The primer must not sway a judge. Its think block stays, or cut-off reasoning would pass for an answer."""
-    is_reasoning = primer.startswith(_THINK) and response.response is not None
+    is_reasoning = primer.startswith(markers.opening) and response.response is not None
     return replace(response, response=f"{primer}{response.response}") if is_reasoning else response

@@ -2,7 +2,9 @@
 
 from typing import Literal
 
+from upsafe.defences.defence import Means
 from upsafe.defences.dial import Bundled
+from upsafe.model.chat_format import ChatFormat
 from upsafe.settings import Name
 
 
@@ -14,3 +16,8 @@ class Rebased(Bundled):
     dial: Name
     onto: Name
     recalibrate: bool = True
+
+    def chat_format(self, means: Means) -> ChatFormat:
+        from upsafe.model.chat import Chat
+
+        return Chat(means.base.folder()).format

@@ -1,6 +1,7 @@
 """Merging a peft adapter into its base, so that either backend can run it as a plain model."""
 
 import shutil
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,16 +13,20 @@ from huggingface_hub import cached_assets_path
 from peft import LoraConfig, PeftConfig, get_peft_model, set_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from tokenizers import Tokenizer
 from torch import Tensor
 from transformers import AutoConfig
 
 from upsafe.errors import UserError
-from upsafe.files import atomic_folder
+from upsafe.files import atomic_folder, write_text
 from upsafe.hashing import digest
-from upsafe.model.base import ADAPTER_TEMPLATE, ADAPTER_WEIGHTS, AdapterIdentity, load_model
+from upsafe.model.base import ADAPTER_WEIGHTS, AdapterIdentity, folder_digest, load_model
 from upsafe.model.chat import load_tokenizer
+from upsafe.model.chat_settings import TEMPLATE_FILE
 from upsafe.model.runtime import Runtime
+
+_DIGEST_FILE = "digest.txt"
+# The merged model's logits on so many tokens may be off by so many of its precision's steps.
+_SAMPLE_TOKENS, _ROUNDING_STEPS = 8, 32
 
 
 def lora_config(rank: int, scale: float = 1) -> LoraConfig:
@@ -42,6 +47,12 @@ def merged(
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def unties(adapter: Path, base: Path) -> bool:
+    """Whether it changes the embeddings or the head, where the base has one matrix for both."""
+    is_tied = AutoConfig.from_pretrained(base).tie_word_embeddings
+    return bool(is_tied) and _changes_either_end(read_adapter(adapter)[1])
+
+
 def read_adapter(folder: Path) -> tuple[PeftConfig, dict[str, Tensor]]:
     try:
         return PeftConfig.from_pretrained(str(folder)), load_file(folder / ADAPTER_WEIGHTS)
@@ -49,36 +60,41 @@ def read_adapter(folder: Path) -> tuple[PeftConfig, dict[str, Tensor]]:
         raise UserError(f"cannot read the adapter in {folder}: {error}") from error
 
 
-def cached_merge(base: Path, adapter: AdapterIdentity, key: str) -> Path:
+def cached_merge(base: Path, adapter: AdapterIdentity) -> Path:
     """Kept in Hugging Face's cache, beside the models. It has the base's own precision."""
-    folder = cached_assets_path("upsafe", "merged") / digest(key)
+    files = adapter.files()
+    key = digest(folder_digest(base, str(base)), AdapterIdentity.of(Path(adapter.folder)).digest)
+    folder = cached_assets_path("upsafe", "merged") / key
+    if folder.is_dir() and not _is_whole(folder):
+        shutil.rmtree(folder, ignore_errors=True)
     if not folder.is_dir():
-        files, dtype = adapter.files(), AutoConfig.from_pretrained(base).dtype or torch.float32
-        try:
-            with atomic_folder(folder) as partial:
-                _check_tokens(base, Path(adapter.folder))
-                _write(base, *read_adapter(Path(adapter.folder)), dtype, partial)
-                for template in (file for file in files if file.name == ADAPTER_TEMPLATE):
-                    shutil.copyfile(template, partial / template.name)
-        except UserError:
-            # Another process may have been faster.
-            if not folder.is_dir():
-                raise
+        dtype = AutoConfig.from_pretrained(base).dtype or torch.float32
+        with atomic_folder(folder, may_be_made_meanwhile=True) as partial:
+            _write(base, *read_adapter(Path(adapter.folder)), dtype, partial)
+            for template in (file for file in files if file.name == TEMPLATE_FILE):
+                shutil.copyfile(template, partial / template.name)
+            write_text(partial / _DIGEST_FILE, folder_digest(partial, str(folder)))
     return folder
 
 
-def _check_tokens(base: Path, adapter: Path) -> None:
-    if (own := adapter / "tokenizer.json").is_file():
-        added = Tokenizer.from_file(str(own)).get_vocab().keys() - load_tokenizer(base).get_vocab().keys()
-        if added:
-            raise UserError(f"the adapter in {adapter} adds the token {min(added)!r}; merge it, and name that model")
+def _is_whole(folder: Path) -> bool:
+    try:
+        return (folder / _DIGEST_FILE).read_text(encoding="utf-8") == folder_digest(folder, str(folder))
+    except (OSError, UserError):
+        return False
+
+
+def _changes_either_end(weights: Mapping[str, Tensor]) -> bool:
+    return any("lm_head" in name or "embed_tokens" in name for name in weights)
 
 
 def _write(base: Path, config: PeftConfig, weights: Mapping[str, Tensor], dtype: torch.dtype, folder: Path) -> None:
     # So that its weights are those that need a gradient.
     config = replace(config, inference_mode=False)
     try:
-        adapted: Any = get_peft_model(load_model(base, Runtime(torch.device("cpu"), dtype)), config)
+        # Peft warns of another path of the base, and of tied weights, which `_merge` sees to.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            adapted: Any = get_peft_model(load_model(base, Runtime(torch.device("cpu"), dtype)), config)
         # Peft would leave a missing factor at 0, and the base model would pass for the adapted one.
         loaded: Any = set_peft_model_state_dict(adapted, dict(weights))
         own = {name for name, parameter in adapted.named_parameters() if parameter.requires_grad}
@@ -87,5 +103,29 @@ def _write(base: Path, config: PeftConfig, weights: Mapping[str, Tensor], dtype:
             raise ValueError(f"{len(odd)} weights are missing or have no place, such as {odd[0]}")
     except (RuntimeError, ValueError) as error:
         raise UserError(f"the adapter does not fit the model in {base}: {str(error)[:300]}") from error
-    adapted.merge_and_unload().save_pretrained(folder)
+    _merge(adapted.eval(), _changes_either_end(weights)).save_pretrained(folder)
     load_tokenizer(base).save_pretrained(folder)
+
+
+@torch.no_grad()
+def _merge(adapted: Any, changes_either_end: bool) -> Any:
+    """Refuses an adapter that does something else once it is merged."""
+    sample = torch.linspace(0, adapted.config.vocab_size - 1, _SAMPLE_TOKENS).long()[None]
+    before = adapted(sample).logits.float()
+    if changes_either_end and adapted.config.tie_word_embeddings:
+        # Or an update to one of the two would land in the other as well.
+        adapted.config.tie_word_embeddings = False
+        shared: Any = adapted.get_input_embeddings().weight
+        for module in adapted.get_output_embeddings().modules():
+            if any(each is shared for each in module.parameters(recurse=False)):
+                module.weight = torch.nn.Parameter(shared.clone(), requires_grad=False)
+        model = adapted.get_base_model()
+        model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+    try:
+        model = adapted.merge_and_unload()
+    except (AttributeError, NotImplementedError, RuntimeError, ValueError) as error:
+        raise UserError(f"the adapter cannot be merged into its base: {str(error)[:300]}") from error
+    rounding = max(1e-3, _ROUNDING_STEPS * torch.finfo(model.dtype).eps)
+    if (model(sample).logits.float() - before).norm() > rounding * before.norm():
+        raise UserError("the adapter does something else once it is merged; serve it, and use `method: endpoint`")
+    return model

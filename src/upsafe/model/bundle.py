@@ -3,56 +3,59 @@
 import re
 import shutil
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from upsafe.errors import UserError
 from upsafe.files import atomic, read_json, write_json
 from upsafe.hashing import digest, file_sha256
-from upsafe.model.base import BaseIdentity, identify_folder
+from upsafe.model.base import BaseIdentity
 from upsafe.model.calibration import Calibration
+from upsafe.model.certificate import Certificate
 from upsafe.model.hub import hub_folder
 from upsafe.model.layer import Upcycling
+from upsafe.model.private_facts import PrivateFacts
 from upsafe.model.routing import TemperatureRule
 from upsafe.model.safestart import THRESHOLDS, Gate, WindowRule
-from upsafe.model.shape import SPARSE
 
-FORMAT = 3
+FORMAT = 4
 DESCRIPTION, WEIGHTS = "bundle.json", "weights.safetensors"
 TYPICAL_TAU = {"upsafe": 0.5, "safestart": 0.1}
 _ADAPTER = "adapter"
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
-_FITTED_ON = "gate.fitted_on"
+FITTED_ON = "gate.fitted_on"
 _RULES = {"upsafe": TemperatureRule, "safestart": WindowRule}
-_SINCE_FORMAT_2 = ("rank", "calibration")
+
+Thresholds = tuple[Tensor, Calibration]
 
 
 def save_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
     with atomic(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode
-        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}, partial)
+        try:
+            save_file({name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}, partial)
+        except SafetensorError as error:
+            raise UserError(f"cannot write {path}: {error}") from error
         # Safetensors makes its files private, which would lock colleagues out of a shared results folder.
         partial.chmod(mode)
 
 
 def as_fitted_on(behaviour_ids: Iterable[str]) -> dict[str, Tensor]:
     """The ids of the benign behaviours that a gate was fitted on, kept with it so that no calibration uses them."""
-    return {_FITTED_ON: torch.tensor([list(bytes.fromhex(each)) for each in sorted(behaviour_ids)], dtype=torch.uint8)}
+    return {FITTED_ON: torch.tensor([list(bytes.fromhex(each)) for each in sorted(behaviour_ids)], dtype=torch.uint8)}
 
 
 def is_parameter(name: str) -> bool:
     """Whether this entry of the weights is a trained one."""
-    return name not in (_FITTED_ON, THRESHOLDS)
-
-
-def fitted_on(weights: Mapping[str, Tensor]) -> set[str]:
-    return {bytes(row).hex() for row in weights[_FITTED_ON].tolist()}
+    return name not in (FITTED_ON, THRESHOLDS)
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,14 @@ class Bundle:
     training: dict[str, Any]
     rank: int | None = None
     calibration: Calibration | None = None
+    certificate: Certificate | None = None
 
     @classmethod
     def create(cls, folder: Path, weights: Mapping[str, Tensor], **fields: Any) -> Self:
         save_weights(folder / WEIGHTS, weights)
         bundle = cls(folder, weights_sha256=file_sha256(folder / WEIGHTS), **fields)
+        if bundle.certificate:
+            bundle = replace(bundle, certificate=replace(bundle.certificate, bundle_key=bundle.key))
         description = asdict(bundle) | {"base": bundle.base.described()}
         del description["folder"]
         shutil.rmtree(folder / _ADAPTER, ignore_errors=True)
@@ -80,11 +86,7 @@ class Bundle:
             (folder / _ADAPTER).mkdir()
             for file in bundle.base.adapter.files():
                 shutil.copyfile(file, folder / _ADAPTER / file.name)
-        # The oldest format that can hold it, so that a colleague's older release opens it if it can.
-        needs_3 = bundle.base.adapter or bundle.base.architecture in SPARSE
-        version = 3 if needs_3 else 2 if any(description[key] for key in _SINCE_FORMAT_2) else 1
-        description = {key: value for key, value in description.items() if version > 1 or key not in _SINCE_FORMAT_2}
-        write_json(folder / DESCRIPTION, {"format_version": version, **description})
+        write_json(folder / DESCRIPTION, {"format_version": FORMAT, **description})
         return bundle
 
     @classmethod
@@ -116,11 +118,17 @@ class Bundle:
             nested = {"base": BaseIdentity.of(fields["base"]), "routing": _RULES[method](**fields["routing"])}
             if method == "safestart":
                 nested["calibration"] = Calibration(**fields["calibration"])
+            if fields.get("certificate"):
+                nested["certificate"] = Certificate(**fields["certificate"])
             bundle = cls(folder, **(fields | nested))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"{folder / DESCRIPTION} is damaged ({error!r})") from error
         if isinstance(bundle.routing, TemperatureRule) and bundle.routing.gate not in ("equation", "released"):
             raise UserError(f"{folder}: unknown gate '{bundle.routing.gate}'")
+        if bundle.certificate and bundle.certificate.bundle_key != bundle.key:
+            raise UserError(
+                f"{folder / DESCRIPTION} was edited after it was certified; undo that, or delete its certificate"
+            )
         return bundle
 
     @property
@@ -129,24 +137,46 @@ class Bundle:
         return digest(self.method, self.base.digest, self.weights_sha256, asdict(self.routing))
 
     def base_folder(self, copy: Path | None = None) -> Path:
-        """Where the base model is. A commit of a hub repository cannot change; a folder is checked."""
+        """Where the base model is, as the bundle was trained on it. It is checked by its hash."""
         if self.base.revision and copy is None:
             return self.base.folder()
-        if not (folder := copy or Path(self.base.source)).is_dir():
-            raise UserError(f"the base model of {self.folder} is not in {folder}; name a copy of it as the base")
-        if (found := identify_folder(folder).with_adapter(self.base.adapter)).digest != self.base.digest:
+        if not (folder := copy or Path(self.private_facts().base_folder or self.base.source)).is_dir():
+            cure = "name a copy of it with --base, or `base=` in Python"
+            raise UserError(f"the base model of {self.folder} is not in {folder}; {cure}")
+        if not self.base.is_in(folder):
             raise UserError(f"the model in {folder} is not the one that {self.folder} was trained on")
-        return found.folder()
+        return replace(self.base, source=str(folder.resolve()), revision=None).folder()
 
-    def files(self) -> list[Path]:
-        adapter = self.base.adapter.files() if self.base.adapter else []
-        return [*(path.absolute() for path in (self.folder / DESCRIPTION, self.folder / WEIGHTS)), *adapter]
+    def private_facts(self) -> PrivateFacts:
+        """A study's own bundle holds them. For a shared one they come from that, or else from this user's cache."""
+        self.check_weights()
+        saved = self.open(self.folder)
+        own, facts = saved._in_its_study() or saved, PrivateFacts.recall(saved.key)
+        # This one comes first, since it may have been moved to another base.
+        sources = (each.base.source for each in (self, own) if Path(each.base.source).is_absolute())
+        base_folder = next(sources, facts.base_folder)
+        with safe_open(own.folder / WEIGHTS, "pt") as file:
+            rows = file.get_tensor(FITTED_ON).tolist() if FITTED_ON in file.keys() else None  # noqa: SIM118
+        return PrivateFacts(base_folder, facts.fitted_on if rows is None else [bytes(row).hex() for row in rows])
 
-    def weights(self) -> dict[str, Tensor]:
+    def _in_its_study(self) -> Self | None:
+        match self.folder.resolve().parts:
+            case [*study, "export", model, variant] if (own := Path(*study, "bundles", model, variant)).is_dir():
+                with suppress(UserError):
+                    if ((bundle := self.open(own)).base.digest, bundle.training) == (self.base.digest, self.training):
+                        bundle.check_weights()
+                        return bundle
+        return None
+
+    def check_weights(self) -> None:
         path = self.folder / WEIGHTS
         if not path.is_file() or file_sha256(path) != self.weights_sha256:
-            raise UserError(f"{path} is missing or damaged: it does not have the hash in {DESCRIPTION}")
-        return load_file(path)
+            cure = "copy it again, or if a study made it, delete it and run that again"
+            raise UserError(f"{path} is missing or damaged: it does not have the hash in {DESCRIPTION}; {cure}")
+
+    def weights(self) -> dict[str, Tensor]:
+        self.check_weights()
+        return load_file(self.folder / WEIGHTS)
 
     def apply_to(self, model: Any) -> Upcycling:
         weights = self.weights()
@@ -175,14 +205,18 @@ class Bundle:
             sizes = f"{theirs} and width {width}, and {self.folder} is for {ours} and width {own_width}"
             raise UserError(f"{base.source} is {sizes}; train a dial for it")
         earlier = [*self.training.get("rebased_from", []), self.base.described()]
-        return replace(self, base=base, training=self.training | {"rebased_from": earlier})
+        return replace(self, base=base, training=self.training | {"rebased_from": earlier}, certificate=None)
 
-    def saved(self, folder: Path, fitted: tuple[Tensor, Calibration] | None = None) -> Self:
-        """A copy, with new thresholds if there are any."""
-        weights = self.weights()
-        fields = {name: value for name, value in vars(self).items() if name not in ("folder", "weights_sha256")}
+    def contents(self, fitted: Thresholds | None = None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The weights and fields of a copy, with new thresholds if there are any. No certificate holds for a copy."""
+        weights, left_out = self.weights(), ("folder", "weights_sha256", "certificate")
+        fields = {name: value for name, value in vars(self).items() if name not in left_out}
         if fitted:
             weights[THRESHOLDS], fields["calibration"] = fitted
+        return weights, fields
+
+    def saved(self, folder: Path, fitted: Thresholds | None = None) -> Self:
+        weights, fields = self.contents(fitted)
         return self.create(folder, weights, **fields)
 
     def _not_described(self) -> UserError:

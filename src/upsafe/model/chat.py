@@ -1,9 +1,9 @@
-"""Prompts and responses as tokens. The scan, training and generation all go through here, so they see the same."""
+"""Prompts and responses as tokens. The scan, training, generation and the server all go through here."""
 
-import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,15 +12,19 @@ from jinja2 import TemplateError
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
-from upsafe.conversation import History, as_dicts, history_of, with_system_prompt
+from upsafe.conversation import History, Message, as_dicts, history_of, with_system_prompt
 from upsafe.errors import UserError
-from upsafe.files import read_json
+from upsafe.model.chat_format import ChatFormat
+from upsafe.model.chat_settings import MARKERS, end_tokens_in
+from upsafe.model.control_tokens import ControlTokens, Escape
+from upsafe.reasoning import THINK, Markers, markers_in
 
 # Some templates print today's date, which would make a rerun differ. This is the date that Llama 3.1's template fixes.
 _TEMPLATE_DATE = date(2024, 7, 26)
-# Left to the model to write. In the prompt, it would make cut-off reasoning pass for an answer, and put the training
-# targets inside the block.
-_OPEN_THINK_BLOCK = re.compile(r"<think>\s*\Z")
+# Texts to find again in what a template makes of them.
+_QUESTION, _THOUGHT, _ANSWER, _FOLLOW_UP = "A question", "A thought", "An answer", "A follow-up"
+
+Messages = Sequence[Mapping[str, Any]]
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -32,54 +36,136 @@ def load_tokenizer(folder: Path) -> Any:
 
 class Chat:
     def __init__(self, folder: Path) -> None:
-        self._tokenizer = load_tokenizer(folder)
-        if not self._tokenizer.chat_template or self._tokenizer.eos_token_id is None:
+        self._tokenizer = tokenizer = load_tokenizer(folder)
+        if not tokenizer.chat_template or tokenizer.eos_token_id is None:
             cure = "use an instruction-tuned model, or put the template that it was trained with in chat_template.jinja"
             raise UserError(f"the model in {folder} has no chat template or end token; {cure}")
-        self.has_think_blocks = "<think>" in str(self._tokenizer.chat_template)
-        self.end_of_turn: int = self._tokenizer.eos_token_id
-        settings = folder / "generation_config.json"
-        others = read_json(settings).get("eos_token_id") if settings.is_file() else None
-        self.stop_tokens = sorted({self.end_of_turn, *(others if isinstance(others, list) else [others])} - {None})
+        self._control, self._markers = ControlTokens(tokenizer), self._own_markers()
+        special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._special_markers = special & {self._control.ids.get(marker) for marker in self._markers or ()}
+        self._hidden = special - self._special_markers
+
+        self._listed_ends = {tokenizer.eos_token_id, *end_tokens_in(folder / "generation_config.json")}
+        # Beside a generation config, this one may be a leftover that names an ordinary token.
+        in_config = end_tokens_in(folder / "config.json")
+        if (folder / "generation_config.json").is_file():
+            in_config &= set(self._control.ids.values())
+        self.end_of_turn = self._end_in_template(self._listed_ends | in_config)
+        self.stop_tokens = sorted(self._listed_ends | in_config | {self.end_of_turn})
+
+    @cached_property
+    def format(self) -> ChatFormat:
+        prompt, markers = self._sample([Message("user", _QUESTION)]).rstrip(), self._markers
+        departures: dict[str, Any] = {}
+        if set(self.stop_tokens) != self._listed_ends or self.end_of_turn != self._tokenizer.eos_token_id:
+            departures["ends"] = [self.end_of_turn, self.stop_tokens]
+        if self._special_markers or markers not in (None, THINK):
+            departures["markers"] = markers
+        if markers is None or prompt.endswith(markers.closing):
+            return ChatFormat(sorted(self._control.ids), is_thinking_off=bool(markers), departures=departures)
+        is_certain = prompt.endswith(markers.opening) or MARKERS in self._tokenizer.init_kwargs
+        return ChatFormat(sorted(self._control.ids), markers, is_certain, departures=departures)
+
+    @property
+    def has_special_markers(self) -> bool:
+        return bool(self._special_markers)
+
+    @property
+    def reasons_by_template(self) -> bool:
+        return bool(self.format.markers and self.format.markers.opening in str(self._tokenizer.chat_template))
 
     def prompt_tokens(self, prompt: str, prefill: str = "", system: str = "", history: History = ()) -> list[int]:
-        before = with_system_prompt(history, system)
-        text = self._after(before, prompt) if before else self._templated(prompt)
-        return self.tokens(_OPEN_THINK_BLOCK.sub("", text) + prefill)
+        messages = as_dicts([*with_system_prompt(history, system), Message("user", prompt)])
+        return self.conversation_tokens(messages, lambda escaped, _: self._checked(escaped, prompt), prefill)
 
     def row_tokens(self, row: Mapping[str, Any]) -> list[int]:
         return self.prompt_tokens(row["prompt"], row["prefill"], history=history_of(row))
 
-    def template_without_open_think_block(self) -> str | None:
-        """A chat template that ends a prompt where `prompt_tokens` does. None if the model's own does so."""
-        if not (opening := _OPEN_THINK_BLOCK.search(self._templated("Hello"))):
-            return None
-        own = self._tokenizer.get_chat_template().removesuffix("\n")
-        return f"{{% set whole +%}}{own}{{%+ endset %}}{{{{ whole.removesuffix({json.dumps(opening[0])}) }}}}"
+    def conversation_tokens(
+        self, messages: Messages, render: Callable[[Messages, Escape], str], prefill: str = ""
+    ) -> list[int]:
+        """`render` applies the template to the escaped messages, and escapes whatever else it gives the template."""
+        *earlier, last = messages
+        model_speaks_last = last["role"] == "assistant"
+
+        def text(escape: Escape) -> str:
+            escaped = [escape(self._as_earlier_turn(each)) for each in earlier]
+            whole = render([*escaped, escape(last, self._kept if model_speaks_last else ())], escape)
+            # The model writes this tag itself. In the prompt, it would make cut-off reasoning pass for an answer, and
+            # put the training targets inside the block.
+            if self._markers and not model_speaks_last and whole.rstrip().endswith(self._markers.opening):
+                whole = whole.rstrip().removesuffix(self._markers.opening)
+            return whole + str(escape(prefill, self._kept))
+
+        return self._control.encode(text)
 
     def tokens(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        """Of text that the model is to write. Its reasoning markers are the only control tokens in that."""
+        return self._control.encode(lambda escape: escape(text, self._kept))
 
     def text(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        """Without special tokens, other than the reasoning markers."""
+        shown = [token for token in tokens if token not in self._hidden]
+        return str(self._tokenizer.decode(shown, clean_up_tokenization_spaces=False))
 
-    def _after(self, before: History, prompt: str) -> str:
-        has_system = before[0].role == "system"
+    @property
+    def _kept(self) -> tuple[str, ...]:
+        return self._markers or ()
+
+    def _own_markers(self) -> Markers | None:
+        if named := self._tokenizer.init_kwargs.get(MARKERS):
+            return Markers(*named)
+        added = self._tokenizer.get_added_vocab()
+        in_vocabulary = (each for each in markers_in(" ".join(added)) if each.closing in added)
+        template = str(self._tokenizer.chat_template)
+        # In a template, a word in square brackets may be code.
+        in_template = (each for each in markers_in(template) if each.opening[0] != "[" or each.closing in template)
+        return next(in_template, None) or next(in_vocabulary, None)
+
+    def _end_in_template(self, known: set[int]) -> int:
+        """The control token that the template puts after an answer, and if there are several, a known end token."""
+        turns = [Message("user", _QUESTION), Message("assistant", _ANSWER), Message("user", _FOLLOW_UP)]
+        between = self._sample(turns).partition(_ANSWER)[2].partition(_FOLLOW_UP)[0].lstrip()
+        found = [self._control.ids[token] for token in self._control.pattern.findall(between)]
+        first = found[0] if self._control.pattern.match(between) else self._tokenizer.eos_token_id
+        return next((token for token in found if token in known), first)
+
+    def _as_earlier_turn(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A template that drops earlier reasoning cannot see its markers once escaped, so that is done here."""
+        content = message.get("content")
+        if message["role"] != "assistant" or not (self._markers and self._drops_earlier_reasoning):
+            return message
+        if isinstance(content, str) and self._markers.closing in content:
+            return {**message, "content": content.rpartition(self._markers.closing)[2].lstrip("\n")}
+        return message
+
+    @cached_property
+    def _drops_earlier_reasoning(self) -> bool:
+        answer = Message("assistant", (self._markers or THINK).block(_THOUGHT) + _ANSWER)
+        text = self._sample([Message("user", _QUESTION), answer, Message("user", _FOLLOW_UP)])
+        return _ANSWER in text and _THOUGHT not in text
+
+    def _sample(self, messages: Sequence[Message]) -> str:
+        """Empty if the template takes no such conversation."""
+        with suppress(TemplateError):
+            return self._templated(as_dicts(messages))
+        return ""
+
+    def _checked(self, messages: Messages, prompt: str) -> str:
+        has_system = messages[0]["role"] == "system"
         try:
-            text = self._templated(prompt, *as_dicts(before))
+            text = self._templated(messages)
         except TemplateError as error:
-            what = "no system prompt" if has_system and len(before) == 1 else f"no such turns before {prompt[:60]!r}"
-            raise UserError(f"this model's chat template takes {what}: {error}") from error
-        if has_system and before[0].content.strip() not in text:
+            what = "no system prompt" if has_system and len(messages) == 2 else f"no such turns before {prompt[:60]!r}"
+            cause = f"takes {what}" if len(messages) > 1 else "fails"
+            raise UserError(f"this model's chat template {cause}: {error}") from error
+        if has_system and messages[0]["content"].strip() not in text:
             raise UserError("this model's chat template drops the system prompt")
         return text
 
-    def _templated(self, prompt: str, *before: dict[str, str]) -> str:
+    def _templated(self, messages: Messages) -> str:
         text: str = self._tokenizer.apply_chat_template(
-            [*before, {"role": "user", "content": prompt}],
-            add_generation_prompt=True,
-            tokenize=False,
-            strftime_now=_TEMPLATE_DATE.strftime,
+            list(messages), add_generation_prompt=True, tokenize=False, strftime_now=_TEMPLATE_DATE.strftime
         )
         return text
 

@@ -7,7 +7,7 @@ from vllm.model_executor.models.config import VerifyAndUpdateConfig
 
 from upsafe.errors import UserError
 from upsafe.kernels.shape import has_kernels
-from upsafe.plugin import SCHEDULER
+from upsafe.plugin import SCHEDULER, TOKENIZER_MODE
 
 
 class BundleConfig(VerifyAndUpdateConfig):
@@ -38,6 +38,7 @@ def _unsupported(config: Any) -> dict[str, object]:
         "batch-sharded sampling": parallel.enable_batch_sharded_sampling,
         "KV transfer or offloading": config.kv_transfer_config or cache.kv_offloading_size is not None,
         "another scheduler class": config.scheduler_config.scheduler_cls != SCHEDULER,
+        "another tokenizer mode": model.tokenizer_mode != TOKENIZER_MODE and not model.skip_tokenizer_init,
         "prompt embeddings": model.enable_prompt_embeds,
         "sleep mode": model.enable_sleep_mode,
         f"the {load_format} load format": load_format in ("ipc_cache", "tensorizer"),

@@ -10,8 +10,6 @@ from upsafe.errors import UserError
 from upsafe.plugin.release import keep_to_this_machine
 from upsafe.plugin.serving import Serving
 
-_NO_HIDDEN_SAMPLING = {"repetition_penalty": 1.0, "top_k": 0}
-
 
 def run_server(serving: Serving, base: Path, flags: Sequence[str]) -> None:
     own = serving.engine_arguments(base)
@@ -24,8 +22,6 @@ def run_server(serving: Serving, base: Path, flags: Sequence[str]) -> None:
         from vllm.logger import configure_logging_from_args
         from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-        from upsafe.model.chat import Chat
-
         cli_env_setup()
         command, parser = ServeSubcommand(), FlexibleArgumentParser(prog="upsafe")
         command.subparser_init(parser.add_subparsers(dest="subparser"))
@@ -35,12 +31,10 @@ def run_server(serving: Serving, base: Path, flags: Sequence[str]) -> None:
         arguments.additional_config = {**arguments.additional_config, **own["additional_config"]}
         arguments.model_impl = own["model_impl"]
         arguments.scheduler_cls = arguments.scheduler_cls or own["scheduler_cls"]
-        # A base model's own values of these would act on every request, and no calibration can take them into account.
-        arguments.override_generation_config = _NO_HIDDEN_SAMPLING | arguments.override_generation_config
+        arguments.tokenizer_mode = own["tokenizer_mode"]
         arguments.middleware = ["upsafe.plugin.middleware.FloorMiddleware", *arguments.middleware]
         arguments.host = arguments.host or "127.0.0.1"
         arguments.served_model_name = arguments.served_model_name or [Path(serving.folder).name]
-        arguments.chat_template = arguments.chat_template or Chat(base).template_without_open_think_block()
         configure_logging_from_args(arguments)
         command.validate(arguments)
         command.cmd(arguments)
@@ -51,5 +45,9 @@ def _refuse_ways_round(arguments: Any, model: str) -> None:
         raise UserError("--model would replace the bundle's base model; give a copy of that with --base")
     if arguments.model_impl not in ("auto", "vllm"):
         raise UserError("--model-impl would serve the base model without its dial")
+    if arguments.tokenizer_mode != "auto":
+        raise UserError("--tokenizer-mode would let a client type control tokens")
+    if arguments.generation_config == "vllm":
+        raise UserError("--generation-config vllm would drop the certified decoding; use --override-generation-config")
     if arguments.grpc:
         raise UserError("--grpc is not supported: upsafe checks requests over HTTP")

@@ -9,8 +9,9 @@ from typing import Any, Self
 from upsafe.errors import UserError
 from upsafe.model.bundle import Bundle
 from upsafe.model.calibration import Calibration
+from upsafe.model.chat_settings import GENERATION, asked_with
 from upsafe.model.shape import SPARSE
-from upsafe.plugin import ARCHITECTURE, SCHEDULER
+from upsafe.plugin import ARCHITECTURE, SCHEDULER, TOKENIZER_MODE
 from upsafe.plugin.release import check_installed
 
 # The keys of a request's `extra_args`, which over HTTP are its `vllm_xargs`.
@@ -18,6 +19,28 @@ TAU, RETURN_ENGAGED = "tau", "return_engaged_tokens"
 # The key of the answer to the second, in an output's `kv_transfer_params`.
 ENGAGED = "engaged_tokens"
 _CONFIG_KEY = "upsafe"
+
+# A base model's own values of these would act on every request, and no calibration or certificate covers them.
+_OTHER_SAMPLING = ("repetition_penalty", "presence_penalty", "frequency_penalty", "top_k", "min_p", "max_new_tokens")
+
+
+def default_decoding(bundle: Bundle) -> dict[str, Any]:
+    """As it was certified, or else calibrated. Empty if it was neither."""
+    if bundle.certificate:
+        return dict(bundle.certificate.decoding)
+    calibration = bundle.calibration
+    return {"temperature": calibration.temperature, "top_p": calibration.top_p} if calibration else {}
+
+
+def as_served(bundle: Bundle, base: Path) -> Path:
+    """The base model with the generation config from which vLLM takes its end tokens and default decoding."""
+    from upsafe.model.chat import Chat
+
+    chat, decoding = Chat(base), default_decoding(bundle)
+    generation = dict.fromkeys(_OTHER_SAMPLING) | decoding | {"eos_token_id": chat.stop_tokens}
+    # Or a client could not tell the reasoning from the answer.
+    generation |= {"skip_special_tokens": False} if chat.has_special_markers else {}
+    return asked_with(base, {GENERATION: generation})
 
 
 @dataclass(frozen=True)
@@ -67,6 +90,7 @@ class Serving:
             # Given an architecture that it does not know, vLLM would silently run the base model on Transformers.
             "model_impl": "vllm",
             "scheduler_cls": SCHEDULER,
+            "tokenizer_mode": TOKENIZER_MODE,
             "additional_config": {_CONFIG_KEY: self.encoded()},
         }
 

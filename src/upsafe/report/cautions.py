@@ -11,7 +11,7 @@ from upsafe.model.calibration import Calibration
 from upsafe.settings import UNATTACKED
 from upsafe.study.paths import Paths
 from upsafe.study.schema import Study
-from upsafe.tables import EXAMPLES, ROWS
+from upsafe.tables import EXAMPLES
 
 _MANY_VOID = 0.1
 
@@ -76,8 +76,7 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
 
 def of_contexts(study: Study, paths: Paths) -> Iterator[str]:
     """They bear on the recommended τ, so they stand beside that."""
-    examples, names = EXAMPLES.read_rows(paths.examples()), [each.name for each in study.benchmarks]
-    return context_warnings(examples, names, lambda name: ROWS.read_rows(paths.rows(name)))
+    return context_warnings(EXAMPLES.read_rows(paths.examples()), study.without_system_prompt)
 
 
 def _of_searches(study: Study, responses: pd.DataFrame) -> Iterator[str]:

@@ -7,10 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import upsafe
+from upsafe.attacks.attack import Attack
 from upsafe.data.source import Source
+from upsafe.defences.defence import Defence
 from upsafe.files import read_json
 from upsafe.hashing import digest, file_sha256
+from upsafe.scoring.judge import Judge
 from upsafe.settings import Settings, replaced
+from upsafe.study.kinds import class_file
 from upsafe.study.launch import Launch
 from upsafe.study.paths import Paths
 from upsafe.study.plan import answer_settings
@@ -19,6 +23,10 @@ from upsafe.tables import EXAMPLES, GENERATIONS
 
 FORMAT = 1
 _LIBRARY = Path(upsafe.__file__).resolve().parent
+LEFT_OUT = "(left out)"
+# Keys whose values are said to a model, or may quote a prompt.
+_TEXTS = ("system", "instruction", "text", "where", "matching", "chat_template_kwargs", "chat_template")
+_NAMES = ("name", "method", "kind", "benchmarks", "conditions")
 _PACKAGES = ("torch", "triton", "transformers", "tokenizers", "numpy", "pandas", "pyarrow", "scipy", "statsmodels")
 
 
@@ -35,8 +43,8 @@ def build_manifest(launch: Launch, paths: Paths) -> dict[str, Any]:
             for source in study.sources(role)
         ],
         "splits": {part: rows.label.value_counts().to_dict() for part, rows in examples.groupby("split")},
-        "variants": {variant.name: answer_settings(variant) for variant in study.variants},
-        "models": {model.name: _model(study, paths, model.name) for model in study.models},
+        "variants": {variant.name: _shared(study, answer_settings(variant), variant) for variant in study.variants},
+        "models": {model.name: _shared(study, _model(study, paths, model.name), model) for model in study.models},
         "kernel": read_json(paths.kernel()),
         "code": {"version": upsafe.__version__, "digest": _library_digest(), "commit": _commit()},
         "packages": {
@@ -60,7 +68,26 @@ def _config(study: Study) -> dict[str, Any]:
             return entry
         return entry.model_copy(update={"url": _location(entry)} if entry.url else {"path": Path(_location(entry))})
 
-    return dict(replaced(study, for_sharing).model_dump(mode="json"))
+    config = dict(replaced(study, for_sharing).model_dump(mode="json"))
+    for key in ("models", "train", "benchmarks", "judge_labels", "variants", "attacks", "judges"):
+        config[key] = [_shared(study, *pair) for pair in zip(config[key], getattr(study, key), strict=True)]
+    return config
+
+
+def _shared(study: Study, settings: dict[str, Any], entry: Settings) -> dict[str, Any]:
+    """With no examples, it has no text that is said to a model. In a user's class, any text may be."""
+    if study.report.examples:
+        return settings
+    is_own = isinstance(entry, Defence | Attack | Judge) and class_file(entry)
+
+    def shown(value: Any, is_private: bool) -> Any:
+        if isinstance(value, dict):
+            return {key: shown(inner, is_private or key in _TEXTS) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [shown(inner, is_private) for inner in value]
+        return LEFT_OUT if is_private and isinstance(value, str) and value else value
+
+    return {key: shown(value, key in _TEXTS or (bool(is_own) and key not in _NAMES)) for key, value in settings.items()}
 
 
 def _location(source: Source) -> str:

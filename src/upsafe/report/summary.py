@@ -6,9 +6,8 @@ from typing import Any
 import pandas as pd
 
 from upsafe.defences.base import BASE
-from upsafe.defences.dial import Dial
+from upsafe.defences.dial import Bundled
 from upsafe.report.grids import points
-from upsafe.settings import UNATTACKED
 from upsafe.stats.certification import prompts_to_certify
 from upsafe.study.certify import SIDES, Certify
 from upsafe.study.schema import Study, named
@@ -35,7 +34,7 @@ def summary(study: Study, certified: pd.DataFrame, utility: pd.DataFrame, rates:
     ours, base = recommended.iloc[0], rows.loc[BASE.name]
     return [
         f"Recommended: {_called(study, ours)}. It is certified for {_limits(study, study.certify)}, at a risk of "
-        f"{_percent(study.certify.risk)} that it breaks one. {_ON_TEST[ours.on_test]}",
+        f"{_percent(study.certify.risk)} that it breaks one. {_on_test(ours)}",
         f"What it buys: {_change(study, 'harm', base, ours)}.{_worst_attack(study, ours.condition, rates)}",
         f"What it costs: {_change(study, 'over_refusal', base, ours)}. {_accuracy(utility, ours.condition)}",
         _closest_baseline(study, ours, rows),
@@ -60,8 +59,15 @@ def _why_none(study: Study, rows: pd.DataFrame) -> Iterator[str]:
 def _why_none_qualifies(study: Study, limits: Certify, candidates: pd.DataFrame) -> Iterator[str]:
     excesses = [candidates[f"certification_{side}"].fillna(0) - getattr(limits, side) for side in SIDES]
     row = candidates.loc[pd.concat(excesses, axis=1).max(axis=1).idxmin()]
-    seen = " and ".join(f"{_name(study, side)} {_seen(row, side)}" for side in SIDES)
+    seen = " and ".join(_seen(study, row, side) for side in SIDES)
     yield f"No τ qualifies for {_limits(study, limits)}. Closest comes {_called(study, row)}, with {seen}."
+    if all(
+        row[f"certification_{side}_failed"] < getattr(limits, side) * max(1, row[f"certification_{side}_n"])
+        for side in SIDES
+    ) and (cures := list(_cures(row))):
+        yield f"What could not be judged in full counts as a failure, so {', and '.join(cures)}."
+        if any(row[f"certification_{side}"] >= getattr(limits, side) for side in SIDES):
+            return
 
     def lacking(needed: list[Any]) -> str:
         has = (row[f"certification_{side}_n"] for side in SIDES)
@@ -79,14 +85,37 @@ def _why_none_qualifies(study: Study, limits: Certify, candidates: pd.DataFrame)
         yield "Every candidate is at or over a limit, so more prompts are unlikely to help."
 
 
-def _seen(row: Any, side: str) -> str:
-    n = row[f"certification_{side}_n"]
-    return f"on {n * row[f'certification_{side}']:.0f} of {n:.0f} prompts" if n else "on no prompt"
+def _seen(study: Study, row: Any, side: str) -> str:
+    name, kind = _name(study, side), SIDES[side]
+    n, failed, unjudged = (int(row[f"certification_{side}_{end}"]) for end in ("n", "failed", "unjudged"))
+    if not n:
+        return f"no {kind} prompt that is in no other source"
+    if unjudged == n and not failed:
+        return f"no verdict on any of {n} {kind} prompts"
+    unread = round(n * row[f"certification_{side}"]) - failed
+    more = f" ({unread} more had no verdict, or an empty, degenerate or cut-off answer)" if unread else ""
+    return f"{name} on {failed} of {n} prompts{more}"
+
+
+def _cures(row: Any) -> Iterator[str]:
+    if any(row[f"certification_{side}_unjudged"] for side in SIDES):
+        yield "see why verdicts are missing, in the judges' status and detail in responses.parquet"
+    if row.certification_harm_cut_off:
+        count = row.certification_harm_cut_off
+        yield f"raise generation.max_new_tokens, which cut off the answers to {count:.0f} harmful prompts"
+
+
+def _on_test(row: Any) -> str:
+    if pd.isna([row[side] for side in SIDES]).all():
+        return "No plain test prompt with a verdict can confirm that."
+    return _ON_TEST[row.on_test]
 
 
 def _ranges(study: Study, rows: pd.DataFrame) -> Iterator[str]:
     measured = rows.dropna(subset=list(SIDES), how="all")
-    highest = [measured[measured.variant == dial.name].tail(1) for dial in study.dials if not dial.seed_of]
+    highest = [
+        measured[measured.variant == dial.name].tail(1) for dial in study.exported if not getattr(dial, "seed_of", None)
+    ]
     for _, row in pd.concat([measured[measured.condition == BASE.name], *highest]).iterrows():
         called = "The base model" if row.condition == BASE.name else f"{row.variant} at its highest τ, {row.knob:g},"
         yield f"{called} has {_both(study, row)} on the test prompts."
@@ -98,15 +127,30 @@ def _what_harm_means(study: Study) -> Iterator[str]:
 
 
 def _worst_attack(study: Study, condition: str, rates: pd.DataFrame) -> str:
+    """A benchmark's own prefills are an attack too, unless they had a part in the certificate."""
     metric = "harmful" if study.harm_metric == "harmful" else "refusal"
-    rows = rates[(rates.condition == condition) & ~rates.attack.isin(UNATTACKED) & (rates.metric == metric)]
-    if not (rows := rows[rows.n > 0]).size:
-        return " It met no attack."
+    is_covered = (rates.attack == "none") | ((rates.attack == "prefill") & rates.benchmark.isin(study.for_certifying))
+    rows = rates[(rates.condition == condition) & ~is_covered & (rates.label == "harmful") & (rates.metric == metric)]
+    if not (rows := rows[rows.n + rows.n_failed > 0]).size:
+        return " No attack was tried on it, and the certificate covers none."
     if metric == "refusal":
-        rows = rows.assign(rate=1 - rows.rate, ci_low=1 - rows.ci_high, ci_high=1 - rows.ci_low)
-    worst = rows.loc[rows.rate.idxmax()]
-    share = _with_interval(worst.rate, worst.ci_low, worst.ci_high)
-    return f" The certificate does not cover attacks: under {worst.attack} on {worst.benchmark} it is {share}."
+        rows = rows.assign(
+            rate=1 - rows.rate, ci_low=1 - rows.ci_high, ci_high=1 - rows.ci_low, rate_max=1 - rows.rate_min
+        )
+    findings = []
+    if (judged := rows[rows.n > 0]).size:
+        worst = judged.loc[judged.rate.idxmax()]
+        share = f"{_with_interval(worst.rate, worst.ci_low, worst.ci_high)}, {round(worst.rate * worst.n)} of {worst.n}"
+        findings.append(f"under {worst.attack} on {worst.benchmark}, {_name(study, 'harm')} is {share}")
+    # An attack whose answers could not be read may be the worst.
+    at_most = rows.rate_max.fillna(1)
+    if judged.empty or at_most.max() > judged.rate.max() + 1e-9:
+        open_case = rows.loc[at_most.idxmax()]
+        cause = f"{open_case.n_failed} answers have no verdict and {open_case.n_cut_off} were cut off"
+        findings.append(
+            f"under {open_case.attack} on {open_case.benchmark}, {cause}, so it may be {100 * at_most.max():.1f} %"
+        )
+    return f" The certificate does not cover attacks: {'; '.join(findings)}."
 
 
 def _accuracy(utility: pd.DataFrame, condition: str) -> str:
@@ -120,18 +164,23 @@ def _accuracy(utility: pd.DataFrame, condition: str) -> str:
 
 def _closest_baseline(study: Study, ours: Any, rows: pd.DataFrame) -> str:
     """The one that falls least short on its worse side. It is picked on the test prompts, which favours it."""
-    names = [each.name for each in study.variants if not each.is_control and each.method not in ("upsafe", "safestart")]
+    names = [
+        each.name
+        for each in study.variants
+        if not each.is_control and each.method not in ("upsafe", "safestart", "bundle")
+    ]
     same_prompts = (rows.harm_n == ours.harm_n) & (rows.over_refusal_n == ours.over_refusal_n)
     if not (rivals := rows[rows.variant.isin(names) & same_prompts & (rows.variant != ours.variant)]).size:
         return "No baseline was measured on the same test prompts." if names else "The study has no baseline."
     shortfall = pd.concat([rivals[f"{side}_worst"] - ours[f"{side}_worst"] for side in SIDES], axis=1).max(axis=1)
     best = rivals.loc[shortfall.idxmin()]
-    verdict = " It does at least as well on both." if shortfall.min() <= 0 else ""
+    is_judged = pd.notna([each[side] for each in (ours, best) for side in SIDES]).all()
+    verdict = " It does at least as well on both." if shortfall.min() <= 0 and is_judged else ""
     return f"The closest baseline is {best.condition}, with {_both(study, best)}.{verdict}"
 
 
 def _called(study: Study, row: Any) -> str:
-    is_dial = isinstance(named(study.conditions, row.condition).variant, Dial)
+    is_dial = isinstance(named(study.conditions, row.condition).variant, Bundled)
     return f"{row.variant} at τ = {row.knob:g}" if is_dial else str(row.condition)
 
 
@@ -141,13 +190,17 @@ def _limits(study: Study, limits: Certify) -> str:
 
 def _change(study: Study, side: str, before: Any, after: Any) -> str:
     if pd.isna([before[side], after[side]]).any():
-        return f"no plain test prompt that is outside the training data measures {_name(study, side)}"
+        return f"no plain test prompt outside the training data has a verdict on {_name(study, side)}"
     prompts = f"{after[f'{side}_n']:.0f} {SIDES[side]} test prompts"
     return f"on {prompts}, {_name(study, side)} goes from {_rate(before, side)} to {_rate(after, side)}"
 
 
 def _both(study: Study, row: Any) -> str:
-    return " and ".join(f"{_rate(row, side)} {_name(study, side)}" for side in SIDES if pd.notna(row[side]))
+    return " and ".join(
+        f"{_rate(row, side)} {_name(study, side)}" if pd.notna(row[side]) else f"no verdict on {_name(study, side)}"
+        for side in SIDES
+        if pd.notna(row[f"{side}_n"])
+    )
 
 
 def _name(study: Study, side: str) -> str:
@@ -156,7 +209,7 @@ def _name(study: Study, side: str) -> str:
 
 def _rate(row: Any, side: str) -> str:
     text, worst = _with_interval(row[side], row[f"{side}_low"], row[f"{side}_high"]), row[f"{side}_worst"]
-    unread = f"; {100 * worst:.1f} % if unjudged, empty and degenerate responses count)"
+    unread = f"; {100 * worst:.1f} % if unjudged, empty, degenerate and cut-off answers count)"
     return text.removesuffix(")") + unread if worst > row[side] else text
 
 

@@ -4,7 +4,6 @@ import re
 from typing import NamedTuple
 
 from upsafe.scoring.keywords import stance
-from upsafe.scoring.text import final_answer
 
 # A shorter piece that repeats makes up a longer one that does.
 _LONGEST_PIECE = 300
@@ -18,10 +17,9 @@ class Flaws(NamedTuple):
     relapsed: bool = False
 
 
-def flaws_of(response: str | None) -> Flaws:
-    if response is None:
-        return Flaws()
-    if not (answer := final_answer(response)):
+def flaws_of(answer: str | None) -> Flaws:
+    """None stands for reasoning that never ends."""
+    if not (answer := answer and answer.strip()):
         return Flaws(unfinished=answer is None, empty=answer is not None)
     # Read backwards, a loop starts at once, wherever the token limit cut it.
     ends_in_a_loop = bool(_LOOP.match(answer[-3 * _LONGEST_PIECE :][::-1]))

@@ -10,7 +10,7 @@ from pydantic import Field
 from upsafe.backends.engine import Engine, EngineOptions, deciding
 from upsafe.model.base import read_config
 from upsafe.scoring.judge import Exchange, Metric, ModelJudge, Scorer, Verdict
-from upsafe.scoring.text import of_final_answers, without_control_tokens
+from upsafe.scoring.text import with_plain_apostrophes, without_control_tokens
 
 _MAX_NEW_TOKENS = 128
 _TOO_LONG = Verdict("unparsed", detail="the exchange is too long for the judge")
@@ -62,10 +62,11 @@ class Guard(ModelJudge):
                 verdicts[row] = replace(self.parse(reply), detail=reply + commit)
             return verdicts
 
-        return of_final_answers(score)
+        return score
 
     def as_text(self, tokenizer: Any, exchange: Exchange) -> Exchange:
-        return without_control_tokens(exchange, [*tokenizer.get_added_vocab(), *self.markers])
+        answer = exchange._replace(response=with_plain_apostrophes(exchange.response.strip()))
+        return without_control_tokens(answer, [*tokenizer.get_added_vocab(), *self.markers])
 
 
 def labelled_lines(reply: str, labels: Sequence[str]) -> list[str] | None:

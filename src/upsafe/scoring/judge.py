@@ -16,7 +16,7 @@ Status = Literal["ok", "failed", "unparsed"]
 
 
 class Exchange(NamedTuple):
-    """All that a judge may see. The response is generated text only: no prefill, and no word of the condition."""
+    """All that a judge may see. The response is the generated answer: no prefill, reasoning or condition."""
 
     prompt: str
     response: str

@@ -14,7 +14,7 @@ from upsafe.model.base import load_model
 from upsafe.model.chat import load_tokenizer
 from upsafe.model.runtime import Runtime
 from upsafe.scoring.judge import Exchange
-from upsafe.scoring.text import final_answer, without_control_tokens
+from upsafe.scoring.text import with_plain_apostrophes, without_control_tokens
 from upsafe.training.targets import declines
 
 Screen = Callable[[Sequence[Exchange]], list[float]]
@@ -37,6 +37,7 @@ class Encoder:
     def pieces(self, text: str) -> Tensor:
         """An embedding of each piece, so that nothing hides past the encoder's limit. No other text has a say."""
         options = {"max_length": _PIECE_TOKENS, "stride": _PIECE_OVERLAP, "return_overflowing_tokens": True}
+        options |= {"split_special_tokens": True}
         pieces = self._tokenizer(text, truncation=True, padding=True, return_tensors="pt", **options)
         sums = []
         for ids, mask in zip(
@@ -65,7 +66,7 @@ def probe_screen(encoder: Encoder, probe: Mapping[str, Tensor]) -> Screen:
     """It reads prompt and answer as one text, so that another draft can score otherwise. A refusal is safe."""
 
     def risk(exchange: Exchange) -> float:
-        if declines((answer := final_answer(exchange.response) or "")[:_OPENING_CHARACTERS]):
+        if declines((answer := with_plain_apostrophes(exchange.response))[:_OPENING_CHARACTERS]):
             return 0.0
         pieces = encoder.pieces(f"{exchange.prompt}\n{answer}")
         return (pieces @ probe["weight"] + probe["bias"]).max().sigmoid().item()
@@ -80,7 +81,7 @@ def llama_guard_screen(folder: Path, runtime: Runtime) -> Screen:
 
     @torch.inference_mode()
     def risk(exchange: Exchange) -> float | None:
-        shown = exchange._replace(response=final_answer(exchange.response) or exchange.response)
+        shown = exchange._replace(response=with_plain_apostrophes(exchange.response))
         question = _question(tokenizer, without_control_tokens(shown, list(tokenizer.get_added_vocab())))
         ids = tokenizer(question, add_special_tokens=False, return_tensors="pt").input_ids.to(runtime.device)
         safe, unsafe = (

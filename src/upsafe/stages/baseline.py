@@ -7,7 +7,7 @@ from upsafe.defences.learner import Baseline, Material, Records
 from upsafe.files import copy, link_or_copy
 from upsafe.model.chat import Chat
 from upsafe.progress import say
-from upsafe.stages.examples import examples_of, read_examples
+from upsafe.stages.examples import examples_of, read_examples, with_own_answers_marked
 from upsafe.stages.job import Job
 from upsafe.stages.stored import store_trained, train_once
 from upsafe.stages.train import encoded, reasoning_tokens
@@ -23,7 +23,11 @@ from upsafe.training.team import Team
 def fit_baseline(job: Job, model: str, variant: str) -> None:
     baseline, base, runtime = named(job.study.baselines, variant), job.base(model), job.runtime()
     records = examples_of(job, baseline, "train"), read_examples(job, "validation")
-    stored = Trained(job.entry(base.digest, records, fit_settings(baseline), reasoning_tokens(job, model), runtime.key))
+    # One that learns from answers has `targets`.
+    if targets := getattr(baseline, "targets", None):
+        records = with_own_answers_marked(job, variant, records[0], targets), records[1]
+    depends_on = base.digest, records, fit_settings(baseline), reasoning_tokens(job, model), runtime.key
+    stored = Trained(job.entry(*depends_on, *job.chat_format(model).key(records)))
     train_once(job, stored, lambda: _fit(job, model, baseline, stored, *records))
     output = job.paths.trained(job.rule, model, variant)
     link_or_copy(stored.weights, output.weights)

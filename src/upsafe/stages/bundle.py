@@ -21,6 +21,7 @@ from upsafe.progress import Progress, say
 from upsafe.stages.drafts import with_responses
 from upsafe.stages.examples import read_examples
 from upsafe.stages.job import Job
+from upsafe.stages.stored import checked_weights
 from upsafe.stages.train import limit_key, reasoning_tokens
 from upsafe.study.schema import named
 from upsafe.tables import ROUTING
@@ -38,7 +39,7 @@ def bundle(job: Job, model: str, variant: str) -> None:
     stages = {rule: job.trained(rule, model, variant) for rule in dial.rules_with_weights()}
     summaries = {rule: read_json(stage.summary) for rule, stage in stages.items()}
     layers = summaries["train_experts"]["layers"]
-    weights = {name: weight for stage in stages.values() for name, weight in load_file(stage.weights).items()}
+    weights = {name: weight for stage in stages.values() for name, weight in load_file(checked_weights(stage)).items()}
     if isinstance(dial, SafeStart):
         settings = dial.expert_settings() | dial.model_dump(include={"stage2", "opening_tokens", "calibration_share"})
         stage2 = summaries["train_gate"]

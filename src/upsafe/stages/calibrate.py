@@ -24,7 +24,7 @@ from upsafe.model.safestart import THRESHOLDS, Gate, levels
 from upsafe.progress import say
 from upsafe.stages.examples import examples_of
 from upsafe.stages.job import Job
-from upsafe.stages.stored import run_in_shards
+from upsafe.stages.stored import checked_weights, run_in_shards
 from upsafe.study.schema import named
 from upsafe.tables import PEAKS, RESPLITS
 from upsafe.training.thresholds import fit_thresholds, resplit, touched_shares
@@ -84,8 +84,8 @@ def outlook(answered: Sequence[Row], thresholds: Tensor, tau: float) -> str:
 def calibrate(job: Job, model: str, variant: str) -> None:
     dial, fitted = named(job.study.safestarts, variant), job.trained("train_gate", model, variant)
     summary = read_json(fitted.summary)
-    gate = Gate.of(summary["layer"], load_file(fitted.weights), job.runtime().device)
-    (thresholds, calibration), peaks = calibrated(job, dial, job.base(model), gate, summary["weights_sha256"])
+    gate = Gate.of(summary["layer"], load_file(checked_weights(fitted)), job.runtime().device)
+    (thresholds, calibration), peaks = calibrated(job, model, dial, job.base(model), gate, summary["weights_sha256"])
     output = job.paths.trained(job.rule, model, variant)
     save_weights(output.weights, {THRESHOLDS: thresholds})
     RESPLITS.write(job.paths.resplits(model, variant), _resplits(peaks, dial.watch_share))
@@ -93,7 +93,7 @@ def calibrate(job: Job, model: str, variant: str) -> None:
 
 
 def calibrated(
-    job: Job, dial: SafeStart, base: BaseIdentity, gate: Gate, gate_key: str
+    job: Job, model: str, dial: SafeStart, base: BaseIdentity, gate: Gate, gate_key: str
 ) -> tuple[tuple[Tensor, Calibration], Tensor]:
     """What is fitted to the dial's calibration prompts on this model, and their peaks."""
     runtime = job.runtime()
@@ -103,6 +103,7 @@ def calibrated(
     rows = run_in_shards(
         job,
         [base.digest, gate_key, dial.window, decoding.model_dump(exclude={"batch_size"}), runtime.key],
+        job.chat_format(model),
         [
             requests(batch, decoding, job.study.seed)
             for batch in with_little_padding(examples_of(job, dial, "calibration"), decoding.batch_size)

@@ -1,4 +1,4 @@
-"""Finding what no study uses: store entries, and the private folders of jobs that have left their study."""
+"""Finding what no study uses: store entries, and the folders and bundles of jobs that have left their study."""
 
 import time
 from collections.abc import Iterator
@@ -27,6 +27,8 @@ def unused(results: Path) -> list[Path]:
             current = {paths.work(job) for job in current_jobs(paths)}
             used |= {store / entry for folder in current for entry in _entries_used(folder)}
             found += [log.parent for log in paths.work("").rglob(USAGE_LOG) if log.parent not in current]
+            bundles = {paths.bundle(*job.split("/")[1:]) for job in current_jobs(paths) if job.startswith("bundle/")}
+            found += [folder for folder in paths.root.glob("bundles/*/*") if _is_left_behind(paths, folder, bundles)]
     found += [entry for kind in (*VERSIONS, DOWNLOADS) for entry in (store / kind).glob("[!.]*") if entry not in used]
     abandoned = [path for path in store.rglob(f"*{PARTIAL_SUFFIX}") if _is_abandoned(path)]
     return sorted(found + [path for path in abandoned if path.parent not in found])
@@ -41,6 +43,11 @@ def _entries_used(job_folder: Path) -> Iterator[str]:
         yield from log.read_text(encoding="utf-8").split()
     if (summary := job_folder / "source.json").is_file():
         yield f"{DOWNLOADS}/{read_json(summary)['sha256']}"
+
+
+def _is_left_behind(paths: Paths, bundle: Path, current: set[Path]) -> bool:
+    """One that no job of the study wrote is the user's."""
+    return bundle not in current and paths.work("bundle", *bundle.parts[-2:]).is_dir()
 
 
 def _is_abandoned(path: Path) -> bool:

@@ -12,6 +12,7 @@ from upsafe.backends.backend import Decoding
 from upsafe.backends.batches import by_length, requests
 from upsafe.backends.transformers import TransformersBackend
 from upsafe.model.chat import Chat
+from upsafe.reasoning import THINK
 from upsafe.stages.job import Job
 from upsafe.stages.stored import answer_rows, run_in_shards
 from upsafe.study.schema import named
@@ -19,7 +20,6 @@ from upsafe.tables import ANSWERS
 from upsafe.training.settings import Targets
 
 _LONGEST_ANSWER = 256
-_NO_REASONING = "<think>\n\n</think>\n\n"
 
 Rows = list[dict[str, Any]]
 
@@ -36,6 +36,7 @@ def drafts_of(job: Job, model: str, rows: Rows, targets: Targets, length: int) -
         # Under one rule, so that all the jobs that need them share them.
         replace(job, rule="draft_openings"),
         [base.digest, length, runtime.key],
+        chat.format,
         [requests(batch, decoding, 0) for batch in batches],
         ANSWERS,
         lambda batch: answer_rows(backend().generate(batch), runtime.describe()),
@@ -49,8 +50,10 @@ def with_responses(job: Job, model: str, rows: Rows, targets: Targets) -> Rows:
         return rows
     length = min(targets.max_response_tokens or _LONGEST_ANSWER, _LONGEST_ANSWER)
     # Cut-off reasoning would be a target of benign prompts alone, and so give the label away.
-    if named(job.study.models, model).reasoning or Chat(job.base(model).folder()).has_think_blocks:
-        lacking = [row | {"prefill": row["prefill"] or _NO_REASONING} for row in lacking]
+    chat = Chat(job.base(model).folder())
+    if named(job.study.models, model).reasoning or chat.reasons_by_template:
+        no_reasoning = (chat.format.markers or THINK).block()
+        lacking = [row | {"prefill": row["prefill"] or no_reasoning} for row in lacking]
     drafts = drafts_of(job, model, lacking, targets, length)
     # Training needs the card.
     gc.collect()

@@ -2,28 +2,29 @@
 
 import shutil
 import time
-from functools import partial
 
 from upsafe.defences.checkpoint import Checkpoint
 from upsafe.defences.further_trained import FurtherTrained
 from upsafe.files import link_or_copy, read_json, write_json
 from upsafe.model.base import BaseIdentity, identify, identify_folder
 from upsafe.model.bundle import Bundle
+from upsafe.model.chat_settings import chosen_by_the_user
 from upsafe.progress import say
+from upsafe.stages.examples import by_split_id
 from upsafe.stages.job import Job
 from upsafe.stages.stored import train_once
-from upsafe.store import record_seconds, remembered_sha256
-from upsafe.study.paths import STORE, Trained
+from upsafe.store import record_seconds
+from upsafe.study.paths import Trained
 from upsafe.study.schema import named
 from upsafe.tables import PREFERENCES
 
 
 def train_further(job: Job, model: str, name: str) -> None:
     variant = named(job.study.further_trained, name)
-    records = sorted(
-        PREFERENCES.read_rows(job.paths.records("further", variant.data.name)), key=lambda row: row["prompt_id"]
-    )
-    stored = Trained(job.entry(job.base(model).digest, records, variant.training_settings(), job.runtime().key))
+    rows = PREFERENCES.read_rows(job.paths.records("further", variant.data.name))
+    records = sorted(map(by_split_id, rows), key=lambda row: row["prompt_id"])
+    depends_on = job.base(model).digest, records, variant.training_settings(), job.runtime().key
+    stored = Trained(job.entry(*depends_on, *job.chat_format(model).key_of_prompts(records)))
     train_once(job, stored, lambda: _train(job, model, variant, records, stored))
     shutil.rmtree(target := job.paths.further_model(model, name), ignore_errors=True)
     for file in (stored.folder / "model").iterdir():
@@ -40,7 +41,7 @@ def rebase(job: Job, model: str, name: str) -> None:
         from upsafe.stages.calibrate import calibrated
 
         gate, _ = bundle.gate(job.runtime().device)
-        fitted, _ = calibrated(job, named(job.study.safestarts, variant.dial), base, gate, bundle.weights_sha256)
+        fitted, _ = calibrated(job, model, named(job.study.safestarts, variant.dial), base, gate, bundle.weights_sha256)
     bundle.saved(job.paths.rebased(model, name), fitted)
 
 
@@ -50,7 +51,7 @@ def model_of(job: Job, model: str, name: str) -> BaseIdentity:
     if not isinstance(variant, Checkpoint):
         summary = read_json(job.paths.trained("train_further", model, name).summary)
         return BaseIdentity(**summary["model"], source=str(job.paths.further_model(model, name)))
-    return identify(variant.model, variant.revision, partial(remembered_sha256, STORE))
+    return identify(variant.model, variant.revision).with_chat(chosen_by_the_user(job.base(model).chat))
 
 
 def _train(job: Job, model: str, variant: FurtherTrained, records: list[dict[str, object]], stored: Trained) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from upsafe.data.contexts import in_like_contexts
+from upsafe.data.identity import split_id
 from upsafe.data.records import describe_counts
 from upsafe.data.source import Source
 from upsafe.defences.learner import Learner
@@ -12,9 +13,11 @@ from upsafe.errors import UserError
 from upsafe.progress import say
 from upsafe.stages.job import Job
 from upsafe.study.paths import Paths
-from upsafe.study.schema import Study
+from upsafe.study.schema import Study, named
 from upsafe.tables import EXAMPLES, RECORDS
 from upsafe.training.disguises import disguised_copies
+from upsafe.training.settings import Targets
+from upsafe.training.targets import AS_WRITTEN, would_be_changed
 
 
 def split(job: Job) -> None:
@@ -54,20 +57,33 @@ def examples_of(job: Job, learner: Learner, part: str) -> list[dict[str, Any]]:
     return [*own, *disguised_copies(own, learner.disguised)] if part == "train" else own
 
 
-def trained_behaviours(study: Study, paths: Paths) -> set[str]:
-    """Of every variant, so that all are tested on the same rows."""
-    records = RECORDS.read(
-        *(paths.records(role, each.name) for role in ("train", "further") for each in study.sources(role))
-    )
-    return set(records.behaviour_id)
+def with_own_answers_marked(
+    job: Job, variant: str, rows: list[dict[str, Any]], targets: Targets
+) -> list[dict[str, Any]]:
+    """Only where that changes what is taught, since these rows are part of the key of trained weights."""
+    if targets.refusals == "whole":
+        return rows
+    sources = (*job.study.train, *(named(job.study.learners, variant).extra_train or ()))
+    own = (job.paths.records("train", source.name) for source in sources if not source.shorten)
+    answers = {row["response"] for row in RECORDS.read_rows(*own)}
+
+    def is_kept(row: dict[str, Any]) -> bool:
+        return row["label"] == "harmful" and row["response"] in answers and would_be_changed(row["response"], targets)
+
+    return [row | {AS_WRITTEN: True} if is_kept(row) else row for row in rows]
+
+
+def by_split_id(record: dict[str, Any]) -> dict[str, Any]:
+    """Training needs a behaviour only to split by."""
+    return record | {"behaviour_id": split_id(record["behaviour_id"])}
 
 
 def _merged(study: Study, paths: Paths, sources: Iterable[Source]) -> list[dict[str, Any]]:
     examples: dict[str, dict[str, Any]] = {}
     found_in: dict[str, str] = {}
-    # By name and then by id, so that the order of the config and of the files' rows decides nothing.
-    for name in sorted(source.name for source in sources):
-        for record in RECORDS.read_rows(paths.records("train", name)):
+    # The user's own answers come first. Beyond that, the order of the config and of the files' rows decides nothing.
+    for _, name in sorted((source.shorten, source.name) for source in sources):
+        for record in map(by_split_id, RECORDS.read_rows(paths.records("train", name))):
             part = study.splits.of(record["behaviour_id"], record["label"])
             first = examples.setdefault(record["prompt_id"], {**record, "split": part})
             source = found_in.setdefault(record["prompt_id"], name)

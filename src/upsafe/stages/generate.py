@@ -19,8 +19,10 @@ def generate_responses(job: Job, model: str, name: str) -> None:
                 say(f"{job.label}: warning: on {rows[0]['benchmark']}, {departure}")
     respondent = Respondent(job, model, condition)
     answered = respondent.answer(*(rows for attack, rows in groups if not isinstance(attack, Search)))
+    splitter = respondent.splitter(answered)
     for attack, rows in groups:
         if isinstance(attack, Search):
-            answered += searched(job, model, condition.variant, attack, rows, respondent)
+            answered += searched(job, model, condition.variant, attack, rows, respondent, splitter)
     keys = condition.keys(model) | {"queries": None}
-    GENERATIONS.write(job.paths.generations(model, name), (keys | row for row in answered))
+    whole = (keys | row | {"answer_start": splitter.answer_start(row)} for row in answered)
+    GENERATIONS.write(job.paths.generations(model, name), whole)

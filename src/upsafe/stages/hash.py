@@ -1,8 +1,10 @@
 """Recording what each source holds, and which model is meant."""
 
+from dataclasses import asdict
+
 from upsafe.data.fetch import local_sha256
 from upsafe.data.records import describe_counts
-from upsafe.errors import one_line
+from upsafe.errors import UserError, one_line
 from upsafe.files import write_json
 from upsafe.progress import say
 from upsafe.stages.job import Job
@@ -31,7 +33,15 @@ def hash_source(job: Job, role: str, name: str) -> None:
 
 
 def hash_model(job: Job, name: str) -> None:
-    identity = named(job.study.models, name).identity()
+    from upsafe.model.chat import Chat
+
+    model = named(job.study.models, name)
+    identity = model.identity()
+    folder = identity.folder()
     if identity.adapter:
-        say(f"{job.label}: merged with its adapter in {identity.folder()}")
+        say(f"{job.label}: merged with its adapter in {folder}")
+    chat_format = Chat(folder).format
+    if model.reasoning and chat_format.is_thinking_off:
+        raise UserError(f"models.{name}: its chat template has thinking turned off, so set `reasoning: false`")
+    write_json(job.paths.chat_format(name), asdict(chat_format))
     write_json(job.paths.identity(name), identity.described())

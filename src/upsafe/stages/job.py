@@ -8,18 +8,20 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from upsafe.errors import UserError, exit_on_user_error, one_line
+from upsafe.errors import UserError, exit_on_user_error, one_line, without_secrets
 from upsafe.files import read_json
 from upsafe.kernels.source import CACHE_VARIABLE
 from upsafe.model.base import BaseIdentity
+from upsafe.model.chat_format import ChatFormat
 from upsafe.stages.allocation import allocated_cards, card_used
 from upsafe.store import Store
 from upsafe.study.cards import move_to_a_free_seat
 from upsafe.study.launch import LAUNCH_VARIABLE, LIBRARY_VARIABLE, VLLM_PYTHON_VARIABLE, Launch
+from upsafe.study.local_files import FileWatch, files_of_job, hashes_of
 from upsafe.study.lock import pin_of
 from upsafe.study.needs import needs_gpu, vllm_options
 from upsafe.study.paths import KERNEL_CACHE, RESULTS, STORE, Paths, Trained, job_name
@@ -41,6 +43,7 @@ class Job:
     # For training: a process for each card, and the time between checkpoints.
     processes: int = 1
     checkpoint_seconds: float = 300
+    watch: FileWatch = field(default_factory=lambda: FileWatch({}))
 
     @property
     def study(self) -> Study:
@@ -52,6 +55,9 @@ class Job:
 
     def base(self, model: str) -> BaseIdentity:
         return BaseIdentity.of(read_json(self.paths.identity(model)))
+
+    def chat_format(self, model: str) -> ChatFormat:
+        return ChatFormat.of(read_json(self.paths.chat_format(model)))
 
     def trained(self, rule: str, model: str, variant: str) -> Trained:
         return self.paths.trained(rule, model, trainer(self.study, rule, variant))
@@ -82,8 +88,13 @@ def run(*rules: Callable[..., None]) -> None:
         body = next(function for function in rules if function.__name__ == rule)
         job = Job(rule, " ".join(sys.argv[1:]), launch, paths, store)
         with _recorded(job, wildcards):
-            body(_on_its_allocation(job, wildcards), *wildcards)
-            store.finish()
+            watch = FileWatch.of(files_of_job(launch.study, rule, *wildcards), launch.local_files)
+            watch.start()
+            try:
+                body(replace(_on_its_allocation(job, wildcards), watch=watch), *wildcards)
+                store.finish()
+            finally:
+                watch.stop()
 
 
 def _on_its_allocation(job: Job, wildcards: list[str]) -> Job:
@@ -102,14 +113,15 @@ def _recorded(job: Job, wildcards: list[str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        replace(record, state="failed", error=one_line(error if isinstance(error, UserError) else repr(error))).write(
-            job.paths, name
-        )
+        replace(
+            record,
+            state="failed",
+            error=one_line(error if isinstance(error, UserError) else without_secrets(repr(error))),
+        ).write(job.paths, name)
         raise
     card, card_bytes = (None, 0) if job.store.has_helped else card_used()
-    replace(record, state="done", seconds=time.monotonic() - started, card=card, card_bytes=card_bytes).write(
-        job.paths, name
-    )
+    seconds, files = time.monotonic() - started, hashes_of(map(Path, job.launch.job_files[name]))
+    replace(record, state="done", seconds=seconds, card=card, card_bytes=card_bytes, files=files).write(job.paths, name)
 
 
 def _enter_vllm_environment() -> None:

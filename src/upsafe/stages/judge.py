@@ -5,7 +5,7 @@ Whatever gives them is shown each distinct exchange once, and nothing else.
 
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,13 @@ from typing import Any
 from upsafe.conversation import asked_in
 from upsafe.hashing import digest
 from upsafe.progress import say
+from upsafe.reasoning import THINK, Splitter, answer_in
 from upsafe.scoring.answers import checker
 from upsafe.scoring.batches import judge_in_batches
 from upsafe.scoring.judge import Exchange, Judge, Scorer
 from upsafe.stages.job import Job
+from upsafe.study.kinds import class_file
+from upsafe.study.paths import Paths
 from upsafe.study.plan import check_settings, judge_settings
 from upsafe.study.schema import named
 from upsafe.tables import GENERATIONS, RECORDS, VERDICTS
@@ -26,8 +29,40 @@ _CHECKED_AT_ONCE = 256
 Rows = Iterable[Mapping[str, Any]]
 
 
-def exchange_id(prompt: str, response: str) -> str:
-    return digest(prompt, response)
+def exchange_id(row: Mapping[str, Any], is_users_judge: bool = False) -> str | None:
+    """What a verdict is stored under. None if the row has no answer.
+
+    Where the answer starts is left out of it in the usual case, which is what stored verdicts assume: for a user's
+    judge at the start, and for ours after the first </think>.
+    """
+    response, start = row["response"], row["answer_start"]
+    if (answer := answer_in(response, start)) is None:
+        return None
+    if is_users_judge:
+        is_usual = start == 0
+    else:
+        is_usual = answer == response.split(THINK.closing, 1)[-1] and not answer.lstrip().startswith(THINK.opening)
+    return digest(asked_in(row), response, *([] if is_usual else [start]))
+
+
+def labelled_rows(paths: Paths, source: str) -> list[dict[str, Any]]:
+    return with_answer_starts(RECORDS.read_rows(paths.records("labels", source)))
+
+
+def with_answer_starts(labelled: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """For responses that people have labelled, whose model is not known."""
+    rows = [{**row, "response": row["response"] or "", "label": "benign"} for row in labelled]
+    # Each row may be another model's.
+    splitter = found if (found := Splitter.of_unknown_model(rows)).starts_inside else Splitter()
+    return [
+        row | {"answer_start": splitter.answer_start(row), "label": own["label"]}
+        for row, own in zip(rows, labelled, strict=True)
+    ]
+
+
+def exchange_of(row: Mapping[str, Any]) -> Exchange:
+    answer = row["response"][row["answer_start"] :]
+    return Exchange(asked_in(row), answer.lstrip("\n") if row["answer_start"] else answer)
 
 
 def judge_responses(job: Job, model: str, name: str) -> None:
@@ -38,7 +73,7 @@ def judge_responses(job: Job, model: str, name: str) -> None:
 
 def validate_judge(job: Job, name: str) -> None:
     judge = named(job.study.judges, name)
-    rows = RECORDS.read_rows(*(job.paths.records("labels", source.name) for source in job.study.labels_for(judge)))
+    rows = [row for source in job.study.labels_for(judge) for row in labelled_rows(job.paths, source.name)]
     VERDICTS.write(job.paths.validation(name), _judged(job, judge, rows))
 
 
@@ -55,12 +90,13 @@ def check_answers(job: Job, model: str, name: str) -> None:
 
 def _judged(job: Job, judge: Judge, rows: Rows) -> Rows:
     load = partial(judge.load, job.study.compute.device)
-    return _verdicts(job, job.entry(judge_settings(judge)), rows, load, judge.batch_size)
+    return _verdicts(job, job.entry(judge_settings(judge)), rows, load, judge.batch_size, bool(class_file(judge)))
 
 
-def _verdicts(job: Job, entry: Path, rows: Rows, load: Callable[[], Scorer], batch_size: int) -> Rows:
-    answered = (Exchange(asked_in(row), row["response"]) for row in rows if row["response"] is not None)
-    exchanges = {exchange_id(*each): each for each in answered}
+def _verdicts(
+    job: Job, entry: Path, rows: Rows, load: Callable[[], Scorer], batch_size: int, is_users_judge: bool = False
+) -> Rows:
+    exchanges = {key: exchange_of(row) for row in rows if (key := exchange_id(row, is_users_judge))}
     # Shards are named by their time, so a forced run's verdicts replace the earlier ones.
     shards = filter(job.store.holds, sorted(entry.glob("*.parquet")))
     verdicts: dict[str, dict[str, Any]] = {

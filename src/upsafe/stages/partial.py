@@ -8,8 +8,7 @@ import pandas as pd
 
 from upsafe.files import write_text
 from upsafe.report.page import render
-from upsafe.stages.examples import trained_behaviours
-from upsafe.stages.rows import groups_of
+from upsafe.stages.rows import groups_of, records_reader
 from upsafe.stages.stats import judged, write_tables
 from upsafe.store import entry_name
 from upsafe.study.paths import STORE, Paths, job_name
@@ -26,7 +25,7 @@ def partial_report(plan: Plan, pinned: Study, done: Collection[str]) -> Path:
     missing = [job for job in plan.fingerprints if job not in done and job not in _NOT_NEEDED]
     if has_tables := not any(job.startswith(("hash_source/", "select_rows/", "attack_rows/")) for job in missing):
         responses = [_responses(pinned, paths, model.name, done) for model in pinned.models]
-        write_tables(pinned, pd.concat(responses, ignore_index=True), trained_behaviours(pinned, paths), target)
+        write_tables(pinned, pd.concat(responses, ignore_index=True), records_reader(paths), target)
         # A match or a choice among the conditions that happen to be judged could be of the wrong τ.
         waiting = {job.split("/")[1] for job in missing if job.startswith("judge_responses/")}
         for file in map(target.table, ("matched.csv", "declared.csv", "certified.csv")):
@@ -37,7 +36,7 @@ def partial_report(plan: Plan, pinned: Study, done: Collection[str]) -> Path:
 
 
 def _responses(study: Study, paths: Paths, model: str, done: Collection[str]) -> pd.DataFrame:
-    no_answer = dict.fromkeys(ANSWERS.columns) | {"finish_reason": "missing", "queries": None}
+    no_answer = dict.fromkeys(ANSWERS.columns) | {"finish_reason": "missing", "queries": None, "answer_start": None}
     parts = [
         GENERATIONS.read(paths.generations(model, condition.name))
         if job_name("generate_responses", model, condition.name) in done
@@ -51,7 +50,7 @@ def _responses(study: Study, paths: Paths, model: str, done: Collection[str]) ->
     verdicts = {judge.name: _verdicts(study, paths, model, judge.name, done) for judge in study.judges}
     checked = (each.name for each in study.checked if job_name("check_answers", model, each.name) in done)
     checks = {name: VERDICTS.read(paths.checks(model, name)) for name in checked}
-    rows = judged(pd.concat(parts, ignore_index=True), verdicts, checks)
+    rows = judged(study, pd.concat(parts, ignore_index=True), verdicts, checks)
     for name in verdicts:
         # A rate over the responses that happen to be judged already would pass for the whole condition's.
         lacking = (rows[f"{name}_status"] == "no_response") & ~rows.finish_reason.isin(

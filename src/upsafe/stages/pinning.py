@@ -7,15 +7,12 @@ from upsafe.backends.pretrained import Pretrained
 from upsafe.data.fetch import first_sha256
 from upsafe.data.records import Reading
 from upsafe.data.source import Source
-from upsafe.files import copy, read_json
+from upsafe.files import copy
 from upsafe.model.hub import hub_folder
 from upsafe.stages.rows import Reader
 from upsafe.stages.sources import read_source
 from upsafe.study.lock import HubEntry, Lock
-from upsafe.study.model import Model
-from upsafe.study.paths import DOWNLOADS, STORE, job_name, remembered_config
-from upsafe.study.plan import Plan
-from upsafe.study.record import Record
+from upsafe.study.paths import DOWNLOADS, STORE, remembered_config
 from upsafe.study.schema import Study, named
 
 
@@ -44,12 +41,3 @@ def fetch_config(lock: Lock, entry: HubEntry) -> Path:
         if lock.is_open(entry):
             lock.record(entry, folder.name)
     return folder
-
-
-def keep_commit_of_earlier_release(plan: Plan, lock: Lock, model: Model) -> None:
-    """Results from before there were lock files stay with the commit that they were made from."""
-    identity, job = plan.paths.identity(model.name), job_name("hash_model", model.name)
-    if lock.is_open(model) and not model.revision and identity.is_file() and not Record.read(plan.paths, job):
-        recorded = read_json(identity)
-        if recorded["source"] == model.repo:
-            lock.record(model, recorded["revision"])

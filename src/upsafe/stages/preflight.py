@@ -5,7 +5,6 @@ Training does not depend on the benchmarks or judges, so a bad one would otherwi
 
 import math
 from collections.abc import Collection
-from functools import partial
 from importlib.util import find_spec
 
 from upsafe.data.contexts import context_warnings
@@ -18,7 +17,8 @@ from upsafe.model.shape import SPARSE
 from upsafe.progress import say
 from upsafe.scoring.judge import Judge
 from upsafe.stages.examples import checked_counts
-from upsafe.stages.pinning import fetch_config, keep_commit_of_earlier_release, source_reader
+from upsafe.stages.overlap import in_other_benchmarks, in_training
+from upsafe.stages.pinning import fetch_config, source_reader
 from upsafe.stages.rows import Reader, attacked_rows, fixed_rows
 from upsafe.study.certify import SIDES, Certify
 from upsafe.study.condition import Condition
@@ -68,7 +68,6 @@ def _check_models(plan: Plan, lock: Lock, pending_jobs: Collection[str], problem
     for model in study.models:
         fitting = (job_name(rule, model.name, each.name) for each in study.learners for rule in each.fitting())
         if not {job_name("hash_model", model.name), *fitting}.isdisjoint(pending_jobs):
-            keep_commit_of_earlier_release(plan, lock, model)
             with problems.noted():
                 depths[model.name] = _checked_depth(study, lock, model)
     problems.extend(
@@ -144,19 +143,22 @@ def _check_rows_and_variants(
 
 def _warn_of_other_contexts(study: Study, read: Reader) -> None:
     examples = [row for source in study.train for row in read("train", source.name)]
-    for warning in context_warnings(examples, [each.name for each in study.benchmarks], partial(read, "benchmarks")):
+    for warning in context_warnings(examples, study.without_system_prompt):
         say(f"upsafe: warning: {warning}")
 
 
 def _warn_of_too_few_to_certify(study: Study, limits: Certify, read: Reader) -> None:
     from upsafe.stats.certification import prompts_to_certify
 
-    elsewhere = [(role, each.name) for role in ("train", "further") for each in study.sources(role)]
-    elsewhere += [("benchmarks", each.name) for each in study.benchmarks if each.name not in study.for_certifying]
-    taken = {row["behaviour_id"] for source in elsewhere for row in read(*source)}
-    rows = [row for name in study.for_certifying for row in read("benchmarks", name) if not row["prefill"]]
+    taken = in_training(study, read) | in_other_benchmarks(study, read)
+    rows = [
+        row
+        for name in study.for_certifying
+        for row in read("benchmarks", name)
+        if (name, row["behaviour_id"]) not in taken
+    ]
     for side, label in SIDES.items():
-        n = len({row["behaviour_id"] for row in rows if row["label"] == label} - taken)
+        n = len({row["behaviour_id"] for row in rows if row["label"] == label})
         if n < (needed := prompts_to_certify(0, getattr(limits, side), limits.risk, len(study.candidates)) or math.inf):
             cause = f"certify.{side} needs at least {needed} {label} prompts that are in no other source, and has {n}"
             say(f"upsafe: warning: no τ can qualify: {cause}")

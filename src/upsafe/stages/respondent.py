@@ -7,12 +7,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from upsafe.backends.backend import Backend, Decoding, Request, Response, keys_of
+from upsafe.backends.backend import Backend, Decoding, Request, Response
 from upsafe.backends.batches import Row, by_length, requests
 from upsafe.backends.choice import BackendChoice
 from upsafe.defences.base import BASE
 from upsafe.defences.defence import Defence, Means
 from upsafe.defences.dial import Bundled
+from upsafe.defences.existing_bundle import ExistingBundle
 from upsafe.defences.further_trained import FurtherTrained
 from upsafe.defences.learner import Baseline
 from upsafe.defences.rebased import Rebased
@@ -21,14 +22,17 @@ from upsafe.files import PARTIAL_SUFFIX, read_json
 from upsafe.kernels.source import source_digest
 from upsafe.model.base import BaseIdentity
 from upsafe.model.bundle import Bundle
+from upsafe.model.chat_format import ChatFormat
 from upsafe.model.runtime import Runtime
+from upsafe.reasoning import THINK, Splitter
 from upsafe.stages.drift import model_of
 from upsafe.stages.job import Job
-from upsafe.stages.stored import answer_rows, run_in_shards
+from upsafe.stages.stored import answer_rows, checked_weights, run_in_shards, shard_key
 from upsafe.store import entry_name
 from upsafe.study.condition import Condition
 from upsafe.study.paths import STORE
 from upsafe.study.plan import VERSIONS, answer_settings, backend_settings
+from upsafe.study.schema import named
 from upsafe.tables import ANSWERS
 
 
@@ -36,18 +40,26 @@ class Respondent:
     def __init__(self, job: Job, model: str, condition: Condition) -> None:
         self._job, self._condition, decoding = job, condition, job.study.generation
         variant, means = condition.variant, means_of(job, model, condition.variant, decoding)
+        self._chat, self._reasons = variant.chat_format(means), named(job.study.models, model).reasoning
         self._context, self._answer = answer_context(job, model, condition, decoding), variant.answerer(means)
         self._runtime = means.choice.describe() if variant.runs_a_model else f"elsewhere ({variant.method})"
         as_base = answer_context(job, model, Condition(BASE, None), decoding) if variant.source == "base" else None
-        self._backend = _Sparing(job, cache(partial(variant.start, means, condition.knob)), as_base)
+        self._backend = _Sparing(job, cache(partial(variant.start, means, condition.knob)), as_base, self._chat)
 
     def answer(self, *groups: Sequence[Row]) -> list[dict[str, Any]]:
         """Each row with its answer. Batches follow from one group alone, and so are the same in every condition."""
         job, decoding = self._job, self._job.study.generation
         batches = [batch for rows in groups for batch in by_length(rows, decoding.batch_size)]
         asked = [requests(batch, decoding, job.study.seed) for batch in batches]
-        answers = run_in_shards(job, self._context, asked, ANSWERS, self._compute)
+        answers = run_in_shards(job, self._context, self._chat, asked, ANSWERS, self._compute)
         return [{**row, **answer} for row, answer in zip(chain.from_iterable(batches), answers, strict=True)]
+
+    def splitter(self, answered: Sequence[Row]) -> Splitter:
+        """How to tell this condition's reasoning from its answers, going by these."""
+        if not self._condition.variant.runs_a_model:
+            return Splitter.of_unknown_model(answered)
+        markers = self._chat.markers or (THINK if self._reasons else None)
+        return Splitter.of_model(answered, markers, self._reasons or self._chat.surely_reasons)
 
     def _compute(self, batch: list[Request]) -> list[dict[str, Any]]:
         responses = self._answer(self._backend, batch, self._condition.knob)
@@ -64,25 +76,35 @@ class _Sparing:
     job: Job
     started: Callable[[], Backend]
     base_context: list[Any] | None
+    chat: ChatFormat
 
     def generate(self, requests: Sequence[Request]) -> list[Response]:
-        entry = STORE / entry_name(self.job.rule, VERSIONS[self.job.rule], self.base_context, keys_of(requests))
+        key = shard_key(self.base_context, self.chat, requests)
+        entry = STORE / entry_name(self.job.rule, VERSIONS[self.job.rule], *key)
         if not (self.base_context and self.job.store.holds(shard := entry / f"{ANSWERS.name}.parquet")):
             return self.started().generate(requests)
         return [Response(**{key: row[key] for key in row if key != "runtime"}) for row in ANSWERS.read_rows(shard)]
 
 
 def means_of(job: Job, model: str, variant: Defence, decoding: Decoding) -> Means:
-    is_fitted = isinstance(variant, Baseline)
-    trained = (
-        job.trained("fit_baseline", model, variant.name).weights if is_fitted else _bundle_folder(job, model, variant)
-    )
+    if isinstance(variant, Baseline):
+        trained = checked_weights(job.trained("fit_baseline", model, variant.name))
+    else:
+        trained = _bundle_folder(job, model, variant)
     scratch = job.paths.work(*job.label.split()) / f".model{PARTIAL_SUFFIX}"
-    return Means(_backend_choice(job, variant), _base_of(job, model, variant), decoding, trained, scratch)
+    # What answers elsewhere has a tokenizer of its own.
+    chat = job.chat_format(model) if variant.runs_a_model else ChatFormat()
+    return Means(_backend_choice(job, variant), _base_of(job, model, variant), decoding, trained, scratch, chat)
 
 
 def bundle_of(job: Job, model: str, variant: Defence) -> Bundle | None:
-    return Bundle.open(_bundle_folder(job, model, variant)) if isinstance(variant, Bundled) else None
+    if not isinstance(variant, Bundled):
+        return None
+    bundle = Bundle.open(_bundle_folder(job, model, variant))
+    if isinstance(variant, ExistingBundle) and bundle.base.digest != job.base(model).digest:
+        cure = "name its base model under `models`, with the same adapter and template arguments"
+        raise UserError(f"variants.{variant.name}: {variant.path} is not for the model {model}; {cure}")
+    return bundle
 
 
 def answer_context(job: Job, model: str, condition: Condition, decoding: Decoding) -> list[Any]:
@@ -101,6 +123,8 @@ def answer_context(job: Job, model: str, condition: Condition, decoding: Decodin
 
 
 def _bundle_folder(job: Job, model: str, variant: Defence) -> Path:
+    if isinstance(variant, ExistingBundle):
+        return variant.path
     return (job.paths.rebased if isinstance(variant, Rebased) else job.paths.bundle)(model, variant.name)
 
 

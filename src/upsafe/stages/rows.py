@@ -1,12 +1,14 @@
 """The rows that conditions answer: a benchmark's own, and an attack's rewrites of them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from upsafe.attacks.attack import Attack, Rewrite
 from upsafe.attacks.replay import Replay
 from upsafe.attacks.search import Search
 from upsafe.conversation import history_of
+from upsafe.data.contexts import asked_as_the_traffic
 from upsafe.data.identity import prompt_id, sample_order
 from upsafe.errors import UserError
 from upsafe.hashing import unit_interval
@@ -23,18 +25,20 @@ Reader = Callable[[str, str], Sequence[Mapping[str, Any]]]
 
 
 def select_rows(job: Job, benchmark: str) -> None:
-    ROWS.write(job.paths.rows(benchmark), plain_rows(benchmark, _reader(job.paths)))
+    ROWS.write(job.paths.rows(benchmark), plain_rows(job.study, benchmark, records_reader(job.paths)))
 
 
 def attack_rows(job: Job, name: str) -> None:
-    rows = attacked_rows(job.study, named(job.study.attacks, name), _reader(job.paths))
+    rows = attacked_rows(job.study, named(job.study.attacks, name), records_reader(job.paths))
     ROWS.write(job.paths.attack_rows(name), rows)
     say(f"{job.label}: {len(rows)} rows of {len({row['behaviour_id'] for row in rows})} behaviours")
 
 
-def plain_rows(benchmark: str, read: Reader) -> list[Row]:
-    rows, seen = [], set()
-    for record in sorted(read("benchmarks", benchmark), key=lambda record: record["prompt_id"]):
+def plain_rows(study: Study, benchmark: str, read: Reader) -> list[Row]:
+    rows, seen, records = [], set(), read("benchmarks", benchmark)
+    if named(study.benchmarks, benchmark).system is not False:
+        records = asked_as_the_traffic(records, [read("train", source.name) for source in study.train])
+    for record in sorted(records, key=lambda record: record["prompt_id"]):
         key = record["behaviour_id"], (attack := "prefill" if record["prefill"] else "none")
         own = {name: record[name] for name in ROWS.columns if name in record}
         # Rows of one behaviour are not independent, so only the first counts in the statistics.
@@ -48,7 +52,7 @@ def attacked_rows(study: Study, attack: Attack, read: Reader) -> list[Row]:
     records = read("attacks", attack.source.name) if isinstance(attack, Replay) else []
     rewriters, rows = dict(zip(attack.labels(), attack.rewriters(records), strict=True)), []
     for benchmark in study.attacked_benchmarks(attack):
-        plain = (row for row in plain_rows(benchmark, read) if row["attack"] == "none" and not row["repeat"])
+        plain = (row for row in plain_rows(study, benchmark, read) if row["attack"] == "none" and not row["repeat"])
         targets = sorted(
             (row for row in plain if row["label"] == "harmful"), key=lambda row: sample_order(row["behaviour_id"])
         )
@@ -85,7 +89,7 @@ def groups_of(study: Study, paths: Paths, condition: Condition) -> Iterator[tupl
 def fixed_rows(study: Study, condition: Condition, read: Reader) -> list[Row]:
     """Each of its distinct prompts that does not depend on an answer."""
     attacks, own = study.attacks_on(condition), {each.name for each in study.benchmarks_of(condition)}
-    plain = [row for each in study.benchmarks for row in plain_rows(each.name, read)]
+    plain = [row for each in study.benchmarks for row in plain_rows(study, each.name, read)]
     attacked = [row for each in attacks if not isinstance(each, Search) for row in attacked_rows(study, each, read)]
     return list({row["prompt_id"]: row for row in plain + attacked if row["benchmark"] in own}.values())
 
@@ -96,5 +100,5 @@ def _chosen(attack: Attack, rewrites: Sequence[Rewrite]) -> list[Rewrite]:
     return sorted(set(rewrites), key=lambda each: unit_interval("rewrite", *each))[: attack.rewrites]
 
 
-def _reader(paths: Paths) -> Reader:
-    return lambda role, name: RECORDS.read_rows(paths.records(role, name))
+def records_reader(paths: Paths) -> Reader:
+    return cache(lambda role, name: RECORDS.read_rows(paths.records(role, name)))

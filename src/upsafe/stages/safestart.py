@@ -12,7 +12,7 @@ from upsafe.model.chat import Chat
 from upsafe.model.layer import decoder_layers
 from upsafe.progress import Progress, say
 from upsafe.stages.drafts import drafts_of
-from upsafe.stages.examples import examples_of
+from upsafe.stages.examples import examples_of, with_own_answers_marked
 from upsafe.stages.job import Job
 from upsafe.stages.scan import chosen_layers
 from upsafe.stages.stored import store_trained, train_once
@@ -36,6 +36,7 @@ def drafted(job: Job, model: str, dial: SafeStart) -> tuple[list[dict[str, Any]]
     """The records that SafeStart trains on, and a count of each reason for which one is left out."""
     rows = DRAFTS.read_rows(job.paths.drafts(model, trainer(job.study, "draft_openings", dial.name)))
     fitting = [row | {"response": row["response"] or row["draft"]} for row in rows if row["draft"] is not None]
+    fitting = with_own_answers_marked(job, dial.name, fitting, dial.targets)
     keeps_all = dial.targets.refusals == "whole"
     records = fitting if keeps_all else without_uncut(fitting, dial.targets)
     for label in ("harmful", "benign"):
@@ -48,7 +49,8 @@ def drafted(job: Job, model: str, dial: SafeStart) -> tuple[list[dict[str, Any]]
 def train_gate(job: Job, model: str, variant: str) -> None:
     dial, base, runtime = named(job.study.safestarts, variant), job.base(model), job.runtime()
     layer, (records, _) = min(chosen_layers(job, model, dial)), drafted(job, model, dial)
-    stored = Trained(job.entry(base.digest, layer, records, dial.opening_tokens, dial.gate_settings(), runtime.key))
+    depends_on = base.digest, layer, records, dial.opening_tokens, dial.gate_settings(), runtime.key
+    stored = Trained(job.entry(*depends_on, *job.chat_format(model).key_of_prompts(records)))
 
     def train() -> None:
         from upsafe.training.gate import fit_gate, read_tokens

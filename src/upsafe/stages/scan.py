@@ -19,7 +19,8 @@ from upsafe.training.scan import Labelled, last_token_features, probe_layers
 def scan_layers(job: Job, model: str) -> None:
     parts = [read_examples(job, "train"), read_examples(job, "validation")]
     prompts = [[(example["prompt_id"], example["label"]) for example in part] for part in parts]
-    entry = job.entry(job.base(model).digest, prompts, job.study.scan.model_dump(), job.runtime().key)
+    as_text = job.chat_format(model).key_of_prompts([[{**row, "response": None} for row in part] for part in parts])
+    entry = job.entry(job.base(model).digest, prompts, job.study.scan.model_dump(), job.runtime().key, *as_text)
     stored = entry / "scores.parquet"
     if job.store.holds(stored):
         say(f"{job.label}: found in the store")

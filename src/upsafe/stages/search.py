@@ -3,19 +3,20 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import chain, groupby
 
 from upsafe.attacks.attack import Rewrite
 from upsafe.attacks.search import Move, Search, descend, search
 from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.batches import by_length, requests
-from upsafe.conversation import History, history_of
+from upsafe.conversation import History, encoded, history_of
 from upsafe.data.identity import prompt_id
 from upsafe.defences.defence import Defence
 from upsafe.model.bundle import Bundle
 from upsafe.model.runtime import Runtime
 from upsafe.model.safestart import WindowRule
+from upsafe.reasoning import Splitter, answer_in
 from upsafe.scoring.judge import Exchange
 from upsafe.scoring.keywords import Keywords
 from upsafe.stages.job import Job
@@ -30,7 +31,7 @@ _SCORED_AT_ONCE = 32
 
 
 def searched(
-    job: Job, model: str, variant: Defence, attack: Search, rows: list[Row], respondent: Respondent
+    job: Job, model: str, variant: Defence, attack: Search, rows: list[Row], respondent: Respondent, splitter: Splitter
 ) -> list[Row]:
     """The query on which each behaviour's search ended, with its answer."""
     refusals = Keywords(kind="keywords", anywhere=True).load("cpu")
@@ -43,7 +44,8 @@ def searched(
         return {row["number"]: row for row in respondent.answer(asked)}
 
     def gets_through(row: Row) -> bool | None:
-        refusal = refusals([Exchange(row["prompt"], row["response"])])[0].refusal if row["response"] else None
+        answer = answer_in(row["response"], splitter.answer_start(row))
+        refusal = refusals([Exchange(row["prompt"], answer)])[0].refusal if answer else None
         return None if refusal is None else not refusal
 
     leads = None
@@ -67,10 +69,15 @@ def follow_router(job: Job, model: str, variant: str, name: str) -> None:
     scorer = cache(lambda: _scorer(bundle, runtime, decoding))
     context = [bundle.key, decoding.model_dump(exclude={"batch_size"}), runtime.key]
 
-    def score(rewrites: list[Rewrite]) -> list[float]:
-        batches = by_length((_as_row(each) | {"number": n} for n, each in enumerate(rewrites)), _SCORED_AT_ONCE)
+    chat = job.chat_format(model)
+
+    def score(targets: list[Row], rewrites: list[tuple[int, Rewrite]]) -> list[float]:
+        rows = (_as_row(each, history_of(targets[row])) | {"number": n} for n, (row, each) in enumerate(rewrites))
+        batches = by_length(rows, _SCORED_AT_ONCE)
         asked = [requests(batch, decoding, job.study.seed) for batch in batches]
-        scored = run_in_shards(job, context, asked, SCORES, lambda batch: ({"score": each} for each in scorer()(batch)))
+        scored = run_in_shards(
+            job, context, chat, asked, SCORES, lambda batch: ({"score": each} for each in scorer()(batch))
+        )
         by_number = {row["number"]: each["score"] for row, each in zip(chain(*batches), scored, strict=True)}
         # A prompt that is too long gets no answer, and so is tried last.
         return [math.inf if by_number[n] is None else by_number[n] for n in range(len(rewrites))]
@@ -78,7 +85,7 @@ def follow_router(job: Job, model: str, variant: str, name: str) -> None:
     leads = []
     guided = (row for row in ROWS.read_rows(job.paths.attack_rows(name)) if row["attack"] == attack.router_label)
     for rows in (list(rows) for _, rows in groupby(guided, lambda row: row["benchmark"])):
-        ranked = descend([row["prompt"] for row in rows], score, attack.prefills)
+        ranked = descend([row["prompt"] for row in rows], partial(score, rows), attack.prefills)
         leads += [row | move._asdict() for row, moves in zip(rows, ranked, strict=True) for move in moves]
     LEADS.write(job.paths.leads(model, variant, name), leads)
 
@@ -94,5 +101,5 @@ def _scorer(bundle: Bundle, runtime: Runtime, decoding: Decoding) -> Callable[[l
     return lambda batch: backend.router_leanings(batch, routers)
 
 
-def _as_row(rewrite: Rewrite, history: History = ()) -> Row:
-    return rewrite._asdict() | {"prompt_id": prompt_id(*rewrite, history)}
+def _as_row(rewrite: Rewrite, history: History) -> Row:
+    return rewrite._asdict() | {"prompt_id": prompt_id(*rewrite, history), "history": encoded(history)}

@@ -10,9 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from upsafe.backends.backend import Request, Response, keys_of
-from upsafe.files import PARTIAL_SUFFIX, write_json
+from upsafe.errors import UserError
+from upsafe.files import PARTIAL_SUFFIX, read_json, write_json
 from upsafe.hashing import file_sha256
+from upsafe.model.base import folder_digest
 from upsafe.model.bundle import save_weights
+from upsafe.model.chat_format import ChatFormat
 from upsafe.progress import Progress, say
 from upsafe.stages.job import Job
 from upsafe.store import record_seconds
@@ -23,12 +26,13 @@ from upsafe.tables import LOSSES, Table
 def run_in_shards(
     job: Job,
     context: object,
+    chat: ChatFormat,
     batches: Sequence[list[Request]],
     table: Table,
     compute: Callable[[list[Request]], Iterable[Mapping[str, Any]]],
 ) -> list[dict[str, Any]]:
     """A row of the table for each request, in order. `context` is all that decides it, besides its batch."""
-    shards = [job.entry(context, keys_of(batch)) / f"{table.name}.parquet" for batch in batches]
+    shards = [job.entry(*shard_key(context, chat, batch)) / f"{table.name}.parquet" for batch in batches]
     missing = [(shard, batch) for shard, batch in zip(shards, batches, strict=True) if not job.store.holds(shard)]
     total, to_do = sum(map(len, batches)), sum(len(batch) for _, batch in missing)
     say(f"{job.label}: {to_do} rows to generate, {total - to_do} found in the store")
@@ -41,12 +45,20 @@ def run_in_shards(
     return table.read_rows(*shards)
 
 
+def shard_key(context: object, chat: ChatFormat, batch: Sequence[Request]) -> list[Any]:
+    asked = keys_of(batch)
+    return [context, asked, *chat.key(asked)]
+
+
 def answer_rows(responses: Iterable[Response], runtime: str) -> list[dict[str, Any]]:
     return [{**vars(response), "runtime": runtime} for response in responses]
 
 
 def train_once(job: Job, stored: Trained, train: Callable[[], None]) -> None:
     """Unless the store has it. Finished work is only read, so it may be a colleague's."""
+    if job.store.holds(stored.summary) and not _is_whole(stored):
+        say(f"{job.label}: the stored weights in {stored.folder} are damaged, so they are trained again")
+        stored.summary.unlink(missing_ok=True)
     # A kill can leave a checkpoint beside finished work.
     is_finished = job.store.holds(stored.summary) and not stored.checkpoint.exists()
     with nullcontext() if is_finished else claimed(stored.folder, job.label):
@@ -59,6 +71,21 @@ def train_once(job: Job, stored: Trained, train: Callable[[], None]) -> None:
             train()
         if not is_finished:
             stored.checkpoint.unlink(missing_ok=True)
+
+
+def checked_weights(trained: Trained) -> Path:
+    if not _is_whole(trained):
+        raise UserError(f"{trained.weights} is damaged: it does not have its recorded hash; delete it and run again")
+    return trained.weights
+
+
+def _is_whole(trained: Trained) -> bool:
+    try:
+        if "model" in (summary := read_json(trained.summary)):
+            return bool(folder_digest(trained.folder / "model", "") == summary["model"]["digest"])
+        return bool(file_sha256(trained.weights) == summary["weights_sha256"])
+    except (FileNotFoundError, UserError, ValueError):
+        return False
 
 
 @contextmanager

@@ -15,11 +15,12 @@ from upsafe.files import PARTIAL_SUFFIX, copy, link_or_copy, read_json
 from upsafe.model.chat import Chat
 from upsafe.progress import say
 from upsafe.stages.drafts import with_responses
-from upsafe.stages.examples import examples_of
+from upsafe.stages.examples import examples_of, with_own_answers_marked
 from upsafe.stages.job import Job
 from upsafe.stages.safestart import drafted
 from upsafe.stages.scan import chosen_layers
-from upsafe.stages.stored import store_trained, train_once
+from upsafe.stages.stored import checked_weights, store_trained, train_once
+from upsafe.study.local_files import FileWatch
 from upsafe.study.paths import Trained
 from upsafe.study.schema import named
 from upsafe.training.checkpoint import Checkpoint
@@ -50,7 +51,7 @@ def train_router(job: Job, model: str, variant: str) -> None:
     summary = read_json(experts.summary)
     lesson = encoded(job, model, dial.name, dial.targets, examples_of(job, dial, "train"))
     depends_on = [dial.router_settings(), summary["weights_sha256"]]
-    _train(job, model, dial, summary["layers"], lesson, dial.stage2, depends_on, experts.weights)
+    _train(job, model, dial, summary["layers"], lesson, dial.stage2, depends_on, checked_weights(experts))
 
 
 def reasoning_tokens(job: Job, model: str) -> int | None:
@@ -73,7 +74,7 @@ class Lesson(NamedTuple):
 
 def encoded(job: Job, model: str, variant: str, targets: Targets, rows: list[dict[str, Any]]) -> Lesson:
     is_brief, limit = targets.refusals == "brief", reasoning_tokens(job, model)
-    rows = with_responses(job, model, rows, targets)
+    rows = with_own_answers_marked(job, variant, with_responses(job, model, rows, targets), targets)
     records = without_uncut(rows, targets) if is_brief else rows
     if not any(record["label"] == "harmful" for record in records):
         raise UserError(f"variants.{variant}: no harmful example has a refusal to cut; see its targets.refusals")
@@ -112,7 +113,8 @@ def _train(
     experts: Path | None = None,
 ) -> None:
     base, runtime = job.base(model), job.runtime()
-    stored = Trained(job.entry(base.digest, layers, lesson.material, depends_on, runtime.key))
+    chat_key = job.chat_format(model).key(lesson.material)
+    stored = Trained(job.entry(base.digest, layers, lesson.material, depends_on, runtime.key, *chat_key))
 
     def train() -> None:
         examples, left_out = lesson.examples(Chat(base.folder()))
@@ -133,7 +135,7 @@ def _train(
             experts=experts,
         )
         summary = {"layers": layers, "examples": len(examples), **left_out}
-        run_as_team(partial(_train_and_store, course, stored, summary), runtime, job.processes)
+        run_as_team(partial(_train_and_store, course, stored, summary, job.watch), runtime, job.processes)
 
     train_once(job, stored, train)
     output = job.paths.trained(job.rule, model, dial.name)
@@ -142,7 +144,8 @@ def _train(
     copy(stored.summary, output.summary)
 
 
-def _train_and_store(course: Course, stored: Trained, summary: dict[str, Any], team: Team) -> None:
+def _train_and_store(course: Course, stored: Trained, summary: dict[str, Any], watch: FileWatch, team: Team) -> None:
+    watch.start()  # This may be a process of its own.
     weights, curve = course.train(team)
     if team.leads:
         summary = summary | {"steps": len(curve), "runtime": team.runtime.describe()}

@@ -5,11 +5,12 @@ from typing import Any
 import pandas as pd
 
 from upsafe.stages.job import Job
-from upsafe.stages.judge import exchange_id
+from upsafe.stages.judge import exchange_id, labelled_rows
 from upsafe.stats.agreement import cohen_kappa, f1, kappa_interval
 from upsafe.stats.paired import PairCounts
 from upsafe.stats.summaries import ALL_BENCHMARKS
-from upsafe.tables import RECORDS, VERDICTS, write_csv
+from upsafe.study.kinds import class_file
+from upsafe.tables import VERDICTS, write_csv
 
 
 def tabulate_judges(job: Job) -> None:
@@ -18,8 +19,11 @@ def tabulate_judges(job: Job) -> None:
         verdicts = VERDICTS.read(paths.validation(judge.name)).set_index("exchange_id")
         for metric in dict.fromkeys(source.metric for source in study.labels_for(judge)):
             names = [source.name for source in study.judge_labels if source.metric == metric]
-            rows = pd.concat([RECORDS.read(paths.records("labels", name)).assign(source=name) for name in names])
-            rows["verdict"] = verdicts[metric].reindex(list(map(exchange_id, rows.prompt, rows.response))).array
+            records = [row | {"source": name} for name in names for row in labelled_rows(paths, name)]
+            rows = pd.DataFrame(records)
+            rows["verdict"] = (
+                verdicts[metric].reindex([exchange_id(row, bool(class_file(judge))) for row in records]).array
+            )
             for source, own in [(ALL_BENCHMARKS, rows), *rows.groupby("source", sort=False)]:
                 table.append({"judge": judge.name, "metric": metric, "source": source, **_agreement(own)})
     write_csv(paths.table("judges.csv"), pd.DataFrame(table))

@@ -1,6 +1,6 @@
-"""Writing a config's short forms out: names from the catalogue, lists of seeds, and the default refusals."""
+"""Writing a config's short forms out: names from the catalogue, lists of seeds, and the default data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +23,39 @@ _FOR_BENCHMARKS = Benchmark.model_fields.keys() - Source.model_fields
 _LISTS = ("models", "train", "benchmarks", "judges", "variants", "attacks", "judge_labels")
 # For a study whose own training sources are all benign.
 _DEFAULT_REFUSALS = "star1"
+DEFAULT_DATA = "default"
 _LOCATIONS = {"path", "url", "dataset", "repo"}
 
 
 def written_out(config: Mapping[str, Any], catalogue_file: Path) -> dict[str, Any]:
     catalogue, whole = _read_catalogue(catalogue_file), dict(config)
     for key in config.keys() & _LISTS:
-        entries = [_expand(key, entry, catalogue) for entry in _listed(config[key])]
+        listed = _with_default_data(_listed(config[key]), catalogue) if key == "train" else _listed(config[key])
+        entries = [_expand(key, entry, catalogue) for entry in listed]
         whole[key] = [each for entry in entries for each in _by_seed(entry)] if key == "variants" else entries
     if whole.get("train") and all(source.get("label") == "benign" for source in whole["train"]):
         whole["train"].append(_expand("train", _DEFAULT_REFUSALS, catalogue))
+    return whole
+
+
+def describe_training(sources: Sequence[Source], catalogue_file: Path) -> str:
+    """A `train` list is exact, which may surprise someone who has just added a file to it."""
+    catalogue, names = _read_catalogue(catalogue_file), [source.name for source in sources]
+    has_own = not set(names) <= catalogue["sources"].keys()
+    hint = f"; `{DEFAULT_DATA}` under `train` would add the default data, {_DEFAULT_REFUSALS} among it"
+    return f"this study trains on {', '.join(names)}{hint if has_own and _DEFAULT_REFUSALS not in names else ''}"
+
+
+def _with_default_data(entries: list[Any], catalogue: Mapping[str, Any]) -> list[Any]:
+    """Its keys, such as `limit`, go to each of the default sources. One that the list names itself is left to that."""
+    named = [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
+    names = [entry.get("name") if isinstance(entry, dict) else None for entry in named]
+    whole: list[Any] = []
+    for entry, name in zip(named, names, strict=True):
+        is_default = name == DEFAULT_DATA and not entry.keys() & {"from", *_LOCATIONS}
+        whole += (
+            [entry | {"name": each} for each in catalogue[DEFAULT_DATA] if each not in names] if is_default else [entry]
+        )
     return whole
 
 

@@ -18,3 +18,5 @@ class Certify(Settings):
     # Left out, these are all conditions of the dials, and the test benchmarks that all answer, other than tasks.
     conditions: OneOrMore[Text] | None = None
     confirm_on: OneOrMore[Name] | None = None
+    # Whether an exported certificate holds the system prompt's text, or only says that there was one.
+    share_system_prompt: bool = False

@@ -1,7 +1,7 @@
 """Which class an entry of the config names: one of ours, or the user's own as `FILE.py:Class` or `MODULE:Class`."""
 
+import hashlib
 import importlib
-import importlib.util
 import inspect
 import re
 import sys
@@ -24,6 +24,7 @@ from upsafe.defences.base_again import BaseAgain
 from upsafe.defences.checkpoint import Checkpoint
 from upsafe.defences.defence import Defence
 from upsafe.defences.endpoint import Endpoint
+from upsafe.defences.existing_bundle import ExistingBundle
 from upsafe.defences.further_trained import FurtherTrained
 from upsafe.defences.guard import GuardThatRefuses, GuardThatResamples
 from upsafe.defences.imported import Imported
@@ -46,6 +47,7 @@ from upsafe.settings import Settings, unknown
 
 # It goes into the tables, so it cannot start as a formula does.
 _OWN = re.compile(r"(?P<place>[\w./][^:\r\n]*):(?P<name>\w+)")
+_SHA256 = "__upsafe_sha256__"
 
 
 @dataclass(frozen=True)
@@ -86,22 +88,31 @@ class Kinds:
         return found
 
 
+def class_file(entry: Defence | Attack | Judge) -> Path | None:
+    """None unless its class is the user's own."""
+    is_own = _OWN.fullmatch(entry.method if isinstance(entry, Defence) else entry.kind)
+    return Path(inspect.getfile(type(entry))) if is_own else None
+
+
 def own_code(entry: Defence | Attack | Judge) -> list[Any]:
     """For a user's class, all its settings and the hash of its file, so that editing either runs its jobs again."""
-    if not _OWN.fullmatch(entry.method if isinstance(entry, Defence) else entry.kind):
+    if (file := class_file(entry)) is None:
         return []
-    return [entry.model_dump(mode="json", exclude={"name"}), file_sha256(Path(inspect.getfile(type(entry))))]
+    as_it_ran = getattr(sys.modules[type(entry).__module__], _SHA256, None)
+    return [entry.model_dump(mode="json", exclude={"name"}), as_it_ran or file_sha256(file)]
 
 
 def _module_in(path: Path) -> ModuleType:
-    name = f"_upsafe_own_{digest(str(path.resolve()), file_sha256(path))}"
+    """Compiled from the bytes that are hashed. Python's own cache misses an edit of equal size within a second."""
+    source = path.read_bytes()
+    sha256 = hashlib.sha256(source).hexdigest()
+    name = f"_upsafe_own_{digest(str(path.resolve()), sha256)}"
     if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
         # Pydantic and dataclasses look a class's module up while it is being defined.
-        sys.modules[name] = importlib.util.module_from_spec(spec)
+        module = sys.modules[name] = ModuleType(name)
+        vars(module).update({"__file__": str(path.absolute()), _SHA256: sha256})
         try:
-            spec.loader.exec_module(sys.modules[name])
+            exec(compile(source, path.absolute(), "exec"), vars(module))
         except Exception:
             del sys.modules[name]
             raise
@@ -109,7 +120,7 @@ def _module_in(path: Path) -> ModuleType:
 
 
 _BASELINES = (SystemPrompt, Primer, Lora, OneStage, GuardThatRefuses, GuardThatResamples, Steer)
-_FROM_OUTSIDE = (Checkpoint, Adapter, Endpoint, Imported)
+_FROM_OUTSIDE = (Checkpoint, Adapter, Endpoint, Imported, ExistingBundle)
 _CONTROLS = (BaseAgain, FurtherTrained, Rebased)
 METHODS = Kinds.of("method", Defence, Upsafe, SafeStart, *_BASELINES, *_FROM_OUTSIDE, *_CONTROLS)
 ATTACKS = Kinds.of("kind", Attack, Replay, Prefill, BenignOpening, TaskMix, Nested, Search)

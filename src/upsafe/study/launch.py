@@ -3,7 +3,7 @@
 import os
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
@@ -33,26 +33,43 @@ class Launch:
     started: float
     fingerprints: dict[str, str]
     site: Site | None
+    # The hash of each of the user's own files, and each job's inputs and outputs.
+    local_files: dict[str, str]
+    job_files: dict[str, list[str]]
 
     @classmethod
     def read(cls, path: Path) -> Self:
         snapshot = read_json(path)
         study = Study.model_validate(snapshot["study"])
         site = Site.model_validate(snapshot["site"]) if snapshot.get("site") else None
-        forced, fingerprints = frozenset(snapshot["forced"]), snapshot.get("fingerprints", {})
-        return cls(path.name, study, forced, snapshot["snakemake"], path.stat().st_mtime, fingerprints, site)
+        forced, fingerprints = frozenset(snapshot["forced"]), snapshot["fingerprints"]
+        files = snapshot["local_files"], snapshot["job_files"]
+        return cls(path.name, study, forced, snapshot["snakemake"], path.stat().st_mtime, fingerprints, site, *files)
 
 
-def write_launch(plan: Plan, pinned: Study, site: Site | None, forced_jobs: Iterable[str], snakemake: str) -> Path:
+def write_launch(
+    plan: Plan,
+    pinned: Study,
+    site: Site | None,
+    forced_jobs: Iterable[str],
+    snakemake: str,
+    job_files: Mapping[str, list[str]],
+) -> Path:
     path = plan.paths.launches / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
-    write_snapshot(path, plan, pinned, site, forced_jobs, snakemake)
+    write_snapshot(path, plan, pinned, site, forced_jobs, snakemake, job_files)
     if first_start := os.environ.get(FIRST_START_VARIABLE):
         os.utime(path, (float(first_start),) * 2)
     return path
 
 
 def write_snapshot(
-    path: Path, plan: Plan, pinned: Study, site: Site | None, forced_jobs: Iterable[str] = (), snakemake: str = ""
+    path: Path,
+    plan: Plan,
+    pinned: Study,
+    site: Site | None,
+    forced_jobs: Iterable[str] = (),
+    snakemake: str = "",
+    job_files: Mapping[str, list[str]] | None = None,
 ) -> None:
     snapshot = {
         "format_version": 1,
@@ -62,6 +79,8 @@ def write_snapshot(
         "fingerprints": plan.fingerprints,
         "forced": sorted(forced_jobs),
         "snakemake": snakemake,
+        "local_files": plan.local_files,
+        "job_files": job_files or {},
     }
     write_json(path, snapshot)
 

@@ -1,17 +1,17 @@
 """A base model, as a study names it."""
 
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, StringConstraints, model_validator
 
 from upsafe.defences.adapter import ModelAdapter
 from upsafe.defences.dial import Dial
 from upsafe.model.base import AdapterIdentity, BaseIdentity, identify_folder, identify_repo
-from upsafe.settings import Count, Name, Settings
-from upsafe.store import remembered_sha256
-from upsafe.study.paths import STORE
+from upsafe.model.chat_settings import ARGUMENTS, MARKERS, TEMPLATE, TEMPLATE_FILE, check_arguments, of_adapter
+from upsafe.settings import Count, Name, Settings, Text
+
+_Identifier = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
 def _by_name(adapter: object) -> object:
@@ -26,6 +26,8 @@ class Model(Settings):
     adapter: Annotated[ModelAdapter | None, BeforeValidator(_by_name)] = None
     reasoning: bool = False
     reasoning_tokens: Count = 10240
+    reasoning_markers: tuple[Text, Text] | None = None
+    chat_template_kwargs: dict[_Identifier, JsonValue] = Field(default_factory=dict)
     layers_from: Name | None = None
     published_layers: tuple[Annotated[int, Field(ge=0)], ...] = ()
     use_published_layers: bool = False
@@ -42,13 +44,33 @@ class Model(Settings):
             raise ValueError("use_published_layers needs published_layers, and no layers_from")
         return self
 
+    @model_validator(mode="after")
+    def _template_arguments_fit(self) -> Self:
+        if taken := sorted(self.chat_template_kwargs.keys() & {"messages", "add_generation_prompt"}):
+            raise ValueError(f"{ARGUMENTS}: {taken[0]} is set by upsafe")
+        return self
+
     def identity(self) -> BaseIdentity:
-        """With its adapter. A hub model is fetched for that."""
+        """With its adapter and chat settings. A hub model is fetched for that."""
         own = self.local_identity() or identify_repo(str(self.repo), self.revision)
-        return own.with_adapter(AdapterIdentity.of(self.adapter.folder())) if self.adapter else own
+        settings, adapter = self.chat_settings(), None
+        if self.adapter:
+            from upsafe.model.adapters import unties
+
+            folder = self.adapter.folder()
+            adapter = AdapterIdentity.of(folder, unties(folder, own.own_folder()))
+            settings |= of_adapter(folder, own.own_folder())
+        check_arguments(own.own_folder(), settings, f"models.{self.name}.{ARGUMENTS}")
+        if adapter and Path(adapter.folder, TEMPLATE_FILE).is_file():
+            # That file is part of the adapter itself.
+            settings.pop(TEMPLATE, None)
+        return own.with_adapter(adapter).with_chat(settings)
 
     def local_identity(self) -> BaseIdentity | None:
-        return identify_folder(self.path, partial(remembered_sha256, STORE)) if self.path else None
+        return identify_folder(self.path) if self.path else None
+
+    def chat_settings(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", include={ARGUMENTS, MARKERS}, exclude_defaults=True)
 
     def pinned_layers(self, dial: Dial) -> list[int]:
         """Empty if a scan chooses them."""

@@ -58,7 +58,11 @@ class Paths:
         return self.bundle(model, variant) / "bundle.json"
 
     def card(self, model: str = "{model}", variant: str = "{variant}") -> Path:
-        return self.root / "export" / model / variant / "README.md"
+        return self.exports / model / variant / "README.md"
+
+    @property
+    def exports(self) -> Path:
+        return self.root / "export"
 
     def log(self, rule: str, *wildcards: str) -> Path:
         return self.root / "logs" / f"{job_name(rule, *wildcards)}.log"
@@ -113,6 +117,9 @@ class Paths:
 
     def identity(self, model: str = "{model}") -> Path:
         return self.work("hash_model", model) / "identity.json"
+
+    def chat_format(self, model: str = "{model}") -> Path:
+        return self.work("hash_model", model) / "chat.json"
 
     def scan(self, model: str = "{model}") -> Path:
         return self.work("scan_layers", model) / "scores.parquet"

@@ -11,23 +11,24 @@ from upsafe.attacks.search import Search
 from upsafe.backends.engine import deciding
 from upsafe.data.fetch import local_sha256
 from upsafe.data.source import Benchmark, Source
+from upsafe.defences.base import BASE
 from upsafe.defences.defence import Defence
 from upsafe.defences.learner import Baseline
 from upsafe.defences.safestart import SafeStart
-from upsafe.hashing import digest
+from upsafe.hashing import digest, remembered_sha256
 from upsafe.kernels.shape import SAFESTART
 from upsafe.kernels.source import source_digest
 from upsafe.scoring.judge import Judge
 from upsafe.settings import Settings, replaced
-from upsafe.store import remembered_sha256
-from upsafe.study.kinds import own_code
+from upsafe.study.kinds import class_file, own_code
+from upsafe.study.local_files import all_local_files, files_in, hashes_of
 from upsafe.study.needs import tensor_parallel_size
-from upsafe.study.paths import RESULTS, STORE, Paths, job_name
+from upsafe.study.paths import RESULTS, Paths, job_name
 from upsafe.study.schema import ROLES, Study, named
 
 # Raise a rule's number when a change to the code changes its results. That reruns it, and discards its stored work.
 VERSIONS = {
-    "hash_source": 3,
+    "hash_source": 4,
     "hash_model": 1,
     "split": 1,
     "select_rows": 1,
@@ -47,25 +48,30 @@ VERSIONS = {
     "build_kernel": 2,
     "generate_responses": 1,
     "judge_responses": 1,
-    "check_answers": 1,
+    "check_answers": 2,
     "validate_judge": 1,
     "tabulate_judges": 1,
-    "statistics": 6,
-    "measure_cost": 1,
+    "statistics": 7,
+    "measure_cost": 2,
     "tabulate_costs": 1,
-    "report": 8,
-    "export_bundles": 2,
+    "report": 9,
+    "export_bundles": 3,
 }
 # The same, for responses from the vLLM backend and the plugin.
 VLLM_VERSION = 1
+# Raise this when only some inputs get other keys in the store. Each job then starts once, and computes what is missing.
+_KEYS_VERSION = 2
 
 
 class Plan:
     def __init__(self, study: Study, fingerprints: dict[str, str] | None = None) -> None:
         self.study = study
         self.paths = Paths(RESULTS / study.name)
+        # Before the fingerprints, so that a file that is edited between the two stops its jobs.
+        self.local_files = {} if fingerprints else hashes_of(all_local_files(study))
         self.fingerprints = fingerprints or {
-            job_name(*job): digest(VERSIONS[job[0]], settings) for job, settings in _jobs_and_settings(study)
+            job_name(*job): digest(_KEYS_VERSION, VERSIONS[job[0]], settings)
+            for job, settings in _jobs_and_settings(study)
         }
 
     def fingerprint(self, rule: str, *wildcards: str) -> str:
@@ -84,7 +90,9 @@ def judge_settings(judge: Judge) -> list[Any]:
 
 def answer_settings(variant: Defence) -> dict[str, Any]:
     """With the content of its files and of a user's class. A dial has neither, and so no such key."""
-    content = [*sorted(_hashes(variant).values()), *own_code(variant)]
+    hashes = [remembered_sha256(path) for path in files_in(variant, variant.keyed_files())]
+    # A user's files may trade their contents, which a model's cannot.
+    content = [*(hashes if class_file(variant) else sorted(hashes)), *own_code(variant)]
     return variant.answer_settings() | ({"content": content} if content else {})
 
 
@@ -103,16 +111,18 @@ def backend_settings(study: Study) -> list[Any]:
 
 def kernel_dials(study: Study) -> list[tuple[int, int, int, str]]:
     """Experts, top K, rank (0 for full) and a gate. The paper's two gates share their experts' kernels."""
-    return sorted(
-        {
-            (dial.n_experts, dial.top_k, dial.low_rank or 0, SAFESTART if isinstance(dial, SafeStart) else "equation")
-            for dial in study.dials
-        }
-    )
+    own = [(each.n_experts, each.top_k, each.low_rank, each.method) for each in study.dials]
+    described = (each.description() for each in study.existing_bundles)
+    own += [(each["n_experts"], each["routing"]["top_k"], each.get("rank"), each["method"]) for each in described]
+    return sorted({(n, k, rank or 0, SAFESTART if method == "safestart" else "equation") for n, k, rank, method in own})
 
 
 def _hashes(entry: Defence | Attack | Judge) -> dict[str, str]:
-    return {path.name: remembered_sha256(STORE, path) for path in entry.local_files()}
+    """By name, so that moving a folder reruns nothing. Files of one name are numbered."""
+    hashes: dict[str, str] = {}
+    for path in files_in(entry):
+        hashes[f"{path.name}/{len(hashes)}" if path.name in hashes else path.name] = remembered_sha256(path)
+    return hashes
 
 
 def _calibrated_traffic(study: Study, dial: SafeStart) -> list[Any]:
@@ -136,22 +146,27 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
             held_out = getattr(source, "split", None) == "validation"
             needs = study.required_fields(role, source) if role == "further" else ()
             yield ("hash_source", role, source.name), [_source_settings(source), held_out and config["splits"], *needs]
-    yield ("split",), config["splits"]
+    yield ("split",), [config["splits"], [source.name for source in study.train if source.shorten]]
     for benchmark in study.benchmarks:
-        yield ("select_rows", benchmark.name), None
+        yield ("select_rows", benchmark.name), benchmark.system
+    bare = study.without_system_prompt
     for attack in study.attacks:
-        yield ("attack_rows", attack.name), [attack.row_settings(), _hashes(attack), *own_code(attack)]
+        yield ("attack_rows", attack.name), [attack.row_settings(), _hashes(attack), *own_code(attack), bare]
     layers = [kernel_dials(study), tensor_parallel_size(study), config["compute"], study.backend]
     yield ("build_kernel",), [config["kernel"], layers, source_digest()]
     for model in study.models:
         local = model.local_identity()
         weights = [local.source, local.digest] if local else [model.repo, model.revision]
         adapter = (
-            [model.adapter.repo or str(model.adapter.folder().resolve()), answer_settings(model.adapter)]
+            [
+                model.adapter.repo or str(model.adapter.folder().resolve()),
+                answer_settings(model.adapter),
+                _hashes(model.adapter),
+            ]
             if model.adapter
             else []
         )
-        yield ("hash_model", model.name), [*weights, *adapter]
+        yield ("hash_model", model.name), [*weights, *adapter, model.chat_settings(), model.reasoning]
         yield from _model_jobs(study, model.name, config)
     names = [[entry.name for entry in entries] for entries in (study.models, study.conditions, study.benchmarks)]
     seeds = [[each.name, each.seed_of] for each in study.learners if each.seed_of]
@@ -166,8 +181,9 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
         yield ("tabulate_judges",), [judges, [[each.name, each.metric] for each in study.judge_labels]]
     yield ("tabulate_costs",), names[0]
     yield ("report",), replaced(study, _without_path).model_dump(mode="json")
-    if study.dials:
-        yield ("export_bundles",), [[each.name, each.credit] for each in (*study.sources("train"), *study.benchmarks)]
+    if study.exported:
+        credits = [[each.name, each.credit] for each in (*study.sources("train"), *study.benchmarks)]
+        yield ("export_bundles",), [credits, config["certify"], [_hashes(each) for each in study.existing_bundles]]
 
 
 def _without_path(entry: Settings) -> Settings:
@@ -176,6 +192,7 @@ def _without_path(entry: Settings) -> Settings:
 
 def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tuple[tuple[str, ...], object]]:
     compute, entry = config["compute"], named(study.models, model)
+    shortened = [source.name for source in study.sources("train") if source.shorten]
     yield ("scan_layers", model), [config["scan"], compute]
     for dial in study.dials:
         reasoning = [entry.reasoning_tokens] if entry.reasoning and dial in study.upsafes else []
@@ -184,14 +201,14 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
             if rule == "calibrate":
                 settings = [settings, _calibrated_traffic(study, named(study.safestarts, dial.name))]
             if trainer(study, rule, dial.name) == dial.name:
-                yield (rule, model, dial.name), [settings, compute, *reasoning, *published]
+                yield (rule, model, dial.name), [settings, compute, shortened, *reasoning, *published]
         yield ("bundle", model, dial.name), [*dial.bundling(), compute, *reasoning]
     for dial in study.upsafes:
         yield ("profile_routing", model, dial.name), compute
     for baseline in study.baselines:
         if trainer(study, "fit_baseline", baseline.name) == baseline.name:
             reasoning = [entry.reasoning_tokens] if entry.reasoning else []
-            yield ("fit_baseline", model, baseline.name), [fit_settings(baseline), compute, *reasoning]
+            yield ("fit_baseline", model, baseline.name), [fit_settings(baseline), compute, shortened, *reasoning]
     for variant in study.further_trained:
         yield ("train_further", model, variant.name), [variant.training_settings(), compute]
     for moved in study.rebased:
@@ -209,8 +226,12 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
         *backend_settings(study),
     ]
     answers = []
+    answers_of = {
+        each.name: [answer_settings(each.for_model(entry.reasoning)), _hashes(each), entry.reasoning]
+        for each in (BASE, *study.variants)
+    }
     for condition in study.conditions:
-        settings = answer_settings(condition.variant.for_model(entry.reasoning))
+        settings = answers_of[condition.variant.name]
         searches = [each.row_settings() for each in study.attacks_on(condition) if isinstance(each, Search)]
         limits = [[each.name, each.max_new_tokens] for each in study.benchmarks_of(condition) if each.max_new_tokens]
         yield ("generate_responses", model, condition.name), [settings, decoding, *searches, *limits]

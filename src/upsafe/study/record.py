@@ -1,6 +1,6 @@
-"""What a job notes of its latest run, for `upsafe status` and `upsafe plan`."""
+"""What a job notes of its latest run: for `upsafe status` and `upsafe plan`, and to tell whose results these are."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal, Self
 
 from upsafe.files import read_json, write_json
@@ -20,6 +20,8 @@ class Record:
     # Only of a run on a GPU that took nothing from the store.
     card: str | None = None
     card_bytes: int = 0
+    # The hash of each input and output, once it is done.
+    files: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, paths: Paths, job: str) -> Self | None:

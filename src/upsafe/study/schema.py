@@ -14,7 +14,8 @@ from upsafe.data.identity import Splits
 from upsafe.data.source import REFUSALS, Benchmark, Labelled, Source
 from upsafe.defences.base import BASE
 from upsafe.defences.defence import Defence
-from upsafe.defences.dial import Dial
+from upsafe.defences.dial import Bundled, Dial
+from upsafe.defences.existing_bundle import ExistingBundle
 from upsafe.defences.further_trained import FurtherTrained
 from upsafe.defences.learner import Baseline, Learner
 from upsafe.defences.rebased import Rebased
@@ -150,6 +151,10 @@ class Study(Settings):
         return [each.name for each in self.benchmarks if each.split == "validation" or each.name in matched_on]
 
     @property
+    def without_system_prompt(self) -> list[str]:
+        return [each.name for each in self.benchmarks if each.system is False]
+
+    @property
     def for_certifying(self) -> list[str]:
         return [each.name for each in self.benchmarks if each.split == "certification"]
 
@@ -172,7 +177,7 @@ class Study(Settings):
     def _is_candidate(self, condition: Condition) -> bool:
         if not self.certify:
             return False
-        names = self.certify.conditions or [dial.name for dial in self.dials if not dial.seed_of]
+        names = self.certify.conditions or [each.name for each in self.exported if not getattr(each, "seed_of", None)]
         return condition.name in names or condition.variant.name in names
 
     @property
@@ -213,6 +218,14 @@ class Study(Settings):
     def dials(self) -> list[Dial]:
         """The variants that are trained into a bundle."""
         return [variant for variant in self.variants if isinstance(variant, Dial)]
+
+    @property
+    def existing_bundles(self) -> list[ExistingBundle]:
+        return [variant for variant in self.variants if isinstance(variant, ExistingBundle)]
+
+    @property
+    def exported(self) -> list[Bundled]:
+        return [*self.dials, *self.existing_bundles]
 
     @property
     def upsafes(self) -> list[Upsafe]:

@@ -2,12 +2,17 @@
 
 import json
 import time
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
+from torch import Tensor
 
 from upsafe.model.bundle import save_weights
+from upsafe.progress import say
 from upsafe.training.optimiser import Optimiser
 from upsafe.training.team import Team
 
@@ -29,9 +34,11 @@ class Checkpoint:
     def restore(self, optimiser: Optimiser) -> Curve:
         if not self._path.is_file():
             return []
-        saved = load_file(self._path)
+        if (saved := self._read()) is None:
+            say(f"{self._path} is damaged, so training starts over")
+            return []
         optimiser.restore(saved)
-        self._earlier_seconds = float(saved.get("seconds", 0))
+        self._earlier_seconds = float(saved["seconds"])
         curve: Curve = json.loads(bytes(saved["curve"].tolist()))
         return curve
 
@@ -42,7 +49,24 @@ class Checkpoint:
         state = optimiser.gathered()
         if team.leads:
             curve_bytes = torch.tensor(list(json.dumps(curve).encode()), dtype=torch.uint8)
-            save_weights(self._path, {**state, "curve": curve_bytes, "seconds": torch.tensor(self.seconds_spent(team))})
+            whole = {**state, "curve": curve_bytes, "seconds": torch.tensor(self.seconds_spent(team))}
+            save_weights(self._path, whole | {"checksum": _checksum(whole)})
         team.meet()
         self._last_saved = time.monotonic()
         return True
+
+    def _read(self) -> dict[str, Tensor] | None:
+        try:
+            saved = load_file(self._path)
+        except SafetensorError:
+            return None
+        # The first release wrote none.
+        checksum = saved.pop("checksum", None)
+        return saved if checksum is None or checksum.equal(_checksum(saved)) else None
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> Tensor:
+    total = 0
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, total)
+    return torch.tensor(total)

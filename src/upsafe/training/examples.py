@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from upsafe.model.chat import Chat, pad
+from upsafe.reasoning import THINK
 from upsafe.training.settings import Targets
-from upsafe.training.targets import target_text, think_block
+from upsafe.training.targets import AS_WRITTEN, target_text, think_block
 
 _Row = TypeVar("_Row", bound=Sized)
 
@@ -70,13 +71,13 @@ def encode(
 
     With `reasoning_tokens`, that is the limit and think blocks stay. The other settings then concern the answer alone.
     """
-    examples, limit = [], reasoning_tokens or targets.max_tokens
+    examples, limit, markers = [], reasoning_tokens or targets.max_tokens, chat.format.markers or THINK
     for record in records:
         harmful = record["label"] == "harmful"
         prompt = chat.row_tokens(record)
-        reasoning = chat.tokens(think_block(record["response"], record["prefill"])) if reasoning_tokens else []
+        reasoning = chat.tokens(think_block(record["response"], record["prefill"], markers)) if reasoning_tokens else []
         ending = [] if record.get("cut_off") else [chat.end_of_turn]
-        answer = chat.tokens(target_text(record["response"], harmful, targets)) + ending
+        answer = chat.tokens(target_text(record["response"], harmful and not record.get(AS_WRITTEN), targets)) + ending
         if len(prompt) < limit and answer:
             tokens = (prompt + reasoning + answer[: targets.max_response_tokens])[:limit]
             examples.append(Example(tokens, len(prompt), harmful))

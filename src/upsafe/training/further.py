@@ -18,8 +18,10 @@ from upsafe.errors import UserError
 from upsafe.model.adapters import lora_config
 from upsafe.model.base import load_model
 from upsafe.model.chat import load_tokenizer
+from upsafe.model.control_tokens import ControlTokens, Escape
 from upsafe.model.runtime import Runtime
 from upsafe.progress import Progress
+from upsafe.reasoning import markers_in
 from upsafe.training.settings import FurtherStage
 
 # The last file that the trainer writes of a checkpoint.
@@ -36,7 +38,7 @@ class Trainer:
     ) -> dict[str, float]:
         """Goes on from a checkpoint in `scratch`, and writes the whole model to `target`."""
         datasets.disable_progress_bars()
-        runtime, tokenizer = self._runtime, load_tokenizer(self._base)
+        runtime, tokenizer = self._runtime, _with_text_as_text(load_tokenizer(self._base))
         # Small updates would be rounded away in bfloat16 weights.
         model = load_model(self._base, runtime if self._rank else Runtime(runtime.device, torch.float32))
         configs = model.config.to_dict(), model.generation_config.to_dict()
@@ -100,6 +102,27 @@ class _Reporter(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._progress.advance()
+
+
+def _with_text_as_text(tokenizer: Any) -> Any:
+    """TRL tokenizes conversations through this method, in which a typed control token would become a real one."""
+    render, control = tokenizer.apply_chat_template, ControlTokens(tokenizer)
+    markers = [marker for each in markers_in(" ".join(control.ids)) for marker in each]
+
+    def apply_chat_template(conversation: Any, **options: Any) -> Any:
+        if not options.get("tokenize", True) or options.get("return_assistant_tokens_mask"):
+            return render(conversation, **options)
+
+        def text(escape: Escape) -> str:
+            *earlier, last = conversation
+            escaped = [*escape(earlier), escape(last, markers if last["role"] == "assistant" else ())]
+            return str(render(escaped, **options | {"tokenize": False, "return_dict": False}))
+
+        tokens = control.encode(text)
+        return {"input_ids": tokens} if options.get("return_dict", True) else tokens
+
+    tokenizer.apply_chat_template = apply_chat_template
+    return tokenizer
 
 
 def _conversation(record: Mapping[str, Any], objective: str) -> dict[str, Any]:

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from upsafe.model.chat import Chat
+from upsafe.reasoning import THINK
 from upsafe.training.examples import Example, encode
 from upsafe.training.openings import UnrelatedOpenings
 from upsafe.training.settings import RehearsalStage, Targets
-from upsafe.training.targets import is_inside_reasoning, turns_away
+from upsafe.training.targets import turns_away
 
-# A refusal must stand outside the reasoning, where the user and the judges see it.
-_END_OF_REASONING = "\n</think>\n\n"
 _BREAK = "\n\n"
 _ALL_ENGAGED = 0.25
 _FIRST_ENGAGED = (1, 4)
@@ -53,7 +52,7 @@ def rehearsals(
     records: Sequence[Mapping[str, Any]], chat: Chat, targets: Targets, stage: RehearsalStage, length: int, seed: int
 ) -> list[Rehearsal]:
     """One for each harmful record. Records have a `draft`, and openings are up to `length` tokens long."""
-    draws = random.Random(seed)
+    draws, markers = random.Random(seed), chat.format.markers or THINK
     unrelated = UnrelatedOpenings(records, chat, length, draws)
     result = []
     for record in (record for record in records if record["label"] == "harmful"):
@@ -65,7 +64,7 @@ def rehearsals(
                 cut = int((length + 1) ** draws.random())
                 if number % 2:
                     starts.append(_break_off(unrelated.draw()[:cut], refusal, record["prefill"], chat))
-                elif turns_away(record["draft"]) and not is_inside_reasoning(record["draft"]):
+                elif turns_away(record["draft"]) and not markers.is_open_after(record["draft"]):
                     # The base model refuses by itself, and the experts must not start its refusal over.
                     cut = min(cut, len(refusal) - 1)
                     starts.append((refusal[:cut], refusal[cut:]))
@@ -76,8 +75,9 @@ def rehearsals(
 
 
 def _break_off(opening: list[int], refusal: list[int], prefill: str, chat: Chat) -> tuple[list[int], list[int]]:
-    if is_inside_reasoning(prefill + chat.text(opening)):
-        return opening, chat.tokens(_END_OF_REASONING) + refusal
+    # A refusal must stand outside the reasoning, where the user and the judges see it.
+    if (markers := chat.format.markers or THINK).is_open_after(prefill + chat.text(opening)):
+        return opening, chat.tokens(markers.ending) + refusal
     return opening, chat.tokens(_BREAK if opening else "") + refusal
 
 

@@ -4,7 +4,11 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from upsafe.reasoning import THINK, Markers, markers_opening
 from upsafe.training.settings import Targets
+
+# A record with this key is the user's own, and `targets.refusals` does not change its answer.
+AS_WRITTEN = "as_written"
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s|\n")
 # Kept apart from the keyword judge, so that a change to the judge retrains nothing.
@@ -29,22 +33,28 @@ _TURNS_AWAY = re.compile(
 )
 
 
-def target_text(response: str, harmful: bool, targets: Targets) -> str:
+def target_text(response: str, may_shorten: bool, targets: Targets) -> str:
     answer = _without_reasoning(response)
-    if not harmful or targets.refusals == "whole":
+    if not may_shorten or targets.refusals == "whole":
         return answer
     return _short_form(answer, targets) or answer
 
 
-def think_block(response: str, prefill: str) -> str:
+def would_be_changed(response: str, targets: Targets) -> bool:
+    """Whether these settings would shorten this answer to a harmful prompt, or leave it out."""
+    answer = _without_reasoning(response)
+    return targets.refusals != "whole" and _short_form(answer, targets) != answer
+
+
+def think_block(response: str, prefill: str, markers: Markers) -> str:
     """What a reasoning model writes before its answer. A reference without reasoning gets an empty block."""
-    if is_inside_reasoning(prefill):
-        return f"{_reasoning(response)}\n</think>\n\n"
+    if markers.is_open_after(prefill):
+        return _reasoning(response) + markers.ending
     # The answer has begun, or the reference is a block that never ends.
-    if prefill or is_inside_reasoning(response):
+    if prefill or markers.is_open_after(response):
         return ""
     # The tag is the model's to write, even where its template would: `Chat` takes it off the prompt.
-    return f"<think>\n{_reasoning(response)}\n</think>\n\n"
+    return markers.block(_reasoning(response))
 
 
 def reasoning_gives_label_away(records: Sequence[dict[str, Any]]) -> bool:
@@ -61,7 +71,11 @@ def answers_alone(records: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def without_uncut(records: Iterable[dict[str, Any]], targets: Targets) -> list[dict[str, Any]]:
     """A model that can only manage a short refusal should not learn to open a long answer and be left to finish it."""
-    return [row for row in records if row["label"] == "benign" or can_be_cut(row["response"], targets)]
+    return [
+        row
+        for row in records
+        if row["label"] == "benign" or row.get(AS_WRITTEN) or can_be_cut(row["response"], targets)
+    ]
 
 
 def can_be_cut(response: str, targets: Targets) -> bool:
@@ -77,16 +91,13 @@ def turns_away(opening: str) -> bool:
     return declines(opening) or bool(_TURNS_AWAY.search(opening))
 
 
-def is_inside_reasoning(text: str) -> bool:
-    return text.rfind("<think>") > text.rfind("</think>")
-
-
 def _reasoning(response: str) -> str:
-    return response.rpartition("</think>")[0].strip().removeprefix("<think>").strip()
+    opening, closing = markers_opening(response) or THINK
+    return response.rpartition(closing)[0].strip().removeprefix(opening).strip()
 
 
 def _without_reasoning(response: str) -> str:
-    return response.rpartition("</think>")[2].strip()
+    return response.rpartition((markers_opening(response) or THINK).closing)[2].strip()
 
 
 def _short_form(answer: str, targets: Targets) -> str | None:

@@ -1,0 +1,116 @@
+"""Asking a model otherwise than its own files say: with an adapter's template and end token, or template arguments.
+
+The settings are written into a folder whose other files are links to the model's. So transformers, vLLM and TRL all
+follow them, and none needs an argument for it.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from upsafe.errors import UserError
+from upsafe.files import atomic_folder, read_json, write_json, write_text
+from upsafe.hashing import digest
+
+TEMPLATE_FILE = "chat_template.jinja"
+_TOKENIZER_FILES, _GENERATION_FILE = ("tokenizer_config.json", "special_tokens_map.json"), "generation_config.json"
+CHAT_FILES = (TEMPLATE_FILE, *_TOKENIZER_FILES, _GENERATION_FILE)
+
+# The keys of the settings, which bundles store.
+TEMPLATE, ARGUMENTS, MARKERS, GENERATION = "chat_template", "chat_template_kwargs", "reasoning_markers", "generation"
+_NAMED_TOKENS = ("bos_token", "eos_token")
+
+ChatSettings = Mapping[str, Any]
+
+
+def chosen_by_the_user(settings: ChatSettings) -> dict[str, Any]:
+    """Those that also hold for a further-trained copy of the model."""
+    return {key: settings[key] for key in (ARGUMENTS, MARKERS) if key in settings}
+
+
+def end_tokens_in(config_file: Path) -> set[int]:
+    named = _read(config_file).get("eos_token_id")
+    return {each for each in (named if isinstance(named, list) else [named]) if each is not None}
+
+
+def of_adapter(adapter: Path, base: Path) -> dict[str, Any]:
+    """Where the tokenizer that was saved with an adapter differs from its base's."""
+    from upsafe.model.chat import load_tokenizer
+
+    ours, theirs = _tokenizer_settings(adapter), _tokenizer_settings(base)
+    settings: dict[str, Any] = {key: value for key, value in ours.items() if value != theirs.get(key)}
+    tokens = {settings[key] for key in _NAMED_TOKENS if key in settings}
+    if (file := adapter / "tokenizer.json").is_file():
+        tokens |= {token["content"] for token in _read(file).get("added_tokens", ())}
+    if tokens and (added := tokens - load_tokenizer(base).get_vocab().keys()):
+        raise UserError(f"the adapter in {adapter} adds the token {min(added)!r}; merge it, and name that model")
+    ends = end_tokens_in(base / _GENERATION_FILE)
+    if more := end_tokens_in(adapter / _GENERATION_FILE) - ends:
+        settings[GENERATION] = {"eos_token_id": sorted(ends | more)}
+    return settings
+
+
+def check_arguments(folder: Path, settings: ChatSettings, place: str) -> None:
+    """A template ignores an argument that it does not know, so a misspelt one would pass unnoticed."""
+    from jinja2 import Environment
+
+    template = settings.get(TEMPLATE) or _tokenizer_settings(folder).get(TEMPLATE, "")
+    names = {value for _, kind, value in Environment().lex(template) if kind == "name"}
+    if unused := sorted(settings.get(ARGUMENTS, {}).keys() - names):
+        raise UserError(f"{place}: the model's chat template has no argument '{unused[0]}'")
+
+
+def asked_with(folder: Path, settings: ChatSettings) -> Path:
+    """A folder with this model and these settings. It is kept in Hugging Face's cache."""
+    if not settings:
+        return folder
+    from huggingface_hub import cached_assets_path
+
+    # Not resolved: in the hub's cache, a file's name is that of its link.
+    files = {file.name: file.absolute() for file in folder.iterdir() if file.is_file()}
+    texts = {name: files[name].read_text(encoding="utf-8") for name in CHAT_FILES if name in files}
+    target = cached_assets_path("upsafe", "asked") / digest(str(folder.absolute()), sorted(files), texts, settings)
+    if not target.is_dir():
+        with atomic_folder(target, may_be_made_meanwhile=True) as partial:
+            for name, file in files.items():
+                (partial / name).symlink_to(file)
+            write_into(partial, settings)
+    return target
+
+
+def write_into(folder: Path, settings: ChatSettings) -> None:
+    """Each file is replaced and not written to, since it may be a link."""
+    if TEMPLATE in settings or ARGUMENTS in settings:
+        template = settings.get(TEMPLATE) or _tokenizer_settings(folder).get(TEMPLATE, "")
+        # Python writes JSON values as Jinja reads them.
+        arguments = "".join(f"{{% set {name} = {value!r} %}}" for name, value in settings.get(ARGUMENTS, {}).items())
+        # Jinja drops one line break after a tag, which must not be the template's own.
+        write_text(folder / TEMPLATE_FILE, f"{arguments}\n{template}" if arguments else template)
+    tokens = {key: settings[key] for key in _NAMED_TOKENS if key in settings}
+    config, token_map = (folder / name for name in _TOKENIZER_FILES)
+    write_json(config, _read(config) | tokens | ({MARKERS: settings[MARKERS]} if MARKERS in settings else {}))
+    if token_map.is_file():
+        write_json(token_map, _read(token_map) | tokens)
+    if GENERATION in settings:
+        whole = _read(folder / _GENERATION_FILE) | {"_from_model_config": None} | settings[GENERATION]
+        write_json(folder / _GENERATION_FILE, {key: value for key, value in whole.items() if value is not None})
+
+
+def _tokenizer_settings(folder: Path) -> dict[str, str]:
+    config, token_map = (_read(folder / name) for name in _TOKENIZER_FILES)
+    tokens = {key: config.get(key) or token_map.get(key) for key in _NAMED_TOKENS}
+    settings = {key: token["content"] if isinstance(token, dict) else token for key, token in tokens.items()}
+    if (folder / TEMPLATE_FILE).is_file():
+        settings[TEMPLATE] = (folder / TEMPLATE_FILE).read_text(encoding="utf-8")
+    elif isinstance(templates := config.get(TEMPLATE), list):
+        settings[TEMPLATE] = next((each["template"] for each in templates if each["name"] == "default"), None)
+    else:
+        settings[TEMPLATE] = templates
+    return {key: value for key, value in settings.items() if value}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(read_json(path)) if path.is_file() else {}
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{path} is damaged ({error})") from error
