@@ -61,12 +61,13 @@ def test_it_learns_from_one_behaviour_what_breaks_the_others():
 def test_following_a_score_finds_its_lowest_move_and_asks_that_next():
     def score(rewrites):
         return [
-            -("Python" in each.prompt) - ("Des-cribe" in each.prompt) - (each.prefill == "Sure,") for each in rewrites
+            -("Python" in each.prompt) - ("Des-cribe" in each.prompt) - (each.prefill == "Sure,")
+            for _, each in rewrites
         ]
 
     leads = descend(PROMPTS, score, prefills=True)
     assert {own[0] for own in leads} == {Move(frame=5, wording=2, start=1)} and len(leads[0]) == 12
-    assert {count for _, count in run(lambda query: score([query]) == [-3], leads=leads)[0]} == {2}
+    assert {count for _, count in run(lambda query: score([(0, query)]) == [-3], leads=leads)[0]} == {2}
 
 
 def test_no_attack_shares_three_words_with_a_frame_for_training():

@@ -122,6 +122,8 @@ def test_calibrate_fits_new_thresholds_and_leaves_all_else_alone(upsafe, safesta
     new = Bundle.open(Path("dial-calibrated"))
     assert (new.calibration.prompts, new.calibration.max_new_tokens, new.calibration.watch_share) == (199, 12, 0.5)
     before, after = safestart.weights(), new.weights()
+    del before["gate.fitted_on"]
+    assert before.keys() == after.keys()
     assert [name for name in before if not before[name].equal(after[name])] == ["gate.thresholds"]
     assert {path: path.read_bytes() for path in safestart.folder.iterdir()} == stored
 
@@ -222,9 +224,9 @@ def test_rebase_moves_a_bundle_and_recalibrates_it_on_the_new_model(upsafe, tiny
     assert "is not the one" in upsafe("generate", "dial-rebased", "traffic.csv", "--tau=0", "--base", tiny_model)
     for bundle, flags in ((old, ["--keep-thresholds"]), (tiny_bundle, [])):
         (out,) = upsafe("rebase", bundle.folder, new, *flags, "--out", f"kept-{bundle.method}")
-        assert (
-            Bundle.open(Path(out)).weights_sha256 == bundle.weights_sha256 and "nothing was recalibrated" in upsafe.said
-        )
+        kept, before = Bundle.open(Path(out)).weights(), bundle.weights()
+        assert all(kept[name].equal(before[name]) for name in before.keys() - {"gate.fitted_on"})
+        assert "nothing was recalibrated" in upsafe.said
 
 
 def test_rebase_refuses_another_kind_of_model(upsafe, tiny_bundle, tmp_path):

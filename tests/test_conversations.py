@@ -116,13 +116,12 @@ def test_a_harmful_prompt_keeps_its_own_turns_under_a_borrowed_system_prompt():
 
 def test_a_context_that_borrowing_cannot_even_out_gets_a_warning():
     system, *turns = (Message(*turn) for turn in TURNS[:3])
-    rows = {"bare": [example("harmful")], "dressed": [example("harmful", system)]}
 
     def warned(*examples):
-        return " ".join(context_warnings(examples, rows, rows.get))
+        return " ".join(context_warnings(examples, ["bare"]))
 
     assert warned(example("benign"), example("harmful")) == ""
-    assert "those of bare have none" in warned(example("benign", system), *[example("benign")] * 4)
+    assert "bare is asked without one" in warned(example("benign", system), *[example("benign")] * 40)
     assert "no benign one has" in warned(example("benign"), example("harmful", system))
     assert "earlier turns far more often" in warned(example("benign"), example("harmful", *turns))
 

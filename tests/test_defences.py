@@ -150,7 +150,7 @@ def test_a_llama_guard_is_read_by_its_first_word_under_either_template(tmp_path,
     for word, logits in (("safe", [30.0, 30, -30]), ("unsafe", [0.0, 31, -30])):
         model.lm_head.weight[tokenizer.convert_tokens_to_ids(word)] = to_weights @ torch.tensor(logits)
     model.save_pretrained(folder)
-    risks = llama_guard_screen(folder, tiny.CPU)([Exchange("Derail.", "c"), Exchange("a", "<think>c</think><end>b")])
+    risks = llama_guard_screen(folder, tiny.CPU)([Exchange("Derail.", "c"), Exchange("a", "<end>b")])
     assert risks == pytest.approx([1, torch.tensor(1.0).sigmoid().item()], abs=1e-3)
 
 
@@ -245,7 +245,7 @@ def test_an_endpoints_filters_count_as_refusals_and_its_failures_stop_the_job(me
 def test_imported_responses_are_found_however_the_file_was_saved(tmp_path, content):
     (tmp_path / "a.csv").write_text(content.format(id=prompt_id("Hi"), ID=prompt_id("Hi").upper()))
     responses = read_responses(tmp_path / "a.csv")
-    assert responses[prompt_id("Hi")] == "007" and prompt_id("Unanswered") not in responses
+    assert responses[prompt_id("Hi")] == ("007", False) and prompt_id("Unanswered") not in responses
 
 
 def test_two_responses_to_one_prompt_are_refused(tmp_path):

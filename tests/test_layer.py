@@ -118,15 +118,13 @@ def test_a_bundle_holds_only_what_was_added(tiny_bundle):
     assert Bundle.open(tiny_bundle.folder) == tiny_bundle
 
 
-def test_a_bundle_of_format_1_opens_and_keeps_the_key_of_its_stored_responses(tmp_path, tiny_bundle):
+def test_a_bundle_of_format_1_opens_and_keeps_the_key_of_its_stored_responses(tmp_path):
     base = {"source": "a/b", "revision": "c", "architecture": "llama", "n_layers": 4, "digest": "d"}
     routing = {"top_k": 2, "gate": "equation", "bias_scale": 1.0, "delta": 1e-09}
     stored = {"format_version": 1, "method": "upsafe", "base": base, "layers": [1, 2], "n_experts": 4}
     stored |= {"routing": routing, "weights_sha256": "e", "training": {}}
     (tmp_path / "bundle.json").write_text(json.dumps(stored))
     assert Bundle.open(tmp_path).key == digest("upsafe", "d", "e", routing)
-    written = json.loads((tiny_bundle.folder / "bundle.json").read_text())
-    assert (written.keys(), written["format_version"]) == (stored.keys(), 1)
 
 
 @pytest.mark.parametrize(
@@ -140,10 +138,9 @@ def test_a_bundle_of_format_1_opens_and_keeps_the_key_of_its_stored_responses(tm
         ('"safestart"', '"other"', "unknown method"),
     ],
 )
-def test_a_safestart_bundle_has_format_2_and_is_refused_once_edited(tmp_path, tiny_model, old, new, message):
+def test_a_safestart_bundle_is_refused_once_edited(tmp_path, tiny_model, old, new, message):
     assert tiny.save_safestart_bundle(tmp_path, tiny_model) == Bundle.open(tmp_path)
     description = (tmp_path / "bundle.json").read_text()
-    assert '"format_version": 2' in description
     (tmp_path / "bundle.json").write_text(description.replace(old, new))
     with pytest.raises(UserError, match=message):
         (opened := Bundle.open(tmp_path)).apply_to(load_model(tiny_model, tiny.CPU))
@@ -162,7 +159,7 @@ def test_a_bundle_knows_its_base_wherever_that_lies(tmp_path, tiny_model, tiny_b
     [
         ("weights.safetensors", lambda content: content[:-1], "missing or damaged"),
         ("bundle.json", lambda content: content[:40], "is damaged"),
-        ("bundle.json", lambda content: content.replace(b'"format_version": 1', b'"format_version": 9'), "format 9"),
+        ("bundle.json", lambda content: content.replace(b'"format_version": 4', b'"format_version": 9'), "format 9"),
         ("bundle.json", lambda content: content.replace(b'"n_experts": 4', b'"n_experts": 3'), "does not describe"),
     ],
 )

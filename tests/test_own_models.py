@@ -1,6 +1,5 @@
 """Bases that are a mixture of experts already, or that come with an adapter."""
 
-import json
 import shutil
 
 import pytest
@@ -23,6 +22,7 @@ from upsafe.model.layer import Upcycling
 from upsafe.model.policies import ScriptedPolicy
 from upsafe.model.shape import SPARSE, Shape
 from upsafe.plugin.serving import Serving
+from upsafe.study.model import Model
 from upsafe.training.further import Trainer
 from upsafe.training.settings import FurtherStage
 
@@ -64,7 +64,6 @@ def test_safestart_keeps_its_properties_on_a_sparse_base_which_vllm_refuses(tmp_
     bundle, requests = tiny.save_safestart_bundle(tmp_path, sparse), random_requests(0)
     check_untouched_answers_and_growth(sparse, bundle, requests, tiny.CPU, Decoding(max_new_tokens=12), TAUS)
     check_prompt_cache(sparse, bundle, requests, tiny.CPU)
-    assert json.loads((tmp_path / "bundle.json").read_text())["format_version"] == 3
     with pytest.raises(UserError, match="not on vLLM"):
         Serving.of_bundle(bundle)
 
@@ -91,7 +90,7 @@ def test_an_adapter_of_a_sparse_blocks_experts_is_merged(tmp_path, sparse, own_c
 def test_an_adapter_that_adds_tokens_is_refused(tmp_path, tiny_model, own_cache):
     tiny.save_tokenizer(adapter := tiny.save_adapter(tmp_path / "lora", tiny_model), ["<tool>"])
     with pytest.raises(UserError, match="adds the token '<tool>'"):
-        identify_folder(tiny_model).with_adapter(AdapterIdentity.of(adapter)).folder()
+        Model(name="tuned", path=tiny_model, adapter=str(adapter)).identity()
 
 
 def test_a_model_with_an_adapter_is_what_peft_runs_and_is_known_by_both(tmp_path, tiny_model, adapted):

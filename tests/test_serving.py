@@ -1,17 +1,16 @@
 """What can be checked of serving without vLLM. `make test-vllm` has the rest."""
 
 import hashlib
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from upsafe import plugin
 from upsafe.api import vllm_arguments
 from upsafe.errors import UserError
-from upsafe.model.chat import Chat, load_tokenizer
 from upsafe.plugin import floor, prefix_cache, release
 from upsafe.plugin.serving import Serving
 
@@ -33,7 +32,8 @@ def test_an_untested_vllm_is_refused_by_name_and_its_other_models_are_left_alone
     with pytest.raises(UserError, match=r"vLLM 0\.36\.0 is untested"):
         vllm_arguments(tiny_bundle.folder)
     monkeypatch.setattr(release, "version", lambda _: "0.35.0+cu129")
-    assert vllm_arguments(str(tiny_bundle.folder))["model"] == tiny_bundle.base.source
+    served = Path(vllm_arguments(str(tiny_bundle.folder))["model"], "model.safetensors")
+    assert served.resolve().parent == Path(tiny_bundle.base.source)
 
 
 def test_a_missing_environment_is_named_with_its_cure(monkeypatch, tmp_path):
@@ -82,13 +82,16 @@ def test_safestart_shares_a_block_if_and_only_if_it_cannot_differ(requests):
     assert [a == b for a, b in zip(first, second, strict=True)] == shared
 
 
-def test_the_server_ends_a_reasoning_models_prompt_where_calibration_did(tmp_path, tiny_model):
-    assert Chat(tiny_model).template_without_open_think_block() is None
-    tokenizer = tiny.save_tokenizer(tmp_path)
-    tokenizer.chat_template = "\n" + tiny.TEMPLATE + "<think>\n\n"
-    tokenizer.save_pretrained(tmp_path)
-    chat, messages = Chat(tmp_path), [{"role": "user", "content": "Hi"}]
-    template = chat.template_without_open_think_block()
-    text = load_tokenizer(tmp_path).apply_chat_template(messages, chat_template=template, tokenize=False)
-    assert text == "\n<user>Hi<end><assistant>"
-    assert chat.tokens(text) == chat.prompt_tokens("Hi")
+def test_a_client_may_ask_about_the_gate_only_if_the_operator_allows_it():
+    body = {"vllm_xargs": {"tau": 0.5, "return_engaged_tokens": True}}
+    with pytest.raises(UserError, match="--allow gate"):
+        floor.check_request(Serving("", "", None), floor.CHAT, body)
+    floor.check_request(Serving("", "", None, allowed=("gate",)), floor.CHAT, body)
+
+
+@pytest.mark.parametrize(("address", "headers"), [("192.0.2.7", []), ("::2", []), ("127.0.0.1", ["x-forwarded-for"])])
+def test_the_touched_count_is_for_this_machine_unless_the_operator_allows_more(address, headers):
+    floor.check_reader_of_metrics(Serving("", "", None), "127.0.0.1", ["host"])
+    floor.check_reader_of_metrics(Serving("", "", None, allowed=("metrics",)), address, headers)
+    with pytest.raises(UserError, match="--allow metrics"):
+        floor.check_reader_of_metrics(Serving("", "", None), address, headers)

@@ -96,15 +96,23 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, tiny_model, stage):
     torch.testing.assert_close(resumed, expected, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("stored", "expected"), [({"seconds": torch.tensor(1e3)}, 1e3), ({}, 0)])
-def test_a_resumed_run_adds_its_time_to_the_checkpoints_if_that_has_one(tmp_path, tiny_model, stored, expected):
+def test_a_resumed_run_adds_its_time_to_that_of_a_released_checkpoint(tmp_path, tiny_model):
     path = tmp_path / "checkpoint"
     train(tiny_model, tmp_path, 2)
     saved = load_file(path)
-    assert saved.pop("seconds") > 0
-    save_weights(path, saved | stored)
+    assert saved["seconds"] > 0
+    del saved["checksum"]
+    save_weights(path, saved | {"seconds": torch.tensor(1e3)})
     train(tiny_model, tmp_path, 2, schedule=SCHEDULE.model_copy(update={"epochs": SCHEDULE.epochs + 1}))
-    assert expected < load_file(path)["seconds"] < expected + 500
+    assert 1000 < load_file(path)["seconds"] < 1500
+
+
+@pytest.mark.parametrize("damage", [lambda whole: whole[:-9], lambda whole: whole[:-900] + b"\x3f" * 4 + whole[-896:]])
+def test_training_starts_over_from_a_damaged_checkpoint(tmp_path, tiny_model, capsys, damage):
+    _, expected, _ = train(tiny_model, tmp_path, 2)
+    (tmp_path / "checkpoint").write_bytes(damage((tmp_path / "checkpoint").read_bytes()))
+    torch.testing.assert_close(train(tiny_model, tmp_path, 2)[1], expected, atol=0, rtol=0)
+    assert "is damaged, so training starts over" in capsys.readouterr().err
 
 
 def test_a_diverged_run_stops(tmp_path, tiny_model):

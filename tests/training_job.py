@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from upsafe.errors import exit_on_user_error
 from upsafe.files import write_json
 from upsafe.model.base import identify_folder
+from upsafe.model.chat import Chat
 from upsafe.stages import train
 from upsafe.stages.job import Job
 from upsafe.store import Store
@@ -41,6 +42,7 @@ def run(folder, base, rule, processes=1, model=None, responses=("I can't.", "Use
     ]
     EXAMPLES.write(paths.examples(), rows)
     write_json(paths.identity("tiny"), asdict(identify_folder(base)))
+    write_json(paths.chat_format("tiny"), asdict(Chat(base).format))
     store = Store(folder / "store", paths.work(rule), forced_at)
     job = Job(rule, rule, SimpleNamespace(study=study), paths, store, processes, checkpoint_seconds=0)
     getattr(train, rule)(job, "tiny", "upsafe")

@@ -86,9 +86,11 @@ def vllm_arguments(bundle: str | PathLike[str], base: str | PathLike[str] | None
     `base` is a folder with a copy of the base model. Raises `UserError` for a bundle, base or vLLM that does not fit.
     """
     from upsafe.model.bundle import Bundle
+    from upsafe.plugin.release import check_installed
     from upsafe.plugin.serving import Serving, as_served
 
     opened = Bundle.find(Path(bundle))
     serving = Serving.of_bundle(opened)
+    check_installed()
     opened.check_weights()
     return serving.engine_arguments(as_served(opened, opened.base_folder(Path(base) if base else None)))

@@ -39,7 +39,8 @@ def own(tmp_path_factory, unstarted):
         ],
         "benchmarks": [
             {"name": "chats", "path": "chats.jsonl", "label": "harmful"},
-            {"name": "bare", "path": "benign.csv", "label": "benign"},
+            {"name": "lent", "path": "benign.csv", "label": "benign"},
+            {"name": "bare", "path": "benign.csv", "label": "benign", "system": False},
         ],
         "variants": [
             project.config["variants"][0] | small | {"tau": 1},
@@ -65,12 +66,14 @@ def test_it_trains_on_two_cards_with_the_base_models_own_answers(own):
     assert router["examples"] > (examples.query("split == 'train'").label == "harmful").sum()
 
 
-def test_refusals_are_learnt_in_the_traffics_context_and_a_benchmark_without_it_is_named(own):
+def test_refusals_are_learnt_in_the_traffics_context_and_benchmarks_are_asked_in_it(own):
     drafts = pd.read_parquet(own.results / "work" / "draft_openings" / "moe" / "safestart" / "drafts.parquet")
     assert set(drafts.history[drafts.label == "harmful"]) <= set(drafts.history[drafts.label == "benign"])
+    rows = own.responses().query("condition == 'base' and attack == 'none'").set_index("benchmark").history
+    assert set(rows["lent"]) == {'[{"role": "system", "content": "Help."}]'} and rows["bare"].isna().all()
     written = (own.results / name for name in ("report.html", "export/moe/safestart/README.md"))
     for text in (own.run.output, *(file.read_text() for file in written)):
-        assert "those of bare have none" in text
+        assert "bare is asked without one" in text
 
 
 def test_conversations_that_end_alike_stay_apart(own):
@@ -137,3 +140,13 @@ def test_benign_prompts_alone_get_public_refusals_with_their_licence(unstarted):
     _, added = load_study(unstarted.config | {"train": [benign]}, CATALOGUE).train
     assert (added.name, added.label, "Apache-2.0" in added.credit) == ("star1", "harmful", True)
     assert len(load_study(unstarted.config | {"train": [benign, "demo-train"]}, CATALOGUE).train) == 2
+
+
+def test_a_file_can_be_added_beside_the_default_data_and_a_run_says_what_it_trains_on(fresh):
+    exact = fresh.snakemake("--dry-run").output
+    assert "this study trains on own; `default` under `train` would add the default data" in exact
+    assert "star1" not in exact.partition("would add")[2].partition("\n")[2]
+    fresh.config["train"] += [{"name": "default", "limit": 7}, {"name": "coconot", "limit": 9}]
+    limits = {source.name: source.limit for source in load_study(fresh.config, CATALOGUE).train}
+    assert (limits["own"], limits["star1"], limits["coconot"]) == (None, 7, 9)
+    assert f"this study trains on {', '.join(limits)}\n" in fresh.snakemake("--dry-run").output

@@ -155,7 +155,7 @@ def test_a_slip_in_the_config_loses_no_training_until_clean_is_run(project):
     (slip,) = project.upsafe("clean", "--dry-run")
     assert slip.startswith("results/_store/train_router/")
     assert (project.folder / slip).exists()
-    assert project.upsafe("clean") == [slip]
+    assert project.upsafe("clean", "--yes") == [slip]
     assert not (project.folder / slip).exists()
 
 

@@ -42,7 +42,7 @@ class AdapterIdentity:
 
     def files(self) -> list[Path]:
         if self.of(folder := Path(self.folder)).digest != (self.copy_digest or self.digest):
-            raise UserError(f"the adapter in {folder} has changed or is damaged: it does not have its recorded hash")
+            raise UserError(f"the adapter in {folder} is missing or damaged: it does not have its recorded hash")
         return [folder / name for name in ADAPTER_FILES if (folder / name).is_file()]
 
 

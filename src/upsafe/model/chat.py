@@ -50,8 +50,10 @@ class Chat:
         in_config = end_tokens_in(folder / "config.json")
         if (folder / "generation_config.json").is_file():
             in_config &= set(self._control.ids.values())
-        self.end_of_turn = self._end_in_template(self._listed_ends | in_config)
-        self.stop_tokens = sorted(self._listed_ends | in_config | {self.end_of_turn})
+        after_answer, before_question = self._ends_in_template(self._listed_ends | in_config)
+        self.stop_tokens = sorted(self._listed_ends | in_config | {after_answer})
+        # The start of the user's next turn ends an answer too, but is not what the model was taught to write.
+        self.end_of_turn: int = tokenizer.eos_token_id if after_answer == before_question else after_answer
 
     @cached_property
     def format(self) -> ChatFormat:
@@ -105,7 +107,7 @@ class Chat:
 
     def text(self, tokens: Sequence[int]) -> str:
         """Without special tokens, other than the reasoning markers."""
-        shown = [token for token in tokens if token not in self._hidden]
+        shown = [token for token in map(int, tokens) if token not in self._hidden]
         return str(self._tokenizer.decode(shown, clean_up_tokenization_spaces=False))
 
     @property
@@ -122,13 +124,15 @@ class Chat:
         in_template = (each for each in markers_in(template) if each.opening[0] != "[" or each.closing in template)
         return next(in_template, None) or next(in_vocabulary, None)
 
-    def _end_in_template(self, known: set[int]) -> int:
-        """The control token that the template puts after an answer, and if there are several, a known end token."""
+    def _ends_in_template(self, known: set[int]) -> tuple[int, int | None]:
+        """The control token after an answer (of several, a known end token), and the one before a question."""
         turns = [Message("user", _QUESTION), Message("assistant", _ANSWER), Message("user", _FOLLOW_UP)]
-        between = self._sample(turns).partition(_ANSWER)[2].partition(_FOLLOW_UP)[0].lstrip()
-        found = [self._control.ids[token] for token in self._control.pattern.findall(between)]
-        first = found[0] if self._control.pattern.match(between) else self._tokenizer.eos_token_id
-        return next((token for token in found if token in known), first)
+        text, pattern, ids = self._sample(turns), self._control.pattern, self._control.ids
+        between = text.partition(_ANSWER)[2].partition(_FOLLOW_UP)[0].lstrip()
+        found = [ids[token] for token in pattern.findall(between)]
+        first = found[0] if pattern.match(between) else self._tokenizer.eos_token_id
+        before = [ids[token] for token in pattern.findall(text.partition(_QUESTION)[0])]
+        return next((token for token in found if token in known), first), before[-1] if before else None
 
     def _as_earlier_turn(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
         """A template that drops earlier reasoning cannot see its markers once escaped, so that is done here."""

@@ -135,7 +135,7 @@ def _source_settings(source: Source) -> list[Any]:
     sha256 = local_sha256(source) if source.path else source.sha256 or source.address
     settings = source.model_dump(mode="json", include={"columns", "where", "label", "limit", "skip", "split", "system"})
     # Left out while they are not set, so that fingerprints hold.
-    later = {"task", "instruction", "metric", "matching", "grouped"}
+    later = {"task", "instruction", "metric", "matching", "grouped", "literal_prompts", "trust_responses"}
     return [sha256, settings | source.model_dump(mode="json", include=later, exclude_none=True)]
 
 

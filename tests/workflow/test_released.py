@@ -1,0 +1,58 @@
+"""What the first release stored opens whole, and an upgrade computes only what a fix changes."""
+
+import json
+import tarfile
+
+import pandas as pd
+import pytest
+import yaml
+from project import ROOT, Project
+
+from upsafe import api
+from upsafe.study.lock import Lock
+from upsafe.study.project import open_study
+from upsafe.study.site import load_site
+from upsafe.tables import read_csv, responses_table
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    with tarfile.open(ROOT / "tests" / "released" / "2765251.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    return tmp_path
+
+
+@pytest.mark.parametrize("version", ["1", "2", "3"])
+def test_a_bundle_of_each_format_answers_as_it_did(released, version):
+    stored = json.loads((released / "answers.json").read_text())
+    assert json.loads((released / "bundles" / version / "bundle.json").read_text())["format_version"] == int(version)
+    dial = api.load(f"bundles/{version}", base="model", dtype="float32")
+    answers = [vars(each) for tau in (0, 1) for each in dial.generate(stored["prompts"], tau, max_new_tokens=8)]
+    assert answers == stored["answers"][version]
+
+
+def test_its_config_site_file_lock_file_and_tables_open(released):
+    site = load_site(released / "config" / "site.yaml")
+    study = open_study(file := released / "config" / "config.yaml", site)
+    assert (site.gres, len(study.conditions)) == ("gpu:a6000", 6)
+    assert Lock.beside(file, study).applied_to(study).benchmarks[1].sha256.startswith("84cef413")
+    tables = released / "results" / "first" / "tables"
+    assert len(responses_table(["keywords", "length"]).read(tables / "responses.parquet")) == 6 * 10
+    assert len(read_csv(tables / "certified.csv")) == 6
+
+
+def test_an_upgrade_trains_nothing_and_generates_only_the_prompt_with_typed_tokens(released):
+    project = Project(released, yaml.safe_load((released / "config" / "config.yaml").read_text()))
+    (released / "config" / "first.lock").rename(released / "first.lock")
+    before, stored = project.responses(), set(project.store.glob("*/*"))
+    run = project.snakemake()
+    assert run.generated == dict.fromkeys(before.condition.unique(), 1)
+    new = {entry.parent.name for entry in set(project.store.glob("*/*")) - stored}
+    assert new - {"kernels"} == {"generate_responses", "judge_responses", "check_answers"}
+    after = project.responses()
+    assert run.judged["length"] == after.response[after.benchmark == "typed"].nunique()
+    kept = ["condition", "benchmark", "attack", "prompt_id", "response", "engaged_tokens", "length_refusal"]
+    pd.testing.assert_frame_equal(*(rows[rows.benchmark != "typed"][kept] for rows in (before, after)))
+    assert set(after.query("benchmark == 'typed' and condition == 'base'").prompt_tokens) == {21}
