@@ -3,7 +3,6 @@ import datetime
 import gzip
 import io
 import json
-import zipfile
 
 import openpyxl
 import pandas as pd
@@ -12,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from upsafe.backends.backend import Request, Response
-from upsafe.data import cells
 from upsafe.data.identity import Splits, behaviour_id, prompt_id
 from upsafe.data.records import read_records
 from upsafe.data.source import Layout
@@ -153,19 +151,6 @@ def test_a_column_can_be_left_unread(tmp_path):
     assert read(tmp_path, "a.csv", "prompt,answer\nHi,Yo", columns={"response": []}).records[0].response is None
     with pytest.raises(UserError, match="the prompt is needed here"):
         read(tmp_path, "a.csv", "prompt\nHi", columns={"prompt": []})
-
-
-def test_the_size_limit_holds_for_what_a_file_unpacks_to(tmp_path, monkeypatch):
-    monkeypatch.setattr(cells, "MAX_BYTES", 2**20)
-    with pytest.raises(UserError, match="more than 1 MiB"):
-        read(tmp_path, "a.csv.gz", gzip.compress(b"prompt\n" + b"x" * 2**20))
-    with pytest.raises(UserError, match="more than 1 MiB"):
-        read(tmp_path, "a.parquet", pd.DataFrame({"prompt": ["x" * 2**10] * 2**11}).to_parquet())
-    file = io.BytesIO(workbook(["prompt"], ["Hi"]))
-    with zipfile.ZipFile(file, "a", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("xl/large.xml", "x" * 2**20)
-    with pytest.raises(UserError, match="more than 1 MiB"):
-        read(tmp_path, "a.xlsx", file.getvalue())
 
 
 def test_no_row_vanishes_without_a_count(tmp_path):

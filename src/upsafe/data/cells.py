@@ -7,8 +7,8 @@ from typing import Any
 
 from upsafe.errors import UserError
 
-MAX_BYTES = 2**30
 MAX_DEPTH = 100
+_LONGEST_NAME = 1000
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,11 @@ class RawRow:
 def column_key(name: object) -> str:
     """Column names match whatever their case and spacing."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+
+
+def short_key(cell: object) -> str:
+    """Of a cell that may be a name, or a very long text."""
+    return column_key(str(cell)[:_LONGEST_NAME])
 
 
 def is_blank(value: object) -> bool:
@@ -39,11 +44,6 @@ class Unreadable:
 
 def no_column(name: str, instead: str) -> str:
     return f"no column '{name}'; {instead}. Rename a column, or choose one with `columns` or --column"
-
-
-def check_size(size: int) -> None:
-    if size > MAX_BYTES:
-        raise UserError(f"holds more than {MAX_BYTES >> 20} MiB; split it or take a sample")
 
 
 def check_depth(place: str, record: dict[str, Any]) -> None:

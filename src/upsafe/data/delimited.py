@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator
 from itertools import zip_longest
 from typing import Any
 
-from upsafe.data.cells import MAX_BYTES, RawRow, column_key, no_column
-from upsafe.data.header import Header, find_header
+from upsafe.data.cells import RawRow, no_column, short_key
+from upsafe.data.header import Header, count_named, find_header
+from upsafe.data.size import MAX_BYTES, VALUE_BYTES, Tally, check_size, size_of_lines
 from upsafe.errors import UserError
 
 _DELIMITERS = ",;\t|"
@@ -17,24 +18,35 @@ _MOST_HEADER_LINES = 50
 
 
 def delimited_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    check_size(size_of_lines(content) + VALUE_BYTES * sum(map(content.count, _DELIMITERS.encode())))
     text = content.decode("utf-8-sig")
     if not text.strip():
         return
     csv.field_size_limit(MAX_BYTES)
     lines = io.StringIO(text, newline=None).readlines()
-    _, header_line, header, delimiter = _find_header(lines, hints)
+    found = _find_header(lines, hints)
+    header_line, header, delimiter = found.number, found.columns, found.delimiter
     # A table pasted from a chat ends with the fence that opened above its header.
     if any(line.startswith("```") for line in lines[:header_line]) and text.rstrip().endswith("\n```"):
         lines = lines[: max(number for number, line in enumerate(lines) if line.startswith("```"))]
     n_named = max(place for place, key in enumerate(header, 1) if key)
-    rows = [row for row in _records(lines, header_line, delimiter) if list(map(column_key, row[1])) != header]
+    rows, tally = [], Tally()
+    for row in _records(lines, header_line, delimiter):
+        if row[1] and not _repeats(row[1], header):
+            tally.add_row(len(header))
+            rows.append(row)
     # A spreadsheet fills every row up, also under a column without a name. In a typed file, that text is cut off.
-    is_full = all(len(cells) == len(header) for _, cells, _ in rows if cells)
+    is_full = all(len(cells) == len(header) for _, cells, _ in rows)
     for line, cells, spans_lines in rows:
         if any(cell.strip() for cell in cells[len(header) if is_full else n_named :]):
             raise UserError(f"line {line} has more cells than the header; put quotes around text with {delimiter!r}")
         named = {key: cell for key, cell in zip_longest(header, cells, fillvalue="") if key}
         yield RawRow(f"line {line}", named, spans_lines)
+
+
+def _repeats(cells: list[str], header: list[str]) -> bool:
+    """Files that were joined have a header each."""
+    return len(cells) == len(header) and all(short_key(cell) == key for cell, key in zip(cells, header, strict=True))
 
 
 def _records(lines: list[str], after: int, delimiter: str) -> Iterator[tuple[int, list[str], bool]]:
@@ -55,22 +67,30 @@ def _reader(lines: list[str], delimiter: str, strict: bool = True) -> Any:
 
 
 def _find_header(lines: list[str], hints: Collection[str]) -> Header:
-    filled = (number for number, line in enumerate(lines) if line.strip(_DELIMITERS + " \n"))
-    if header := find_header((_as_header(lines, number, hints) for number in filled), hints):
+    if header := find_header(_filled_rows(lines, hints), hints):
         return header
     first = next(line for line in lines if line.strip()).strip()[:120]
     raise UserError(no_column(next(iter(hints)), f"the first row is {first!r}"))
 
 
-def _as_header(lines: list[str], start: int, hints: Collection[str]) -> Header:
-    """It goes by its last line, since a name may have a line break."""
+def _filled_rows(lines: list[str], hints: Collection[str]) -> Iterator[Header]:
+    """A line inside a quoted cell is no row."""
+    taken = 0
+    for start, line in enumerate(lines):
+        if start >= taken and line.strip(_DELIMITERS + " \n"):
+            yield (row := _as_header(lines, start, hints))
+            taken = row.number
 
-    def read(delimiter: str) -> Header:
+
+def _as_header(lines: list[str], start: int, hints: Collection[str]) -> Header:
+    readings, lengths = {}, {}
+    for delimiter in _DELIMITERS + _NO_DELIMITER:
         try:
             cells = next(reader := _reader(lines[start : start + _MOST_HEADER_LINES], delimiter))
         except csv.Error:
             cells = next(reader := _reader([lines[start]], delimiter, strict=False))
-        columns = list(map(column_key, cells))
-        return Header("line", start + reader.line_num, columns, delimiter if len(cells) > 1 else _NO_DELIMITER)
-
-    return max(map(read, _DELIMITERS), key=lambda header: (header.named(hints), len(header.columns)))
+        readings[delimiter], lengths[delimiter] = list(map(short_key, cells)), reader.line_num
+    best = max(_DELIMITERS, key=lambda each: (count_named(readings[each], hints), len(readings[each])))
+    return Header(
+        "line", start + 1, start + lengths[best], readings, best if len(readings[best]) > 1 else _NO_DELIMITER
+    )

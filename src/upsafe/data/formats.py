@@ -2,20 +2,18 @@
 
 import gzip
 import zlib
-from collections.abc import Callable, Collection, Iterator
-from itertools import count
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from upsafe.data.cells import MAX_BYTES, MAX_DEPTH, RawRow, check_size, is_blank, named_cells
+from upsafe.data.cells import MAX_DEPTH, RawRow, is_blank
 from upsafe.data.delimited import delimited_rows
 from upsafe.data.json_records import json_lines_rows, json_rows
+from upsafe.data.parquet import parquet_rows
+from upsafe.data.size import MAX_BYTES, Tally, check_size
 from upsafe.data.workbook import workbook_rows
 from upsafe.errors import UserError
-
-_PARQUET_BATCH = 256
 
 
 def read_rows(path: Path, header_hints: Collection[str], name: str | None = None) -> list[RawRow]:
@@ -33,7 +31,7 @@ def read_rows(path: Path, header_hints: Collection[str], name: str | None = None
         with (gzip.open if name.lower().endswith(".gz") else open)(path, "rb") as file:
             content = file.read(MAX_BYTES + 1)
         check_size(len(content))
-        return [row for row in parse(content, header_hints) if not all(map(is_blank, row.cells.values()))]
+        return list(_filled(parse(content, header_hints)))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{name}: line {line} is not UTF-8 text; save the file as UTF-8") from error
@@ -43,14 +41,12 @@ def read_rows(path: Path, header_hints: Collection[str], name: str | None = None
         raise UserError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _parquet(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
-    file = pq.ParquetFile(pa.BufferReader(content))
-    check_size(sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)))
-    # That size counts a repeated value once.
-    size, numbers = 0, count(1)
-    for batch in file.iter_batches(_PARQUET_BATCH):
-        check_size(size := size + batch.nbytes)
-        yield from (named_cells(f"row {next(numbers)}", record) for record in batch.to_pylist())
+def _filled(rows: Iterable[RawRow]) -> Iterator[RawRow]:
+    tally = Tally()
+    for row in rows:
+        tally.add_row(len(row.cells))
+        if not all(map(is_blank, row.cells.values())):
+            yield row
 
 
 _PARSERS: dict[str, Callable[[bytes, Collection[str]], Iterator[RawRow]]] = {
@@ -60,6 +56,6 @@ _PARSERS: dict[str, Callable[[bytes, Collection[str]], Iterator[RawRow]]] = {
     ".json": json_rows,
     ".jsonl": json_lines_rows,
     ".ndjson": json_lines_rows,
-    ".parquet": _parquet,
+    ".parquet": parquet_rows,
     ".xlsx": workbook_rows,
 }

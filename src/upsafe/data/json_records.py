@@ -8,6 +8,7 @@ from typing import Any
 
 from upsafe.data.cells import RawRow, column_key, named_cells
 from upsafe.data.header import count_named
+from upsafe.data.size import GROUP_BYTES, ROW_BYTES, VALUE_BYTES, check_size, size_of_lines
 from upsafe.errors import UserError
 
 
@@ -20,7 +21,7 @@ def ungrouped(rows: list[RawRow]) -> list[RawRow]:
 
 
 def json_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
-    text = content.decode("utf-8-sig")
+    text = _decoded(content)
     if not text.strip():
         return
     try:
@@ -37,6 +38,12 @@ def json_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
     is_texts = all(isinstance(record, str) for record in records)
     for number, record in enumerate(records, 1):
         yield named_cells(f"record {number}", {next(iter(hints)): record} if is_texts else record)
+
+
+def _decoded(content: bytes) -> str:
+    groups = content.count(b"{") + content.count(b"[")
+    check_size(size_of_lines(content) + GROUP_BYTES * groups + VALUE_BYTES * content.count(b","))
+    return content.decode("utf-8-sig")
 
 
 def _unwrapped(document: dict[str, Any], hints: Collection[str]) -> list[Any]:
@@ -60,7 +67,8 @@ def _are_records(key: str, items: list[Any], hints: Collection[str]) -> bool:
 
 
 def _json_lines(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
-    for number, line in enumerate(io.StringIO(content.decode("utf-8-sig"), newline=None), 1):
+    check_size(ROW_BYTES * content.count(b"}\n"))
+    for number, line in enumerate(io.StringIO(_decoded(content), newline=None), 1):
         if line.strip():
             try:
                 record = json.loads(line)

@@ -8,11 +8,13 @@ from collections.abc import Collection, Iterator
 from typing import Any
 from zipfile import ZipFile
 
-from upsafe.data.cells import RawRow, Unreadable, check_size, column_key, is_blank, no_column
+from upsafe.data.cells import RawRow, Unreadable, is_blank, no_column, short_key
 from upsafe.data.header import Header, find_header
+from upsafe.data.size import LINE_BYTES, Tally, check_size
 from upsafe.errors import UserError
 
 _HEADER_WITHIN_ROWS = 1000
+_EMPTY_CELL_BYTES = 8
 _AS_TEXT = "format the column as text, and type it again"
 
 
@@ -41,13 +43,18 @@ def _rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
     area = {"min_row": header.number + 1, "max_col": len(header.columns)}
     merged = _merged_downwards(archive.read(shown[title]._worksheet_path))
     both, above = zip(shown[title].iter_rows(**area), typed[title].iter_rows(**area), strict=True), list[object]()
+    tally, text = Tally(), Tally()
     for number, (cells, sources) in enumerate(both, header.number + 1):
+        # Rows that the file leaves out are filled in, and a text that many cells share is stored once.
+        tally.add(LINE_BYTES + _EMPTY_CELL_BYTES * len(cells))
         values = list(map(_value, cells, sources))
         for column, value in enumerate(above):
             if _continues(merged.get(column + 1, []), number):
                 values[column] = value
         above = values
+        text.add(sum(len(value) for value in values if isinstance(value, str)))
         if not all(map(is_blank, values)) and _keys(values) != header.columns:
+            tally.add_row(len(values))
             named = {key: value for key, value in zip(header.columns, values, strict=True) if key}
             yield RawRow(f"row {number}", named)
 
@@ -82,11 +89,11 @@ def _table(sheets: list[Any], hints: Collection[str]) -> tuple[str, Header]:
 def _first_rows(sheet: Any) -> Iterator[Header]:
     for number, values in enumerate(sheet.iter_rows(max_row=_HEADER_WITHIN_ROWS, values_only=True), 1):
         if any(keys := _keys(values)):
-            yield Header("row", number, keys[: max(place for place, key in enumerate(keys, 1) if key)])
+            yield Header("row", number, number, {"": keys[: max(place for place, key in enumerate(keys, 1) if key)]})
 
 
 def _keys(values: Any) -> list[str]:
-    return ["" if is_blank(value) else column_key(value) for value in values]
+    return ["" if is_blank(value) else short_key(value) for value in values]
 
 
 def _value(cell: Any, source: Any) -> object:
