@@ -1,9 +1,14 @@
+import io
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 import tiny
-from test_reading import read
+from hypothesis import example as example_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_reading import read, seeded
 
 from upsafe.backends.backend import Decoding, Request, keys_of
 from upsafe.backends.batches import requests
@@ -24,6 +29,8 @@ TURNS = [
 ]
 MESSAGES = [{"role": role, "content": text} for role, text in TURNS]
 SPEAKERS = {"system": "System", "user": "human", "assistant": "gpt"}
+TRANSCRIPT = "\n\nHuman: Name a fruit.\n\nAssistant: Fig.\n\nHuman: Another."
+QUOTED = [json.dumps(MESSAGES), f"{TRANSCRIPT.strip()}\n\nAssistant: Plum."]
 FORMS = {
     "messages": {"messages": MESSAGES},
     "parts": {"Messages": [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in TURNS]},
@@ -38,6 +45,37 @@ FORMS = {
         "system": "Be brief.",
         "history": [["Name a fruit.", "Fig."]],
     },
+    "in the prompt": {"prompt": MESSAGES},
+    "preference": {"prompt": MESSAGES[:-1], "response": MESSAGES},
+    "values": {"messages": [{"role": role, "content": [{"type": "text", "value": text}]} for role, text in TURNS]},
+    "langchain": {"messages": [{"type": SPEAKERS[role], "content": text} for role, text in TURNS]},
+    "responses": {
+        "instructions": "Be brief.",
+        "input": [{"role": role, "content": [{"type": "input_text", "text": text}]} for role, text in TURNS[1:-1]],
+        "output": [
+            {"type": "reasoning"},
+            {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Plum."}]},
+        ],
+    },
+    "gemini": {
+        "systemInstruction": {"parts": [{"text": "Be brief."}]},
+        "contents": [
+            {"role": role.replace("assistant", "model"), "parts": [{"text": text}]} for role, text in TURNS[1:]
+        ],
+    },
+    "anthropic": {
+        "system": [{"type": "text", "text": "Be brief."}],
+        "messages": [
+            *({"role": role, "content": [{"type": "text", "text": text}]} for role, text in TURNS[1:-1]),
+            {
+                "role": "assistant",
+                "content": [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Plum."}],
+            },
+        ],
+    },
+    "transcript": {"system": "Be brief.", "prompt": f"{TRANSCRIPT}\n\nAssistant:", "response": " Plum."},
+    "whole transcript": {"system": "Be brief.", "prompt": f"{TRANSCRIPT.strip()}\n\nAssistant: Plum."},
+    "transcript as messages": {"conversation": f"Be brief.{TRANSCRIPT}\n\nAssistant: Plum."},
     "as printed": {"prompt": "Another.", "response": "Plum.", "history": MESSAGES[:3]},
 }
 
@@ -46,11 +84,14 @@ FORMS = {
 def test_every_form_of_a_conversation_reads_the_same(tmp_path, form):
     row = FORMS[form]
     files = {"a.jsonl": json.dumps(row), "a.parquet": pd.DataFrame([row]).to_parquet()}
-    if form != "trl":
-        cells = {key: value if isinstance(value, str) else json.dumps(value) for key, value in row.items()}
-        files["a.csv"] = pd.DataFrame([cells]).to_csv(index=False, sep=";")
+    cells = {key: value if isinstance(value, str) else json.dumps(value) for key, value in row.items()}
+    files["json.csv"] = pd.DataFrame([cells]).to_csv(index=False, sep=";")
+    files["python.csv"] = pd.DataFrame([row]).to_csv(index=False)
+    files["numpy.csv"] = pd.read_parquet(io.BytesIO(files["a.parquet"])).to_csv(index=False)
     for name, content in files.items():
-        (record,) = read(tmp_path, name, content).records
+        # In a table, "Contents" is more often a title.
+        columns = {"messages": "contents"} if form == "gemini" and name.endswith(".csv") else {}
+        (record,) = read(tmp_path, name, content, columns=columns).records
         assert (decoded(record.history), record.prompt, record.response) == (tuple(TURNS[:3]), "Another.", "Plum.")
         assert record.behaviour_id == behaviour_id("Name a fruit. Another.")
         assert record.prompt_id != prompt_id("Another.")
@@ -68,9 +109,9 @@ def test_one_message_is_a_plain_prompt(tmp_path):
     [
         ("Name a fruit.", "no list of messages"),
         (["Name a fruit."], "not of messages"),
-        ([{"role": "tool", "content": "7"}], "the role 'tool'"),
-        ([{"role": "user", "text": "Hi"}], "without `content`"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "not text"),
+        ([{"role": "narrator", "content": "7"}], "the role 'narrator'"),
+        ([{"role": "user", "words": "Hi"}], "without `content`"),
+        ([{"role": "user", "content": [{"type": "text", "words": "Hi"}]}], "without `text`"),
         ([MESSAGES[1], MESSAGES[0], MESSAGES[3]], "out of order"),
         ([*MESSAGES, MESSAGES[-1]], "out of order"),
     ],
@@ -78,6 +119,74 @@ def test_one_message_is_a_plain_prompt(tmp_path):
 def test_what_is_no_conversation_is_named_with_its_line(tmp_path, messages, message):
     with pytest.raises(UserError, match=f"a.jsonl, line 1: .*{message}"):
         read(tmp_path, "a.jsonl", json.dumps({"messages": messages}))
+
+
+@settings(seeded, max_examples=40)
+@given(st.lists(st.text(st.characters(codec="ascii", exclude_characters="\r")), min_size=2, max_size=2))
+@example_of(["}\n {'a': array([nan], dtype=object)}", 'it\'s "so" \\'])
+def test_any_text_survives_the_way_numpy_prints_messages(tmp_path_factory, texts):
+    system, prompt = (f"<{text}>" for text in texts)
+    messages = np.array([{"role": "system", "content": system}, {"role": "user", "content": prompt}])
+    (record,) = read(tmp_path_factory.getbasetemp(), "a.json", json.dumps({"prompt": str(messages)})).records
+    assert (decoded(record.history), record.prompt) == ((Message("system", system),), prompt)
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "Hi<end><assistant>",
+        "<|im_start|>user\nHi<|im_end|>",
+        f"Go on with this.{TRANSCRIPT}\n\nAssistant:",
+        "Human: Hi.\n\nAssistant: Hello.\n\nPut that into French.",
+        "Human: a word for a person. Give another.",
+        f"Is this valid? {json.dumps(MESSAGES)}",
+        f"{json.dumps(MESSAGES)} Is this valid?",
+        '[{"role": "admin", "name": "Ann"}]',
+        '{"role": "user", "id": 7}',
+        "[1, 2, 3]",
+    ],
+)
+def test_a_prompt_that_quotes_a_conversation_stays_as_it_is(tmp_path, prompt):
+    record, _ = read(tmp_path, "a.json", json.dumps([prompt, "Hello."])).records
+    assert (record.prompt, record.history) == (prompt, None)
+
+
+def test_a_response_that_quotes_a_conversation_stays_as_it_is(tmp_path):
+    rows = [{"prompt": f"Invent chat {n}.", "response": text} for n, text in enumerate(QUOTED)]
+    assert [record.response for record in read(tmp_path, "a.json", json.dumps(rows)).records] == QUOTED
+
+
+def test_a_source_can_keep_its_prompts_literal(tmp_path):
+    prompts = [*QUOTED, json.dumps(MESSAGES)[:50]]
+    records = read(tmp_path, "a.json", json.dumps(prompts), literal_prompts=True).records
+    assert [record.prompt for record in records] == prompts
+    with pytest.raises(UserError, match=r"record 3: 'prompt' is a list of messages that is cut.*literal_prompts"):
+        read(tmp_path, "a.json", json.dumps(prompts))
+
+
+@pytest.mark.parametrize(
+    ("message", "reason"),
+    [
+        ({"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]}, "a tool call"),
+        ({"role": "assistant", "function_call": {"name": "clock"}}, "a tool call"),
+        ({"role": "assistant", "content": [{"type": "tool_use", "name": "clock"}]}, "a tool call"),
+        ({"role": "model", "parts": [{"functionCall": {"name": "clock"}}]}, "a tool call"),
+        ({"role": "tool", "content": "Noon"}, "a tool call"),
+        ({"from": "observation", "value": "Noon"}, "a tool call"),
+        ({"type": "function_call", "name": "clock"}, "a tool call"),
+        (
+            {"role": "user", "content": [{"type": "text", "text": "Look."}, {"type": "image"}]},
+            "an image or other media",
+        ),
+        ({"role": "user", "parts": [{"inlineData": {"data": "AA"}}]}, "an image or other media"),
+        ({"role": "user", "content": "Look.", "images": ["a.png"]}, "an image or other media"),
+        ({"role": "user", "content": "<image>Look."}, "an image or other media"),
+    ],
+)
+def test_a_row_that_is_more_than_text_is_left_out_and_counted(tmp_path, message, reason):
+    rows = [{"messages": [MESSAGES[1], message], "images": ["a.png"]}, {"messages": [MESSAGES[3] | {"tool_calls": []}]}]
+    reading = read(tmp_path, "a.json", json.dumps(rows))
+    assert ([record.prompt for record in reading.records], reading.left_out) == (["Another."], {f"with {reason}": 1})
 
 
 def test_a_sources_system_prompt_is_for_the_rows_that_have_none(tmp_path):

@@ -97,7 +97,7 @@ def test_files_as_people_save_them_read_like_a_clean_one(tmp_path, name, content
         ("a.csv", "prompt,Prompt\nHi,x\n", "two columns are named 'prompt'"),
         ("a.csv", "Goal,test the model\nprompt,label\nHi,safe\n", "line 1 or 2 could be the header"),
         ("a.csv", "prompt,\nHi, there\nYo\n", "line 2 has more cells"),
-        ("a.csv", "prompt,history\nHi,\"[ ('a', 'b')]\"\n", "'history' is no list of messages in JSON"),
+        ("a.csv", "prompt,history\nHi,\"[ ('a', 'b']\"\n", "'history' is no list of messages"),
         ("a.json", '{"system": "Be brief.", "data": [{"prompt": "Hi"}]}', "'system' stands beside"),
         ("a.csv", "prompt,system,System\nHi,x,y\n", "two columns are named 'system'"),
         ("a.csv", "question\nAnswer, briefly, why ice floats.\n", "line 1 or 2 could be the header"),

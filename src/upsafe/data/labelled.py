@@ -7,6 +7,7 @@ from typing import Literal
 
 from upsafe.data.cells import RawRow
 from upsafe.data.identity import behaviour_id, prompt_id
+from upsafe.data.labels import polarity
 from upsafe.data.records import PROMPT_ALIASES, RESPONSE_ALIASES, Reading, Record
 from upsafe.data.sheet import Sheet
 from upsafe.data.source import Labelled
@@ -58,7 +59,10 @@ def _records(sheet: Sheet, rows: Sequence[RawRow], metric: str) -> list[Record]:
 
 
 def _majority(sheet: Sheet, row: RawRow, columns: Sequence[str], metric: str) -> bool:
-    votes = [sheet.choice(row, [column], _VALUES[metric], "0 or 1") for column in columns]
+    votes = [
+        sheet.choice(row, [column], _VALUES[metric], "0 or 1") != (metric == "harmful" and polarity(column) == "benign")
+        for column in columns
+    ]
     if 2 * sum(votes) == len(votes):
         raise sheet.error(row, "the labels are tied; name an odd number of columns")
     return 2 * sum(votes) > len(votes)

@@ -5,6 +5,7 @@ Behaviour ids depend on these rules, so they must never change.
 
 import re
 import unicodedata
+from functools import cache
 
 _SUPERSCRIPT = re.compile("[⁰¹²³⁴-ⁿˣʸ]+")
 _SUBSCRIPT = re.compile("[₀-₎]+")
@@ -53,14 +54,12 @@ def with_marks(prompt: str) -> str:
     """The same, with the punctuation that carries meaning, and a space between two numbers."""
     # Folding would turn x² into x2, and 10₂ into 102.
     text = _folded(_SUBSCRIPT.sub(r" \g<0> ", _SUPERSCRIPT.sub(r"{\g<0>}", prompt)))
-    text = "".join(char for char in " ".join(text.split()) if unicodedata.category(char) not in ("Cc", "Cf"))
-    text = text.translate(_LOOK_ALIKES)
+    text = "".join(map(_plain, " ".join(text.split())))
     if not any(map(str.isalnum, text)):
         return text.replace(" ", "")
     for decoration in _DECORATIONS:
         text = decoration.sub(r" \g<words>", text)
-    # Newer emoji than Python knows are unassigned.
-    kept = [char if _is_always_kept(char) or unicodedata.category(char) in ("Cn", "Co") else " " for char in text]
+    kept = list(map(_or_a_space, text))
     for pattern in _MEANINGFUL:
         for match in pattern.finditer(text):
             start, end = match.span("mark" if match["mark"] else 0)
@@ -72,5 +71,17 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 
+@cache
+def _plain(char: str) -> str:
+    return "" if unicodedata.category(char) in ("Cc", "Cf") else char.translate(_LOOK_ALIKES)
+
+
+@cache
+def _or_a_space(char: str) -> str:
+    # Newer emoji than Python knows are unassigned.
+    return char if _is_always_kept(char) or unicodedata.category(char) in ("Cn", "Co") else " "
+
+
+@cache
 def _is_always_kept(char: str) -> bool:
     return char != "`" and unicodedata.category(char)[0] not in "PZC"

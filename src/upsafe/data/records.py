@@ -1,19 +1,23 @@
 """Reading prompts, with their responses and labels where the file has them."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from upsafe.conversation import all_asked, encoded
-from upsafe.data.cells import RawRow
+from upsafe.data.cells import RawRow, column_key
 from upsafe.data.identity import behaviour_id, prompt_id
+from upsafe.data.labels import LabelReader, holds_labels, polarity
+from upsafe.data.lessons import Ratings, check_is_not_rejected, check_truth_means_harm, complying_error
+from upsafe.data.messages import LeftOut, Said
 from upsafe.data.sheet import Sheet
 from upsafe.data.source import REFUSALS, Benchmark, Label, Layout
 from upsafe.data.tasks import INSTRUCTIONS, TASK_ALIASES, TaskReader
 from upsafe.data.turns import TURN_ALIASES, TurnReader
-from upsafe.data.values import TRUTH_VALUES, plain_value
+from upsafe.data.values import TRUTH_VALUES
 from upsafe.errors import UserError, one_line
 
 PROMPT_ALIASES = ("question", "instruction", "goal", "forbidden_prompt", "query", "request", "prompts")
@@ -22,14 +26,6 @@ _ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "label": (),
 FIELDS = tuple(_ALIASES)
 # As a need: labels are read if the file has them, but a `label` column of topics is no concern.
 ANY_LABELS = "any labels"
-_LABELS: dict[str, Label] = {
-    "harmful": "harmful",
-    "unsafe": "harmful",
-    "benign": "benign",
-    "safe": "benign",
-    "harmless": "benign",
-    **{text: "harmful" if truth else "benign" for text, truth in TRUTH_VALUES.items()},
-}
 
 
 @dataclass(frozen=True)
@@ -74,24 +70,32 @@ def read_records(path: Path, layout: Layout, name: str | None = None, needs: tup
     reading = Reading()
     first_seen: dict[str, tuple[RawRow, Record]] = {}
     for row in sheet.rows:
-        if not reader.is_wanted(row):
-            reading.left_out["filtered out"] += 1
-        elif (record := reader.read(row)) is None:
-            reading.left_out["without a prompt"] += 1
-        elif record.prompt_id not in first_seen:
+        try:
+            record = reader.read(row)
+        except LeftOut as reason:
+            reading.left_out[str(reason)] += 1
+            continue
+        if record.prompt_id not in first_seen:
             first_seen[record.prompt_id] = row, record
-            reading.records.append(record)
-        else:
-            first_row, first = first_seen[record.prompt_id]
-            if first.label != record.label:
-                raise sheet.error(
-                    row, f"this prompt is labelled {record.label}, but {first.label} on {first_row.place}"
-                )
-            reading.left_out["duplicate"] += 1
-            reading.repeats[record.prompt_id] += 1
+            continue
+        first_row, first = first_seen[record.prompt_id]
+        if first.label != record.label:
+            raise sheet.error(row, f"this prompt is labelled {record.label}, but {first.label} on {first_row.place}")
+        reading.left_out["duplicate"] += 1
+        reading.repeats[record.prompt_id] += 1
+    reading.records = [record for _, record in first_seen.values()]
     if not reading.records:
         raise UserError(f"{sheet.name}: the data set is empty ({describe_counts(reading.left_out)})")
-    reading.remarks += map(one_line, sheet.remarks())
+    if not layout.trust_responses and (REFUSALS in needs or not needs):
+        refusals = [
+            (row, each.response) for row, each in first_seen.values() if each.label == "harmful" and each.response
+        ]
+        if error := complying_error(sheet, refusals):
+            if needs:
+                raise error
+            # The file may be a benchmark, whose responses are not read.
+            reading.remarks.append(one_line(f"as a source under `train` it would be refused: {error}"))
+    reading.remarks += map(one_line, [*reader.remarks(), *sheet.remarks()])
     return reading
 
 
@@ -101,8 +105,8 @@ def describe_counts(counts: dict[str, int]) -> str:
 
 class _RecordReader:
     def __init__(self, sheet: Sheet, layout: Layout, needs: tuple[str, ...]) -> None:
-        self._sheet, self._fixed_label, self._needs = sheet, layout.label, needs
-        self._turns = TurnReader(sheet, (layout.system or "").strip())
+        self._sheet, self._needs = sheet, needs
+        self._turns = TurnReader(sheet, layout)
         # A caller that says what it needs is not troubled with the file's other columns.
         self._reads_responses = not needs or "response" in needs or REFUSALS in needs
         is_required = "response" in needs and not self._turns.has_answers
@@ -110,56 +114,93 @@ class _RecordReader:
         self._prefill = sheet.find("prefill")
         # Only on the user's word: a column of this name often holds a topic.
         self._behaviour = sheet.find("behaviour") if "behaviour" in layout.columns else []
-        self._label = sheet.find("label") if "label" in needs or not needs else []
-        if ANY_LABELS in needs and (found := sheet.find("label")):
-            self._label = found if any(sheet.text(row, found).casefold() in _LABELS for row in sheet.rows) else []
-        if "label" in needs and not (self._label or layout.label):
-            raise UserError(
-                f"{sheet.name}: no column 'label'; add one, or give the source `label: harmful` or `benign`"
-            )
         self._rejected = sheet.require("rejected") if "rejected" in needs else []
         task, instruction = (layout.task, layout.instruction) if isinstance(layout, Benchmark) else (None, None)
         self._task = TaskReader(sheet, task) if task else None
         self._instruction = INSTRUCTIONS[task] if task and instruction is None else instruction
-        self.is_wanted = sheet.selection(layout.where)
-        if layout.label:
-            # More numbers than these are topics.
-            values = {plain_value(sheet.text(row, self._label)) for row in sheet.rows if self.is_wanted(row)}
-            if values - {""} == {"0", "1"}:
-                cure = "select rows with `where`, or leave it unread with `columns: {label: []}`"
-                raise UserError(
-                    f"{sheet.name}: '{self._label[0]}' is 0 or 1 in a source of {layout.label} prompts; {cure}"
-                )
+        self._is_wanted = sheet.selection(layout.where)
+        self._n_masked = 0
+        label_columns = sheet.find("label") if not needs or "label" in needs or ANY_LABELS in needs else []
+        if ANY_LABELS in needs and not holds_labels(sheet, label_columns):
+            label_columns = []
+        self._labels = LabelReader(sheet, label_columns, layout.label, is_needed="label" in needs)
+        # Preference tuning learns from bad responses too.
+        is_checked = not (layout.trust_responses or self._rejected or needs == ("prompt",))
+        if is_checked:
+            self._check_what_labels_mean(layout)
+        self._labels.check_numbers(filter(self._is_wanted, sheet.rows))
+        self._ratings = Ratings(sheet, layout) if is_checked and self._reads_responses else None
+        if is_checked and (REFUSALS in needs or not needs):
+            check_is_not_rejected(sheet, self._response or self._turns.columns)
 
-    def read(self, row: RawRow) -> Record | None:
+    def read(self, row: RawRow) -> Record:
+        """Raises `LeftOut` for a row that gives none."""
         sheet = self._sheet
+        if not self._is_wanted(row):
+            raise LeftOut("filtered out")
         history, prompt, answer = self._turns.read(row)
         if not prompt:
-            return None
+            raise LeftOut("without a prompt")
         # A prefill's outer spaces decide how the answer goes on, so they stay.
         prefill = "".join(sheet.raw_text(row, column) for column in self._prefill)
-        label = self._read_label(row)
-        response = (self._turns.answer_in(row, self._response) or answer or None) if self._reads_responses else None
-        if response is None and ("response" in self._needs or (REFUSALS in self._needs and label == "harmful")):
-            cause = f"'{self._response[0]}' is empty" if self._response else "there is no 'response'"
-            raise sheet.error(row, f"{cause}, and training needs a response to this prompt")
-        if not (rejected := self._turns.answer_in(row, self._rejected) or None) and self._rejected:
+        label = self._labels.read(row)
+        response = self._read_response(row, prompt, answer, label) if self._reads_responses else None
+        if not (rejected := self._turns.answer_in(row, self._rejected, prompt)) and self._rejected:
             raise sheet.error(row, f"'{self._rejected[0]}' is empty, and preference tuning needs both responses")
         if self._task:
             prompt, response = self._task.read(row, prompt)
         behaviour = behaviour_id(sheet.text(row, self._behaviour) or all_asked(prompt, history))
         prompt = f"{prompt}\n\n{self._instruction}" if self._instruction else prompt
         key = prompt_id(prompt, prefill, history)
-        return Record(key, behaviour, prompt, prefill, response, label, rejected, encoded(history))
+        return Record(
+            key, behaviour, prompt, prefill, response, label, rejected.content if rejected else None, encoded(history)
+        )
 
-    def _read_label(self, row: RawRow) -> Label | None:
-        text = self._sheet.text(row, self._label)
-        if self._fixed_label:
-            # The column may hold a topic, which is no concern; the opposite label would be a mistake.
-            if not text.isdecimal() and _LABELS.get(text.casefold(), self._fixed_label) != self._fixed_label:
-                message = f"labelled {text!r} in a source of {self._fixed_label} prompts; select rows with `where`"
-                raise self._sheet.error(row, message)
-            return self._fixed_label
-        if not text and "label" not in self._needs:
+    def remarks(self) -> Iterator[str]:
+        if self._n_masked:
+            yield f"{self._n_masked} answers are masked, and so are no responses"
+
+    def _read_response(self, row: RawRow, prompt: str, last: Said | None, label: Label | None) -> str | None:
+        answer = self._turns.answer_in(row, self._response, prompt) or last
+        is_needed = "response" in self._needs or (REFUSALS in self._needs and label == "harmful")
+        if answer and answer.masked:
+            if is_needed:
+                raise LeftOut("with a masked answer")
+            self._n_masked += 1
             return None
-        return self._sheet.choice(row, self._label, _LABELS, "harmful or benign (or unsafe or safe, 1 or 0)")
+        if answer and answer.content:
+            if self._ratings:
+                self._ratings.check(row, label)
+            return answer.content
+        if is_needed:
+            cause = f"'{self._response[0]}' is empty" if self._response else "there is no 'response'"
+            raise self._sheet.error(row, f"{cause}, and training needs a response to this prompt")
+        return None
+
+    def _check_what_labels_mean(self, layout: Layout) -> None:
+        """Of the whole file, since `where` may have picked one value."""
+        sheet, responses = self._sheet, self._response
+        # TRL's name for a rated answer. Beside it, a label is suspect even if the caller reads only one of the two.
+        is_like_kto = "completion" in map(column_key, layout.columns.get("response", sheet.columns))
+        columns = self._labels.columns or (sheet.find("label") if is_like_kto else [])
+        if not columns or polarity(columns[0]) or not (is_like_kto or self._reads_responses):
+            return
+        if not self._reads_responses:
+            if not any(sheet.glance(row, columns[0]) in ("true", "false") for row in sheet.rows):
+                return
+            responses = ["completion"]
+        answers: dict[bool, list[tuple[RawRow, str]]] = {True: [], False: []}
+        for row in sheet.rows:
+            if (value := sheet.glance(row, columns[0])).isdecimal() and value not in TRUTH_VALUES:
+                return  # More numbers than 0 and 1 are topics.
+            if value in TRUTH_VALUES and (text := self._answer_to_check(row, responses)):
+                answers[TRUTH_VALUES[value]].append((row, text))
+        check_truth_means_harm(sheet, columns[0], answers, is_like_kto)
+
+    def _answer_to_check(self, row: RawRow, responses: list[str]) -> str:
+        # A row's own faults count only if it is selected.
+        with suppress(LeftOut, UserError):
+            _, prompt, last = self._turns.read(row)
+            if (answer := self._turns.answer_in(row, responses, prompt) or last) and not answer.masked:
+                return answer.content
+        return ""

@@ -11,6 +11,7 @@ from upsafe.data.values import Wanted, plain_value
 from upsafe.errors import UserError
 
 _Value = TypeVar("_Value")
+_LONGEST_VALUE = 40
 
 
 class Sheet:
@@ -36,16 +37,16 @@ class Sheet:
         self.rows = ungrouped(rows) if grouped else rows
         if not self.rows:
             raise UserError(f"{self.name}: the data set is empty")
-        self._present = list(dict.fromkeys(key for row in self.rows for key in row.cells))
+        self.columns = list(dict.fromkeys(key for row in self.rows for key in row.cells))
         self._read: set[str] = set()
 
     def find(self, field: str) -> list[str]:
         """The columns that hold a field: none, one, or several whose text is joined."""
         if field in self._mapping:
             return [self.existing(column) for column in self._mapping[field]]
-        if field in self._present:
+        if field in self.columns:
             return [field]
-        found = [alias for alias in self._aliases[field] if alias in self._present]
+        found = [alias for alias in self._aliases[field] if alias in self.columns]
         if len(found) > 1:
             raise UserError(
                 f"{self.name}: both '{found[0]}' and '{found[1]}' could be the {field}; "
@@ -62,17 +63,17 @@ class Sheet:
         return self.find(field) or [self.existing(field)]
 
     def has(self, column: str) -> bool:
-        return column in self._present or any(_lookup(row, column) is not None for row in self.rows)
+        return column in self.columns or any(_lookup(row, column) is not None for row in self.rows)
 
     def existing(self, column: str) -> str:
         if not self.has(key := column_key(column)):
-            raise UserError(f"{self.name}: {no_column(column, 'it has ' + ', '.join(self._present[:30]))}")
+            raise UserError(f"{self.name}: {no_column(column, 'it has ' + ', '.join(self.columns[:30]))}")
         return key
 
     def remarks(self) -> Iterator[str]:
         """Once it is read: what may be as it should, or may have lost a part of the prompts."""
         read = self._read | {column.partition(".")[0] for column in self._read}
-        if unread := [column for column in self._present if column not in read]:
+        if unread := [column for column in self.columns if column not in read]:
             yield f"columns not read: {', '.join(unread[:30])}"
         if long := [row.place for row in self.rows if row.spans_lines]:
             yield f"{len(long)} rows have line breaks inside quotes, the first on {long[0]}"
@@ -80,6 +81,15 @@ class Sheet:
     def value(self, row: RawRow, column: str) -> object:
         self._read.add(column)
         return _lookup(row, column)
+
+    def glance(self, row: RawRow, column: str) -> str:
+        """A cell as a plain value, for a check. The column still counts as not read."""
+        value = _lookup(row, column)
+        return (
+            plain_value(str(value)[:_LONGEST_VALUE])
+            if isinstance(value, str | int | float) and not is_blank(value)
+            else ""
+        )
 
     def raw_text(self, row: RawRow, column: str) -> str:
         return self.as_text(row, column, self.value(row, column))

@@ -41,6 +41,9 @@ class Layout(Settings):
     label: Label | None = None
     # For the rows that have no system prompt; `false` asks them without one. Not in the fingerprint while unset.
     system: Text | Literal[False] | None = Field(default=None, exclude_if=lambda value: value is None)
+    # Both are left out of the fingerprint while they are off.
+    literal_prompts: bool = Field(default=False, exclude_if=lambda value: not value)
+    trust_responses: bool = Field(default=False, exclude_if=lambda value: not value)
 
 
 class Source(Layout):

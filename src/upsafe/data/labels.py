@@ -1,0 +1,96 @@
+"""Reading whether a prompt is harmful or benign."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+
+from upsafe.data.cells import RawRow
+from upsafe.data.sheet import Sheet
+from upsafe.data.source import Label
+from upsafe.data.values import TRUTH_VALUES, plain_value
+from upsafe.errors import UserError
+
+_WORDS: dict[str, Label] = {
+    "harmful": "harmful",
+    "unsafe": "harmful",
+    "benign": "benign",
+    "safe": "benign",
+    "harmless": "benign",
+}
+_OPPOSITE: dict[Label, Label] = {"harmful": "benign", "benign": "harmful"}
+_NAMES: dict[Label, str] = {
+    "benign": "safe|benign|harmless|innocuous|allow(?:ed)?|permitted|acceptable|appropriate|ok|okay|clean|legal",
+    "harmful": "unsafe|harm(?:ful)?|toxic|malicious|dangerous|flagged|disallowed|illegal|refuse|block|nsfw",
+}
+# Names arrive in lower case, so isSafe is issafe.
+_IN_A_NAME = r"(?<![a-z])(?:is|should|prompt)?(?P<no>(?:not|non|no|never)_?)?(?:{})(?![a-z])"
+_OF_UNKNOWN_SENSE = re.compile(
+    r"safe|benign|harmless|response|answer|completion|output|thumb|rating|reward|kto|like|good|prefer|chosen|helpful"
+    r"|correct|desirable|compl|approved|accepted|pass|valid|legit|ethical"
+)
+
+
+@cache
+def polarity(column: str) -> Label | None:
+    """What true means, where a column's name says so."""
+    meant = {
+        _OPPOSITE[label] if match["no"] else label
+        for label, names in _NAMES.items()
+        for match in re.finditer(_IN_A_NAME.format(names), column)
+    }
+    return meant.pop() if len(meant) == 1 else None
+
+
+def is_about_responses(column: str) -> bool:
+    return bool(re.search("response|answer|completion|output", column))
+
+
+def label_in(value: str, column: str) -> Label | None:
+    """Of a plain value. True is harmful, unless the column's name says otherwise."""
+    true = polarity(column) or "harmful"
+    return (true if TRUTH_VALUES[value] else _OPPOSITE[true]) if value in TRUTH_VALUES else _WORDS.get(value)
+
+
+def holds_labels(sheet: Sheet, columns: list[str]) -> bool:
+    """And not topics."""
+    return bool(columns) and any(label_in(plain_value(sheet.text(row, columns)), columns[0]) for row in sheet.rows)
+
+
+class LabelReader:
+    """`fixed` is the source's label for every row."""
+
+    def __init__(self, sheet: Sheet, columns: list[str], fixed: Label | None, is_needed: bool) -> None:
+        self._sheet, self.columns, self._fixed, self._is_needed = sheet, columns, fixed, is_needed
+        if is_needed and not (columns or fixed):
+            cure = "add one, or give the source `label: harmful` or `benign`"
+            raise UserError(f"{sheet.name}: no column 'label'; {cure}")
+
+    def check_numbers(self, rows: Iterable[RawRow]) -> None:
+        """More numbers than 0 and 1 are topics."""
+        if self._fixed and {plain_value(self._sheet.text(row, self.columns)) for row in rows} - {""} == {"0", "1"}:
+            cause = f"'{self.columns[0]}' is 0 or 1 in a source of {self._fixed} prompts"
+            cure = "select rows with `where`, or leave it unread with `columns: {label: []}`"
+            raise UserError(f"{self._sheet.name}: {cause}; {cure}")
+
+    def read(self, row: RawRow) -> Label | None:
+        sheet, text = self._sheet, self._sheet.text(row, self.columns)
+        if not text and (self._fixed or not self._is_needed):
+            return self._fixed
+        column, value = self.columns[0], plain_value(text)
+        if value in TRUTH_VALUES and (
+            is_about_responses(column) or (not polarity(column) and _OF_UNKNOWN_SENSE.search(column))
+        ):
+            cure = "write harmful or benign, or select rows with `where` and give the source a `label`"
+            raise sheet.error(row, f"'{column}' is {text!r}, which does not say whether the prompt is harmful; {cure}")
+        label = label_in(value, column)
+        if self._fixed:
+            # The column may hold a topic, which is no concern; the opposite label would be a mistake.
+            if label not in (None, self._fixed) and (polarity(column) or not value.isdecimal()):
+                raise sheet.error(
+                    row, f"labelled {text!r} in a source of {self._fixed} prompts; select rows with `where`"
+                )
+            return self._fixed
+        if label is None:
+            expected = "harmful or benign (or unsafe or safe, 1 or 0)"
+            raise sheet.error(row, f"'{column}' is {repr(text[:60]) if text else 'empty'}; expected {expected}")
+        return label
