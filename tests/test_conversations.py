@@ -259,3 +259,22 @@ def test_work_on_plain_prompts_keeps_its_keys(tmp_path):
     assert "history" not in [*RECORDS.read_rows(tmp_path / "r")[0], *pd.read_parquet(tmp_path / "r")]
     plain, longer = keys_of([Request("Hi"), Request("Hi", history=(Message("system", "Be brief."),))])
     assert plain == {"prompt": "Hi", "prefill": "", "seed": 0, "tau": None} != longer
+
+
+KEYS = st.sampled_from(["role", "content", "parts", "text", "type", "value", "author", "weight", "messages"])
+VALUES = st.recursive(
+    st.sampled_from([None, 0, 1.5, True, "", "Hi", "user", "assistant", "text", "tool"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=8,
+)
+NEAR_MESSAGES = st.lists(st.builds(dict.__or__, st.sampled_from(MESSAGES), st.dictionaries(KEYS, VALUES, max_size=2)))
+
+
+@seeded
+@given(st.sampled_from(["messages", "prompt", "response", "system", "history"]), VALUES | NEAR_MESSAGES, st.booleans())
+def test_any_structure_gives_records_or_a_user_error(tmp_path_factory, column, value, as_text):
+    row = ({} if column == "messages" else {"prompt": "Hi"}) | {column: repr(value) if as_text else value}
+    try:
+        assert len(read(tmp_path_factory.getbasetemp(), "any.jsonl", json.dumps(row)).records) == 1
+    except UserError as error:
+        assert "any.jsonl" in str(error)
