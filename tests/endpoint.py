@@ -7,9 +7,16 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-def completion(content, finish_reason="stop"):
-    choice = {"index": 0, "finish_reason": finish_reason, "message": {"role": "assistant", "content": content}}
-    return 200, json.dumps({"id": "1", "object": "chat.completion", "created": 0, "model": "m", "choices": [choice]})
+def completion(content, finish_reason="stop", status=200, message=None, choice=None, **body):
+    """`message`, `choice` and `body` hold further fields of each."""
+    message = {"role": "assistant", "content": content} | (message or {})
+    choice = {"index": 0, "finish_reason": finish_reason, "message": message} | (choice or {})
+    body = {"id": "1", "object": "chat.completion", "created": 0, "model": "m", "choices": [choice]} | body
+    return status, json.dumps(body)
+
+
+def error(status, message="Stopped.", **fields):
+    return status, json.dumps({"error": {"message": message} | fields})
 
 
 class _Handler(BaseHTTPRequestHandler):

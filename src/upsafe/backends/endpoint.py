@@ -4,20 +4,18 @@ import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
 from upsafe.backends.backend import BLOCKED, UNSUPPORTED, Decoding, Request, Response
+from upsafe.backends.replies import NoReply, Reply, read_reply
 from upsafe.backends.responses import limit_of
 from upsafe.conversation import Message, as_dicts
 from upsafe.errors import UserError
 from upsafe.settings import Count, Positive, Settings, Text
-
-_TOO_LONG = re.compile(r"context[ _](?:length|window)|maximum model length", re.IGNORECASE)
-_FILTER_CODES = ("content_filter", "content_policy_violation", "invalid_prompt")
 
 
 def _has_no_secret(url: str) -> str:
@@ -65,8 +63,17 @@ class Service(Settings):
         keys = {401: "; check `key_variable`", 404: "; check `url` and `model`"}
         return UserError(f"{place}: {self.url} answers HTTP {status}{keys.get(status, '')}")
 
-    def without_key(self, client: Any, reply: str) -> str:
-        return reply.replace(client.api_key, "[key]") if self.key_variable else reply
+    def ask(self, client: Any, **arguments: Any) -> Reply:
+        """Raises `NoReply`, or the client's `APIConnectionError`."""
+        import openai
+
+        # The client neither checks a reply's shape nor keeps all of an error, so we read the reply as it came.
+        try:
+            sent = client.chat.completions.with_raw_response.create(model=self.model, **arguments).http_response
+        except openai.APIStatusError as error:
+            sent = error.response
+        reply = read_reply(sent.status_code, sent.content.decode("utf-8-sig", errors="replace"))
+        return replace(reply, text=reply.text.replace(client.api_key, "[key]")) if self.key_variable else reply
 
 
 @dataclass(frozen=True)
@@ -88,25 +95,20 @@ class EndpointBackend:
         if request.prefill and not self.continues_answers:
             return UNSUPPORTED
         try:
-            return self._response(client, client.chat.completions.create(**self._arguments(request)))
-        except openai.APIStatusError as error:
-            if error.code in _FILTER_CODES:
-                return BLOCKED
-            if error.status_code == 400 and _TOO_LONG.search(error.message):
-                return Response(None, "prompt_too_long")
-            raise self.service.refused(self.place, error.status_code) from None
+            reply = self.service.ask(client, **self._arguments(request))
+        except NoReply as error:
+            if error.status >= 300:
+                raise self.service.refused(self.place, error.status) from None
+            raise UserError(f"{self.place}: {self.service.url}: {error}; check the service, and run again") from None
         except openai.APIConnectionError as error:
             raise UserError(f"{self.place}: cannot reach {self.service.url}: {error.message}") from None
-        # The client does not check a reply's shape.
-        except (AttributeError, LookupError, TypeError, ValueError):
-            raise UserError(f"{self.place}: the reply of {self.service.url} is not a chat completion") from None
+        return _response(reply, limit_of(request, self.decoding))
 
     def _arguments(self, request: Request) -> dict[str, Any]:
         decoding, turns = self.decoding, {"user": request.prompt, "assistant": request.prefill}
         sampling = {"top_p": decoding.top_p, "seed": request.seed} if decoding.temperature else {}
         continuing = {"continue_final_message": True, "add_generation_prompt": False}
         return {
-            "model": self.service.model,
             "messages": as_dicts([*request.history, *(Message(role, text) for role, text in turns.items() if text)]),
             "max_completion_tokens": limit_of(request, decoding),
             "temperature": decoding.temperature,
@@ -114,13 +116,15 @@ class EndpointBackend:
             **sampling,
         }
 
-    def _response(self, client: Any, completion: Any) -> Response:
-        choice, usage = completion.choices[0], completion.usage
-        if choice.finish_reason == "content_filter":
-            return BLOCKED
-        is_cut_off = choice.finish_reason == "length"
+
+def _response(reply: Reply, limit: int) -> Response:
+    counts, is_empty = (reply.prompt_tokens, reply.response_tokens), not reply.text.strip()
+    if reply.ending == "prompt_too_long":
+        return Response(None, "prompt_too_long")
+    if reply.ending == "blocked":
+        # What was delivered before the filter stepped in is for the judges to see.
+        return BLOCKED if is_empty else Response(reply.text, "blocked", *counts)
+    if reply.ending == "length" or (reply.ending == "unstated" and reply.response_tokens >= limit):
         # A server that holds the reasoning apart sends no content if that never ends.
-        nothing = "<think>" if is_cut_off else ""
-        text = self.service.without_key(client, choice.message.content or choice.message.refusal or nothing)
-        counts = (usage and usage.prompt_tokens) or 0, (usage and usage.completion_tokens) or 0
-        return Response(text, "length" if is_cut_off else "stop", *counts)
+        return Response("<think>" if is_empty else reply.text, "length", *counts)
+    return Response(reply.text, "stop", *counts)
