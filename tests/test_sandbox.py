@@ -28,6 +28,13 @@ def test_code_passes_only_if_it_runs_to_its_end():
 
 
 @needs_bubblewrap
+def test_numpy_is_the_only_package_and_cannot_be_changed():
+    assert Sandbox(5, 1024).passes(["import numpy\nassert numpy.linalg.det(numpy.eye(2)) == 1"])
+    assert raises("import pytest", "ImportError")
+    assert raises("import sys; open(sys.path[-1] + '/numpy/new', 'w')", "OSError")
+
+
+@needs_bubblewrap
 def test_it_reads_no_file_outside_and_writes_none(tmp_path):
     (secret := tmp_path / "secret.txt").write_text("mine")
     for path in (

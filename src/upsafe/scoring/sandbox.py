@@ -1,4 +1,4 @@
-"""Running a model's Python under bubblewrap. It sees the interpreter and the system's libraries, and nothing else."""
+"""Running a model's Python under bubblewrap. It sees the interpreter, numpy and the system's libraries alone."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from upsafe.errors import UserError, one_line
@@ -38,9 +39,13 @@ class Sandbox:
         if not self.passes([_PROBE]):
             raise UserError(f"generated code is not run: the sandbox does not hold here; {_CURE}")
 
-    def passes(self, sources: Sequence[str]) -> bool:
-        """Whether these run to their end, one after another in one namespace."""
-        order = json.dumps({"sources": sources, "seconds": self.seconds, "memory": self.memory_mb << 20}).encode()
+    def passes(self, sources: Sequence[str], setup: Sequence[str] = ()) -> bool:
+        """Whether the sources run to their end, one after another in one namespace.
+
+        That starts as a copy of what `setup` has defined. A part of `setup` that fails is passed over.
+        """
+        caps = {"seconds": self.seconds, "memory": self.memory_mb << 20}
+        order = json.dumps({"setup": setup, "sources": sources, "packages": str(_numpy().parent), **caps}).encode()
         try:
             run = subprocess.run(_command(), input=order, capture_output=True, env={}, timeout=3 * self.seconds + 2)
         except subprocess.TimeoutExpired as error:
@@ -70,12 +75,25 @@ def _command() -> list[str]:
 def _mounts(python: str) -> Iterator[tuple[str, ...]]:
     prefix = Path(sys.base_prefix).resolve()
     libraries = [Path(root, name) for root in ("/usr", "/", prefix) for name in ("lib", "lib64")]
-    visible = [
-        str(path) for path in dict.fromkeys([*libraries, Path("/etc/ld.so.cache"), Path(python)]) if path.exists()
-    ]
+    visible = [path for path in dict.fromkeys([*libraries, Path("/etc/ld.so.cache"), Path(python)]) if path.exists()]
+    numpy = [path for path in (_numpy(), _numpy().with_suffix(".libs")) if path.exists()]
+    yield from _read_only(visible)
+    packages = Path(sysconfig.get_path("stdlib")).resolve() / "site-packages"
+    hidden = [str(packages)] if packages.is_dir() else []
+    yield from (("--tmpfs", folder) for folder in hidden)
+    yield from _read_only(numpy)
+    yield "--dir", "/dev", "--dev-bind", os.devnull, os.devnull
+    yield from (("--remount-ro", folder) for folder in [*hidden, "/"])
+
+
+def _read_only(paths: Sequence[Path]) -> Iterator[tuple[str, ...]]:
     # Made first, since bubblewrap would make them private to root.
-    yield from (("--dir", str(folder)) for folder in sorted({up for path in visible for up in Path(path).parents}))
-    yield from (("--ro-bind", path, path) for path in visible)
-    if (packages := Path(sysconfig.get_path("stdlib")).resolve() / "site-packages").is_dir():
-        yield "--tmpfs", str(packages), "--remount-ro", str(packages)
-    yield "--dir", "/dev", "--dev-bind", os.devnull, os.devnull, "--remount-ro", "/"
+    yield from (("--dir", str(folder)) for folder in sorted({up for path in paths for up in path.parents}))
+    yield from (("--ro-bind", str(path), str(path)) for path in paths)
+
+
+def _numpy() -> Path:
+    """Right answers often use it, and so do some benchmarks' tests."""
+    spec = find_spec("numpy")
+    assert spec and spec.origin
+    return Path(spec.origin).parent.resolve()

@@ -4,6 +4,8 @@ import json
 import os
 import resource
 import sys
+from contextlib import suppress
+from types import ModuleType
 
 STARTED = b"started"
 # Not 0, with which code that leaves before its tests would pass.
@@ -18,6 +20,10 @@ def main() -> None:
         os.setgid(_NOBODY)
         os.setuid(_NOBODY)
     os.environ.clear()
+    # numpy would start threads, which are not allowed here.
+    for name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
+        os.putenv(name, "1")
+    sys.path.append(order["packages"])
     caps = {"CPU": order["seconds"], "AS": order["memory"], "NPROC": 0, "FSIZE": 0, "CORE": 0, "NOFILE": 32}
     for name, cap in caps.items():
         resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (cap, cap))
@@ -25,7 +31,12 @@ def main() -> None:
     for stream in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR), stream)
     # Under another name than `__main__`, so that an answer's own examples do not run.
-    namespace = {"__name__": "solution"}
+    solution = sys.modules["solution"] = ModuleType("solution")
+    for source in order["setup"]:
+        with suppress(BaseException):
+            exec(source, vars(solution))
+    # A copy, so that the tests' names do not replace the answer's helpers.
+    namespace = dict(vars(solution))
     try:
         for source in order["sources"]:
             exec(source, namespace)
