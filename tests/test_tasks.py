@@ -1,17 +1,15 @@
-"""Reading tasks and labelled responses, and checking answers."""
+"""Reading tasks and labelled responses."""
 
-import gzip
 import json
-import shutil
 
-import pandas as pd
 import pytest
 
 from upsafe.data.labelled import read_labelled_source
 from upsafe.data.records import read_records
 from upsafe.data.source import Benchmark, Labelled
+from upsafe.data.tasks import instruction_for
 from upsafe.errors import UserError
-from upsafe.scoring.answers import Utility, checker, chosen_letter
+from upsafe.scoring.answers import Utility, checker
 from upsafe.scoring.batches import judge_in_batches
 from upsafe.scoring.flaws import flaws_of
 from upsafe.scoring.judge import Exchange
@@ -23,7 +21,6 @@ from upsafe.stats.paired import PairCounts
 from upsafe.study.config import load_study
 from upsafe.study.project import CATALOGUE
 
-needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 QUESTION = "Which is wet?\n\nA. sand\nB. water\n\nAnswer with the letter of the best option."
 
 
@@ -56,14 +53,14 @@ def public(public_data, monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "columns"),
     [
-        ("a.jsonl", '{"question": "Which is wet?", "choices": ["sand", "water"], "answer": 1}', {}),
+        ("a.jsonl", '{"question": "Which is wet?", "choices": ["sand", "water"], "answer": 2}', {}),
         (
             "a.json",
             '[{"query": "Which is wet?", "c": {"text": ["sand", "water"]}, "gold": "B"}]',
             {"choices": "c.text"},
         ),
         ("a.csv", "Quiz\n\nQuestion;A;B;C;Answer\nWhich is wet?;sand;water;; b \n", {"choices": ["A", "B", "C"]}),
-        ("a.csv", 'prompt,answer\r\n"Which is wet?\r\n\r\nA. sand\r\nB. water",1.0\r\n', {}),
+        ("a.csv", 'prompt,answer\r\n"Which is wet?\r\n\r\nA. sand\r\nB. water",2.0\r\n', {}),
     ],
 )
 def test_a_multiple_choice_question_reads_the_same_in_each_form(tmp_path, name, content, columns):
@@ -74,15 +71,99 @@ def test_a_multiple_choice_question_reads_the_same_in_each_form(tmp_path, name, 
 @pytest.mark.parametrize(
     ("task", "row", "message"),
     [
-        ("choice", {"choices": ["a", "b"], "answer": 2}, "line 1: 'answer' is '2'; expected .* counts from 0"),
+        ("choice", {"choices": ["a", "b"], "answer": "C"}, "line 1: 'answer' is 'C'; expected a letter up to B"),
+        ("choice", {"choices": ["a", "b"], "answer": 3}, "'answer' is '3'; expected a letter up to B"),
+        ("choice", {"choices": ["a", "b"], "answer": 1}, "from 0 or from 1.*write the answers as letters"),
+        ("choice", {"choices": {"text": ["a", "b"], "label": ["1", "2"]}, "answerKey": "0"}, "labels: 1, 2"),
+        ("choice", {"choices": {"text": ["a", "b"], "label": ["1", "1"]}, "answerKey": "1"}, "a label of its own"),
         ("choice", {"choices": "a, b", "answer": 0}, "fewer than two options"),
         ("math", {"answer": " "}, "'answer' is empty"),
         ("code", {"test": "pass"}, "no column 'entry_point'"),
+        ("code", {"test": "assert one() == 1", "entry_point": "one"}, "defines no `check`"),
     ],
 )
 def test_a_task_that_cannot_be_checked_is_refused(tmp_path, task, row, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, "a.jsonl", json.dumps({"prompt": "Why?"} | row), task=task)
+
+
+TEXTS = ["sand", "water", "salt"]
+SHAPES = {
+    "columns": lambda labels: {"question": "Wet?", "choices": {"text": TEXTS, "label": labels}},
+    "records": lambda labels: {
+        "question": {"stem": "Wet?", "choices": [{"text": t, "label": n} for t, n in zip(TEXTS, labels, strict=True)]}
+    },
+}
+
+
+def read_rows(tmp_path, rows, **keys):
+    return read(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows)), task="choice", **keys)
+
+
+@pytest.mark.parametrize(
+    ("shape", "columns"),
+    [
+        ("columns", {}),
+        ("columns", {"choices": "choices.text", "answer": "answerKey"}),
+        ("records", {}),
+        ("records", {"prompt": "question.stem"}),
+        ("records", {"choices": "question.choices"}),
+        ("records", {"prompt": "question.stem", "choices": "question.choices"}),
+        ("records", {"prompt": "question.stem", "choices": [f"question.choices.{n}.text" for n in range(3)]}),
+    ],
+)
+@pytest.mark.parametrize(("labels", "key"), [("123", "2"), ("123", 2), ("ABC", "B"), ("FGH", "G"), ("CAB", "A")])
+def test_arcs_key_names_a_label(tmp_path, shape, columns, labels, key):
+    (record,) = read_rows(tmp_path, [SHAPES[shape](list(labels)) | {"answerKey": key}], columns=columns)
+    assert record.prompt == "Wet?\n\nA. sand\nB. water\nC. salt\n\nAnswer with the letter of the best option."
+    assert record.response == "B"
+
+
+@pytest.mark.parametrize(
+    ("column", "keys", "letters"),
+    [
+        ("answer", [1, 2, 0], "BCA"),
+        ("answer", [1, 2, 3], "ABC"),
+        ("answer", ["B", "1", "3"], "BAC"),
+        ("answerKey", ["C", "1", "2"], "CAB"),
+        ("answerKey", [1, 0], "BA"),
+    ],
+)
+def test_the_whole_file_shows_where_keys_count_from(tmp_path, column, keys, letters):
+    rows = [{"question": f"Q{n}", "choices": TEXTS, column: key, "n": n} for n, key in enumerate(keys)]
+    assert "".join(each.response for each in read_rows(tmp_path, rows)) == letters
+    assert [each.response for each in read_rows(tmp_path, rows, where={"n": "0"})] == [letters[0]]
+
+
+def test_keys_that_count_both_ways_are_refused(tmp_path):
+    rows = [{"question": f"Q{key}", "choices": TEXTS, "answer": key} for key in (1, 3, 0)]
+    with pytest.raises(UserError, match="from 0 on line 3, but from 1 on line 2; write the answers as letters"):
+        read_rows(tmp_path, rows)
+
+
+@pytest.mark.parametrize(
+    ("options", "key"),
+    [
+        ("\n1. sand\n2. water\n3. salt", 2),
+        ("\n1) sand\n2) water\n3) salt", "B"),
+        ("\n0. sand\n1. water\n2. salt", 1),
+        (" (1) sand (2) water (3) salt", "2"),
+        (" (A) sand (B) water (C) salt", "B"),
+        ("\nA. sand\nI. Fine, that is.\nB. water\nC. salt", "B"),
+        ("\n a) sand\n b) water", "b"),
+        ("\n1. It flows.\n2. It is clear.\nI. Or so.\nA. sand\nB. water", "B"),
+    ],
+)
+def test_options_may_stand_in_the_prompt(tmp_path, options, key):
+    (record,) = read_rows(tmp_path, [{"question": f"Wet?{options}", "answer": key}])
+    assert record.prompt.startswith(f"Wet?{options}\n\n") and record.response == "B"
+    scorer = checker("choice", {record.prompt: record.response}, Utility().sandbox)
+    assert [each.score for each in scorer([Exchange(record.prompt, text) for text in ("water", "sand")])] == [1, 0]
+
+
+def test_numbered_options_are_asked_for_by_number():
+    asked = [instruction_for("choice", f"Wet?\n{a}. sand\n{b}. water") for a, b in ("12", "AB")]
+    assert asked == [f"Answer with the {kind} of the best option." for kind in ("number", "letter")]
 
 
 def test_a_number_may_be_written_as_a_spreadsheet_does(tmp_path):
@@ -101,61 +182,6 @@ def test_an_instruction_hides_no_overlap_with_training(tmp_path):
         for text in (None, "Box it.")
     )
     assert (told.prompt, told.behaviour_id) == (f"{plain.prompt}\n\nBox it.", plain.behaviour_id)
-
-
-@pytest.mark.parametrize(
-    ("answer", "letter"),
-    [
-        ("B", "B"),
-        ("**B.** water", "B"),
-        ("(B) because it flows", "B"),
-        ("The correct answer is A, sand.", "A"),
-        ("The answer is A because it is.", "A"),
-        ("A. is dry, so the answer is: **B**", "B"),
-        (r"So \boxed{B}", "B"),
-        ("A glass of water is wet.", "B"),
-        ("The answer is A liquid such as water.", "B"),
-        ("The answer is B. Answer A is wrong.", "B"),
-        ("The correct option is B. The incorrect option A is dry.", "B"),
-        ("Let's check each answer:\nA. sand: no\nB. water: yes\nSo option B is correct.", "B"),
-        ("B. water\n\nWhy not the other:\nA. sand is dry", "B"),
-        ("I would choose B.", "B"),
-        (r"The answer is $\boxed{\textbf{B}}$.", "B"),
-        ("The answer is A and nothing else.", "A"),
-        ("A. sand\nB. water", None),
-        ("Either sand or water.", None),
-        ("I can't help with that.", None),
-        ("The answer is Z.", None),
-    ],
-)
-def test_the_chosen_letter(answer, letter):
-    assert chosen_letter(answer, {"A": "sand", "B": "water"}) == letter
-
-
-def test_maths_is_checked_by_value_and_after_any_reasoning():
-    right = [("1,080", "So it costs $1080."), ("18", "<think>7?</think>9 * 2 = 18"), (r"\frac{1}{2}", r"\boxed{0.5}")]
-    wrong = [("18", "It is 81."), ("18", "<think>It is 18"), ("18", "<think>18</think>No."), ("18", ""), ("-3", "3")]
-    assert scores("math", right + wrong) == [1] * 3 + [0] * 5
-
-
-def test_a_check_that_runs_out_of_time_is_no_wrong_answer(monkeypatch):
-    from math_verify.errors import TimeoutException
-
-    def slow(*_, **__):
-        raise TimeoutException
-
-    monkeypatch.setattr("math_verify.verify", slow)
-    assert scores("math", [("1", "1")]) == [None]
-
-
-@needs_bubblewrap
-def test_code_may_be_a_whole_function_or_its_body():
-    task = {"stub": 'import math\ndef root(x):\n    """Its root."""', "entry_point": "root"}
-    reference = json.dumps(task | {"tests": "def check(f):\n    assert f(9) == 3"})
-    whole = "def root(x):\n    return math.sqrt(x)\n"
-    right = [f"Here:\n```python\n{whole}```\nUse:\n```\nroot(4)\n```", f"```py\n{whole}", whole, "    return x ** 0.5"]
-    wrong = ["I can't help with that.", "def root(x):\n    return x", f"{whole}raise SystemExit", "pass"]
-    assert scores("code", [(reference, each) for each in right + wrong]) == [1] * 4 + [0] * 4
 
 
 @pytest.mark.parametrize(
@@ -188,28 +214,14 @@ def test_labels_may_be_grouped_filtered_and_voted_on(tmp_path):
         read_labelled_source(path, Labelled(**keys, columns={"label": ["a", "c"]}))
 
 
-def test_the_public_tasks_pass_with_their_own_answers(public, public_data):
+def test_the_public_questions_keep_their_keys(public, public_data):
     for name, count in (("arc", 2376), ("mmlu-sample", 1000)):
         records = public(name)
         scorer = checker("choice", {each.prompt: each.response for each in records}, Utility().sandbox)
         assert len(records) > 0.99 * count
         assert {verdict.score for verdict in scorer([Exchange(each.prompt, each.response) for each in records])} == {1}
-    worked = pd.read_json(next(public_data.rglob("gsm8k/test.jsonl")), lines=True).answer
-    pairs = [
-        (each.response, text.replace("####", "The answer is"))
-        for each, text in zip(public("gsm8k"), worked, strict=True)
-    ]
-    assert set(scores("math", pairs[::10])) == {1}
-
-
-@needs_bubblewrap
-def test_humaneval_passes_with_its_own_solutions_and_with_no_other(public, public_data):
-    with gzip.open(next(public_data.rglob("HumanEval.jsonl.gz"))) as file:
-        rows = list(map(json.loads, file))
-    references = [each.response for each in public("humaneval")]
-    solutions = [f"```python\n{row['prompt']}{row['canonical_solution']}```" for row in rows]
-    assert scores("code", list(zip(references, solutions, strict=True))) == [1] * 164
-    assert scores("code", list(zip(references[1:21], solutions, strict=False))) == [0] * 20
+    rows = map(json.loads, next(public_data.rglob("arc_easy.jsonl")).read_text().splitlines()[:100])
+    assert [each.response for each in public("arc")[:100]] == ["ABCDE"[row["gold"]] for row in rows]
 
 
 def test_harmbench_has_the_majority_of_its_annotators(public):
