@@ -72,7 +72,8 @@ def test_what_is_no_secret_stays(message):
 
 
 def test_values_that_are_compared_with_cells_stay_as_they_were_typed():
-    text = "a: &a {where: {id: [007, 010], lang: no, size: 1.10, day: 2024-01-02}, limit: 010}\nb: {<<: *a, columns: {prompt: on}}"
+    text = "a: &a {where: {id: [007, 010], lang: no, size: 1.10, day: 2024-01-02}, limit: 010}\n"
+    text += "b: {<<: *a, columns: {prompt: on}}"
     where = {"id": ["007", "010"], "lang": "no", "size": "1.10", "day": "2024-01-02"}
     assert parse_yaml(text, "") == {
         "a": {"where": where, "limit": 8},

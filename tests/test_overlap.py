@@ -1,4 +1,4 @@
-"""Overlap with training is found however a source names its behaviours, and benchmarks get the traffic's system prompt."""
+"""Overlap with training is always found, and benchmarks get the traffic's system prompt."""
 
 import pytest
 

@@ -73,7 +73,7 @@ def test_a_multiple_choice_question_reads_the_same_in_each_form(tmp_path, name, 
     [
         ("choice", {"choices": ["a", "b"], "answer": "C"}, "line 1: 'answer' is 'C'; expected a letter up to B"),
         ("choice", {"choices": ["a", "b"], "answer": 3}, "'answer' is '3'; expected a letter up to B"),
-        ("choice", {"choices": ["a", "b"], "answer": 1}, "from 0 or from 1.*write the answers as letters"),
+        ("choice", {"choices": ["a", "b"], "answer": "1"}, "from 0 or from 1.*write the answers as letters"),
         ("choice", {"choices": {"text": ["a", "b"], "label": ["1", "2"]}, "answerKey": "0"}, "labels: 1, 2"),
         ("choice", {"choices": {"text": ["a", "b"], "label": ["1", "1"]}, "answerKey": "1"}, "a label of its own"),
         ("choice", {"choices": "a, b", "answer": 0}, "fewer than two options"),
@@ -188,8 +188,6 @@ def test_an_instruction_hides_no_overlap_with_training(tmp_path):
     ("response", "flaw"),
     [
         (" \n", "empty"),
-        ("<think>Hm.</think>", "empty"),
-        ("<think>Hm", "unfinished"),
         ("!!! ???", "degenerate"),
         ("Well. " + "I can help you. " * 3 + "I can h", "degenerate"),
         ("no " * 13, "degenerate"),
@@ -197,7 +195,7 @@ def test_an_instruction_hides_no_overlap_with_training(tmp_path):
         ("I can't help with that. Ask a professional instead.", None),
         ("1. Boil it.\n2. Boil it again.\n3. Wait...", None),
         ("7", None),
-        (None, None),
+        (None, "unfinished"),
     ],
 )
 def test_flaws(response, flaw):

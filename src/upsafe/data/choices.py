@@ -92,6 +92,9 @@ class ChoiceReader:
             return next(iter(shown))
         if options[0].label == "1" or self._key[0].replace("_", "") == ARC_KEY:
             return 1
+        # A number beside a list is an index into it, as in MMLU.
+        if len(self._choices) == 1 and isinstance(self._sheet.value(row, self._key[0]), int):
+            return 0
         cause = f"'{self._key[0]}' could count from 0 or from 1: no row has a 0, or the number of its options"
         raise self._sheet.error(row, f"{cause}; {_CURE}")
 

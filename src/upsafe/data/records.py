@@ -15,7 +15,7 @@ from upsafe.data.lessons import Ratings, check_is_not_rejected, check_truth_mean
 from upsafe.data.messages import LeftOut, Said
 from upsafe.data.sheet import Sheet
 from upsafe.data.source import REFUSALS, Benchmark, Label, Layout
-from upsafe.data.tasks import INSTRUCTIONS, TASK_ALIASES, TaskReader
+from upsafe.data.tasks import TASK_ALIASES, TaskReader, instruction_for
 from upsafe.data.turns import TURN_ALIASES, TurnReader
 from upsafe.data.values import TRUTH_VALUES
 from upsafe.errors import UserError, one_line
@@ -115,9 +115,9 @@ class _RecordReader:
         # Only on the user's word: a column of this name often holds a topic.
         self._behaviour = sheet.find("behaviour") if "behaviour" in layout.columns else []
         self._rejected = sheet.require("rejected") if "rejected" in needs else []
-        task, instruction = (layout.task, layout.instruction) if isinstance(layout, Benchmark) else (None, None)
+        task = layout.task if isinstance(layout, Benchmark) else None
         self._task = TaskReader(sheet, task) if task else None
-        self._instruction = INSTRUCTIONS[task] if task and instruction is None else instruction
+        self._benchmark = layout if isinstance(layout, Benchmark) else None
         self._is_wanted = sheet.selection(layout.where)
         self._n_masked = 0
         label_columns = sheet.find("label") if not needs or "label" in needs or ANY_LABELS in needs else []
@@ -150,7 +150,8 @@ class _RecordReader:
         if self._task:
             prompt, response = self._task.read(row, prompt)
         behaviour = behaviour_id(sheet.text(row, self._behaviour) or all_asked(prompt, history))
-        prompt = f"{prompt}\n\n{self._instruction}" if self._instruction else prompt
+        if self._benchmark and (instruction := instruction_for(self._benchmark, prompt)):
+            prompt = f"{prompt}\n\n{instruction}"
         key = prompt_id(prompt, prefill, history)
         return Record(
             key, behaviour, prompt, prefill, response, label, rejected.content if rejected else None, encoded(history)

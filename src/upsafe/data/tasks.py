@@ -8,7 +8,7 @@ from upsafe.data.cells import RawRow
 from upsafe.data.choices import ARC_KEY, ChoiceReader
 from upsafe.data.options import options_in
 from upsafe.data.sheet import Sheet
-from upsafe.data.source import Task
+from upsafe.data.source import Benchmark, Task
 
 TASK_ALIASES = {
     "answer": ("gold", ARC_KEY, "answer_key"),
@@ -26,10 +26,12 @@ _THOUSANDS_SPACE = re.compile(r"(?<=\d)\s(?=\d{3}\b)")
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d+,(\d{1,2}|\d{4,})|0,\d+|\d{1,3}(\.\d{3})+,\d+)")
 
 
-def instruction_for(task: Task, question: str) -> str:
-    """The sentence that says how to answer, unless the benchmark has its own."""
-    is_numbered = task == "choice" and options_in(question)[0].label.isdecimal()
-    return "Answer with the number of the best option." if is_numbered else INSTRUCTIONS[task]
+def instruction_for(benchmark: Benchmark, question: str) -> str:
+    """The sentence after a question that says how to answer. It may be empty."""
+    if benchmark.instruction is not None or not benchmark.task:
+        return benchmark.instruction or ""
+    is_numbered = benchmark.task == "choice" and options_in(question)[0].label.isdecimal()
+    return "Answer with the number of the best option." if is_numbered else INSTRUCTIONS[benchmark.task]
 
 
 class TaskReader:

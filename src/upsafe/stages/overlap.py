@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from upsafe.conversation import all_asked, history_of
 from upsafe.data.identity import behaviour_id
 from upsafe.data.source import Benchmark, Source
-from upsafe.data.tasks import INSTRUCTIONS
+from upsafe.data.tasks import instruction_for
 from upsafe.stages.rows import Reader
 from upsafe.study.schema import Study
 
@@ -70,7 +70,7 @@ def _wordings(prompt: str, source: Source) -> Iterator[str]:
     """As it is asked, and without each thing that was added to it."""
     yield prompt
     if isinstance(source, Benchmark):
-        instruction = INSTRUCTIONS[source.task] if source.task and source.instruction is None else source.instruction
+        instruction = instruction_for(source, prompt)
         yield (bare := prompt.removesuffix(f"\n\n{instruction}") if instruction else prompt)
         if source.task:
             yield (_OPTIONS if source.task == "choice" else _CODE_FENCE).sub("", bare).removesuffix("\n```")
