@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from vllm.entrypoints.chat_utils import parse_chat_messages
 from vllm.exceptions import VLLMValidationError
+from vllm.renderers.chat_utils import parse_chat_messages
 from vllm.renderers.hf import HfRenderer, safe_apply_chat_template
 from vllm.utils.async_utils import make_async
 
