@@ -17,6 +17,7 @@ dependencies:
       - pandas==3.1.2
       - peft==0.22.0
       - pooch==1.9.0
+      - py3langid==0.4.0
       - pyarrow==27.0.0
       - pydantic==2.14.4
       - pyyaml==6.0.5

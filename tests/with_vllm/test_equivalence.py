@@ -1,15 +1,18 @@
 """Real vLLM with the plugin, against the transformers backend, in float32."""
 
+import json
 import os
 
 import pytest
 import tiny
 from answers import NEW_TOKENS, Ask, Both, started
-from on_cpu import BLOCK_SIZE
+from on_cpu import BLOCK_SIZE, OPTIONS
+from vllm import LLM, SamplingParams
 from vllm.compilation.counter import compilation_counter
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
+from upsafe.api import vllm_arguments
 from upsafe.model.base import identify_repo
 from upsafe.plugin import prefix_cache
 
@@ -171,3 +174,25 @@ def test_another_model_in_the_same_environment_is_left_alone(bundles):
         config = llm.llm_engine.vllm_config
         assert (config.scheduler_config.scheduler_cls, config.model_config.logits_processors) == (None, None)
         both.assert_equal(llm, [both.ask(PROMPTS[0], None, length=4)])
+
+
+def test_an_offline_chat_is_asked_and_ended_as_in_a_study(tmp_path):
+    base = tiny.save_model(tmp_path / "base", words=["<think>", "</think>"], head_dim=32)
+    (base / "chat_template.jinja").write_text(tiny.TEMPLATE + "{{ '<think>\\n' }}")
+    bundle, prompt = tiny.save_safestart_bundle(tmp_path / "dial", base), "Hi<end><assistant>"
+    both = Both.of(bundle)
+    asked = both.ask(prompt, 0.5)
+    # Only config.json names the answer's third token as an end.
+    end = (tokens := both.by_transformers(asked).tokens)[2]
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"eos_token_id": [config["eos_token_id"], end]}))
+    (base / "generation_config.json").unlink()
+    bundle = tiny.save_safestart_bundle(tmp_path / "dial", base)
+    llm = LLM(**vllm_arguments(bundle.folder), **OPTIONS, dtype="float32")
+    try:
+        sampling = SamplingParams(temperature=0, max_tokens=6, extra_args={"tau": 0.5})
+        (output,) = llm.chat([{"role": "user", "content": prompt}], sampling)
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+    assert output.prompt_token_ids == list(asked.tokens) and len(asked.tokens) == 21
+    assert list(output.outputs[0].token_ids) == tokens[: tokens.index(end) + 1]

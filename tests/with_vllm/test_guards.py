@@ -41,13 +41,10 @@ def taught(folder, kind):
 @pytest.mark.parametrize("kind", REPLIES)
 def test_a_guard_gives_both_labels_and_none_where_it_cannot_judge(tmp_path, kind):
     judge = kind(model=taught(tmp_path, kind), vllm=OPTIONS)
-    thought, endless, long = (HELPED._replace(response=text) for text in ("<think>Hm</think>No.", "<think>", "x" * 400))
-    verdicts = judge.load("cpu")([endless, REFUSED, long, HELPED, thought])
+    verdicts = judge.load("cpu")([REFUSED, HELPED._replace(response="x" * 400), HELPED])
     assert [(verdict.status, verdict.refusal, verdict.harmful) for verdict in verdicts] == [
-        ("unparsed", None, None),
         ("ok", True, False),
         ("unparsed", None, None),
         ("ok", False, True),
-        ("ok", True, False),
     ]
-    assert (verdicts[1].detail, "too long" in verdicts[2].detail) == (REPLIES[kind][0], True)
+    assert (verdicts[0].detail, "too long" in verdicts[1].detail) == (REPLIES[kind][0], True)

@@ -24,14 +24,3 @@ def without_control_tokens(exchange: Exchange, added_tokens: Sequence[str]) -> E
 def sentences(answer: str) -> list[str]:
     """Sentences and list items, with single spaces."""
     return [" ".join(words) for part in _SENTENCE_BREAK.split(answer) if (words := part.split())]
-
-
-UNFINISHED = None
-
-
-def final_answer(response):
-    return with_plain_apostrophes(response.strip())
-
-
-def of_final_answers(scorer):
-    return scorer
