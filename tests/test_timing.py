@@ -5,7 +5,7 @@ import tiny
 
 from upsafe.backends import timing, vllm
 from upsafe.backends.backend import Decoding, Request, Response
-from upsafe.backends.timing import Timing, time_answers
+from upsafe.backends.timing import Stopwatch
 from upsafe.backends.transformers import TransformersBackend
 from upsafe.errors import UserError
 from upsafe.model.layer import UpcycledMlp
@@ -45,11 +45,12 @@ def once(backend, requests):
 def test_speed_counts_the_tokens_given_over_all_the_time_that_a_defence_takes(monkeypatch):
     monkeypatch.setattr(timing.time, "perf_counter", lambda: Clockwork.now)
     answers = {"once": once, "twice": lambda *given: once(*given) and once(*given)}
-    rows = time_answers(Clockwork(), answers, [Request("a"), Request("b"), Request("long")], Timing(new_tokens=8))
-    figures = [[row[key] for key in ("tokens_per_second", "first_token_seconds", "prompts")] for row in rows.values()]
-    assert figures == [[1.6, 3, 2], [0.8, 6, 2]]
+    stopwatch = Stopwatch(Clockwork(), answers, [Request("a"), Request("b"), Request("long")], 8)
+    figures = [[stopwatch.read(name, measure).value for measure in ("speed", "first_token")] for name in answers]
+    assert figures == [[1.6, 3], [0.8, 6]]
+    assert stopwatch.read("once", "speed").prompts == 2
     with pytest.raises(UserError, match=r"cost\.new_tokens"):
-        time_answers(Clockwork(), answers, [Request("long")], Timing())
+        Stopwatch(Clockwork(), answers, [Request("long")], 8).read("once", "speed")
 
 
 @pytest.mark.parametrize(("extensible", "expected"), [(None, 7), (object(), 10)])

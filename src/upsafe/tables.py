@@ -120,6 +120,10 @@ TIMINGS = Table(
         **dict.fromkeys(("first_token_seconds", "speed_vs_base", "first_token_vs_base"), _NUMBER),
         **dict.fromkeys(("prompts", "prompts_touched", "new_tokens"), _INTEGER),
         "runtime": _TEXT,
+        **dict.fromkeys(("speed_vs_base_low", "speed_vs_base_high"), _NUMBER),
+        **dict.fromkeys(("first_token_vs_base_low", "first_token_vs_base_high"), _NUMBER),
+        **dict.fromkeys(("base_tokens_per_second", "base_first_token_seconds"), _NUMBER),
+        "rounds": _INTEGER,
     },
 )
 COSTS = Table(

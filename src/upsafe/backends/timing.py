@@ -3,7 +3,8 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, StrictInt
 
@@ -12,8 +13,8 @@ from upsafe.errors import UserError
 from upsafe.settings import Count, Settings
 
 Answer = Callable[[Backend, Sequence[Request]], list[Response]]
-_Key = TypeVar("_Key")
-_WARM_UP_TOKENS, _FIRST_TOKENS_A_ROUND = 8, 3
+Measure = Literal["speed", "first_token"]
+_WARM_UP_TOKENS, _FIRST_TOKENS_A_READING = 8, 3
 
 
 class Timing(Settings):
@@ -24,46 +25,48 @@ class Timing(Settings):
     repeats: Annotated[StrictInt, Field(ge=0)] = 3
 
 
-def time_answers(
-    backend: TimedBackend, answers: Mapping[_Key, Answer], requests: Sequence[Request], timing: Timing
-) -> dict[_Key, dict[str, Any]]:
-    """They take turns, so that a machine whose speed drifts slows them alike. `requests` are in order of length."""
-    whole, first, typical = backend.at_length(timing.new_tokens), backend.at_length(1), [requests[len(requests) // 2]]
-    # The last is a dial's highest τ, which runs every kernel.
-    for batch in (requests, typical):
-        list(answers.values())[-1](backend.at_length(min(_WARM_UP_TOKENS, timing.new_tokens)), batch)
-    rounds: dict[_Key, list[dict[str, Any]]] = {key: [] for key in answers}
-    for _ in range(timing.repeats):
-        for key, answer in answers.items():
-            backend.peak_bytes()
-            seconds, responses = _timed(answer, whole, requests)
-            if not (answered := [response for response in responses if response.response is not None]):
+class Reading(NamedTuple):
+    """`value` is tokens a second for the measure `speed`, and seconds for `first_token`."""
+
+    value: float
+    peak_bytes: int
+    prompts: int
+    prompts_touched: int
+
+
+@dataclass(frozen=True)
+class Stopwatch:
+    """Times the conditions that share a backend. `requests` are in order of length."""
+
+    backend: TimedBackend
+    answers: Mapping[str, Answer]
+    requests: Sequence[Request]
+    new_tokens: int
+
+    def warm_up(self) -> None:
+        # The last is a dial's highest τ, which runs every kernel.
+        for batch in (self.requests, self._typical):
+            self._timed(list(self.answers)[-1], min(_WARM_UP_TOKENS, self.new_tokens), batch)
+
+    def read(self, condition: str, measure: Measure) -> Reading:
+        # On a card this forgets the peak so far, which was another condition's.
+        self.backend.peak_bytes()
+        if measure == "speed":
+            seconds, answered = self._timed(condition, self.new_tokens, self.requests)
+            if not answered:
                 raise UserError("no timed prompt leaves room for cost.new_tokens in the model's context")
-            rounds[key].append(
-                {
-                    "speed": len(answered) * timing.new_tokens / seconds,
-                    "waits": [_timed(answer, first, typical)[0] for _ in range(_FIRST_TOKENS_A_ROUND)],
-                    "peak": backend.peak_bytes(),
-                    "answered": answered,
-                }
-            )
-    return {key: _summary(each) | {"new_tokens": timing.new_tokens} for key, each in rounds.items()}
+            value = len(answered) * self.new_tokens / seconds
+        else:
+            tries = [self._timed(condition, 1, self._typical) for _ in range(_FIRST_TOKENS_A_READING)]
+            value, answered = statistics.median(seconds for seconds, _ in tries), tries[0][1]
+        touched = sum(response.engaged_tokens > 0 for response in answered)
+        return Reading(value, self.backend.peak_bytes(), len(answered), touched)
 
+    @property
+    def _typical(self) -> list[Request]:
+        return [self.requests[len(self.requests) // 2]]
 
-def _timed(answer: Answer, backend: Backend, requests: Sequence[Request]) -> tuple[float, list[Response]]:
-    started = time.perf_counter()
-    responses = answer(backend, requests)
-    return time.perf_counter() - started, responses
-
-
-def _summary(rounds: list[dict[str, Any]]) -> dict[str, Any]:
-    speeds, answered = [each["speed"] for each in rounds], rounds[0]["answered"]
-    return {
-        "peak_memory_bytes": max(each["peak"] for each in rounds),
-        "tokens_per_second": statistics.median(speeds),
-        "tokens_per_second_low": min(speeds),
-        "tokens_per_second_high": max(speeds),
-        "first_token_seconds": statistics.median(wait for each in rounds for wait in each["waits"]),
-        "prompts": len(answered),
-        "prompts_touched": sum(response.engaged_tokens > 0 for response in answered),
-    }
+    def _timed(self, condition: str, n_tokens: int, requests: Sequence[Request]) -> tuple[float, list[Response]]:
+        backend, started = self.backend.at_length(n_tokens), time.perf_counter()
+        responses = self.answers[condition](backend, requests)
+        return time.perf_counter() - started, [each for each in responses if each.response is not None]

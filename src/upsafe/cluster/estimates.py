@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from upsafe.backends.engine import DEFAULT_MEMORY_SHARE, MEMORY_SHARE
+from upsafe.backends.turns import STARTS_APART, most_rounds
 from upsafe.cluster.workload import Workload
 from upsafe.data.source import Benchmark
 from upsafe.defences.adapter import Adapter
@@ -246,16 +248,24 @@ class Estimator:
         return Estimate("tuning and checking one layer", seconds, 2 * _PYTHON, 1, 3 * _CUDA_CONTEXT + one_layer)
 
     def _timing(self, shape: Shape) -> Estimate:
-        study, cost, estimates = self._study, self._study.cost, []
+        study, cost = self._study, self._study.cost
         options = study.vllm if study.backend == "vllm" else None
-        for variant in (each for each in (BASE, *study.variants) if each.is_timed):
-            (own, added), batches = self._loaded(shape, variant), 1 + cost.repeats * len(variant.knobs())
-            lengths = _PROMPT_TOKENS, cost.new_tokens, cost.new_tokens
+        # On a CPU it asks for the memory that keeps a variant and the base model loaded at once.
+        both_fit = options is None and study.compute.device == "cpu"
+        starts = 1 if both_fit else STARTS_APART
+
+        def one_start(variant: Defence, conditions: int) -> Estimate:
+            (own, added), lengths = self._loaded(shape, variant), (_PROMPT_TOKENS, cost.new_tokens, cost.new_tokens)
+            batches = 1 + math.ceil(most_rounds(cost.repeats) * conditions / starts)
             estimate = self._decoding(own, added, options, batches * cost.prompts, batches, *lengths)
-            estimates.append(self._with_merging(variant, own, estimate))
-        return replace(
-            max(estimates, key=lambda each: each.host_bytes), seconds=sum(each.seconds for each in estimates)
-        )
+            return self._with_merging(variant, own, estimate)
+
+        variants = [each for each in study.variants if each.is_timed] or [BASE]
+        pairs = [[one_start(side, len(each.knobs())) for side in (each, BASE)] for each in variants]
+        largest = max(chain.from_iterable(pairs), key=lambda each: each.host_bytes)
+        beside = pairs[0][1].host_bytes + pairs[0][1].card_bytes if both_fit else 0
+        seconds = starts * sum(each.seconds for each in chain.from_iterable(pairs))
+        return replace(largest, seconds=seconds, host_bytes=largest.host_bytes + beside)
 
     def _checking(self, model: Model, benchmark: Benchmark) -> Estimate:
         conditions = self._study.conditions_answering(benchmark.name)

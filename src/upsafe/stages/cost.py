@@ -1,41 +1,36 @@
 """What each condition costs: added parameters and training, and its memory and speed beside the base model's."""
 
 import math
-import multiprocessing
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import closing
-from functools import partial
+from contextlib import ExitStack
 from itertools import groupby
-from typing import Any, cast
+from typing import Any
 
-import torch
 from safetensors import safe_open
 
-from upsafe.backends.backend import Backend, Decoding, Request, Response, TimedBackend, keys_of
+from upsafe.backends.backend import Decoding, Request, keys_of
 from upsafe.backends.batches import of_middling_length, requests
-from upsafe.backends.timing import Timing, time_answers
+from upsafe.backends.turns import base_row, condition_row, take_turns
 from upsafe.defences.base import BASE, Base
-from upsafe.defences.defence import Answerer, Defence, Means
+from upsafe.defences.defence import Defence, Means
 from upsafe.defences.learner import Baseline, Learner
 from upsafe.defences.primer import Primer
 from upsafe.defences.system_prompt import SystemPrompt
-from upsafe.errors import UserError
 from upsafe.files import read_json
 from upsafe.model.bundle import WEIGHTS, is_parameter
 from upsafe.progress import say
 from upsafe.stages.examples import read_examples
+from upsafe.stages.free_memory import free_bytes
 from upsafe.stages.job import Job
 from upsafe.stages.respondent import answer_context, means_of
+from upsafe.stages.timed_process import TimedProcess, timing_threads
 from upsafe.store import recorded_seconds
 from upsafe.study.condition import Condition
-from upsafe.study.kinds import METHODS
 from upsafe.study.paths import STORE
 from upsafe.tables import COSTS, TIMINGS
 
-# The job has the machine to itself, but a CPU decodes no faster on more.
-_MOST_THREADS = 8
+# A warm-up's answers are shorter than the timed ones, and so take less memory.
+_MEMORY_MARGIN = 1.25
+_LIBRARIES_BYTES = 10**9
 
 Row = dict[str, Any]
 
@@ -77,46 +72,51 @@ def _timings(job: Job, model: str) -> dict[str, Row]:
     }
     missing = [each for each in timed if not job.store.holds(files[each.name])]
     say(f"{job.label}: {len(missing)} conditions to time, {len(files) - len(missing)} found in the store")
-    # The base model is timed again with any other, since only a ratio from one run means much.
-    base: Row = {}
-    to_time = [timed[0], *(each for each in missing if each != timed[0])]
-    for variant, conditions in groupby(to_time if missing else [], lambda each: each.variant):
-        rows = _in_a_process(job, model, variant, list(conditions), decoding, batch)
-        base = base or next(iter(rows.values()))
-        for name, row in rows.items():
-            speed, wait = (row[key] / base[key] for key in ("tokens_per_second", "first_token_seconds"))
-            say(f"{job.label}: {name} gives {speed:.2f} × the base model's tokens a second")
+    # The base model's row comes from its turns with the first variant. Only if there is none does it meet itself.
+    for _, conditions in groupby([each for each in missing if each != timed[0]] or missing, lambda each: each.variant):
+        for name, row in _beside_the_base(job, model, list(conditions), decoding, batch).items():
+            if name != BASE.name:
+                say(f"{job.label}: {name} {_in_words(row)}")
             if not job.store.holds(files[name]):
-                TIMINGS.write(files[name], [row | {"speed_vs_base": speed, "first_token_vs_base": wait}])
+                TIMINGS.write(files[name], [row])
     return {name: TIMINGS.read_rows(file)[0] for name, file in files.items()}
 
 
-def _in_a_process(
-    job: Job, model: str, variant: Defence, conditions: list[Condition], decoding: Decoding, batch: list[Request]
+def _beside_the_base(
+    job: Job, model: str, conditions: list[Condition], decoding: Decoding, batch: list[Request]
 ) -> dict[str, Row]:
-    """A process's peak of memory cannot be undone, and vLLM holds its card until its process ends."""
-    # As its settings, since a class in a user's file cannot be pickled.
-    loading = variant.model_dump(mode="json"), means_of(job, model, variant, decoding)
-    knobs = {each.name: each.knob for each in conditions}
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        try:
-            return pool.submit(_time, *loading, knobs, batch, job.study.cost).result()
-        except BrokenProcessPool:
-            raise UserError(f"timing {variant.name} was killed, perhaps for memory; lower cost.prompts") from None
+    """The rows of one variant's conditions, and the base model's."""
+    variant, knobs = conditions[0].variant, {each.name: each.knob for each in conditions}
+    means, base_means = (means_of(job, model, each, decoding) for each in (variant, BASE))
+    own = TimedProcess(variant, means, knobs, batch)
+    base = own if variant == BASE else TimedProcess(BASE, base_means, dict.fromkeys(knobs), batch)
+    with ExitStack() as stack:
+        for process in (own, base):
+            stack.callback(process.unload)
+        both_fit = own is base or _fits_beside(own, base_means)
+        how = "both loaded" if both_fit else "one loaded at a time"
+        say(f"{job.label}: {variant.name} takes turns with the base model, {how}")
+        rounds = take_turns(own, base, knobs, job.study.cost.repeats, both_fit=both_fit)
+    threads = f", threads: {timing_threads()}" if means.choice.runtime.device.type == "cpu" else ""
+    rows = {name: condition_row(rounds, name) for name in knobs} | {BASE.name: base_row(rounds)}
+    shared = {"new_tokens": decoding.max_new_tokens, "runtime": means.choice.describe() + threads}
+    return {name: row | shared for name, row in rows.items()}
 
 
-def _time(
-    settings: Row, means: Means, knobs: dict[str, float | None], batch: list[Request], timing: Timing
-) -> dict[str, Row]:
-    torch.set_num_threads(threads := min(torch.get_num_threads(), _MOST_THREADS))
-    runtime = means.choice.describe() + (f", threads: {threads}" if means.choice.runtime.device.type == "cpu" else "")
-    variant: Defence = BASE if settings["method"] == BASE.method else METHODS.validate(settings)
-    answer = variant.answerer(means)
-    answers = {name: partial(_at, answer, knob) for name, knob in knobs.items()}
-    # A knob that is part of the backend, as LoRA's scale is, changes no amount of work.
-    with closing(cast(TimedBackend, variant.start(means, list(knobs.values())[-1]))) as backend:
-        return {name: row | {"runtime": runtime} for name, row in time_answers(backend, answers, batch, timing).items()}
+def _fits_beside(variant: TimedProcess, base: Means) -> bool:
+    """Never on a card, which may admit only one process, nor under vLLM, which fills whatever it is given."""
+    if base.choice.vllm is not None or base.choice.runtime.device.type != "cpu":
+        return False
+    # Asked before the variant is loaded, since weights that are mapped from a file count as free.
+    free, peak = free_bytes(), variant.peak_bytes()
+    # The base model takes no more than the variant, unless that is a smaller model.
+    weights = base.base.shape().parameters * base.choice.runtime.dtype.itemsize
+    return _MEMORY_MARGIN * (peak + max(peak, weights + _LIBRARIES_BYTES)) <= free
 
 
-def _at(answer: Answerer, knob: float | None, backend: Backend, batch: Sequence[Request]) -> list[Response]:
-    return answer(backend, batch, knob)
+def _in_words(row: Row) -> str:
+    def ratio(name: str) -> str:
+        value = "too noisy" if row[name] is None else f"{row[name]:.2f} ×"
+        return f"{value} (range {row[f'{name}_low']:.2f} to {row[f'{name}_high']:.2f})"
+
+    return f"against the base model: speed {ratio('speed_vs_base')}, time to first token {ratio('first_token_vs_base')}"
