@@ -88,12 +88,14 @@ def test_an_idle_machine_gives_the_true_ratios_and_each_models_own_memory(both_f
     assert (rows["base"]["speed_vs_base"], rows["base"]["tokens_per_second"]) == (1, pytest.approx(100))
 
 
-def test_each_reading_is_next_to_the_base_models_and_who_goes_first_alternates():
-    rows_on(machine := Machine(), both_fit=True)
-    pairs = list(zip(machine.readings[::2], machine.readings[1::2], strict=True))
-    assert all(first[1:] == second[1:] and first[0] != second[0] for first, second in pairs)
-    firsts = [first[0] for first, _ in pairs if first[1:] == ("dial@1", "speed")]
-    assert firsts == ["dial", "base", "dial", "base", "dial"]
+@pytest.mark.parametrize(
+    ("conditions", "first", "second"), [("a", "a-", "-a"), ("abc", "ab-c", "c-ba"), ("abcde", "ab-cde-", "dc-ba-e")]
+)
+def test_each_reading_is_close_to_the_base_models_and_who_goes_first_alternates(conditions, first, second):
+    machine, seconds = Machine(), dict.fromkeys(conditions, 1)
+    take_turns(Model(machine, "dial", seconds, 7), Model(machine, "base", seconds, 5), conditions, 2, both_fit=True)
+    order = (name if model == "dial" else "-" for model, name, measure in machine.readings if measure == "speed")
+    assert "".join(order) == first + second + first + second + first
 
 
 @pytest.mark.parametrize("repeats", [1, 3, 30])
@@ -147,12 +149,12 @@ def test_a_stray_round_is_outvoted_by_extra_rounds_for_that_ratio_alone():
 
 
 def test_rounds_that_disagree_give_their_range_alone_and_take_no_extra_rounds():
-    # Whoever goes first in a round is slowed.
-    machine = Machine(lambda _: 2 if len(machine.readings) % 2 else 1)
+    # Of the three readings in a round, the first is slowed.
+    machine = Machine(lambda _: 2 if len(machine.readings) % 3 == 1 else 1)
     row = rows_on(machine, both_fit=True)["dial@0"]
     assert (row["speed_vs_base"], row["first_token_vs_base"], row["rounds"]) == (None, None, 5)
-    assert (row["speed_vs_base_low"], row["speed_vs_base_high"]) == pytest.approx((0.5, 2))
-    assert "speed too noisy (range 0.50 to 2.00), time to first token too noisy" in cost._in_words(row)
+    assert (row["speed_vs_base_low"], row["speed_vs_base_high"]) == pytest.approx((0.5, 1))
+    assert "speed too noisy (range 0.50 to 1.00), time to first token too noisy" in cost._in_words(row)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,13 @@ import pandas as pd
 import pytest
 from project import copied
 
-TIMED = ["peak_memory_bytes", "tokens_per_second", "first_token_seconds", "speed_vs_base", "first_token_vs_base"]
+TIMED = [
+    "peak_memory_bytes",
+    "tokens_per_second",
+    "first_token_seconds",
+    "speed_vs_base_low",
+    "first_token_vs_base_low",
+]
 
 
 def costs_of(project):
@@ -33,11 +39,15 @@ def test_every_condition_is_timed_beside_the_base_model(timed):
     costs = costs_of(timed)
     assert list(costs.index) == ["base", "upsafe@0", "upsafe@1"]
     assert (costs[TIMED] > 0).all(axis=None)
-    assert list(costs.speed_vs_base) == pytest.approx(list(costs.tokens_per_second / costs.tokens_per_second["base"]))
+    assert costs.speed_vs_base["base"] == 1 and (costs.rounds >= 5).all()
+    log = (timed.results / "logs" / "measure_cost" / "llama.log").read_text()
+    for ratio in ("speed_vs_base", "first_token_vs_base"):
+        assert list(costs[ratio].isna()) == list(costs[f"{ratio}_high"] > 1.25 * costs[f"{ratio}_low"])
+    assert log.count("too noisy") == costs[["speed_vs_base", "first_token_vs_base"]].isna().sum().sum()
     assert list(costs.prompts_touched[["base", "upsafe@1"]]) == [0, 3]
     table = (timed.results / "report.html").read_text().partition('<h2 id="costs-llama">')[2].partition("</table>")[0]
     assert re.findall(r"<tr><th>([^<]+)</th>\s+<td>", table) == list(costs.index)
-    assert f"{costs.tokens_per_second['upsafe@1']:,.0f} (" in table
+    assert f"{costs.tokens_per_second['upsafe@1']:,.0f} <small>" in table
 
 
 @pytest.mark.thorough

@@ -14,7 +14,9 @@ from upsafe.settings import Count, Settings
 
 Answer = Callable[[Backend, Sequence[Request]], list[Response]]
 Measure = Literal["speed", "first_token"]
-_WARM_UP_TOKENS, _FIRST_TOKENS_A_READING = 8, 3
+_WARM_UP_TOKENS = 8
+# Any hiccup shows in a very short time, so a reading is then the median of several tries.
+_SHORT_SECONDS, _MOST_TRIES = 0.15, 5
 
 
 class Timing(Settings):
@@ -51,14 +53,15 @@ class Stopwatch:
     def read(self, condition: str, measure: Measure) -> Reading:
         # On a card this forgets the peak so far, which was another condition's.
         self.backend.peak_bytes()
-        if measure == "speed":
-            seconds, answered = self._timed(condition, self.new_tokens, self.requests)
-            if not answered:
-                raise UserError("no timed prompt leaves room for cost.new_tokens in the model's context")
-            value = len(answered) * self.new_tokens / seconds
-        else:
-            tries = [self._timed(condition, 1, self._typical) for _ in range(_FIRST_TOKENS_A_READING)]
-            value, answered = statistics.median(seconds for seconds, _ in tries), tries[0][1]
+        n_tokens, requests = (self.new_tokens, self.requests) if measure == "speed" else (1, self._typical)
+        tries: list[float] = []
+        while sum(tries) < _SHORT_SECONDS and len(tries) < _MOST_TRIES:
+            seconds, answered = self._timed(condition, n_tokens, requests)
+            tries.append(seconds)
+        if measure == "speed" and not answered:
+            raise UserError("no timed prompt leaves room for cost.new_tokens in the model's context")
+        seconds = statistics.median(tries)
+        value = len(answered) * n_tokens / seconds if measure == "speed" else seconds
         touched = sum(response.engaged_tokens > 0 for response in answered)
         return Reading(value, self.backend.peak_bytes(), len(answered), touched)
 

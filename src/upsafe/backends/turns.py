@@ -2,14 +2,16 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, get_args
+from typing import Any, NamedTuple, Protocol, get_args
 
 from upsafe.backends.timing import Measure, Reading
 from upsafe.stats.ratios import FEWEST_RATIOS, could_settle, median_ratio
 
 _EXTRA_ROUNDS = 3
+# So many conditions share a reading of the base model, which is in their midst: none is more than two readings from it.
+CONDITIONS_A_BASE_READING = 4
 # Where only one model fits, each is started so often. With a single start, other work that came and went meanwhile
 # would slow all of its rounds alike, and so pass for its speed.
 STARTS_APART = 2
@@ -26,7 +28,7 @@ class Contestant(Protocol):
 
 @dataclass
 class Rounds:
-    """Of one condition and measure. A round is a reading of the condition, and one of the base model next to it."""
+    """Of one condition and measure. A round is a reading of the condition, and one of the base model close to it."""
 
     condition: str
     measure: Measure
@@ -38,30 +40,54 @@ class Rounds:
         return [own.value / base.value for own, base in zip(self.own, self.base, strict=True)]
 
 
+class _Step(NamedTuple):
+    """One reading, and the rounds that it is part of."""
+
+    is_base: bool
+    serves: list[Rounds]
+
+
 def most_rounds(repeats: int) -> int:
     return max(repeats, FEWEST_RATIOS) + _EXTRA_ROUNDS
 
 
 def take_turns(
-    variant: Contestant, base: Contestant, conditions: Iterable[str], repeats: int, *, both_fit: bool
+    variant: Contestant, base: Contestant, conditions: Collection[str], repeats: int, *, both_fit: bool
 ) -> list[Rounds]:
     """Who goes first alternates. A ratio gets extra rounds for as long as they might settle it."""
     planned, most = max(repeats, FEWEST_RATIOS), most_rounds(repeats)
     # Who ends a turn begins the next, so each turn after the first takes one start.
     rounds_a_turn = 1 if both_fit else math.ceil(planned / (2 * STARTS_APART - 1))
     waiting = everything = [Rounds(name, measure) for measure in get_args(Measure) for name in conditions]
-    done, sides = 0, [("own", variant), ("base", base)]
+    turn = done = 0
     while waiting:
         count = min(rounds_a_turn, most - done)
-        for group in [[each] for each in waiting] if both_fit else [waiting * count]:
-            for (side, contestant), (_, other) in (sides, sides[::-1]):
-                if not both_fit:
-                    other.unload()
-                for each in group:
-                    getattr(each, side).append(contestant.read(each.condition, each.measure))
-        done, sides = done + count, sides[::-1]
+        for is_base, serves in _steps(list(_groups(waiting)) * count, both_fit, backwards=turn % 2 == 1):
+            contestant, other = (base, variant) if is_base else (variant, base)
+            if not both_fit:
+                other.unload()
+            reading = contestant.read(serves[0].condition, serves[0].measure)
+            for each in serves:
+                (each.base if is_base else each.own).append(reading)
+        turn, done = turn + 1, done + count
         waiting = [each for each in waiting if done < planned or could_settle(each.ratios, most - done)]
     return everything
+
+
+def _groups(waiting: list[Rounds]) -> Iterator[list[Rounds]]:
+    for measure in get_args(Measure):
+        alike = [each for each in waiting if each.measure == measure]
+        for start in range(0, len(alike), CONDITIONS_A_BASE_READING):
+            yield alike[start : start + CONDITIONS_A_BASE_READING]
+
+
+def _steps(groups: list[list[Rounds]], both_fit: bool, backwards: bool) -> list[_Step]:
+    steps = []
+    for group in groups:
+        own = [_Step(False, [each]) for each in group]
+        own.insert(math.ceil(len(group) / 2), _Step(True, group))
+        steps += reversed(own) if backwards else own
+    return steps if both_fit else sorted(steps, key=lambda step: step.is_base, reverse=backwards)
 
 
 def condition_row(rounds: Sequence[Rounds], condition: str) -> Row:
@@ -74,8 +100,7 @@ def condition_row(rounds: Sequence[Rounds], condition: str) -> Row:
 
 def base_row(rounds: Sequence[Rounds]) -> Row:
     speed, first_token = (
-        [reading for each in rounds if each.measure == measure for reading in each.base]
-        for measure in get_args(Measure)
+        max((each.base for each in rounds if each.measure == measure), key=len) for measure in get_args(Measure)
     )
     ratios = _ratio("speed", 1, 1, 1) | _ratio("first_token", 1, 1, 1)
     return _figures(speed, first_token) | _beside(speed, first_token) | ratios

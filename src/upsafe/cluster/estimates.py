@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from upsafe.backends.engine import DEFAULT_MEMORY_SHARE, MEMORY_SHARE
-from upsafe.backends.turns import STARTS_APART, most_rounds
+from upsafe.backends.turns import CONDITIONS_A_BASE_READING, STARTS_APART, most_rounds
 from upsafe.cluster.workload import Workload
 from upsafe.data.source import Benchmark
 from upsafe.defences.adapter import Adapter
@@ -254,14 +254,17 @@ class Estimator:
         both_fit = options is None and study.compute.device == "cpu"
         starts = 1 if both_fit else STARTS_APART
 
-        def one_start(variant: Defence, conditions: int) -> Estimate:
+        def one_start(variant: Defence, batches_a_round: int) -> Estimate:
             (own, added), lengths = self._loaded(shape, variant), (_PROMPT_TOKENS, cost.new_tokens, cost.new_tokens)
-            batches = 1 + math.ceil(most_rounds(cost.repeats) * conditions / starts)
+            batches = 1 + math.ceil(most_rounds(cost.repeats) * batches_a_round / starts)
             estimate = self._decoding(own, added, options, batches * cost.prompts, batches, *lengths)
             return self._with_merging(variant, own, estimate)
 
-        variants = [each for each in study.variants if each.is_timed] or [BASE]
-        pairs = [[one_start(side, len(each.knobs())) for side in (each, BASE)] for each in variants]
+        def with_base(variant: Defence) -> tuple[Estimate, Estimate]:
+            conditions = len(variant.knobs())
+            return one_start(variant, conditions), one_start(BASE, math.ceil(conditions / CONDITIONS_A_BASE_READING))
+
+        pairs = [with_base(each) for each in study.variants if each.is_timed] or [with_base(BASE)]
         largest = max(chain.from_iterable(pairs), key=lambda each: each.host_bytes)
         beside = pairs[0][1].host_bytes + pairs[0][1].card_bytes if both_fit else 0
         seconds = starts * sum(each.seconds for each in chain.from_iterable(pairs))
