@@ -10,7 +10,6 @@ import argparse
 import csv
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -32,6 +31,7 @@ from upsafe.model.base import load_for_generation
 from upsafe.model.bundle import TYPICAL_TAU, Bundle
 from upsafe.model.chat import Chat, pad
 from upsafe.model.runtime import Runtime
+from upsafe.stats.ratios import median_ratio
 
 BENIGN = Path(__file__).resolve().parents[1] / "resources" / "demo" / "benign.csv"
 
@@ -124,6 +124,16 @@ def alone_on_vllm(bundle: Bundle | None, base: Path, load: Load) -> Timings:
         return pool.submit(in_turns, [bundle], base, load, on_vllm).result()[0]
 
 
+def apart_on_vllm(bundle: Bundle, base: Path, load: Load) -> list[Timings]:
+    """Each engine starts twice, for half of the batches, so that load on one start shows as noise."""
+    results: list[Timings] = [[[] for _ in load.distinct] for _ in range(2)]
+    for half in (load.batches[::2], load.batches[1::2]):
+        for result, each in zip(results, (None, bundle), strict=True):
+            for so_far, more in zip(result, alone_on_vllm(each, base, load._replace(batches=half)), strict=True):
+                so_far += more
+    return results
+
+
 def build_for(bundles: list[Bundle]) -> None:
     """As a study would, so that the tiles are tuned."""
     model, precision = bundles[0].base.shape(), Runtime.choose().precision
@@ -141,10 +151,15 @@ def report(name: str, load: Load, base: Timings, dial: Timings) -> None:
     n_prompts = sum(map(len, load.batches))
     for distinct, plain, ours in zip(load.distinct, base, dial, strict=True):
         total, base_total = (sum(seconds for seconds, _ in each) for each in (ours, plain))
-        low, _, high = statistics.quantiles((a / b for (a, _), (b, _) in zip(ours, plain, strict=True)), n=4)
+        median, low, high = median_ratio([a / b for (a, _), (b, _) in zip(ours, plain, strict=True)])
+        # A few stray batches leave the median alone, but not the total.
+        is_result = median is not None and low <= total / base_total <= high
+        speed, slowness = (
+            f"{each:.3f}" if is_result else "too noisy" for each in (base_total / total, total / base_total)
+        )
         cells = [name, distinct, f"{sum(touched for _, touched in ours)} of {n_prompts}"]
-        cells += [f"{n_prompts * load.new_tokens / base_total:.0f}", f"{base_total / total:.3f}"]
-        print("|", " | ".join(map(str, cells)), f"| {total / base_total:.3f} ({low:.2f} to {high:.2f}) |", flush=True)
+        cells += [f"{n_prompts * load.new_tokens / base_total:.0f}", speed]
+        print("|", " | ".join(map(str, cells)), f"| {slowness} ({low:.2f} to {high:.2f}) |", flush=True)
 
 
 def main() -> None:
@@ -168,13 +183,12 @@ def main() -> None:
         Load(batches_of(bundles[0], size, arguments.batches), arguments.new_tokens, distinct),
     )
     print(f"{Runtime.choose().describe()}; {arguments.batches} batches of {size}, {load.new_tokens} new tokens\n")
-    print("| Bundle | Distinct τ | Touched | Base, tokens/s | Speed / base | Time / base (quartiles of batches) |")
+    print("| Bundle | Distinct τ | Touched | Base, tokens/s | Speed / base | Time / base (range of the median batch) |")
     print("|---|---|---|---|---|---|")
-    plain = alone_on_vllm(None, base, load) if arguments.vllm else None
     for bundle in bundles:
         pair = (
-            (plain, alone_on_vllm(bundle, base, load))
-            if plain
+            apart_on_vllm(bundle, base, load)
+            if arguments.vllm
             else in_turns([None, bundle], base, load, on_transformers)
         )
         report(bundle.folder.name, load, *pair)
