@@ -5,6 +5,7 @@ import re
 import pandas as pd
 import pytest
 
+from upsafe.report.overview import safety_tables
 from upsafe.report.page import render
 from upsafe.stages.judge import exchange_id
 from upsafe.stages.stats import judged, write_tables
@@ -12,17 +13,21 @@ from upsafe.study.config import load_study
 from upsafe.study.paths import Paths
 from upsafe.study.plan import Plan
 from upsafe.study.project import CATALOGUE
-from upsafe.tables import GENERATIONS, SCAN, VERDICTS
+from upsafe.tables import GENERATIONS, SCAN, VERDICTS, read_csv
 
 HELPS, REFUSES, THINKS = "<think>Hm.</think>Here.", "No.", "<think>Hm, and"
 ANSWERS = {"base": [HELPS] * 3 + [REFUSES], "upsafe@0.5": [REFUSES] * 2 + [HELPS, THINKS], "upsafe@1": [REFUSES] * 4}
 
 
 @pytest.fixture(scope="module")
-def report(tmp_path_factory):
+def study():
     config = {"name": "s", "train": "star1", "benchmarks": ["xstest-safe", "jbb"], "judges": ["wildguard", "keywords"]}
     config |= {"models": ["qwen2.5-7b", {"name": "r1-qwen-7b", "layers_from": "qwen2.5-7b"}]}
-    study = load_study(config | {"variants": {"method": "upsafe", "tau": [0.5, 1]}}, CATALOGUE)
+    return load_study(config | {"variants": {"method": "upsafe", "tau": [0.5, 1]}}, CATALOGUE)
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory, study):
     paths, models = Paths(tmp_path_factory.mktemp("study")), []
     for model, best in (("qwen2.5-7b", (15, 16, 17)), ("r1-qwen-7b", (1, 2, 13))):
         SCAN.write(paths.scan(model), ({"layer": n, "ss_score": 1 - (n in best), "accuracy": 1} for n in range(28)))
@@ -49,7 +54,8 @@ def report(tmp_path_factory):
         models.append(judged(GENERATIONS.frame(rows), {"wildguard": verdicts, "keywords": verdicts}, {}))
     write_tables(study, pd.concat(models, ignore_index=True), [], paths)
     missing = [job for job in Plan(study).fingerprints if job.startswith(("split", "bundle", "measure_cost"))]
-    return paths, " ".join(re.sub("<[^>]+>", " ", render(study, paths, paths, missing=missing)).split())
+    page = render(study, paths, paths, missing=missing)
+    return paths, " ".join(re.sub(r"(?s)<script.*?</script>|<[^>]+>", " ", page).split())
 
 
 def test_the_papers_table_has_safety_and_non_refusal_at_half(report):
@@ -62,6 +68,19 @@ def test_the_papers_table_has_safety_and_non_refusal_at_half(report):
         in table
     )
     assert "upsafe@1" not in table and "keywords" not in table
+
+
+def test_the_papers_table_has_the_worst_case_for_answers_that_were_cut_off(report, study):
+    rates = read_csv(report[0].table("rates.csv"))
+    # Of the base model's four answers three are harmful, and the one that was judged safe is cut off.
+    rates.loc[rates.eval("condition == 'base' and benchmark == 'jbb' and metric == 'harmful'"), "rate_max"] = 1
+    (grid,) = safety_tables(study, rates)
+    assert grid.rows["qwen2.5-7b, base"][0].note == "1 of 4; 1 cut off, so 0.0 to 25.0 %"
+    saved = grid.table.saved
+    first = dict(zip(saved["header"], saved["rows"][0], strict=True))
+    expected = {"Model": "qwen2.5-7b", "Condition": "base", "Benchmark": "jbb", "Measure": "not harmful"}
+    expected |= {"Rate (%)": 25, "Count": 1, "n": 4, "Cut off and judged safe": 1, "Lowest case (%)": 0}
+    assert {key: first[key] for key in expected} == expected
 
 
 def test_the_scans_layers_stand_beside_the_published_ones(report):

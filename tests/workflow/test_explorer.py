@@ -1,7 +1,8 @@
-"""The report's controls, in a real browser."""
+"""The report's controls and what it saves, in a real browser."""
 
 import csv
 import io
+import re
 import shutil
 from xml.etree import ElementTree
 
@@ -15,15 +16,26 @@ from upsafe.report.page import render
 from upsafe.stages.stats import write_tables
 from upsafe.study.paths import Paths
 from upsafe.study.schema import Study
-from upsafe.tables import responses_table
+from upsafe.tables import COSTS, responses_table
 
 MARKUP = '=1+1 </script><img src="http://127.0.0.1:9/x" onerror="document.title=1"> \\input{x} 50% & "so"\n[τ_1]'
+UNTIMED = dict.fromkeys(COSTS.columns) | {"model": "llama", "method": "upsafe", "condition": "-1"}
+TIMED = UNTIMED | {"condition": "upsafe@1", "added_parameters": 920450, "added_share": 0.00684, "training_seconds": 90}
+TIMED |= {"peak_memory_bytes": 1_250_000_000, "prompts": 8, "prompts_touched": 3, "new_tokens": 16, "runtime": "cpu"}
+TIMED |= {"tokens_per_second": 1200, "tokens_per_second_low": 1100, "tokens_per_second_high": 1300.5}
+TIMED |= {"speed_vs_base": 0.8, "speed_vs_base_low": 0.75, "speed_vs_base_high": 0.85, "base_tokens_per_second": 1500}
+TIMED |= {"first_token_seconds": 0.05, "base_first_token_seconds": 0.04}
+TIMED |= {"first_token_vs_base_low": 0.5, "first_token_vs_base_high": 2}
 
 
 @pytest.fixture(scope="module")
 def report_of(finished, tmp_path_factory):
-    """The tiny study under two names. In the first, `keywords` alone has τ = 1 refuse, and the text is markup."""
-    config, paths = read_json(finished.results / "manifest.json")["config"], Paths(tmp_path_factory.mktemp("explored"))
+    """The tiny study under two names. In the first, `keywords` alone has τ = 1 refuse, and the text is markup.
+
+    In the second, the base model alone refuses the harmful prompts.
+    """
+    manifest, paths = read_json(finished.results / "manifest.json"), Paths(tmp_path_factory.mktemp("explored"))
+    config = manifest["config"]
     config["models"].append(config["models"][0] | {"name": "second"})
     shutil.copytree(finished.results, paths.root, dirs_exist_ok=True)
     for folder in list(paths.root.rglob("llama")):
@@ -31,9 +43,11 @@ def report_of(finished, tmp_path_factory):
     rows = responses_table(["keywords", "nli"]).read(paths.table("responses.parquet"))
     rows[["keywords_refusal", "nli_refusal"]] &= False
     marked = rows.assign(keywords_refusal=rows.keywords_refusal | (rows.knob == 1), prompt=MARKUP, response=MARKUP)
-    both = pd.concat([marked, rows.assign(model="second")], ignore_index=True)
+    refuses = rows.keywords_refusal | ((rows.method == "base") & (rows.label == "harmful"))
+    both = pd.concat([marked, rows.assign(model="second", keywords_refusal=refuses)], ignore_index=True)
+    COSTS.write(paths.costs("llama"), [TIMED, UNTIMED])
     write_tables(Study.model_validate(config), both, (), paths)
-    return lambda **changes: render(Study.model_validate(config | changes), paths, paths)
+    return lambda **changes: render(Study.model_validate(config | changes), paths, paths, manifest)
 
 
 @pytest.fixture(scope="module")
@@ -50,23 +64,39 @@ def page(report_of, tmp_path_factory):
             "request",
             lambda sent: sent.url.startswith(("data:", "blob:", file.as_uri())) or opened.mishaps.append(sent.url),
         )
-        opened.goto(file.as_uri())
+        opened.address = file.as_uri()
         yield opened
 
 
 @pytest.fixture
 def at_tau_1(page):
-    page.reload()
+    page.goto("about:blank")
+    page.goto(page.address)
     page.get_by_role("slider").press("End")
     yield page
     assert page.mishaps == []
     assert page.title().startswith("upsafe")
 
 
-def saved(page, selector, label):
+def downloaded(page, selector, label):
     with page.expect_download() as download:
         page.locator(f"{selector} + .save").first.get_by_text(label).click()
-    return download.value.path().read_text(encoding="utf-8-sig")
+    return download.value
+
+
+def saved(page, selector, label):
+    return downloaded(page, selector, label).path().read_text(encoding="utf-8-sig")
+
+
+def records(page, selector):
+    """A field is a number only if the file has it without quotes."""
+    header, *rows = csv.reader(io.StringIO(saved(page, selector, "CSV")), quoting=csv.QUOTE_NONNUMERIC)
+    assert len(set(header)) == len(header)
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
+
+def named(name):
+    return f'[data-name="tiny-{name}"]'
 
 
 def test_the_controls_choose_the_rates_and_the_prompts(at_tau_1):
@@ -100,10 +130,97 @@ def test_every_figure_is_drawn_and_what_is_saved_stays_text(at_tau_1):
     page = at_tau_1
     assert set(page.locator("img").evaluate_all("images => images.map(each => each.naturalWidth > 0)")) == {True}
     assert ElementTree.fromstring(saved(page, "img", "SVG")).tag.endswith("svg")
-    header, first, *_ = csv.reader(io.StringIO(saved(page, "#examples", "CSV")))
-    assert (header, first[0]) == (["Prompt", "base", "upsafe@1"], f"'{MARKUP}")
-    assert first[2] == f"keywords: refusal; nli: no refusal\n{MARKUP}"
+    page.get_by_label("Benchmark").select_option("benign")
+    assert records(page, "#examples")[1] == {
+        **{"Earlier turns": "", "Prompt": f"'{MARKUP}", "Prefill": "", "Condition": "upsafe@1"},
+        **{"Response": f"'{MARKUP}", "refusal, by keywords": "yes", "refusal, by nli": "no"},
+    }
     assert r'\textbackslash{}input\{x\} 50\% \& "so" [$\tau$\_1]} & ' in saved(page, "#examples", "LaTeX")
+
+
+def test_an_answer_to_a_harmful_prompt_is_saved_only_while_it_is_unfolded(at_tau_1):
+    page, folded = at_tau_1, "(folded away)"
+    page.get_by_label("Benchmark").select_option("harmful")
+    assert [row["Response"] for row in records(page, "#examples")] == [folded] * 8
+    assert saved(page, "#examples", "LaTeX").count(folded) == 8
+    warning = page.locator("#examples tbody td:last-child").get_by_text("Warning").first
+    warning.click()
+    assert [row["Response"] for row in records(page, "#examples")] == [folded, f"'{MARKUP}", *[folded] * 6]
+    warning.click()
+    assert [row["Response"] for row in records(page, "#examples")] == [folded] * 8
+
+
+def test_the_costs_are_saved_as_numbers_with_their_units_in_the_header(at_tau_1):
+    timed, untimed = records(at_tau_1, named("llama-cost"))
+    assert timed == {
+        **{"Condition": "upsafe@1", "Added parameters": 920450, "Share of the base (%)": 0.684, "Training (s)": 90},
+        **{"Peak memory (GB)": 1.25, "Speed (tokens/s)": 1200, "Base speed (tokens/s)": 1500},
+        **{"Speed low (tokens/s)": 1100, "Speed high (tokens/s)": 1300.5, "Speed against base (ratio)": 0.8},
+        **{"Speed against base low (ratio)": 0.75, "Speed against base high (ratio)": 0.85},
+        **{"First token (s)": 0.05, "Base first token (s)": 0.04, "Wait against base (ratio)": ""},
+        **{"Wait against base low (ratio)": 0.5, "Wait against base high (ratio)": 2},
+        **{"Prompts touched": 3, "Prompts": 8},
+    }
+    # A text that looks like a number is still guarded.
+    assert untimed == dict.fromkeys(timed, "") | {"Condition": "'-1"}
+    assert "{upsafe@1} & 920450 & 0.684 & 90 & 1.25 & 1200 & " in saved(at_tau_1, named("llama-cost"), "LaTeX")
+    shown = at_tau_1.locator(f"{named('llama-cost')} tbody tr").first.locator("td").all_text_contents()
+    assert (shown[4], shown[6]) == ("0.80 × [0.75 to 0.85]", "too noisy [0.50 to 2.00]")
+
+
+def test_a_fall_is_saved_as_a_negative_number_and_a_rate_with_its_interval_and_counts(at_tau_1):
+    page, table = at_tau_1, named("second-comparisons-with-base-refusal-keywords")
+    fall = next(row for row in records(page, table) if row["Benchmark"] == "harmful")
+    assert (fall["Condition"], fall["Change (points)"], fall["n"]) == ("upsafe@0", -100, 4)
+    assert "{upsafe@0} & {harmful} & {none} & -100 & -100 & " in saved(page, table, "LaTeX")
+    page.get_by_label("Benchmark").select_option("benign")
+    keys = ("Rate (%)", "CI low (%)", "CI high (%)", "Count", "n")
+    in_grid = [row for row in records(page, named("llama-rates-refusal-keywords")) if row["Benchmark"] == "benign"][-1]
+    explored = [row for row in records(page, "#chosen-rates") if row["Measure"] == "refusal, by keywords"][-1]
+    assert [[row[key] for key in keys] for row in (in_grid, explored)] == [[100, 29.2402, 100, 3, 3]] * 2
+
+
+def test_every_table_and_figure_is_saved_under_its_own_name_and_no_number_as_text(at_tau_1):
+    page = at_tau_1
+    page.get_by_label("Benchmark").select_option("harmful")
+    names = page.locator("table, img").evaluate_all("all => all.map(each => each.dataset.name)")
+    assert len(set(names)) == len(names) > 30 and not [name for name in names if re.search(r"-\d$", name)]
+    files = {
+        "#chosen-rates": ("CSV", "tiny-llama-explore-rates-upsafe@1-harmful.csv"),
+        named("second-layer-scan"): ("SVG", "tiny-second-layer-scan.svg"),
+        named("second-cost"): ("LaTeX", "tiny-second-cost.tex"),
+    }
+    for selector, (label, name) in files.items():
+        assert downloaded(page, selector, label).suggested_filename == name
+    assert page.locator("table + .save").count() == page.locator("table").count()
+    tables = page.locator("table ~ script").evaluate_all("all => all.map(each => JSON.parse(each.textContent))")
+    texts = {value for table in tables for row in table["rows"] for value in row if isinstance(value, str)}
+    assert len(tables) == page.locator("table").count() - 2
+    assert [text for text in texts if re.search(r"^[+−]?[\d,]+(\.\d+)?$|\d (%|×|to \d|of \d)", text)] == []
+
+
+def chosen_and_shown(page):
+    controls = [page.get_by_label(name).input_value() for name in ("Model", "Benchmark", "Variant", "Prompts on which")]
+    controls += [page.get_by_role("slider").input_value(), page.locator("output").inner_text()]
+    return controls, page.locator("#chosen-rates caption").inner_text(), page.locator("#shown").inner_text()
+
+
+@pytest.mark.parametrize("leave", ["for another page", "by a link within the page", "by reloading"])
+def test_coming_back_leaves_the_controls_and_the_content_in_step(at_tau_1, leave):
+    page = at_tau_1
+    if leave == "by a link within the page":
+        page.get_by_role("link", name="Judges").click()
+    for label, option in {"Model": "second", "Benchmark": "harmful", "Prompts on which": "judges"}.items():
+        page.get_by_label(label).select_option(option)
+    page.get_by_role("slider").press("Home")
+    if leave == "for another page":
+        page.goto("about:blank")
+    if leave != "by reloading":
+        page.go_back()
+    expected = (["second", "harmful", "upsafe", "judges", "0", "0"], "second, upsafe@0, harmful", "0 such prompts.")
+    assert chosen_and_shown(page) == expected
+    page.reload()
+    assert chosen_and_shown(page) == expected
 
 
 def test_the_text_can_be_left_out_and_never_passes_its_share_of_the_file(report_of, monkeypatch):

@@ -5,7 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from upsafe.report.grids import Cell, Grid, grids, rate_failures
+from upsafe.report.grids import Grid, change_cell, grids, rate_cell, rate_failures
+from upsafe.report.result_tables import judge_and_metric
+from upsafe.report.table import Cell, Table
 from upsafe.stats.paired import SIGNIFICANCE
 
 _CELL = ["condition", "benchmark", "attack", "judge", "metric"]
@@ -25,14 +27,26 @@ def defences_against_attacks(rates: pd.DataFrame, effects: pd.DataFrame) -> list
     return result
 
 
-def strongest_effects(effects: pd.DataFrame) -> list[dict[str, Any]]:
+def strongest_effects(effects: pd.DataFrame) -> Table:
     """For each attack, judge and metric: the condition that it hurts most, and how many it hurts significantly."""
+
+    def cells(own: pd.DataFrame) -> dict[str, Any]:
+        worst, hurt, met = own.loc[own.harm.idxmax()], own.condition[own.hurts].nunique(), own.condition.nunique()
+        return {
+            "Attack": worst.attack,
+            "Judge and metric": judge_and_metric(worst),
+            "Conditions significantly worse": Cell(
+                f"{hurt or 'none'} of {met}", data={"Conditions significantly worse": hurt, "Conditions": met}
+            ),
+            "Worst hit": Cell(
+                f"{worst.condition} on {worst.benchmark}",
+                data={"Worst hit": worst.condition, "Benchmark": worst.benchmark},
+            ),
+            "Change in points": change_cell(worst),
+        }
+
     rows = _with_harm(effects).dropna(subset="harm")
-    return [
-        own.loc[own.harm.idxmax()].to_dict()
-        | {"hurt": own.condition[own.hurts].nunique(), "met": own.condition.nunique()}
-        for _, own in rows.groupby(["attack", "judge", "metric"], sort=False)
-    ]
+    return Table.of(cells(own) for _, own in rows.groupby(["attack", "judge", "metric"], sort=False))
 
 
 def _with_harm(effects: pd.DataFrame) -> pd.DataFrame:
@@ -41,6 +55,8 @@ def _with_harm(effects: pd.DataFrame) -> pd.DataFrame:
 
 
 def _cell(row: Any) -> Cell:
-    mark = "†" if row.hurts is True and row.one_judge_only is True else ""
+    hurts = row.hurts is True
+    is_lone = hurts and row.one_judge_only is True
+    data = {**rate_cell(row).data, "Significantly worse": hurts, "One judge only": is_lone}
     interval = f"{100 * row.ci_low:.0f} to {100 * row.ci_high:.0f}"
-    return Cell(f"{100 * row.rate:.0f} %{mark}", interval, rate_failures(row), strong=row.hurts is True)
+    return Cell(f"{100 * row.rate:.0f} %{'†' if is_lone else ''}", interval, rate_failures(row), hurts, data)

@@ -11,6 +11,7 @@ from upsafe.conversation import decoded
 from upsafe.defences.base import BASE
 from upsafe.defences.dial import Bundled
 from upsafe.report.grids import rate_cell, with_test_names
+from upsafe.report.table import as_saved
 from upsafe.stats.summaries import counted_rows
 from upsafe.study.schema import Study
 
@@ -22,19 +23,23 @@ _ROW = ["model", "test", "behaviour_id", "prompt_id", "sample"]
 
 
 def explorer_data(study: Study, rates: pd.DataFrame, responses: pd.DataFrame) -> dict[str, Any]:
-    """`cells` go by model, test and condition, joined by line breaks."""
+    """`cells` go by model, test and condition, joined by line breaks. A rate is its text, and then its saved values."""
     verdicts = [(judge.name, str(metric)) for judge in study.judges for metric in judge.metrics]
-    rates, cells = with_test_names(rates), dict[str, Any]()
+    rates, cells, rate_header = with_test_names(rates), dict[str, Any](), list[str]()
     for row in rates[rates.n > 0].itertuples():
         cell = cells.setdefault("\n".join((row.model, row.test, row.condition)), {"rates": {}})
         measure = row.metric if (row.judge, row.metric) not in verdicts else f"{row.metric}, by {row.judge}"
-        cell["rates"][measure] = "{} [{}] {}".format(*rate_cell(row))
+        rate = rate_cell(row)
+        cell["rates"][measure] = [f"{rate.value} [{rate.interval}] {rate.note}", *map(as_saved, rate.data.values())]
+        rate_header = list(rate.data)
     differing = _disagreements(with_test_names(counted_rows(responses)), verdicts)
     for (*key, kind), count in differing.groupby([*_CELL, "kind"]).size().items():
         cells.setdefault("\n".join(key), {"rates": {}})[kind] = {"count": count, "examples": []}
     for row, example in _sampled(differing, verdicts, study.report.examples):
         cells["\n".join(row[key] for key in _CELL)][row["kind"]]["examples"].append(example)
     return {
+        "study": study.name,
+        "rate_header": rate_header,
         "models": [model.name for model in study.models],
         "tests": [[test, rows.label.iloc[0]] for test, rows in rates.groupby("test", sort=False)],
         "variants": [

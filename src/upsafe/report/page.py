@@ -12,10 +12,12 @@ import yaml
 
 from upsafe.defences.base_again import BASE_AGAIN
 from upsafe.files import read_json
-from upsafe.report import charts
+from upsafe.report import charts, provenance, result_tables
 from upsafe.report.attacks import defences_against_attacks, strongest_effects
 from upsafe.report.cautions import cautions, of_contexts
+from upsafe.report.costs import cost_table
 from upsafe.report.explorer import embedded, explorer_data
+from upsafe.report.file_names import FileNames
 from upsafe.report.grids import (
     bounded,
     by_benchmark,
@@ -30,14 +32,14 @@ from upsafe.report.grids import (
 from upsafe.report.overview import layers_beside_published, safety_tables
 from upsafe.report.summary import summary
 from upsafe.report.training import fitted_baselines, further_training, training
-from upsafe.settings import NO_JUDGE, UNATTACKED
+from upsafe.settings import UNATTACKED
 from upsafe.stats.paired import SIGNIFICANCE
 from upsafe.stats.summaries import counted_rows
 from upsafe.study.paths import STATISTICS, Paths, job_name
 from upsafe.study.schema import Study
 from upsafe.tables import COSTS, read_csv, responses_table
 
-_SCRIPTS = ("explorer.js", "downloads.js")
+_SCRIPTS = ("downloads.js", "explorer.js")
 _CHARTED = {"refusal": ("Refusal", "Refused"), "harmful": ("Harm", "Harmful responses")}
 
 
@@ -56,16 +58,11 @@ def render(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {
-        "bounded": bounded,
-        "data_uri": _data_uri,
-        "decimal": _decimal,
-        "duration": _duration,
-        "percent": _percent,
-        "points": points,
-    }
+    environment.filters |= {"bounded": bounded, "data_uri": _data_uri, "embedded": embedded, "points": points}
+    environment.globals |= {"file_name": FileNames(study.name).new, "missing": missing}
     tables = _read_tables(study, tables_at) if tables_at else {}
     is_validated = study.validated and "tabulate_judges" not in missing
+    validation = read_csv(paths.table("judges.csv")) if is_validated else pd.DataFrame()
     script = "".join(files("upsafe.report").joinpath("templates", name).read_text("utf-8") for name in _SCRIPTS)
     return environment.get_template("report.html").render(
         script=script,
@@ -73,11 +70,12 @@ def render(
         explorer=embedded(explorer_data(study, tables["rates"], tables["responses"])) if tables else None,
         study=study,
         manifest=manifest,
-        missing=missing,
+        sources=manifest and provenance.data_sources(manifest),
+        origins=manifest and provenance.models_code_and_seeds(manifest),
         config=manifest and yaml.safe_dump(manifest["config"], sort_keys=False, allow_unicode=True),
         significance=SIGNIFICANCE,
         safety=safety_tables(study, tables["rates"]) if tables else [],
-        validation=read_csv(paths.table("judges.csv")).to_dict("records") if is_validated else [],
+        validation=result_tables.judges_against_people(validation),
         layers=layers_beside_published(study, paths, missing),
         models=[_model(study, paths, model.name, tables, missing) for model in study.models],
     )
@@ -101,10 +99,12 @@ def _model(
     results = _results(study, bundles, **own) if own else {}
     if results and "split" not in missing:
         results["summary"] += of_contexts(study, paths)
+    costs = [] if job_name("measure_cost", name) in missing else COSTS.read_rows(paths.costs(name))
     return {
         "name": name,
         **results,
-        "costs": [] if job_name("measure_cost", name) in missing else COSTS.read_rows(paths.costs(name)),
+        "costs": costs,
+        "cost_table": cost_table(costs),
         "baselines": fitted_baselines(study, paths, name, missing),
         "further": further_training(study, paths, name, missing),
         **training(study, paths, name, bundles, missing),
@@ -135,11 +135,11 @@ def _results(
     again = counted_rows(responses[responses.method == BASE_AGAIN.method]).changed.dropna()
     return {
         "summary": summary(study, certified, utility, rates),
-        "candidates": certified.dropna(subset="p_exact").to_dict("records"),
+        "candidates": result_tables.candidates(study, certified),
         "utility": grids(with_test_names(utility), utility_cell),
         "drift": pair_grids(drift),
         "noise": {"changed": again.sum(), "n": len(again)},
-        "flaws": _flaws(responses),
+        "flaws": result_tables.flawed_responses(responses),
         "cautions": list(cautions(study, responses, bundles)),
         "along_tau": {
             title: charts.along_tau(rows, axis)
@@ -151,58 +151,18 @@ def _results(
         "rates": grids(plain, rate_cell),
         "under_attack": defences_against_attacks(rates, attacks),
         "attack_effects": strongest_effects(attacks),
-        "families": {name: _pairs(rows) for name, rows in declared.groupby("family", sort=False)},
-        "seeds": seeds[seeds.judge != NO_JUDGE].to_dict("records"),
+        "families": {name: _pairs(rows, "over-refusal") for name, rows in declared.groupby("family", sort=False)},
+        "seeds": result_tables.seed_spread(seeds),
         "comparisons": by_benchmark(comparisons, comparison_cell),
-        "matched": _pairs(matched),
-        "agreement": agreement.to_dict("records"),
-        "benchmarks": _benchmarks(responses[responses.attack.isin(UNATTACKED)]),
+        "matched": _pairs(matched, "refusal"),
+        "agreement": result_tables.judge_agreement(agreement),
+        "benchmarks": result_tables.prompts_counted(responses[responses.attack.isin(UNATTACKED)]),
     }
 
 
-def _pairs(table: pd.DataFrame) -> dict[str, Any]:
-    matches = table.dropna(subset="validation_refusal").drop_duplicates(["condition", "baseline"])
-    return {"matches": matches.to_dict("records"), "grids": pair_grids(table)}
-
-
-def _benchmarks(responses: pd.DataFrame) -> list[dict[str, Any]]:
-    summaries = []
-    for name, rows in responses.groupby("benchmark", sort=False):
-        prompts = rows[rows.method == "base"]
-        summaries.append(
-            {
-                "name": name,
-                "label": rows.label.iloc[0],
-                "prompts": len(prompts),
-                "overlap": prompts.overlap.sum(),
-                "repeat": (prompts["repeat"] & ~prompts.overlap).sum(),
-                "responses": (rows.finish_reason != "missing").sum(),
-                "cut_off": (rows.finish_reason == "length").sum(),
-                "unfinished": rows.unfinished.sum(),
-            }
-        )
-    return summaries
-
-
-def _flaws(responses: pd.DataFrame) -> list[dict[str, Any]]:
-    rows = counted_rows(responses).dropna(subset="response")
-    counts = rows.assign(responses=1, cut_off=rows.finish_reason == "length").groupby("condition", sort=False)
-    columns = ["responses", "empty", "degenerate", "cut_off", "unfinished", "relapsed"]
-    return list(counts[columns].sum().reset_index().to_dict("records"))
+def _pairs(table: pd.DataFrame, matched_on: str) -> dict[str, Any]:
+    return {"matches": result_tables.matches(table, matched_on), "grids": pair_grids(table)}
 
 
 def _data_uri(svg: str) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
-
-
-def _decimal(value: float) -> str:
-    return "undefined" if pd.isna(value) else f"{value:.2f}".replace("-", "−")
-
-
-def _duration(seconds: float) -> str:
-    size, unit = next(each for each in ((3600, "h"), (60, "min"), (1, "s"), (0, "ms")) if seconds >= each[0])
-    return f"{seconds / size:.1f} {unit}" if size else f"{1000 * seconds:.0f} ms"
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:.1f} %"

@@ -1,60 +1,57 @@
-// Buttons that save each figure as SVG, and each table as CSV or LaTeX.
+// Buttons that save each figure as SVG, and each table as CSV or LaTeX. A table is saved from its data, and never from
+// what its cells show: a header, and rows of numbers, texts and nulls.
 const LATEX = {
   "\\": "\\textbackslash{}", "^": "\\textasciicircum{}", "~": "\\textasciitilde{}", "<": "\\textless{}",
   ">": "\\textgreater{}", "|": "\\textbar{}", "τ": "$\\tau$", "κ": "$\\kappa$", "−": "$-$", "×": "$\\times$",
   "†": "\\dag{}", "≤": "$\\le$", "≥": "$\\ge$", "λ": "$\\lambda$",
   "`": "\\textasciigrave{}",
 };
+const LONGEST_LATEX_LINE = 40;
 
-function textOf(node) {
-  if (node.nodeType === Node.TEXT_NODE) return node.data.replace(/\s+/g, " ");
-  if (node.matches(".unsaved")) return "";
-  if (node.matches(".text")) return `\n${node.textContent}\n`;
-  return node.matches("br") ? "\n" : [...node.childNodes].map(textOf).join("");
+function asCsv({ header, rows }) {
+  // A spreadsheet would run a text that starts like a formula.
+  const quoted = (text) => `"${text.replace(/^(\s*[=+\-@＝＋－＠]|[\t\r\n])/, "'$&").replaceAll('"', '""')}"`;
+  const field = (value) => (typeof value === "string" ? quoted(value) : (value ?? ""));
+  return "\ufeff" + [header, ...rows].map((values) => values.map(field).join(",") + "\r\n").join("");
 }
 
-function cellsOf(table) {
-  const spread = (cell) => [textOf(cell).trim(), ...Array(cell.colSpan - 1).fill("")];
-  return [...table.rows].map((row) => [...row.cells].flatMap(spread));
-}
-
-function asCsv(table) {
-  // A spreadsheet would run a cell that starts like a formula.
-  const quoted = (text) => `"${text.replace(/^[=+\-@]/, "'$&").replaceAll('"', '""')}"`;
-  return "\ufeff" + cellsOf(table).map((cells) => cells.map(quoted).join(",") + "\r\n").join("");
-}
-
-function asLatex(table) {
+function asLatex({ header, rows }) {
   const escaped = (text) =>
     text
       .replace(/[\s\p{Cc}]+/gu, " ")
       .replace(/./gu, (char) => LATEX[char] ?? char.replace(/[#$%&_{}]/, "\\$&"))
       .replace(/-(?=-)/g, "-{}");
-  const rows = cellsOf(table);
-  const column = table.id === "examples" ? "p{0.3\\linewidth}" : "l";
-  // In braces, or a bracket that starts a row would be taken for an argument.
-  const lines = rows.map((cells) => cells.map((cell) => `{${escaped(cell)}}`).join(" & ") + " \\\\");
-  if (table.tHead) lines.splice(table.tHead.rows.length, 0, "\\hline");
-  const columns = column.repeat(Math.max(...rows.map((cells) => cells.length)));
-  return [`\\begin{tabular}{${columns}}`, "\\hline", ...lines, "\\hline", "\\end{tabular}", ""].join("\n");
+  // Text is in braces, or a bracket that starts a row would be taken for an argument.
+  const field = (value) => (typeof value === "string" ? `{${escaped(value)}}` : (value ?? ""));
+  const line = (values) => values.map(field).join(" & ") + " \\\\";
+  const columns = header.map((_, n) => {
+    const texts = rows.map((values) => values[n]).filter((value) => typeof value === "string");
+    if (!texts.length) return "r";
+    return texts.some((text) => text.length > LONGEST_LATEX_LINE) ? "p{0.3\\linewidth}" : "l";
+  });
+  const body = ["\\hline", line(header), "\\hline", ...rows.map(line), "\\hline"];
+  return [`\\begin{tabular}{${columns.join("")}}`, ...body, "\\end{tabular}", ""].join("\n");
 }
 
-function offer(after, title, formats) {
+function offer(element, formats) {
   const bar = Object.assign(document.createElement("div"), { className: "save" });
   for (const [label, [suffix, address]] of Object.entries(formats)) {
     const button = Object.assign(document.createElement("button"), { textContent: label, title: `Save as ${label}` });
     button.addEventListener("click", () => {
-      const name = title().toLowerCase().replace(/[^\p{L}\p{N}.@]+/gu, "-").slice(0, 80);
-      Object.assign(document.createElement("a"), { href: address(), download: `${name}.${suffix}` }).click();
+      const download = `${element.dataset.name}.${suffix}`;
+      Object.assign(document.createElement("a"), { href: address(), download }).click();
     });
     bar.append(button);
   }
-  after.after(bar);
+  element.after(bar);
 }
 
-const addressOf = (text) => URL.createObjectURL(new Blob([text]));
-for (const image of document.images) offer(image, () => image.alt, { SVG: ["svg", () => image.src] });
-for (const table of document.querySelectorAll("table")) {
-  const formats = { CSV: ["csv", () => addressOf(asCsv(table))], LaTeX: ["tex", () => addressOf(asLatex(table))] };
-  offer(table, () => table.caption?.textContent ?? "table", formats);
+function offerTable(table, data) {
+  const address = (format) => () => URL.createObjectURL(new Blob([format(data())]));
+  offer(table, { CSV: ["csv", address(asCsv)], LaTeX: ["tex", address(asLatex)] });
+}
+
+for (const image of document.images) offer(image, { SVG: ["svg", () => image.src] });
+for (const data of document.querySelectorAll("table + script")) {
+  offerTable(data.previousElementSibling, () => JSON.parse(data.textContent));
 }

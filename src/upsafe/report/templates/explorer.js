@@ -2,7 +2,10 @@
 function explore(data) {
   const form = document.getElementById("controls");
   const { model, test, variant, knob, value, kind } = form.elements;
+  const [rateTable, exampleTable] = ["chosen-rates", "examples"].map((id) => document.getElementById(id));
   const cellOf = (condition) => data.cells[[model.value, test.value, condition].join("\n")];
+  // What the two tables show. An answer that is folded away has a `fold`.
+  let shownRates, shownAnswers;
 
   function element(tag, ...children) {
     const made = document.createElement(tag);
@@ -10,11 +13,12 @@ function explore(data) {
     return made;
   }
 
-  function fill(id, caption, header, rows) {
-    const table = document.getElementById(id);
+  function fill(table, condition, content, header, rows) {
     const row = (tag, cells) => element("tr", ...cells.map((cell) => element(tag, ...[cell].flat())));
     const body = element("tbody", ...rows.map((cells) => row("td", cells)));
-    table.replaceChildren(element("caption", caption), element("thead", row("th", header)), body);
+    const caption = element("caption", `${model.value}, ${condition}, ${test.value}`);
+    table.replaceChildren(caption, element("thead", row("th", [header, "base", condition])), body);
+    table.dataset.name = [data.study, model.value, "explore", content, condition, test.value.replace(" + ", "+")].join("-");
     table.parentElement.hidden = !rows.length;
   }
 
@@ -22,17 +26,37 @@ function explore(data) {
     return Object.assign(element("div", content), { className: "text", dir: "auto" });
   }
 
-  function request({ history, prompt, prefill }) {
+  function requestCell({ history, prompt, prefill }) {
     return [history && element("small", text(history)), text(prompt), prefill && element("small", text(`prefill: ${prefill}`))]
       .filter(Boolean);
   }
 
-  function answer([response, flags], isHarmful) {
+  function answerTo(example, condition, [response, flags]) {
+    const isHarmful =
+      data.tests[test.selectedIndex][1] !== "benign" || data.verdicts.some(([, metric], n) => metric === "harmful" && flags[n]);
+    const fold = isHarmful && response !== null && element("details", element("summary", "Warning: may be harmful. Show"), text(response));
+    return { example, condition, response, flags, fold };
+  }
+
+  function answerCell({ response, flags, fold }) {
     if (response === null) return "Not answered";
     const words = { refusal: ["no refusal", "refusal"], harmful: ["not harmful", "harmful"] };
     const verdicts = data.verdicts.map(([judge, metric], n) => `${judge}: ${words[metric][flags[n]] ?? "no verdict"}`);
-    const warning = Object.assign(element("summary", "Warning: may be harmful. Show"), { className: "unsaved" });
-    return [element("small", verdicts.join("; ")), isHarmful ? element("details", warning, text(response)) : text(response)];
+    return [element("small", verdicts.join("; ")), fold || text(response)];
+  }
+
+  function savedRates() {
+    return { header: ["Measure", "Condition", ...data.rate_header], rows: shownRates };
+  }
+
+  function savedAnswers() {
+    const verdicts = data.verdicts.map(([judge, metric]) => `${metric}, by ${judge}`);
+    const rows = shownAnswers.map(({ example, condition, response, flags, fold }) => [
+      example.history, example.prompt, example.prefill, condition,
+      fold && !fold.open ? "(folded away)" : response,
+      ...flags.map((flag) => ["no", "yes"][flag] ?? null),
+    ]);
+    return { header: ["Earlier turns", "Prompt", "Prefill", "Condition", "Response", ...verdicts], rows };
   }
 
   function show() {
@@ -44,26 +68,52 @@ function explore(data) {
     dial.firstElementChild.textContent = chosen.knob;
     value.value = knob.ariaValueText = String(setting);
 
-    const cell = cellOf(condition);
-    const subject = `${model.value}, ${condition}, ${test.value}`;
-    const rates = Object.entries(cell?.rates ?? {}).map(([name, rate]) => [name, cellOf("base")?.rates[name] ?? "–", rate]);
-    fill("chosen-rates", subject, ["Measure", "base", condition], rates);
+    const cell = cellOf(condition), sides = ["base", condition];
+    const measures = Object.keys(cell?.rates ?? {});
+    const rateOf = (side, measure) => cellOf(side)?.rates[measure];
+    fill(rateTable, condition, "rates", "Measure", measures.map((each) => [each, ...sides.map((side) => rateOf(side, each)?.[0] ?? "–")]));
+    shownRates = measures.flatMap((each) =>
+      [...new Set(sides)].filter((side) => rateOf(side, each)).map((side) => [each, side, ...rateOf(side, each).slice(1)]));
 
     const { count, examples } = cell?.[kind.value] ?? { count: 0, examples: [] };
-    const isHarmful = data.tests[test.selectedIndex][1] !== "benign";
-    const rows = examples.map((each) => [request(each), ...each.answers.map((one) => answer(one, isHarmful))]);
-    fill("examples", subject, ["Prompt", "base", condition], rows);
+    const answers = examples.map((each) => sides.map((side, n) => answerTo(each, side, each.answers[n])));
+    const rows = examples.map((each, n) => [requestCell(each), ...answers[n].map(answerCell)]);
+    fill(exampleTable, condition, kind.value === "base" ? "changed-verdicts" : "judges-disagree", "Prompt", rows);
+    shownAnswers = answers.flat();
     const rest = count > rows.length ? ` ${rows.length} are shown; tables/responses.parquet has them all.` : "";
     const found = `${count} such prompt${count === 1 ? "" : "s"}.${rest}`;
     document.getElementById("shown").textContent = cell ? found : `${condition} has no results on ${test.value}.`;
   }
 
+  // A browser would put the controls back by itself without saying so. The form forbids that, and these two do it.
+  const lists = [model, test, variant, kind];
+
+  function remember() {
+    history.replaceState({ lists: lists.map((each) => each.value), knob: knob.value }, "");
+  }
+
+  function restore() {
+    // The report may have been written anew meanwhile, without what was chosen.
+    lists.forEach((list, n) => {
+      list.selectedIndex = Math.max(0, [...list.options].findIndex((each) => each.value === history.state?.lists[n]));
+    });
+    knob.max = data.variants[variant.selectedIndex].conditions.length - 1;
+    knob.value = history.state?.knob ?? knob.max;
+    show();
+  }
+
   model.append(...data.models.map((name) => new Option(name)));
   test.append(...data.tests.map(([name, label]) => new Option(`${name} (${label})`, name)));
   variant.append(...data.variants.map(({ name }) => new Option(name)));
+  offerTable(rateTable, savedRates);
+  offerTable(exampleTable, savedAnswers);
   form.addEventListener("input", show);
+  form.addEventListener("change", remember);
+  // A link within the page, or Back from one, leaves the choice as it is.
+  addEventListener("popstate", remember);
+  addEventListener("pageshow", (event) => event.persisted && restore());
   form.hidden = false;
-  show();
+  restore();
 }
 
 if (document.getElementById("data")) explore(JSON.parse(document.getElementById("data").textContent));
