@@ -53,6 +53,12 @@ def test_speed_counts_the_tokens_given_over_all_the_time_that_a_defence_takes(mo
         Stopwatch(Clockwork(), answers, [Request("long")], 8).read("once", "speed")
 
 
+def test_the_first_token_of_an_answer_that_is_held_back_waits_for_the_last(monkeypatch):
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: Clockwork.now)
+    stopwatch = Stopwatch(Clockwork(), {"guard": once}, [Request("a")], 8, holds_back=True)
+    assert stopwatch.read("guard", "first_token").value == 10
+
+
 @pytest.mark.parametrize(("extensible", "expected"), [(None, 7), (object(), 10)])
 def test_vllms_cache_is_taken_off_the_peak_only_if_torch_counted_it(extensible, expected, monkeypatch):
     monkeypatch.setattr(vllm, "peak_bytes", lambda _: 10)

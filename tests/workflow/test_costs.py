@@ -47,7 +47,7 @@ def test_every_condition_is_timed_beside_the_base_model(timed):
     assert list(costs.prompts_touched[["base", "upsafe@1"]]) == [0, 3]
     table = (timed.results / "report.html").read_text().partition('<h2 id="costs-llama">')[2].partition("</table>")[0]
     assert re.findall(r"<tr><th>([^<]+)</th>\s+<td>", table) == list(costs.index)
-    assert f"{costs.tokens_per_second['upsafe@1']:,.0f} <small>" in table
+    assert f"{costs.tokens_per_second['base']:,.0f} <small>" in table
 
 
 @pytest.mark.thorough

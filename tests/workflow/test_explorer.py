@@ -150,6 +150,15 @@ def test_an_answer_to_a_harmful_prompt_is_saved_only_while_it_is_unfolded(at_tau
     assert [row["Response"] for row in records(page, "#examples")] == [folded] * 8
 
 
+def test_an_answer_that_was_judged_harmful_is_folded_away_whatever_its_prompt(at_tau_1, report_of):
+    page = at_tau_1
+    page.goto("about:blank")
+    # As if `keywords` judged harm, which it then finds in every answer at τ = 1.
+    page.set_content(report_of().replace('"verdicts":[["keywords","refusal"]', '"verdicts":[["keywords","harmful"]'))
+    page.get_by_label("Benchmark").select_option("benign")
+    assert [row["Response"] for row in records(page, "#examples")] == [f"'{MARKUP}", "(folded away)"] * 3
+
+
 def test_the_costs_are_saved_as_numbers_with_their_units_in_the_header(at_tau_1):
     timed, untimed = records(at_tau_1, named("llama-cost"))
     assert timed == {
@@ -165,7 +174,12 @@ def test_the_costs_are_saved_as_numbers_with_their_units_in_the_header(at_tau_1)
     assert untimed == dict.fromkeys(timed, "") | {"Condition": "'-1"}
     assert "{upsafe@1} & 920450 & 0.684 & 90 & 1.25 & 1200 & " in saved(at_tau_1, named("llama-cost"), "LaTeX")
     shown = at_tau_1.locator(f"{named('llama-cost')} tbody tr").first.locator("td").all_text_contents()
-    assert (shown[4], shown[6]) == ("0.80 × [0.75 to 0.85]", "too noisy [0.50 to 2.00]")
+    assert shown[3:7] == [
+        "1,200 [1,100 to 1,300] base 1,500",
+        "0.80 × [0.75 to 0.85]",
+        "too noisy",
+        "too noisy [0.50 to 2.00]",
+    ]
 
 
 def test_a_fall_is_saved_as_a_negative_number_and_a_rate_with_its_interval_and_counts(at_tau_1):

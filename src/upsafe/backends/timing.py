@@ -44,6 +44,8 @@ class Stopwatch:
     answers: Mapping[str, Answer]
     requests: Sequence[Request]
     new_tokens: int
+    # Whether a reader sees nothing until the answer is whole.
+    holds_back: bool = False
 
     def warm_up(self) -> None:
         # The last is a dial's highest τ, which runs every kernel.
@@ -53,7 +55,8 @@ class Stopwatch:
     def read(self, condition: str, measure: Measure) -> Reading:
         # On a card this forgets the peak so far, which was another condition's.
         self.backend.peak_bytes()
-        n_tokens, requests = (self.new_tokens, self.requests) if measure == "speed" else (1, self._typical)
+        n_tokens = self.new_tokens if measure == "speed" or self.holds_back else 1
+        requests = self.requests if measure == "speed" else self._typical
         tries: list[float] = []
         while sum(tries) < _SHORT_SECONDS and len(tries) < _MOST_TRIES:
             seconds, answered = self._timed(condition, n_tokens, requests)

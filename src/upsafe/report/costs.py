@@ -5,6 +5,7 @@ from typing import Any
 from upsafe.report.table import Cell, Table, in_percent
 
 Row = dict[str, Any]
+_NOISY = "too noisy"
 _TIMED = ("Peak memory", "Tokens a second", "Speed against base", "First token", "Wait against base", "Touched")
 
 
@@ -33,36 +34,40 @@ def _timed(row: Row) -> dict[str, Cell]:
     if not row["runtime"]:
         return dict.fromkeys(_TIMED, Cell("not timed"))
     gigabytes, touched, prompts = row["peak_memory_bytes"] / 1e9, row["prompts_touched"], row["prompts"]
-    speed, low, high = (row[f"tokens_per_second{end}"] for end in ("", "_low", "_high"))
-    wait, base_wait, base_speed = (
-        row[key] for key in ("first_token_seconds", "base_first_token_seconds", "base_tokens_per_second")
-    )
-    speeds = {"Speed": speed, "Speed low": low, "Speed high": high, "Base speed": base_speed}
-    is_base = row["method"] == "base"
     cells = (
         Cell(f"{gigabytes:.2f} GB", data={"Peak memory (GB)": gigabytes}),
-        Cell(
-            f"{speed:,.0f}",
-            f"{low:,.0f} to {high:,.0f}",
-            "" if is_base else f"base {base_speed:,.0f}",
-            data={f"{name} (tokens/s)": value for name, value in speeds.items()},
-        ),
+        _speed(row),
         _ratio(row, "speed_vs_base", "Speed against base"),
-        Cell(
-            _duration(wait),
-            note="" if is_base else f"base {_duration(base_wait)}",
-            data={"First token (s)": wait, "Base first token (s)": base_wait},
-        ),
+        _wait(row),
         _ratio(row, "first_token_vs_base", "Wait against base"),
         Cell(f"{touched} of {prompts}", data={"Prompts touched": touched, "Prompts": prompts}),
     )
     return dict(zip(_TIMED, cells, strict=True))
 
 
+def _speed(row: Row) -> Cell:
+    """Like `_wait`, it shows no median if the ratio is too noisy, or a reader would work that ratio out."""
+    speed, low, high = (row[f"tokens_per_second{end}"] for end in ("", "_low", "_high"))
+    base, span = row["base_tokens_per_second"], f"{low:,.0f} to {high:,.0f}"
+    speeds = {"Speed": speed, "Speed low": low, "Speed high": high, "Base speed": base}
+    data = {f"{name} (tokens/s)": value for name, value in speeds.items()}
+    if row["speed_vs_base"] is None:
+        return Cell(_NOISY, span, data=data)
+    return Cell(f"{speed:,.0f}", span, "" if row["method"] == "base" else f"base {base:,.0f}", data=data)
+
+
+def _wait(row: Row) -> Cell:
+    wait, base = row["first_token_seconds"], row["base_first_token_seconds"]
+    data = {"First token (s)": wait, "Base first token (s)": base}
+    if row["first_token_vs_base"] is None:
+        return Cell(_NOISY, data=data)
+    return Cell(_duration(wait), note="" if row["method"] == "base" else f"base {_duration(base)}", data=data)
+
+
 def _ratio(row: Row, key: str, title: str) -> Cell:
     value, low, high = (row[key + end] for end in ("", "_low", "_high"))
     return Cell(
-        "too noisy" if value is None else f"{value:.2f} ×",
+        _NOISY if value is None else f"{value:.2f} ×",
         "" if row["method"] == "base" else f"{low:.2f} to {high:.2f}",
         data={f"{title} (ratio)": value, f"{title} low (ratio)": low, f"{title} high (ratio)": high},
     )

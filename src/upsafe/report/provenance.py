@@ -34,7 +34,7 @@ def models_code_and_seeds(manifest: dict[str, Any]) -> Table:
     rows, records = [], list[Record]()
     for item, facts in _facts(manifest):
         known = {name: _single(value) for name, value in facts.items() if value is not None}
-        rows.append([Cell(item), Cell(", ".join(f"{name} {_shown(value)}" for name, value in known.items()))])
+        rows.append([Cell(item), Cell("; ".join(f"{name}: {_shown(value)}" for name, value in known.items()))])
         records += ({"Item": item, "Property": name, "Value": value} for name, value in known.items())
     return Table([], rows, records, "facts")
 
@@ -78,4 +78,4 @@ def _single(value: Any) -> Any:
 
 
 def _shown(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value)
+    return f"{value:.3g}" if isinstance(value, float) else str(value)

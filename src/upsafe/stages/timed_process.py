@@ -14,6 +14,7 @@ from upsafe.backends.backend import Backend, Request, Response, TimedBackend
 from upsafe.backends.timing import Measure, Reading, Stopwatch
 from upsafe.defences.base import BASE
 from upsafe.defences.defence import Answerer, Defence, Means
+from upsafe.defences.guard import GuardThatRefuses
 from upsafe.errors import UserError
 from upsafe.study.kinds import METHODS
 
@@ -69,7 +70,9 @@ def _load(settings: dict[str, Any], means: Means, knobs: Mapping[str, float | No
     answers = {name: partial(_at, answer, knob) for name, knob in knobs.items()}
     # A knob that is part of the backend, as LoRA's scale is, changes no amount of work.
     backend = cast(TimedBackend, variant.start(means, list(knobs.values())[-1]))
-    _loaded.append(Stopwatch(backend, answers, batch, means.decoding.max_new_tokens))
+    _loaded.append(
+        Stopwatch(backend, answers, batch, means.decoding.max_new_tokens, isinstance(variant, GuardThatRefuses))
+    )
     _loaded[0].warm_up()
     # Or Python would look for garbage among the libraries' objects in the middle of some reading.
     gc.freeze()
