@@ -82,7 +82,7 @@ def _groups(waiting: list[Rounds]) -> Iterator[list[Rounds]]:
 
 
 def _steps(groups: list[list[Rounds]], both_fit: bool, backwards: bool) -> list[_Step]:
-    steps = []
+    steps: list[_Step] = []
     for group in groups:
         own = [_Step(False, [each]) for each in group]
         own.insert(math.ceil(len(group) / 2), _Step(True, group))
