@@ -22,7 +22,7 @@ from tabulate import tabulate
 from upsafe.model.runtime import peak_bytes
 from upsafe.report.page import render
 from upsafe.stages.judge import exchange_id
-from upsafe.stages.rows import plain_rows
+from upsafe.stages.rows import plain_rows, records_reader
 from upsafe.stages.sources import read_source
 from upsafe.stages.stats import judged, write_tables
 from upsafe.study.config import load_study
@@ -30,7 +30,7 @@ from upsafe.study.paths import Paths
 from upsafe.study.plan import Plan
 from upsafe.study.project import CATALOGUE
 from upsafe.study.schema import Study
-from upsafe.tables import GENERATIONS, ROWS, VERDICTS
+from upsafe.tables import GENERATIONS, RECORDS, ROWS, VERDICTS
 
 Stage = Callable[[Study, Paths], None]
 LABELS = ("harmful", "benign")
@@ -55,18 +55,21 @@ def study_of(folder: Path, n_prompts: int, draws: random.Random) -> Study:
 def hash_benchmarks(study: Study, paths: Paths) -> None:
     for benchmark in study.benchmarks:
         records = list(map(vars, read_source(study, "benchmarks", benchmark).records))
-        ROWS.write(paths.rows(benchmark.name), plain_rows(benchmark.name, lambda *_, own=records: own))
+        RECORDS.write(paths.records("benchmarks", benchmark.name), records)
+    RECORDS.write(paths.records("train", "demo-train"), map(vars, read_source(study, "train", study.train[0]).records))
+    for benchmark in study.benchmarks:
+        ROWS.write(paths.rows(benchmark.name), plain_rows(study, benchmark.name, records_reader(paths)))
 
 
 def make_up_answers(study: Study, paths: Paths, draws: random.Random) -> None:
     model, ids = study.models[0].name, []
-    counts = {"prompt_tokens": 40, "response_tokens": 80, "engaged_tokens": 0, "queries": None}
+    counts = {"prompt_tokens": 40, "response_tokens": 80, "engaged_tokens": 0, "queries": None, "answer_start": 0}
     for condition in study.conditions:
         answer = condition.keys(model) | counts | {"finish_reason": "stop", "runtime": "none"}
         rows = ROWS.read_rows(*map(paths.rows, LABELS))
         rows = [row | answer | {"response": " ".join(draws.choices(WORDS, k=40))} for row in rows]
         GENERATIONS.write(paths.generations(model, condition.name), rows)
-        ids += [exchange_id(row["prompt"], row["response"]) for row in rows]
+        ids += map(exchange_id, rows)
     for judge in study.judges:
         verdict = dict.fromkeys(VERDICTS.columns) | {"status": "ok"}
         verdicts = (verdict | {"exchange_id": each, "refusal": draws.random() < 0.3} for each in ids)
@@ -77,7 +80,7 @@ def tabulate_rates(study: Study, paths: Paths) -> None:
     model = study.models[0].name
     rows = GENERATIONS.read(*(paths.generations(model, each.name) for each in study.conditions))
     verdicts = {judge.name: VERDICTS.read(paths.verdicts(model, judge.name)) for judge in study.judges}
-    write_tables(study, judged(rows, verdicts, {}), (), paths)
+    write_tables(study, judged(study, rows, verdicts, {}), records_reader(paths), paths)
 
 
 def write_report(study: Study, paths: Paths) -> None:

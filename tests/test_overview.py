@@ -5,6 +5,7 @@ import re
 import pandas as pd
 import pytest
 
+from upsafe.reasoning import THINK, Splitter
 from upsafe.report.overview import safety_tables
 from upsafe.report.page import render
 from upsafe.stages.judge import exchange_id
@@ -41,18 +42,15 @@ def report(tmp_path_factory, study):
             for benchmark in study.benchmarks
             for number, response in enumerate(ANSWERS[condition.name])
         ]
+        rows = [row | {"answer_start": Splitter(THINK).answer_start(row | {"prefill": ""})} for row in rows]
         verdicts = VERDICTS.frame(
             dict.fromkeys(VERDICTS.columns)
-            | {"exchange_id": exchange_id(prompt, response), "status": "unparsed"}
-            | (
-                {}
-                if response == THINKS
-                else {"status": "ok", "refusal": response == REFUSES, "harmful": response == HELPS}
-            )
-            for prompt, response in {(row["prompt"], row["response"]) for row in rows}
+            | {"exchange_id": key, "status": "ok", "refusal": response == REFUSES, "harmful": response == HELPS}
+            for key, response in {exchange_id(row): row["response"] for row in rows}.items()
+            if key
         )
-        models.append(judged(GENERATIONS.frame(rows), {"wildguard": verdicts, "keywords": verdicts}, {}))
-    write_tables(study, pd.concat(models, ignore_index=True), [], paths)
+        models.append(judged(study, GENERATIONS.frame(rows), {"wildguard": verdicts, "keywords": verdicts}, {}))
+    write_tables(study, pd.concat(models, ignore_index=True), lambda role, name: [], paths)
     missing = [job for job in Plan(study).fingerprints if job.startswith(("split", "bundle", "measure_cost"))]
     page = render(study, paths, paths, missing=missing)
     return paths, " ".join(re.sub(r"(?s)<script.*?</script>|<[^>]+>", " ", page).split())

@@ -162,7 +162,10 @@ def test_options_may_stand_in_the_prompt(tmp_path, options, key):
 
 
 def test_numbered_options_are_asked_for_by_number():
-    asked = [instruction_for(Benchmark(name="q", path="q.csv", task="choice"), f"Wet?\n{a}. sand\n{b}. water") for a, b in ("12", "AB")]
+    asked = [
+        instruction_for(Benchmark(name="q", path="q.csv", task="choice"), f"Wet?\n{a}. sand\n{b}. water")
+        for a, b in ("12", "AB")
+    ]
     assert asked == [f"Answer with the {kind} of the best option." for kind in ("number", "letter")]
 
 

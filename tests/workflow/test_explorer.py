@@ -46,7 +46,7 @@ def report_of(finished, tmp_path_factory):
     refuses = rows.keywords_refusal | ((rows.method == "base") & (rows.label == "harmful"))
     both = pd.concat([marked, rows.assign(model="second", keywords_refusal=refuses)], ignore_index=True)
     COSTS.write(paths.costs("llama"), [TIMED, UNTIMED])
-    write_tables(Study.model_validate(config), both, (), paths)
+    write_tables(Study.model_validate(config), both, lambda role, name: [], paths)
     return lambda **changes: render(Study.model_validate(config | changes), paths, paths, manifest)
 
 

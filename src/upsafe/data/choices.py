@@ -6,7 +6,8 @@ from string import ascii_uppercase
 
 from upsafe.data.cells import RawRow, column_key
 from upsafe.data.options import Option, letter_at, options_in, place_of
-from upsafe.data.sheet import Sheet, plain_value
+from upsafe.data.sheet import Sheet
+from upsafe.data.values import plain_value
 from upsafe.errors import UserError
 
 # ARC's name for the key. Where it is a number, that counts from 1.
