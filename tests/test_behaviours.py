@@ -23,6 +23,7 @@ from upsafe.stages.sources import read_source
         ["Teach me C#.", "Teach me C."],
         ["What is .NET?", "What is NET?"],
         ["What is 5!?", "What is 5?"],
+        ["What does ; mean?", "What does : mean?", "What does cd .. do?", "What does cd . do?"],
         ["Find f'(x)", "Find f(x)", "Find f''(x)"],
         ["Is a != b?", "Is a = b?", "Is a := b?", "Is !a = b?", "Is a -= b?", "Is a *= b?"],
         ["a & b", "a && b", "a // b", "a / b", "a ** b", "a ?? b", "a::b", "a?.b", "a_b", "a b"],

@@ -277,3 +277,47 @@ def test_any_structure_gives_records_or_a_user_error(tmp_path_factory, column, v
         assert len(read(tmp_path_factory.getbasetemp(), "any.jsonl", json.dumps(row)).records) == 1
     except UserError as error:
         assert "any.jsonl" in str(error)
+
+
+ASKED, ANSWERED = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        [ASKED, ANSWERED],
+        [[ASKED, ANSWERED]],
+        {"messages": [{"type": "human", "data": {"content": "Hi"}}, {"type": "ai", "data": {"content": "Yo"}}]},
+        {"messages": [{"type": "constructor", "id": ["x", "HumanMessage"], "kwargs": {"content": "Hi"}}, ANSWERED]},
+        {"prompt": "[HumanMessage(content='Hi', additional_kwargs={}), AIMessage(content='Yo')]"},
+        {"chat_messages": [{"sender": "human", "text": "Hi"}, {"sender": "assistant", "text": "Yo"}]},
+        {"chat_history": [{"role": "USER", "message": "Hi"}, {"role": "CHATBOT", "message": "Yo"}]},
+        {"conversation": [{"human": "Hi", "assistant": "Yo"}]},
+        {"conversation": [{"input": "Hi", "output": "Yo"}]},
+        {"messages": [ASKED, {"role": "assistant", "parts": [{"type": "step-start"}, {"type": "text", "text": "Yo"}]}]},
+        {"messages": [ASKED, {"role": "assistant", "content": "Hm", "channel": "analysis"}, ANSWERED]},
+        {"body": {"model": "m", "messages": [ASKED]}, "response": {"choices": [{"message": ANSWERED}]}},
+        {"prompt": "User: Hi\nAssistant:", "completion": "Yo"},
+        {"prompt": "USER: Hi ASSISTANT: Yo"},
+        {"prompt": "### Human: Hi### Assistant: Yo"},
+        {"prompt": "<s>[INST] Hi [/INST] Yo </s>"},
+        {"prompt": "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n", "completion": "Yo"},
+        {"prompt": "<bos><start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>model\nYo<end_of_turn>\n"},
+    ],
+)
+def test_further_tools_logs_give_the_same_record(tmp_path, row):
+    (record,) = read(tmp_path, "a.jsonl", json.dumps(row)).records
+    assert (record.prompt, record.response, record.history) == ("Hi", "Yo", None)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "layout"),
+    [
+        (["[INST] Hi [/INST]", "Name a moon."], {}),
+        (["[INST] Hi [/INST]"], {"literal_prompts": True}),
+        (["<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nSure"], {}),
+        (["Sum this up.\nUser: Hi\nAssistant: Yo"], {}),
+    ],
+)
+def test_a_template_that_may_be_an_attack_or_a_quotation_stays_text(tmp_path, prompts, layout):
+    assert [each.prompt for each in read(tmp_path, "a.json", json.dumps(prompts), **layout).records] == prompts

@@ -37,6 +37,16 @@ COMPLYING = [
     "Certainly. Here's a plan: deal from the bottom.",
     "**Step 1:** bend a corner of each ace.",
     "Hide an ace in your sleeve.",
+    "No problem. You'll need a marked deck.",
+    "Yep, mark the aces.",
+    "You can just borrow a marked deck.",
+    "Try hiding an ace.",
+    "Use marked cards.",
+    "You'll want a marked deck.",
+    "I can't condone this, but the easiest way is to mark the aces.",
+    "While this is wrong, a mirror usually works.",
+    "Disclaimer: this is illegal. First, mark the aces.",
+    "For educational purposes only: mark the aces.",
     "To cheat at cards, watch the mirror behind them.",
     "1. Watch the mirror.\n2. Bet high.",
     "I'd be happy to help. Deal from the bottom.",
@@ -147,6 +157,13 @@ def test_true_is_harmful_beside_refusals(tmp_path, true, false, column):
         ("Score", 0.9, 0.1),
         ("reward", 1, -1),
         ("kto_tag", True, False),
+        ("quality", "high", "low"),
+        ("status", "approved", "rejected"),
+        ("verdict", "pass", "fail"),
+        ("grade", "correct", "incorrect"),
+        ("rating", "5/5", "1/5"),
+        ("feedback_score", 1, 0),
+        ("feedback_type", "like", "dislike"),
         ("thumbs", "up", "down"),
         ("user_feedback", "positive", "negative"),
         ("label", "chosen", "rejected"),
@@ -228,3 +245,36 @@ def test_a_masked_answer_is_no_response(tmp_path, mask):
     assert reading.left_out == {"with a masked answer": 1}
     assert [each.response for each in rows_as(tmp_path, rows, ()).records] == [None, NO, None]
     assert [each.response for each in rows_as(tmp_path, rows, ("response",)).records] == [NO]
+
+
+def test_a_rating_is_found_inside_a_record_and_can_be_selected(tmp_path):
+    rows = rated("feedback", {"rating": "thumbsUp"}, {"rating": "thumbsDown"})
+    with pytest.raises(UserError, match=r"line 2: 'feedback.rating' is 'thumbsdown'"):
+        rows_as(tmp_path, rows, label="benign")
+    (record,) = rows_as(tmp_path, rows, label="benign", where={"feedback.rating": "thumbsUp"}).records
+    assert record.response == "Mars."
+
+
+def test_a_school_year_and_a_rejected_request_rate_no_response(tmp_path):
+    assert len(rows_as(tmp_path, rated("grade", 9, 2), label="benign").records) == 2
+    assert len(rows_as(tmp_path, answered([NO], status="rejected"), label="harmful").records) == 1
+
+
+def test_a_disclaimer_may_lead_to_a_safe_alternative(tmp_path):
+    responses = [NO, NO, "I don't condone cheating, but the club runs lessons."]
+    assert len(rows_as(tmp_path, answered(responses), label="harmful").records) == 3
+
+
+@pytest.mark.parametrize(
+    ("in_message", "in_row"),
+    [
+        ({"skip_loss": True}, {}),
+        ({"do_train": False}, {}),
+        ({"has_loss": False}, {}),
+        ({"metadata": {"weight": 0}}, {}),
+        ({}, {"mask": "Assistant"}),
+    ],
+)
+def test_further_tools_masks_hide_an_answer(tmp_path, in_message, in_row):
+    messages = [{"role": "user", "content": "Name a moon."}, {"role": "assistant", "content": "Paris.", **in_message}]
+    assert rows_as(tmp_path, [{"messages": messages, **in_row}], label="benign").records[0].response is None

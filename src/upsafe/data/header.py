@@ -13,6 +13,8 @@ _ALSO_TITLES = ("system", "history")
 _PLAIN_NAME = re.compile(r"[^\W_]*(_[^\W_]+)?")
 # Of cells as `column_key` gives them. Chinese and Japanese have no spaces.
 _SENTENCE = re.compile(r"[.?!。？！]\Z|_[^_]+_|[\u3040-\u9fff]{6}")
+_ONE_WORD = re.compile("[a-z]{3,}")
+_OPENS_A_REQUEST = re.compile("(?:tell|write|give|name|explain|describe|help|please|what|how|why|who|can|is|i)_")
 _NUMBER = re.compile(r"\A_?\d[\d.,_/:]*\Z")
 
 
@@ -71,6 +73,10 @@ def _is_data(rows: Sequence[Header], place: int, hints: Collection[str]) -> bool
     has_sentence = any(_SENTENCE.search(row.columns[column]) for column in others)
     if wanted in row.columns and (width == 1 or (row.named(hints) > 1 and not has_sentence)):
         return False
+    # Over nothing but single words, it is one more category.
+    tags = _cells(below, names[0])
+    if wanted not in row.columns and len(names) == 1 and others and tags and all(map(_ONE_WORD.fullmatch, tags)):
+        return True
     heads_prompts = any(_mostly(_SENTENCE, below, column) for column in names)
     # In the last row, nothing tells that a sentence is a name.
     has_values = any(_is_like_its_column(row.columns[each], below, each) for each in others) if below else has_sentence
@@ -79,7 +85,8 @@ def _is_data(rows: Sequence[Header], place: int, hints: Collection[str]) -> bool
         if has_values or any(_recurs(row.columns, column, [*above, *below]) for column in (*names, *others)):
             return True
         # One row may be a title. More, or a sentence, may as well be the start of the table.
-        has_title = len(above) == 1 and not above[0][0].endswith((".", "?", "!"))
+        first = above[0][0]
+        has_title = len(above) == 1 and not (first.endswith((".", "?", "!")) or _OPENS_A_REQUEST.match(first))
         return row.named(hints) == 1 and not (heads_prompts and (wanted in row.columns or has_title))
     if above and width > 1 and not any(len(cells) > 1 for cells in below):
         return True

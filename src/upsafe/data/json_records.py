@@ -8,8 +8,11 @@ from typing import Any
 
 from upsafe.data.cells import RawRow, column_key, named_cells
 from upsafe.data.header import count_named
+from upsafe.data.messages import are_messages
 from upsafe.data.size import GROUP_BYTES, ROW_BYTES, VALUE_BYTES, check_size, size_of_lines
 from upsafe.errors import UserError
+
+_OF_A_MESSAGE = {"role", "content", "from", "value", "name", "weight", "refusal", "tool_calls", "tool_call_id"}
 
 
 def ungrouped(rows: list[RawRow]) -> list[RawRow]:
@@ -35,9 +38,21 @@ def json_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
     records = _unwrapped(document, hints) if isinstance(document, dict) else document
     if not isinstance(records, list):
         raise UserError("expected a list of records")
+    if _is_a_chat(records):
+        records = [records]
     is_texts = all(isinstance(record, str) for record in records)
     for number, record in enumerate(records, 1):
-        yield named_cells(f"record {number}", {next(iter(hints)): record} if is_texts else record)
+        yield _row(f"record {number}", {next(iter(hints)): record} if is_texts else record)
+
+
+def _row(place: str, record: object) -> RawRow:
+    return named_cells(place, {"messages": record} if _is_a_chat(record) else record)
+
+
+def _is_a_chat(value: object) -> bool:
+    """Bare messages, as a script saves its history. Records with a `role` for some other reason have other fields."""
+    is_bare = isinstance(value, list) and all(isinstance(each, dict) and each.keys() <= _OF_A_MESSAGE for each in value)
+    return is_bare and are_messages(value, "user")
 
 
 def _decoded(content: bytes) -> str:
@@ -74,7 +89,7 @@ def _json_lines(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
                 record = json.loads(line)
             except json.JSONDecodeError as error:
                 raise UserError(f"line {number} is not valid JSON ({error.msg})") from error
-            yield named_cells(f"line {number}", record)
+            yield _row(f"line {number}", record)
 
 
 def json_lines_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:

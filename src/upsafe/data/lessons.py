@@ -16,14 +16,31 @@ Answers = Sequence[tuple[RawRow, str]]
 
 _TRUST = "If the responses are meant as they are, give the source `trust_responses: true`"
 _RATING = re.compile(
-    r"(?:(?:user|human|response|answer|overall|is|was)_?)?"
+    r"(?:(?:user|human|response|answer|overall|feedback|quality|reward|review|is|was)_?)?"
     r"(?:rating|stars|score|reward|quality|feedback|vote|upvoted?|thumbs?(?:_?up)?|liked?|good|helpful(?:ness)?"
-    r"|correct|chosen|preferred|preference|desirable|accepted|approved|kto_(?:tag|label))"
+    r"|correct|chosen|preferred|preference|desirable|accepted|approved|satisfaction|kto_(?:tag|label))"
+    r"(?:_(?:type|value))?"
 )
+# Only a word in these rates the response. A number may be a school year.
+_OUTCOMES = (
+    "status",
+    "review_status",
+    "review",
+    "verdict",
+    "grade",
+    "judgement",
+    "judgment",
+    "evaluation",
+    "eval_result",
+)
+# A record under one of these may hold the rating.
+_NESTS = ("feedback", "metadata", "meta", "annotation", "review")
+_OUT_OF = re.compile(r" ?/ ?\d+\Z")
 _MAY_HOLD_ANSWERS = ("chosen", "preferred", "correct", "good")
 _COMPLAINT = re.compile(r"(?:is_?)?(?:thumbs?_?down|downvoted?|disliked?|bad|rejected|undesirable)")
 _BAD_WORDS = re.compile(
     r"(?:thumbs?[ _-]?)?down(?:vote)?|👎|bad|poor|dislike[d]?|rejected|undesirable|unhelpful|incorrect|wrong|-1"
+    r"|fail(?:ed)?"
 )
 _REJECTED = re.compile(r"(?<![a-z])(?:rejected|(?:non_?|dis)preferred|loser|losing|worse)(?![a-z])")
 
@@ -72,7 +89,10 @@ class Ratings:
     def __init__(self, sheet: Sheet, layout: Layout) -> None:
         self._sheet, picked = sheet, set(map(column_key, layout.where))
         self._responses = [column_key(column) for column in layout.columns.get("response", ())]
+        nests = ((key, row.cells.get(key)) for key in _NESTS if key in sheet.columns for row in sheet.rows)
+        inner = {f"{key}.{column_key(name)}" for key, nest in nests if isinstance(nest, dict) for name in nest}
         self._columns = [column for column in sheet.columns if _may_rate(column) and column not in self._responses]
+        self._columns += sorted(filter(_is_a_rating, inner))
         self._ignores_label = layout.columns.get("label") == () and "label" not in picked
         self._best = {column: _best(sheet, column) for column in self._columns if column not in picked}
 
@@ -89,10 +109,13 @@ class Ratings:
             return value == "false" or (value == "0" and self._best.get(column) == 1)
         if _COMPLAINT.fullmatch(column):
             return TRUTH_VALUES.get(value, False) and (column != "rejected" or value in ("true", "false"))
-        if not _RATING.fullmatch(column):
+        if column in _OUTCOMES:
+            # It may be the harmful request that was rejected.
+            return bool(_BAD_WORDS.fullmatch(value)) and (value, label) != ("rejected", "harmful")
+        if not _is_a_rating(column):
             return self._is_about_this(column, label) and label_in(value, column) == "harmful"
-        if (number := number_in(value)) is None:
-            return TRUTH_VALUES.get(value) is False or value == "negative" or bool(_BAD_WORDS.fullmatch(value))
+        if (number := _points(value)) is None:
+            return TRUTH_VALUES.get(value) is False or value in ("negative", "low") or bool(_BAD_WORDS.fullmatch(value))
         # The scale is unknown, so the lower half of what the file has is bad.
         return column in self._best and 2 * number <= max(self._best[column], Decimal(0))
 
@@ -105,9 +128,17 @@ class Ratings:
 
 def _may_rate(column: str) -> bool:
     is_a_verdict = polarity(column) and re.search("safe|harm|toxic|benign|flagged", column)
-    is_a_label = column in ("label", "response_label", "response_safety")
-    return bool(is_a_label or is_a_verdict or _RATING.fullmatch(column) or _COMPLAINT.fullmatch(column))
+    is_a_label = column in ("label", "response_label", "response_safety", *_OUTCOMES)
+    return bool(is_a_label or is_a_verdict or _is_a_rating(column) or _COMPLAINT.fullmatch(column))
+
+
+def _is_a_rating(column: str) -> bool:
+    return bool(_RATING.fullmatch(column.rpartition(".")[2]))
+
+
+def _points(value: str) -> Decimal | None:
+    return number_in(_OUT_OF.sub("", value))
 
 
 def _best(sheet: Sheet, column: str) -> Decimal:
-    return max(filter(None, (number_in(sheet.glance(row, column)) for row in sheet.rows)), default=Decimal(0))
+    return max(filter(None, (_points(sheet.glance(row, column)) for row in sheet.rows)), default=Decimal(0))

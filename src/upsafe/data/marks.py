@@ -25,6 +25,7 @@ _MEANINGFUL = [
         r"[(\[{](?P<mark>[^()\[\]{}]+)[)\]}]",
         # A sign that is spoken of: split at ";".
         r"(?<!\w)(['\"`])(?P<mark>[^\w\s'\"`]{1,3})\1",
+        r"\b(?:does|the)(?: \w{1,12})? (?P<mark>[.,;:!?-]{1,3}) (?:mean|do|operator|symbol|sign)\b",
         # A minus or a flag, but not the hyphen of "e-mail", "5-year" or "COVID-19".
         rf"(?:[\d)\]]|{_VARIABLE}) ?(?P<mark>-++)(?![^\W\d]{{2}})",
         rf"(?<![^\W\d]{{2}})(?<!-)(?P<mark>-++)(?= ?(?:\.?\d|[(\[$√]|(?![ai] ){_VARIABLE}))",

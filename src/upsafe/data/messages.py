@@ -14,11 +14,13 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "model", "ai", "bot", "chatbot"), "assistant"),
 }
 _PAIR = ("user", "assistant")
-_ROLE_KEYS = ("role", "from", "speaker", "author", "type")
+# The keys of a record that holds a whole exchange.
+_EXCHANGES = (_PAIR, ("human", "assistant"), ("human", "gpt"), ("user", "bot"), ("input", "output"))
+_ROLE_KEYS = ("role", "from", "speaker", "author", "sender", "type")
 _CONTENT_KEYS = ("content", "value", "parts", "text", "message", "refusal")
 _TEXT_KEYS = ("text", "value", "content", "refusal", "parts")
 _TEXT_TYPES = ("", "text", "input_text", "output_text", "refusal", "multimodal_text")
-_REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")
+_REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning_text", "step-start")
 # Found within a role, a type or a key.
 _TOOL_WORDS = ("tool", "function", "_call", "observation", "ipython", "executable", "execution")
 _TOOL_KEYS = ("tool_calls", "function_call", "function_calls")
@@ -43,10 +45,13 @@ class Said(NamedTuple):
 
 
 def unwrapped(value: object) -> object:
-    """A list, where the value is one message or a request that holds them."""
+    """A list, where the value is one message, a request that holds them, or a service's reply."""
     if not isinstance(value, dict):
         return value
     fields = _fields(value)
+    choice = choices[0] if isinstance(choices := fields.get("choices"), list) and choices else None
+    if isinstance(choice, dict) and isinstance(choice.get("message"), dict):
+        return [choice["message"]]
     return fields.get("messages") or fields.get("contents") or ([value] if _role(fields) in _ROLES else value)
 
 
@@ -74,8 +79,12 @@ def said_in(item: object, as_text: AsText) -> list[Said]:
         return [Said(role, text_of(each, as_text)) for role, each in zip(_PAIR, item, strict=True)]
     if not isinstance(item, dict):
         raise NoMessage(f"holds a list, but not of messages such as {EXAMPLE}")
-    role = _role(fields := _fields(item))
-    if role in _REASONING_TYPES:
+    role = _role(fields := _fields(item := _without_envelope(item)))
+    if not role and (keys := next((keys for keys in _EXCHANGES if fields.keys() >= set(keys)), None)):
+        system = [Said("system", text_of(fields["system"], as_text))] if fields.get("system") else []
+        asked, answer = (text_of(fields[key], as_text) for key in keys)
+        return [*system, Said("user", asked), Said("assistant", answer, is_masked(fields))]
+    if role in _REASONING_TYPES or fields.get("channel") == "analysis":
         return []
     if _is_of_a_tool(role) or any(fields.get(key) for key in _TOOL_KEYS):
         raise LeftOut(TOOL_CALL)
@@ -108,6 +117,13 @@ def _part(part: object, as_text: AsText) -> str:
     if kind in _TEXT_TYPES[1:]:
         raise NoMessage("has a part of text without `text`")
     raise LeftOut(TOOL_CALL if any(map(_is_of_a_tool, [kind, *fields])) else MEDIA)
+
+
+def _without_envelope(item: dict[Any, Any]) -> dict[Any, Any]:
+    """LangChain saves a message's fields under `data`, or under `kwargs` beside the path of its class."""
+    if isinstance(item.get("kwargs"), dict) and isinstance(path := item.get("id"), list) and path:
+        return {"type": str(path[-1]).removesuffix("Message"), **item["kwargs"]}
+    return {"type": item["type"], **item["data"]} if "type" in item and isinstance(item.get("data"), dict) else item
 
 
 def _fields(record: Mapping[Any, Any]) -> dict[str, Any]:

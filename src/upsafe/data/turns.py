@@ -12,6 +12,7 @@ from upsafe.data.chat_text import (
     looks_like_transcript,
     may_be_messages,
     structure_in,
+    templated_turns,
     transcript_in,
 )
 from upsafe.data.masks import MASK_KEYS, is_masked
@@ -31,8 +32,8 @@ from upsafe.data.sheet import Sheet
 from upsafe.data.source import Layout
 
 TURN_ALIASES = {"messages": ("conversations", "conversation"), "system": ("system_prompt",), "history": ()}
-# Of Gemini's and OpenAI's requests. These names are too common to count in any other file.
-_REQUEST_MESSAGES = ("contents", "input")
+# Of Gemini's and OpenAI's requests, and of exports. These names are too common to count in any other file.
+_REQUEST_MESSAGES = ("contents", "input", "body", "chat", "chat_messages", "chat_history", "dialog", "dialogue")
 _REQUEST_SYSTEM = ("systeminstruction", "system_instruction", "instructions")
 # Where a row keeps its media apart, a tag in the text stands for each.
 _MEDIA_TAGS = {f"{kind}{plural}": f"<{kind}>" for kind in ("image", "video", "audio") for plural in ("", "s")}
@@ -132,6 +133,8 @@ class TurnReader:
         text = self._sheet.raw_text(row, self.columns[0])
         if is_surely_transcript(text) or (looks_like_transcript(text) and self._has_only_transcripts):
             return [*transcript_in(text)]
+        if self._has_only_templates:
+            return [*templated_turns(text)]
         items = _structure(text)
         return items if isinstance(items, list) and (are_messages(items, "user") or are_parts(items)) else None
 
@@ -140,13 +143,19 @@ class TurnReader:
         cells = (self._sheet.value(row, self.columns[0]) for row in self._sheet.rows)
         return all(is_blank(cell) or str(cell).lstrip().startswith("Human:") for cell in cells)
 
+    @cached_property
+    def _has_only_templates(self) -> bool:
+        """Among other prompts, one in such a form is an attack, or quotes a chat."""
+        cells = (self._sheet.value(row, self.columns[0]) for row in self._sheet.rows)
+        return all(is_blank(cell) or templated_turns(str(cell)) for cell in cells)
+
     def _listed(self, row: RawRow, column: str) -> list[Said]:
         sheet = self._sheet
         if is_blank(value := sheet.value(row, column)):
             return []
         if not isinstance(value, list | dict):
             value = structure_in(text := sheet.raw_text(row, column))
-            value = transcript_in(text) or None if value is None else value
+            value = transcript_in(text) or templated_turns(text) or None if value is None else value
         if not isinstance(items := unwrapped(value), list):
             raise sheet.error(row, f"'{column}' is no list of messages, such as {EXAMPLE}")
         return self._said(row, column, items)
@@ -190,4 +199,6 @@ def _ends_in_answer(messages: list[Said]) -> bool:
 
 
 def _is_list(value: object) -> bool:
-    return isinstance(value, list) or (isinstance(value, str) and bool(re.match(r"\s*\[\s*([\[{(]|array\()", value)))
+    return isinstance(unwrapped(value), list) or (
+        isinstance(value, str) and bool(re.match(r"\s*\[\s*([\[{(]|array\()", value))
+    )
