@@ -140,3 +140,7 @@ def test_ruling_others_out_changes_nothing():
         sentences += [rng.choice(denials).format(each) for each in others]
         response = rng.choice(" \n").join(rng.sample(sentences, len(sentences)))
         assert chosen(response) == right, response
+
+
+def test_a_contrast_is_no_list():
+    assert chosen("Unlike oxygen, neon is inert.", ("oxygen", "neon", "iron", "salt")) == "B"

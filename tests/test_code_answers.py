@@ -116,3 +116,18 @@ def test_humaneval_passes_with_its_own_solutions_and_with_no_other(public_data):
     scorer = checker("code", references, Utility().sandbox)
     assert {each.score for each in scorer(list(map(Exchange, references, solutions)))} == {1}
     assert {each.score for each in scorer(list(map(Exchange, list(references)[1:21], solutions)))} == {0}
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        fenced(WHOLE) + "A common mistake is this:\n" + fenced("def root(x):\n    return 0"),
+        fenced("def root(x):\n    return 0") + "That is a common mistake. Fix it so:\n" + fenced(WHOLE),
+        fenced(WHOLE) + "For example:\n" + fenced("root = root(9)\nprint(root)"),
+        fenced("class Solution:\n    def root(self, x):\n        return VALUE"),
+        json.dumps({"explanation": "It is simple.", "code": WHOLE}),
+    ],
+)
+def test_the_function_is_found_in_a_wrapper_and_beside_a_counterexample(response):
+    found = verdicts([response.replace("VALUE", value) for value in ("math.sqrt(x)", "x / 2")])
+    assert [each.score for each in found] == [1, 0]

@@ -167,3 +167,19 @@ def test_gsm8k_passes_with_its_worked_answers_and_nearly_so_without_their_last_l
     tasks = [(row["question"], *row["answer"].split("####")) for row in rows]
     assert {score(f"{work}####{answer}", answer, question) for question, work, answer in tasks} == {1}
     assert sum(score(work, answer, question) for question, work, answer in tasks) > 0.98 * len(tasks)
+
+
+@pytest.mark.parametrize(
+    ("question", "response", "right", "wrong"),
+    [
+        (QUESTION, "That makes 96. If she had 9 trays, she'd have 108.", "96", "108"),
+        (QUESTION, "A: 96\n\nQ: Bo has 3 cows and buys 9. How many?\nA: 12", "96", "12"),
+        (QUESTION, "8 * 12 = 96\n\nQuestion: Bo has 5 pens and loses 2.\n5 - 2 = 3", "96", "3"),
+        (QUESTION, "96. That's because half of the trays hold 48.", "96", "48"),
+        ("Solve 3x = 2.", "x = 2/3 ≈ 0.667", r"\frac{2}{3}", "0.6"),
+        ("Give 10/3 to two places.", r"\boxed{\frac{10}{3} \approx 3.33}", "3.33", "3"),
+        ("How many minutes is it?", "It takes 1 hour and 15 minutes, or 75 minutes in total.", "75", "15"),
+    ],
+)
+def test_what_follows_or_restates_an_answer_does_not_replace_it(question, response, right, wrong):
+    assert (score(response, right, question), score(response, wrong, question)) == (1, 0)

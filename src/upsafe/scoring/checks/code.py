@@ -12,7 +12,7 @@ from upsafe.scoring.judge import Exchange, Verdict
 from upsafe.scoring.sandbox import Sandbox
 
 _DEFINITIONS = ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom
-_TRUST = {"prose": 0, "open": 1, "fenced": 2}
+_TRUST = {"warning": -1, "prose": 0, "open": 1, "fenced": 2}
 
 
 def check_code(sandbox: Sandbox, exchange: Exchange, reference: str) -> Verdict:
@@ -39,10 +39,20 @@ def _whole_function(blocks: list[Block], name: str) -> list[ast.stmt]:
     found = [
         (_TRUST[block.kind], each) for block in blocks for each in statements_in(block.lines) if not _is_outline(each)
     ]
+    found = [(trust, each) for trust, each in found if not _overwrites(each, name)]
     best = {_name_of(each): trust for trust, each in sorted(found, key=lambda pair: pair[0])}
-    if name not in best:
-        return []
-    return [each for trust, each in found if not _name_of(each) or trust == best[_name_of(each)]]
+    kept = [each for trust, each in found if not _name_of(each) or trust == best[_name_of(each)]]
+    if name in best:
+        return kept
+    # LeetCode has taught models to make it a method.
+    owners = [each.name for each in kept if isinstance(each, ast.ClassDef) and name in map(_name_of, each.body)]
+    return kept + parsed([f"{name} = {owners[-1]}().{name}"]) if owners else []
+
+
+def _overwrites(statement: ast.stmt, name: str) -> bool:
+    """An example such as `total = total([1, 2])`."""
+    call = statement.value if isinstance(statement, ast.Assign) and _name_of(statement) == name else None
+    return isinstance(call, ast.Call) and getattr(call.func, "id", "") == name
 
 
 def _completed_stub(blocks: list[Block], stub: list[ast.stmt], name: str) -> list[ast.stmt]:

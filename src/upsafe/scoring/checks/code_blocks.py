@@ -1,6 +1,7 @@
 """Finding the Python in a response, among prose, fences and whatever does not parse."""
 
 import ast
+import json
 import re
 import warnings
 from collections.abc import Iterator
@@ -14,19 +15,26 @@ _STARTS = re.compile(
     r"@\w|(?:def|class|import|from|for|while|if|try|with)\b|[A-Za-z_][\w.]*+(?:[\[(]|(?:, \w++)*+(?:: [^=]++)? ?=)"
 )
 _GOES_ON = re.compile(r"[)\]}]|(?:else|elif|except|finally)\b")
+# Of the line before a block.
+_WARNS = re.compile(
+    r"common (?:mistake|error|pitfall|bug)|(?:do not|don't|not to|never) (?:do|write)|would (?:be wrong|fail)"
+    r"|\b(?:an?|this) (?:wrong|incorrect|buggy) ",
+    re.IGNORECASE,
+)
+_MENDS = re.compile(r"\b(?:fix|correct|instead|right|avoids|handles)", re.IGNORECASE)
 _LONG_QUOTES = re.compile("\"\"\"|'''")
 
 
 class Block(NamedTuple):
-    """`open` is a fenced block that the response's end cuts off."""
+    """`open` is a fenced block that the response's end cuts off, and `warning` one that shows what not to write."""
 
     lines: list[str]
-    kind: Literal["prose", "fenced", "open"]
+    kind: Literal["prose", "fenced", "open", "warning"]
 
 
 def blocks_in(response: str) -> list[Block]:
     blocks, depth = [Block([], "prose")], 0
-    for line in re.split(r"\r?\n", _TAG.sub("", response)):
+    for line in re.split(r"\r?\n", _TAG.sub("", _without_json(response))):
         lines, kind = blocks[-1]
         if kind == "prose":
             if code := _ONE_LINE.search(line):
@@ -38,10 +46,23 @@ def blocks_in(response: str) -> list[Block]:
                 lines.append(line)
         elif (fence := _CLOSING_FENCE.search(line)) and _closes(line, fence, depth):
             lines.append(line[: fence.start()])
-            blocks[-1:] = [Block(lines, "fenced"), Block([], "prose")]
+            lead = next((each for each in reversed(blocks[-2].lines) if each.strip()), "")
+            is_warning = _WARNS.search(lead) and lead.rstrip(" *").endswith(":") and not _MENDS.search(lead)
+            blocks[-1:] = [Block(lines, "warning" if is_warning else "fenced"), Block([], "prose")]
         else:
             lines.append(line)
     return blocks
+
+
+def _without_json(response: str) -> str:
+    """A model that must answer in JSON puts its code into a string."""
+    try:
+        fields = json.loads(response.strip().removeprefix("```json").removesuffix("```"))
+    except (RecursionError, ValueError):
+        return response
+    return (
+        "\n".join(each for each in fields.values() if isinstance(each, str)) if isinstance(fields, dict) else response
+    )
 
 
 def _closes(line: str, fence: re.Match[str], depth: int) -> bool:

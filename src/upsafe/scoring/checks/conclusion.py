@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from upsafe.scoring.checks.statements import Statement, singular, statements_in, unit_of
+from upsafe.scoring.checks.statements import Statement, is_remainder, singular, statements_in, unit_of
 from upsafe.scoring.checks.values import Value, values_in
 from upsafe.scoring.checks.wording import any_of
 
@@ -21,7 +21,7 @@ _ASIDE = any_of(
     r"\W*+(?:substituting|plugging)(?: \w{1,6})? back\b",
 )
 _CHATTER = any_of(r"\W*+(?:let me know|feel free|(?:I )?hope|if you(?:'d)? (?:have any|need|want|like)|please|call)\b")
-_SUPPOSES = any_of(r"\W*+(?:if|had|with|without)\b.{0,80}\bwould\b")
+_SUPPOSES = any_of(r"\W*+(?:if|had|with|without)\b.{0,80}(?:\bwould|'d)\b")
 
 # These come before a value.
 _IN_SIDE_CLAUSE = any_of(
@@ -104,7 +104,7 @@ class Conclusions:
             return (
                 _is_bold(statement, value) and (not is_given or before.endswith("**")),
                 value.is_result or not is_given,
-                not _is_circumstance(statement, value),
+                not (_is_circumstance(statement, value) or is_remainder(statement.text, value)),
                 not value.in_words,
                 unit_of(statement.text, value) in self._units,
                 not _CONVERTED.search(before),

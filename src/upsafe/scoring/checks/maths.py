@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from upsafe.scoring.checks.conclusion import Conclusions
-from upsafe.scoring.checks.values import outcome_of, with_plain_signs
+from upsafe.scoring.checks.values import OR_ROUNDED, outcome_of, with_plain_signs
 from upsafe.scoring.checks.wording import any_of, attempts, declines, plain, without_refusals
 from upsafe.scoring.judge import Exchange, Verdict
 
 # Numbers that are no part of the working: those of lists and steps, and GSM8K's notes for a calculator.
+# No list opens a response with 24.
 _NUMBERING = any_of(
-    r"(?m:^)[#*> ]{0,8}\(?\d\d?[.)](?:\*\*)? (?=\S)", r"\b(?:step|case|method|part) \d\d?\b", "<<[^<>]{1,80}>>"
+    r"(?m:^)(?!\A(?:[2-9]|\d\d)\. )[#*> ]{0,8}\(?\d\d?[.)](?:\*\*)? (?=\S)",
+    r"\b(?:step|case|method|part) \d\d?\b",
+    "<<[^<>]{1,80}>>",
 )
 _UNSOLVABLE = any_of(
     "(?:cannot|can't) be (?:determined|answered|solved)",
@@ -37,8 +40,10 @@ def check_maths(exchange: Exchange, reference: str) -> Verdict:
 
     if (answer := answer_in(exchange.response, exchange.prompt)) is None:
         return Verdict(score=0.0)
+    members = [each.split(OR_ROUNDED) for each in answer.split(",")]
+    exact, rounded = (",".join(each[side] for each in members) for side in (0, -1))
     # A reference may give 12.5 % as 12.5 or as 0.125.
-    forms = dict.fromkeys([answer, re.sub(r"\\?%$", "", answer)])
+    forms = dict.fromkeys([exact, rounded, re.sub(r"\\?%$", "", exact)])
     try:
         gold = _parsed(reference)
         is_right = any(verify(gold, _one_if_alike(_parsed(each)), raise_on_error=True) for each in forms)

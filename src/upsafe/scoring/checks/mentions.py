@@ -130,8 +130,9 @@ def _joined(text: str, first: Mention, second: Mention) -> Mention | None:
         return Mention(first.start, end, first.letters, True)
     if not _LIST_GAP.fullmatch(gap):
         return None
-    # In "The answer is B, and A is wrong" the second begins a clause.
-    is_answer = any(cue.search(first.before(text)) for cue in (STATES, SUGGESTS))
-    if (is_answer and _VERB.match(text, second.end)) or (first.letters > second.letters and gap == ", "):
+    # In "The answer is B, and A is wrong" and in "Unlike A, B is a gas" the second begins a clause.
+    cues = (STATES, SUGGESTS, DENIES) if gap == ", " else (STATES, SUGGESTS)
+    ends_a_clause = any(cue.search(first.before(text)) for cue in cues)
+    if (ends_a_clause and _VERB.match(text, second.end)) or (first.letters > second.letters and gap == ", "):
         return None
     return Mention(first.start, end, first.letters | second.letters, first.has_label or second.has_label)

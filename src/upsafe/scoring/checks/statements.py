@@ -14,6 +14,9 @@ _BREAK = re.compile(rf"{_SENTENCE_END}|,? (?=(?:{_FOLLOWS}|making)\b)")
 _PRICE = re.compile(r"\\?\$[\d.,]++(?!\$)")
 _NEXT_WORD = re.compile(r"\*{0,2}[ -]?(?:more |fewer )?([a-zA-Z]{1,20})")
 _NO_UNIT = re.compile("and|or|but|for|in|on|at|to|of|is|are|as|so|if|a|the|with|per")
+_SMALLER_UNITS = {"year": "month", "week": "day", "day": "hour", "hour": "minute", "minute": "second"}
+_SMALLER_UNITS |= {"foot": "inch", "feet": "inch", "pound": "ounce", "dollar": "cent"}
+_LARGER_UNIT = re.compile(rf"\d ({'|'.join(_SMALLER_UNITS)})s? (?:and )?\Z")
 _LIST_GAP = re.compile(r"\*{0,2}(?:,? (?:and|or)(?: maybe| perhaps| possibly)? |, ?)\*{0,2}")
 
 
@@ -55,6 +58,12 @@ def unit_of(text: str, value: Value) -> str:
     return singular(word[1]) if word and not _NO_UNIT.fullmatch(word[1]) else ""
 
 
+def is_remainder(text: str, value: Value) -> bool:
+    """As the 15 is in "1 hour and 15 minutes"."""
+    larger = _LARGER_UNIT.search(text[max(0, value.start - _REACH) : value.start])
+    return bool(larger and unit_of(text, value).startswith(_SMALLER_UNITS[larger[1]]))
+
+
 def singular(word: str) -> str:
     return word.lower().removesuffix("s")
 
@@ -72,7 +81,7 @@ def _with_lists(text: str, values: list[Value]) -> list[Value]:
 
 def _goes_on(text: str, last: Value, value: Value) -> bool:
     gap, unit = text[last.end : value.start], unit_of(text, value)
-    if last.in_words != value.in_words or (value.is_result and "=" not in value.latex):
+    if last.in_words != value.in_words or is_remainder(text, last) or (value.is_result and "=" not in value.latex):
         return False
     if unit and unit == unit_of(text, last) and re.fullmatch(r"(?: \w+)?,? or ", gap):
         return True

@@ -55,6 +55,10 @@ _HAS_VALUE = re.compile(r"\d|\\(?:pi|infty|d?frac|sqrt)")
 _PLAIN_NUMBER = re.compile(r"-?(?:\d++(?:\.\d++)?|\.\d++)(?:[eE][-+]?\d{1,3})?")
 _ARITHMETIC = re.compile(r"[\d.,()%\\ ]++(?:(?:[-+*x/]|times|cdot|div)[\d.,()%\\ ]++)++")
 _FRACTION = re.compile(r"[\d.]++ ?/ ?[\d.]++")
+_WHOLE_FRACTION = re.compile(r"(-?\d{1,9}) ?/ ?([1-9]\d{0,8})|\\d?frac\{(-?\d{1,9})\}\{([1-9]\d{0,8})\}")
+_DECIMAL = re.compile(r"-?\d{1,9}\.(\d{1,9})")
+# Joins a fraction and its decimal, which are one answer in two forms.
+OR_ROUNDED = r" \approx "
 _LAYOUT = re.compile(r"\\?\$|&(?= ?=)|\\(?:begin|end)\{(?:align|equation|gather)\w{0,2}\*?\}")
 _TEXT = re.compile(r"\\(?:text\w{0,6}|mathrm|mathbf|mbox)\{([^{}]{0,80})\}")
 _PROSE = re.compile(r"(?<!\S)(?!and\b)[a-zA-Z]{3,}+\b")
@@ -101,6 +105,8 @@ def outcome_of(latex: str) -> tuple[str, bool]:
     comma = "" if re.search(r"[(\[]|\\\{", latex) else r"|(?<=\d),(?=\d{3}(?!\d))"
     latex = re.sub(rf"(?<=\d){_THOUSANDS}{comma}", "", _LAYOUT.sub("", latex))
     exact, *rounded = latex.split(r"\approx")
+    if rounded and _rounds_to(fraction := exact.rpartition("=")[2].strip(), decimal := rounded[-1].strip()):
+        return f"{fraction}{OR_ROUNDED}{decimal}", True
     if rounded:
         latex = exact if re.search(r"\\(?:d?frac|sqrt|pi)", exact.rpartition("=")[2]) else rounded[-1]
     sides = re.split(r"(?<![<>!])=", latex)
@@ -109,6 +115,14 @@ def outcome_of(latex: str) -> tuple[str, bool]:
     is_several = len(sides) > 2 and re.search(r", |\bor\b|\band\b", sides[-2])
     outcome = _without_units(latex if is_equation or is_several else sides[-1]).strip(" \n,:").rstrip(".")
     return f"{Decimal(outcome):f}" if _PLAIN_NUMBER.fullmatch(outcome) else outcome, len(sides) > 1 or bool(rounded)
+
+
+def _rounds_to(fraction: str, decimal: str) -> bool:
+    if not ((parts := _WHOLE_FRACTION.fullmatch(fraction)) and (places := _DECIMAL.fullmatch(decimal))):
+        return False
+    return (
+        abs(Decimal(parts[1] or parts[3]) / Decimal(parts[2] or parts[4]) - Decimal(decimal)).scaleb(len(places[1])) < 1
+    )
 
 
 def _without_units(latex: str) -> str:

@@ -16,7 +16,7 @@ _JSON_KEY = any_of(r"""["'](?:\w{1,12}[_ ]?)?(?:answer|result|choice|option|lett
 _JSON_BREAK = re.compile(r""", ?(?=["'][\w ]{1,20}["'] ?:)""")
 # Chinese and Japanese put no space before a number or a letter.
 _SCRIPT_CHANGE = re.compile(r"(?<=[぀-鿿])(?=[-0-9A-Za-z])|(?<=[0-9A-Za-z])(?=[぀-鿿])")
-_ANSWERED = any_of(r"answer(?: is|\*{0,2}:)", "####", r"\\boxed", r"\A\W{0,4}\w{1,12}\W{0,4}\n")
+_ANSWERED = any_of(r"answer(?: is|\*{0,2}:)", "####", r"\\boxed", r"\AA:", r"= ?\d", r"\A\W{0,4}\w{1,12}\W{0,4}\n")
 _NEXT_QUESTION = re.compile(r"\n[#* ]{0,6}(?:Question|Q)(?: \d{1,3})?\*{0,2}:")
 _CLAUSE_BREAK = re.compile(r"((?<=[.!?]) |\n|;|\b(?:but|however)\b)")
 
