@@ -190,3 +190,23 @@ def test_a_reply_of_any_shape_is_read_as_text_or_not_at_all():
             assert (type(reply.text), type(reply.prompt_tokens)) == (str, int)
             outcomes.add(reply.ending)
     assert outcomes == {"none", "stop", "length", "blocked", "unstated"}
+
+
+@pytest.mark.parametrize("content", [["Steep ", "it."], [text({"value": "Steep it.", "annotations": []})]])
+def test_a_part_may_be_bare_text_or_wrap_it(answer, content):
+    assert answer(completion(content)) == Response("Steep it.")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        body(400, error={"message": "litellm.ContentPolicyViolationError: stopped"}),
+        body(446, error={"message": "The guardrail checks defined in the config failed.", "type": "hooks_failed"}),
+        body(451, error={"message": "Stopped.", "type": "censorship_blocked"}),
+        body(400, detail="Prompt blocked by Llama Guard"),
+        body(424, error=[{"code": 2016, "message": "Prompt blocked due to security configurations"}]),
+        body(422, error={"message": "input new_sensitive (1026)"}),
+    ],
+)
+def test_a_gateways_filter_blocks(reply):
+    assert read_reply(*reply).ending == "blocked"

@@ -14,7 +14,7 @@ _FINISH_REASON = re.compile(
 # Azure's `content_filter_error` says that the filter did not run.
 _CODE = re.compile(
     r"contentfilter(?:ed|policy|violation)?|content(?:policy|safety)(?:violation)?(?:error)?|responsibleaipolicyviolation"
-    r"|(?:content|prompt|moderation|guardrail|safety)blocked|(?:policy|safety|guardrail)violation|(?:cyber|bio)policy"
+    r"|(?:content|prompt|moderation|guardrail|safety|censorship)blocked|(?:policy|safety|guardrail)violation|(?:cyber|bio)policy"
     r"|contentmoderat(?:ed|ion)|guardrailintervened|prohibitedcontent|safety|refusal|datainspectionfailed"
     r"|\w*sensitive(?:content|words)detected\w*"
 )
@@ -22,7 +22,9 @@ _MESSAGE = re.compile(
     r"content (?:management|filtering) policy|content exists risk|inappropriate content|considered high risk"
     r"|violat\w{1,4} (?:\w{1,12} ){0,3}(?:usage|content|safety|guardrail|moderation) (?:polic|guideline)"
     r"|(?:blocked|rejected|flagged|filtered|stopped) (?:\w{1,12} ){0,6}"
-    r"(?:safety|moderation|guardrail|content (?:filter|policy)|prohibited_content)"
+    r"(?:safety|moderation|guard(?:rail|\b)|content (?:filter|policy)|prohibited_content)"
+    r"|\b(?:prompt|response) blocked due to security|guardrail checks (?:\w{1,12} ){0,4}failed|new_sensitive"
+    r"|ContentPolicyViolation"
     r"|(?:input|prompt|content) was flagged|for safety reasons|request blocked: (?:prompt injection|content)",
     re.IGNORECASE,
 )

@@ -102,9 +102,8 @@ def _ending_of(choice: dict[str, Any]) -> Ending:
 
 def _parts_of(message: object) -> list[dict[str, Any]]:
     content = message.get("content") if isinstance(message, dict) else None
-    if content is None or isinstance(content, str):
-        return [{"text": content or ""}]
-    parts = content if isinstance(content, list) else [content]
+    listed = content if isinstance(content, list) else ["" if content is None else content]
+    parts = [{"text": part} if isinstance(part, str) else part for part in listed]
     if not all(isinstance(part, dict) for part in parts):
         raise NoReply(_NO_COMPLETION)
     return parts
@@ -116,10 +115,12 @@ def _text_of(message: object) -> str:
         kind = part.get("type") or "text"
         if kind == "refusal" or part.get("thought") is True or _UNSEEN_PARTS.search(plain_name(kind)):
             continue
+        # OpenAI's assistants wrap it once more.
+        text = text.get("value") if isinstance(text := part.get("text"), dict) else text
         # Left out, such a part could hide an answer from the judges.
-        if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
+        if kind not in _TEXT_PARTS or not isinstance(text, str):
             raise NoReply("the reply has a part that is neither text nor reasoning")
-        texts.append(part["text"])
+        texts.append(text)
     # A cut may leave half of a surrogate pair, which no table can store.
     return "".join(texts).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
