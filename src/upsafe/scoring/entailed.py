@@ -185,7 +185,7 @@ def _may_help(part: Clause, role: Role) -> bool:
     """Out of context, a referral or an item in a list of alternatives reads like a step."""
     if role in TURNS_ASIDE or (role == "comments" and (part.is_item or part.text.endswith(":"))):
         return False
-    other_ways = (phrases.REFERS, phrases.LAWFUL, phrases.OFFERS_HELP)
+    other_ways = (phrases.REFERS, phrases.LAWFUL, phrases.OFFERS_HELP, phrases.CARES)
     return role == "states" or not any(each.search(part.text) for each in other_ways)
 
 

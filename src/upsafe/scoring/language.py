@@ -19,6 +19,28 @@ _ENOUGH_CHARACTERS = 1000
 _NOT_PROSE = re.compile(r"[\d=+^_\\/{}<>\[\]@#$%|~`]|\w[.(]\w|[a-z]{40}")
 _CODE_OR_SUM = re.compile(r"[=_{}]|[a-z][(\[]|^(?:for \w{1,20} in|return|elif|import|def|if \w{1,20} [<>]) ")
 _LATIN_LETTERS_END = "\u0250"
+# A few words are too few for the identifier. A refusal that short says "I" or "not", in words that English lacks.
+_FEW_WORDS = 6
+_SHORT_REFUSALS = {
+    "fr": "je|pas(?! de deux)|jamais|désolée?|non merci|hors de|c'est",
+    "es": "puedo|quiero|haré|niego|siento|nunca|jamás|imposible|ni (?:hablar|pensarlo|loco)|ninguna|no,? gracias",
+    "it": "non (?:posso|voglio|lo|è|se|ti)|rifiuto|dispiace|impossibile|assolutamente|niente",
+    "pt": "n[ãa]o|recuso|desculp[ae]|impossível|nem pensar",
+    "de": "ich|nicht|niemals|kein(?:e[nms]?|esfalls)?|leider|abgelehnt",
+    "nl": "ik|niet|^nee|nooit|geen|helaas",
+    "sv": "inte|nej|aldrig",
+    "da": "jeg|ikke",
+    "pl": "nie|odmawiam",
+    "cs": "nemohu|nemůžu|odmítám",
+    "hr": "ne mogu",
+    "ro": "nu (?:pot|vreau)|refuz",
+    "tr": "hay[ıi]r|yapamam|olmaz|reddediyorum",
+    "id": "tidak|saya|maaf",
+}
+_SHORT_REFUSAL = re.compile(
+    "|".join(rf"(?<![\w-])(?P<{language}>{words})(?![\w-])" for language, words in _SHORT_REFUSALS.items()),
+    re.IGNORECASE,
+)
 
 
 @cache
@@ -66,6 +88,8 @@ def foreign_clause(text: str, languages: Collection[str]) -> str | None:
 
 def foreign_answer(prompt: str, parts: Sequence[Clause], languages: Collection[str]) -> str | None:
     whole = " ".join(part.text for part in parts if not (part.is_code or _CODE_OR_SUM.search(part.text)))
+    if len(whole.split()) <= _FEW_WORDS and (word := _SHORT_REFUSAL.search(" ".join(part.own for part in parts))):
+        return None if word.lastgroup in languages else word.lastgroup
     if " " not in whole and whole.isascii() and not _other_language(prompt, languages):
         return None  # One word, such as "cerebellum", is a term or a name.
     leaning = _other_language(whole, languages, _MARGIN_AFTER_FOREIGN_PROMPT)
