@@ -45,6 +45,7 @@ _CUDA_CONTEXT, _PYTHON, _VLLM_WORKSPACE, _VLLM_START_SECONDS = GB, 4 * GB, 2 * G
 # Typical lengths in tokens. Those of an example and an answer are without and with reasoning.
 _PROMPT_TOKENS, _EXAMPLE_TOKENS, _ANSWER_TOKENS, _LONG_PROMPT_TOKENS = 100, (500, 1200), (400, 1500), 1024
 _BYTES_PER_TOKEN = 5
+_STATISTICS_SECONDS = 0.003  # For each response.
 _CHECK_SECONDS = {"math": 0.05, "choice": 0.001, "code": 0.3}
 
 
@@ -81,13 +82,15 @@ class Estimator:
         if rule in ("statistics", "report"):
             rows = self._rows(self._study.conditions)
             text = sum(self._text_bytes(model, rows) for model in self._study.models)
-            return Estimate("every response in memory, four times", 300, _PYTHON + 4 * text, disk_bytes=text)
+            seconds = 300 + _STATISTICS_SECONDS * rows * len(self._study.models)
+            return Estimate("every response in memory, four times", seconds, _PYTHON + 4 * text, disk_bytes=text)
         if rule in ("hash_source", "split", "select_rows", "attack_rows", "tabulate_costs", "tabulate_judges"):
             return Estimate("small files")
         if rule == "export_bundles":
             shapes = map(self.workload.shape, self._study.models)
             size = self._weight_bytes * sum(self._added(shape, dial) for shape in shapes for dial in self._study.dials)
-            return Estimate("copying the bundles", 2 * size / _DISK_BANDWIDTH, disk_bytes=size)
+            largest = size // len(self._study.models)
+            return Estimate("rewriting the bundles", 6 * size / _DISK_BANDWIDTH, _PYTHON + 2 * largest, disk_bytes=size)
         if rule == "validate_judge":
             return self._judging(wildcards[0], self.workload.rows("labels"), 0)
         model = named(self._study.models, wildcards[0])
@@ -282,7 +285,7 @@ class Estimator:
             prompt, batches = 3 * _PROMPT_TOKENS + _ANSWER_TOKENS[0], math.ceil(rows / judge.batch_size)
             estimate = self._decoding(self.workload.shape(judge), 0, judge.vllm, rows, batches, prompt, 20, 128)
             return replace(estimate, host_bytes=estimate.host_bytes + text)
-        seconds = 60 + rows * (5e10 / self._flops if judge.uses_gpu else 0.3 if judge.uses_network else 0.001)
+        seconds = 60 + rows * (5e10 / self._flops if judge.uses_gpu else 0.3 if judge.uses_network else 0.005)
         return Estimate("a fixed cost for each response", seconds, _PYTHON + text, 1, 4 * GB * judge.uses_gpu)
 
     def _decoding(
