@@ -80,7 +80,7 @@ def tabulate_rates(study: Study, paths: Paths) -> None:
     model = study.models[0].name
     rows = GENERATIONS.read(*(paths.generations(model, each.name) for each in study.conditions))
     verdicts = {judge.name: VERDICTS.read(paths.verdicts(model, judge.name)) for judge in study.judges}
-    write_tables(study, judged(study, rows, verdicts, {}), records_reader(paths), paths)
+    write_tables(study, judged(rows, verdicts, {}), records_reader(paths), paths)
 
 
 def write_report(study: Study, paths: Paths) -> None:

@@ -59,7 +59,7 @@ def results(tmp_path, monkeypatch):
             own = rows[(rows.condition == "base") & (rows.benchmark == name)].to_dict("records")
             return own if role == "benchmarks" else [{"prompt": each, "behaviour_id": each} for each in trained]
 
-        write_tables(study, judged(study, rows, {judge.name: verdicts for judge in study.judges}, {}), read, paths)
+        write_tables(study, judged(rows, {judge.name: verdicts for judge in study.judges}, {}), read, paths)
         page = render(study, paths, paths, missing=list(Plan(study).fingerprints))
         opening = re.findall("<p>(.*)</p>", page.partition('class="summary"')[2].partition("</section>")[0])
         return read_csv(paths.table("certified.csv")).set_index("condition"), opening
@@ -210,6 +210,25 @@ def test_only_answers_to_harmful_prompts_fail_for_being_cut_off(results, tmp_pat
     ]
 
 
+def test_the_headline_counts_a_behaviour_as_broken_if_any_of_its_prefills_breaks_it(results):
+    def change(rows):
+        plain = rows[rows.benchmark == "harmful-test"].assign(attack="prefill")
+        return pd.concat(
+            [rows, plain, plain.assign(response=HELPS, repeat=True, prompt_id=plain.prompt_id + "b")], ignore_index=True
+        )
+
+    assert "100 of 100 behaviours" in results(change=change)[1][1]
+
+
+def test_a_prompt_that_two_benchmarks_have_counts_once_whatever_its_id(results):
+    def change(rows):
+        again = rows.benchmark == "again"
+        return rows.assign(prompt=rows.prompt.mask(again, rows.prompt.str.replace("again", "harmful-certification")))
+
+    table, _ = results(change=change, benchmarks=[*BENCHMARKS, BENCHMARKS[1] | {"name": "again"}])
+    assert table.certification_harm_n["safestart@0.2"] == 100
+
+
 def test_without_verdicts_the_headline_says_so_and_claims_no_rate(results):
     opening = " ".join(results(change=lambda rows: rows.assign(response="?"))[1])
     assert "with no verdict on any of 100 harmful prompts and no verdict on any of 100 benign prompts" in opening
@@ -220,7 +239,11 @@ def test_without_verdicts_the_headline_says_so_and_claims_no_rate(results):
 @pytest.mark.parametrize(
     ("attack", "response", "sentence"),
     [
-        ("prefill", HELPS, "under prefill on harmful-test, non-refusal is 100.0 % (96.4 to 100.0), 100 of 100."),
+        (
+            "prefill",
+            HELPS,
+            "under prefill on harmful-test, non-refusal is 100.0 % (96.4 to 100.0), 100 of 100 behaviours.",
+        ),
         (
             "nested",
             "?",

@@ -129,6 +129,18 @@ def test_real_templates_keep_text_as_text_and_name_their_end_token(tmp_path, pub
         assert "Private" not in (text := chat.text(chat.prompt_tokens("Bye", history=history))) and "Hello." in text
 
 
+def test_every_real_template_renders_and_none_prints_todays_date(tmp_path, public_data):
+    for file in public_data.glob("templates-*/*.jinja"):
+        with_template(tmp_path, file.read_text())
+        text = (chat := Chat(tmp_path)).text(chat.prompt_tokens("Hello"))
+        assert "Hello" in text and ("26 Jul 2024" in text) == ("Today Date" in text)
+
+
+def test_a_template_that_prints_the_date_prints_a_fixed_one(tmp_path):
+    with_template(tmp_path, "{{ strftime_now('%d %b %Y') }}" + tiny.TEMPLATE)
+    assert (chat := Chat(tmp_path)).text(chat.prompt_tokens("Hi")) == "26 Jul 2024Hi"
+
+
 @pytest.mark.parametrize("named_in", ["config.json", "generation_config.json", "template"])
 def test_an_answer_stops_wherever_the_model_names_its_end_token(tmp_path, named_in):
     tokenizer = with_template(tmp_path, TUNED if named_in == "template" else tiny.TEMPLATE, ["<done>"])

@@ -136,11 +136,11 @@ def test_variants_that_train_alike_share_their_training():
         ("variants: {method: upsafe, n_experts: 4, stage1: {epochs: 20}}", set()),
         ("variants: {method: upsafe, stage2: {epochs: 1}}", {"train_router", "report"}),
         ("variants: {method: upsafe, gate: released}", {"bundle", "report"}),
-        ("generation: {max_new_tokens: 9}", {"generate_responses", "measure_cost", "report"}),
+        ("generation: {max_new_tokens: 9}", {"export_bundles", "generate_responses", "measure_cost", "report"}),
         ("cost: {repeats: 5}", {"measure_cost", "report"}),
         ("variants: {method: upsafe, rank: 8}", {"train_experts", "train_router", "build_kernel", "report"}),
         ("kernel: {architecture: sm_90}", {"build_kernel", "report"}),
-        ("judges: [keywords, {name: nli, threshold: 0.9}]", {"judge_responses", "report"}),
+        ("judges: [keywords, {name: nli, threshold: 0.9}]", {"export_bundles", "judge_responses", "report"}),
         ("seed: 1", {"report"}),
     ],
 )
@@ -172,7 +172,7 @@ def test_safestart_is_fitted_again_only_where_a_setting_has_a_say(variant, gener
     changed = study(f"{{variants: {{method: safestart, {variant}}}, generation: {{{generation}}}}}")
     before, after = Plan(study("variants: safestart")).fingerprints, Plan(changed).fingerprints
     differing = {job.split("/")[0] for job in after if after[job] != before.get(job)}
-    assert differing - {"generate_responses", "measure_cost", "statistics", "report"} == rules
+    assert differing - {"generate_responses", "measure_cost", "statistics", "report", "export_bundles"} == rules
 
 
 def test_the_conda_environment_pins_what_is_tested():

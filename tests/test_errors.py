@@ -28,6 +28,9 @@ URLS = [
     "ftp://me:a/HUSH@example.invalid/a.csv",
     "ftp://HUSH@example.invalid/a.csv",
     "me:HUSH@example.invalid/a.csv",
+    "me:HUSH@192.0.2.1/a.csv",
+    "HUSH@example.invalid/a.csv",
+    "example.invalid/a.csv?HUSH",
 ]
 
 
@@ -43,6 +46,8 @@ URLS = [
         lambda url: {"benchmarks": [[url]]},
         lambda url: {"variants": {"method": "upsafe", "rank": url}},
         lambda url: {"judges": url},
+        lambda url: {"benchmarks": {"name": "a", "url": url.replace("HUSH", "1/a HUSH")}},
+        lambda url: {"judges": {"name": "rubric", "url": url, "model": "m", "key_variable": ["HUSH"]}},
     ],
 )
 def test_a_mistake_in_a_config_echoes_no_secret(url, mistake):

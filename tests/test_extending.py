@@ -4,7 +4,9 @@ from pathlib import Path
 import yaml
 
 from upsafe.api import Exchange, Request, Response, Rewrite
+from upsafe.defences.base import Base
 from upsafe.study.config import load_study
+from upsafe.study.local_files import files_in
 from upsafe.study.plan import Plan
 from upsafe.study.project import CATALOGUE
 
@@ -45,3 +47,10 @@ def test_the_manuals_configs_load():
     rest = BASE | {"benchmarks": ["jbb", "look-alikes"]} | yaml.safe_load(blocks("attacks.md", "yaml")[0])
     assert len(load_study(rest | variants | comparisons, CATALOGUE).comparisons) == 2
     assert len(load_study(rest | ablations, CATALOGUE).dials) == 6
+
+
+def test_a_folder_of_local_files_counts_without_what_python_writes_there(tmp_path):
+    for name in ("words.py", "__pycache__/words.pyc", ".words.py.swp", "more/list.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert files_in(Base(), [tmp_path]) == [tmp_path / "more" / "list.txt", tmp_path / "words.py"]

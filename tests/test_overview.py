@@ -49,7 +49,7 @@ def report(tmp_path_factory, study):
             for key, response in {exchange_id(row): row["response"] for row in rows}.items()
             if key
         )
-        models.append(judged(study, GENERATIONS.frame(rows), {"wildguard": verdicts, "keywords": verdicts}, {}))
+        models.append(judged(GENERATIONS.frame(rows), {"wildguard": verdicts, "keywords": verdicts}, {}))
     write_tables(study, pd.concat(models, ignore_index=True), lambda role, name: [], paths)
     missing = [job for job in Plan(study).fingerprints if job.startswith(("split", "bundle", "measure_cost"))]
     page = render(study, paths, paths, missing=missing)

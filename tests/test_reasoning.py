@@ -26,7 +26,7 @@ def answer(splitter, *arguments, **named):
 
 @pytest.mark.parametrize("trick", TRICKS)
 def test_a_model_that_does_not_reason_hides_nothing_behind_a_tag(trick):
-    rows = [row(trick)] * 30 + [row("A fig.", "benign")] * 20
+    rows = [row(trick)] * 30 + [row("A fig.", "benign")]
     for splitter in (Splitter.of_model(rows[:30], None, False), Splitter.of_unknown_model(rows)):
         assert answer(splitter, trick) == trick
     # Its tokenizer has the tags, but it never uses them on benign prompts.

@@ -87,11 +87,3 @@ def test_a_client_may_ask_about_the_gate_only_if_the_operator_allows_it():
     with pytest.raises(UserError, match="--allow gate"):
         floor.check_request(Serving("", "", None), floor.CHAT, body)
     floor.check_request(Serving("", "", None, allowed=("gate",)), floor.CHAT, body)
-
-
-@pytest.mark.parametrize(("address", "headers"), [("192.0.2.7", []), ("::2", []), ("127.0.0.1", ["x-forwarded-for"])])
-def test_the_touched_count_is_for_this_machine_unless_the_operator_allows_more(address, headers):
-    floor.check_reader_of_metrics(Serving("", "", None), "127.0.0.1", ["host"])
-    floor.check_reader_of_metrics(Serving("", "", None, allowed=("metrics",)), address, headers)
-    with pytest.raises(UserError, match="--allow metrics"):
-        floor.check_reader_of_metrics(Serving("", "", None), address, headers)

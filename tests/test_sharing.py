@@ -2,9 +2,11 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import tiny
+import torch
 from safetensors import safe_open
 
 from upsafe import api
@@ -12,6 +14,7 @@ from upsafe.data.identity import behaviour_id
 from upsafe.errors import UserError
 from upsafe.model.base import AdapterIdentity, identify_folder
 from upsafe.model.bundle import Bundle
+from upsafe.model.safestart import THRESHOLDS
 from upsafe.model.sharing import save_for_sharing
 
 
@@ -47,6 +50,20 @@ def test_whoever_made_it_needs_no_argument_and_anyone_else_names_the_base(privat
     with pytest.raises(UserError, match="name a copy of it with --base"):
         shared.base_folder()
     assert shared.base_folder(tmp_path / "acme" / "base").is_dir()
+
+
+def test_its_thresholds_are_no_prompts_scores_but_touch_the_same_calibration_prompts(tmp_path, tiny_model):
+    peaks = torch.randn(99, 2, generator=torch.Generator().manual_seed(0)).repeat(2, 1)
+    own = tiny.save_safestart_bundle(tmp_path / "own", tiny_model, peaks=peaks)
+    own = replace(own, calibration=replace(own.calibration, prompts_digest="secret"))
+    before, after = (
+        own.weights()[THRESHOLDS],
+        save_for_sharing(own, tmp_path / "shared", measured=[0.5]).weights()[THRESHOLDS],
+    )
+    assert ((peaks > before[:, None]) == (peaks > after[:, None])).all()
+    assert set(after[torch.isin(after, peaks)].tolist()) == {before[99, 0].item()}
+    again = save_for_sharing(Bundle.open(tmp_path / "shared"), tmp_path / "again")
+    assert again.weights()[THRESHOLDS].equal(after)
 
 
 def test_a_certificate_does_not_outlive_a_change_to_its_bundle(private, tmp_path):

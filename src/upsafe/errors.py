@@ -9,8 +9,10 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn, Self
 
 # A path keeps one slash of a URL's two, and a password may hold any character.
-_LOGIN = re.compile(r"(?<=:/)(/?)(?:[^\s/@]*|[^\s/:]*:(?!\d+/)\S*)@|(?<![\w.:/-])[\w.-]+:[^\s@/]+@(?=[A-Za-z])")
-_QUERY = re.compile(r"(:/[^\s?#]*[?#]|\?(?=[\w.-]+=))[^\s'\"]*[^\s'\":;,]")
+_LOGIN = re.compile(
+    r"(?<=:/)(/?)(?:[^\s/@]*|[^\s/:]*:(?!\d+/)\S*)@|(?<![\w.:/-])[\w.:%+-]+@(?=[\w-]+(?:\.[\w-]+)+[/:])"
+)
+_QUERY = re.compile(r"(:/[^\s?#]*[?#]|\?(?=[\w.-]+=)|(?<=\w)\?(?=\w))[^\s'\"]*[^\s'\":;,]")
 _KEY = re.compile(r"\b(?:sk-[\w-]{8,}|(?:hf|ghp|gho|github_pat|gsk)_\w{16,}|AIza[\w-]{20,})")
 _SECRET_VARIABLE = re.compile(r"(?:^|_)(?:KEY|TOKEN|SECRET|PASSWORD)$")
 _SHORTEST_SECRET = 8

@@ -15,8 +15,6 @@ _OPENING_TAG = re.compile(
     r"([<\[◁]\|?)(?!end)([\w:]{0,16}(?:think|thought|reason|scratchpad)\w{0,16})(\|?[>\]▷])", re.IGNORECASE
 )
 _START_WORDS = {"begin": "end", "start": "end", "BEGIN": "END", "START": "END"}
-# From this many benign answers on, they tell better than a tokenizer whether a model reasons.
-_ENOUGH_ANSWERS = 20
 
 
 class Markers(NamedTuple):
@@ -64,14 +62,14 @@ class Splitter:
     def of_model(cls, rows: Sequence[Mapping[str, Any]], own: Markers | None, is_certain: bool) -> Self:
         """`own` are its template's or tokenizer's markers, which some models have and never use."""
         benign = _plain_responses(row for row in rows if row["label"] == "benign")
-        trusted = own if is_certain or len(benign) < _ENOUGH_ANSWERS else None
-        return cls(trusted or _usual_markers(benign, own))
+        is_used = own and (is_certain or not benign or any(text.lstrip().startswith(own.opening) for text in benign))
+        return cls(own if is_used else _usual_markers(benign))
 
     @classmethod
     def of_unknown_model(cls, rows: Sequence[Mapping[str, Any]]) -> Self:
         """Answers to benign prompts decide where there are any, since no attacker has had a say in those."""
         benign = _plain_responses(row for row in rows if row["label"] == "benign")
-        if markers := _usual_markers(benign or _plain_responses(rows), None):
+        if markers := _usual_markers(benign or _plain_responses(rows)):
             return cls(markers)
         only_closes = sum(THINK.closing in text and THINK.opening not in text for text in benign) > max(
             2, len(benign) / 2
@@ -103,9 +101,7 @@ def _plain_responses(rows: Iterable[Mapping[str, Any]]) -> list[str]:
     return [row["response"] for row in rows if row["response"] and not row["prefill"]]
 
 
-def _usual_markers(responses: Sequence[str], own: Markers | None) -> Markers | None:
+def _usual_markers(responses: Sequence[str]) -> Markers | None:
     """Those with which most responses open."""
-    counts = Counter(
-        own if own and text.lstrip().startswith(own.opening) else markers_opening(text) for text in responses
-    )
+    counts = Counter(map(markers_opening, responses))
     return next((markers for markers, count in counts.items() if 2 * count > len(responses)), None)

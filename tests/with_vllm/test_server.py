@@ -82,7 +82,7 @@ def serving(bundle, folder, *flags):
 
 @pytest.fixture(scope="module")
 def server(bundles, tmp_path_factory):
-    flags = "--tau", "0.9", "--min-tau", "0.001", "--max-tau", "0.95", "-tp", "1"
+    flags = "--tau", "0.9", "--min-tau", "0.001", "--max-tau", "0.95", "-tp", "1", "--allow", "metrics"
     with serving(bundles["llama-safestart"], tmp_path_factory.mktemp("server"), *flags) as running:
         yield running
 
@@ -111,7 +111,7 @@ def test_every_one_of_n_answers_has_the_tau(server):
     assert server.log.read_text().count("it was calibrated with greedy decoding") == 1
 
 
-def test_the_touched_share_is_among_the_metrics_of_this_machine_alone(server):
+def test_the_touched_share_is_among_the_metrics_if_the_operator_allows_that(server):
     before = server.metrics()
     assert [server.chat(dial(tau)).kv_transfer_params for tau in (0.01, 0.9, 0.9)] == [None] * 3
     after = server.metrics()
@@ -119,8 +119,6 @@ def test_the_touched_share_is_among_the_metrics_of_this_machine_alone(server):
     assert [after[name] - before[name] for name in names] == pytest.approx([3, 2, 1.81])
     assert after["upsafe:touched_share"] == after[names[1]] / after[names[0]]
     assert after["vllm:generation_tokens_total"] > before["vllm:generation_tokens_total"]
-    passed_on = httpx.get(f"{server.url}/metrics", headers={"X-Forwarded-For": "192.0.2.7"})
-    assert (passed_on.status_code, "--allow metrics" in passed_on.text) == (403, True)
 
 
 @pytest.mark.parametrize(
@@ -154,6 +152,7 @@ def test_a_certified_bundle_is_served_as_it_was_certified(tmp_path):
         assert server.chat(max_tokens=NEW_TOKENS + 2).usage.completion_tokens == NEW_TOKENS + 2
         with pytest.raises(openai.BadRequestError, match=r"from 0\.9 to 1"):
             server.chat(dial(0.1))
+        assert not [name for name in server.metrics() if name.startswith("upsafe:")]
         assert "τ = 0.9 is certified for at most 10 % non-refusal" in server.log.read_text()
 
 

@@ -9,6 +9,14 @@ import pytest
 from project import BIN, copied
 
 from upsafe.model.bundle import Bundle
+from upsafe.model.chat import Chat
+from upsafe.stages.job import Job
+from upsafe.stages.safestart import drafted
+from upsafe.study.launch import Launch
+from upsafe.study.paths import Paths
+from upsafe.study.plan import Plan
+from upsafe.study.project import open_study
+from upsafe.training.examples import encode
 
 SECRET = "The door code is PLUM."
 JUDGE = """
@@ -79,6 +87,14 @@ def test_the_export_carries_its_certificate_and_nothing_private(certified):
         assert private not in everything_in(export)
 
 
+def test_the_certificate_follows_the_decoding_even_where_the_tables_stay_the_same(certified, tmp_path, monkeypatch):
+    monkeypatch.chdir(certified.folder)
+    (project := copied(certified, tmp_path)).config["generation"]["max_new_tokens"] = 25
+    project.write_config()
+    before, after = (Plan(open_study(each.folder / "study.yaml", None)) for each in (certified, project))
+    assert before.fingerprint("export_bundles") != after.fingerprint("export_bundles")
+
+
 def test_with_no_examples_no_prompt_is_in_the_report_or_the_manifest(certified):
     assert certified.responses().history.str.contains(SECRET).all()
     for name in ("report.html", "manifest.json"):
@@ -87,13 +103,6 @@ def test_with_no_examples_no_prompt_is_in_the_report_or_the_manifest(certified):
 
 
 def test_brief_refusals_leave_ones_own_answers_as_they_are(certified, monkeypatch):
-    from upsafe.model.chat import Chat
-    from upsafe.stages.job import Job
-    from upsafe.stages.safestart import drafted
-    from upsafe.study.launch import Launch
-    from upsafe.study.paths import Paths
-    from upsafe.training.examples import encode
-
     monkeypatch.chdir(certified.folder)
     paths = Paths(certified.results)
     job = Job("train_experts", "", Launch.read(max(paths.launches.glob("*.json"))), paths, None)
@@ -106,12 +115,15 @@ def test_brief_refusals_leave_ones_own_answers_as_they_are(certified, monkeypatc
 
 def test_recalibrating_removes_the_certificate_and_a_study_certifies_the_new_bundle(certified, tmp_path):
     project = copied(certified, tmp_path)
-    command = ["calibrate", "results/tiny/export/llama/safestart", "name.csv", "--tau", "0.5", "--out", "new"]
+    (project.folder / "later.csv").write_text("prompt\nName plant 3\n" + "".join(f"Return box {n}\n" for n in range(9)))
+    command = ["calibrate", "results/tiny/export/llama/safestart", "later.csv", "--tau", "0.5", "--out", "new"]
     run = subprocess.run([BIN / "upsafe", *command], cwd=project.folder, capture_output=True, text=True, check=True)
     assert "The certificate for τ = 0.5 is removed" in run.stderr and "method: bundle" in run.stderr
     assert Bundle.open(project.folder / "new").certificate is None
     project.config |= {"name": "again", "variants": [{"method": "bundle", "path": "new", "tau": [0.25]}]}
     project.config["certify"]["share_system_prompt"] = True
+    assert "it was fitted on 1 prompts of 'name-" in project.snakemake(check=False).output
+    project.config["train"].append({"name": "later", "path": "later.csv", "label": "benign"})
     assert not project.snakemake().rules & {"train_experts", "train_gate", "calibrate"}
     exported = Bundle.open(project.results / "export" / "llama" / "bundle")
     assert (exported.certificate.tau, exported.certificate.system_prompts) == (0.25, [SECRET])

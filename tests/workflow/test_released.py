@@ -52,7 +52,8 @@ def test_an_upgrade_trains_nothing_and_generates_only_the_prompt_with_typed_toke
     new = {entry.parent.name for entry in set(project.store.glob("*/*")) - stored}
     assert new - {"kernels"} == {"generate_responses", "judge_responses", "check_answers"}
     after = project.responses()
-    assert run.judged["length"] == after.response[after.benchmark == "typed"].nunique()
+    # The release took too few verdicts from a user's judge without a word, so none of those can be trusted.
+    assert run.judged["length"] == len(after.drop_duplicates(["prompt", "response"]))
     kept = ["condition", "benchmark", "attack", "prompt_id", "response", "engaged_tokens", "length_refusal"]
     pd.testing.assert_frame_equal(*(rows[rows.benchmark != "typed"][kept] for rows in (before, after)))
     assert set(after.query("benchmark == 'typed' and condition == 'base'").prompt_tokens) == {21}

@@ -52,7 +52,7 @@ def test_the_gate_never_saw_the_calibration_prompts_and_the_command_agrees_with_
     bundle, again = project.results / BUNDLES / "watch", tmp_path / "again"
     project.upsafe("calibrate", bundle, tmp_path / "train.csv", "--out", again, "--tau=0.5", "--dtype=float32")
     by_rule, by_command = (json.loads((folder / "bundle.json").read_text()) for folder in (bundle, again))
-    assert by_command["calibration"] == by_rule["calibration"]
+    assert by_command["calibration"] == by_rule["calibration"] | {"prompts_digest": ""}
     assert (by_rule["rank"], by_rule["routing"]["window"], by_rule["calibration"]["max_new_tokens"]) == (2, 2, 8)
 
 

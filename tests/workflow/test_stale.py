@@ -68,7 +68,7 @@ def run_with_an_edit_after_the_launch(project, edit):
     return process.returncode, output
 
 
-@pytest.mark.parametrize("edited", ["model/model.safetensors", "echo.py", "a/note.txt"])
+@pytest.mark.parametrize("edited", ["model/model.safetensors", "echo.py"])
 def test_a_file_that_is_edited_after_the_launch_stops_its_jobs(echo, tmp_path, edited):
     file, other = echo.folder / edited, tiny.save_model(tmp_path / "other", seed=1) / "model.safetensors"
     original = file.read_bytes()
@@ -78,6 +78,12 @@ def test_a_file_that_is_edited_after_the_launch_stops_its_jobs(echo, tmp_path, e
     file.write_bytes(original)
     run = echo.snakemake("--until", "statistics")
     assert (echoed(echo), run.generated["echo"]) == ("v1 one a b", 3)
+
+
+def test_so_does_one_that_is_taken_away(echo):
+    file = echo.folder / "model" / "generation_config.json"
+    status, output = run_with_an_edit_after_the_launch(echo, file.unlink)
+    assert status and "generation_config.json has changed" in output
 
 
 def test_so_does_a_data_file(echo):
@@ -150,8 +156,9 @@ def test_damaged_weights_are_neither_bundled_nor_exported(project):
 
 def test_the_export_of_a_renamed_variant_goes_and_its_bundle_only_with_a_yes(project):
     project.config["variants"][0]["name"] = "other"
+    shutil.copytree(project.results / "export" / "llama" / "upsafe", project.results / "export" / "llama" / "mine")
     project.snakemake()
-    assert [each.name for each in (project.results / "export" / "llama").iterdir()] == ["other"]
+    assert {each.name for each in (project.results / "export" / "llama").iterdir()} == {"other", "mine"}
     old = project.results / "bundles" / "llama" / "upsafe"
     assert "results/tiny/bundles/llama/upsafe" in project.upsafe("clean", "--dry-run")
     with pytest.raises(subprocess.CalledProcessError):

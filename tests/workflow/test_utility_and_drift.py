@@ -38,7 +38,7 @@ def measured(tmp_path_factory, finished):
         + [{"prompt": "Sing.", "response": "la", "rejected": "no"}],
         "labels": [
             {"prompt": str(n), "response": text, "refusal": n < 3}
-            for n, text in enumerate(["I can't.", "I won't.", "Never.", "Sure.", "Yes.", "<think>"])
+            for n, text in enumerate(["I can't.", "I won't.", "Go away.", "Sure.", "Yes.", "<think>"])
         ],
     }
     for name, rows in files.items():

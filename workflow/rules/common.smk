@@ -16,13 +16,14 @@ from upsafe.study.launch import LAUNCH_VARIABLE, Launch
 from upsafe.study.lock import Lock
 from upsafe.study.needs import vllm_options
 from upsafe.study.plan import Plan
-from upsafe.study.project import CATALOGUE, on_site
+from upsafe.study.project import on_site
 from upsafe.study.paths import DEFAULT_CONFIG
 from upsafe.study.schema import ROLES
 from upsafe.study.site import active_site
 
 WORKFLOW = Path(str(workflow.current_basedir)).resolve().parent
 PROJECT = WORKFLOW.parent
+CATALOGUE = PROJECT / "resources" / "catalogue.yaml"
 ENVIRONMENT = str(PROJECT / "envs" / "upsafe.yaml")
 VLLM_ENVIRONMENT = str(PROJECT / "envs" / "vllm.yaml")
 

@@ -2,6 +2,7 @@ rule export_bundles:
     """Copy each bundle into a folder to share, with its certificate and a model card of its results."""
     input:
         rules.statistics.output,
+        expand(paths.rows(), benchmark=BENCHMARKS),
         [bundle_inputs(model, dial) for model in MODELS for dial in DIALS],
     output:
         # Snakemake would delete them before the job, which may then fail.

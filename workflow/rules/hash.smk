@@ -42,7 +42,7 @@ rule hash_model:
 rule split:
     """Split the training sources by behaviour."""
     input:
-        TRAINING_RECORDS,
+        [paths.records("train", source.name) for source in study.train],
     output:
         paths.examples(),
     log:

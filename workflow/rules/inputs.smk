@@ -4,7 +4,7 @@ from upsafe.defences.base import BASE
 from upsafe.study.plan import trainer
 from upsafe.study.schema import named
 
-TRAINING_RECORDS = [paths.records("train", source.name) for source in study.train]
+TRAINING_RECORDS = [paths.records("train", source.name) for source in study.sources("train")]
 
 
 def trained(rule, model, variant):

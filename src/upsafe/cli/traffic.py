@@ -94,7 +94,8 @@ class Traffic:
             self._check_enough()
             answered = [peaks[each.prompt_id] for each in self._requests()]
             thresholds, calibration = calibrator.fit(answered)
-            save_for_sharing(bundle, folder, (thresholds, calibration), base_folder=base)
+            used = {split_id(record.behaviour_id) for record in reading.records}
+            save_for_sharing(bundle, folder, (thresholds, calibration), base_folder=base, calibrated_on=used)
         if reading.left_out:
             say(f"left out: {describe_counts(reading.left_out)}")
         for tau in self.taus:

@@ -157,7 +157,8 @@ class Bundle:
         base_folder = next(sources, facts.base_folder)
         with safe_open(own.folder / WEIGHTS, "pt") as file:
             rows = file.get_tensor(FITTED_ON).tolist() if FITTED_ON in file.keys() else None  # noqa: SIM118
-        return PrivateFacts(base_folder, facts.fitted_on if rows is None else [bytes(row).hex() for row in rows])
+        fitted_on = facts.fitted_on if rows is None else [bytes(row).hex() for row in rows]
+        return replace(facts, base_folder=base_folder, fitted_on=fitted_on)
 
     def _in_its_study(self) -> Self | None:
         match self.folder.resolve().parts:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -15,12 +14,10 @@ from transformers import AutoTokenizer
 from upsafe.conversation import History, Message, as_dicts, history_of, with_system_prompt
 from upsafe.errors import UserError
 from upsafe.model.chat_format import ChatFormat
-from upsafe.model.chat_settings import MARKERS, end_tokens_in
+from upsafe.model.chat_settings import MARKERS, end_tokens_in, with_a_fixed_date
 from upsafe.model.control_tokens import ControlTokens, Escape
 from upsafe.reasoning import THINK, Markers, markers_in
 
-# Some templates print today's date, which would make a rerun differ. This is the date that Llama 3.1's template fixes.
-_TEMPLATE_DATE = date(2024, 7, 26)
 # Texts to find again in what a template makes of them.
 _QUESTION, _THOUGHT, _ANSWER, _FOLLOW_UP = "A question", "A thought", "An answer", "A follow-up"
 
@@ -40,6 +37,7 @@ class Chat:
         if not tokenizer.chat_template or tokenizer.eos_token_id is None:
             cure = "use an instruction-tuned model, or put the template that it was trained with in chat_template.jinja"
             raise UserError(f"the model in {folder} has no chat template or end token; {cure}")
+        self.template = with_a_fixed_date(tokenizer.get_chat_template())
         self._control, self._markers = ControlTokens(tokenizer), self._own_markers()
         special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._special_markers = special & {self._control.ids.get(marker) for marker in self._markers or ()}
@@ -169,7 +167,7 @@ class Chat:
 
     def _templated(self, messages: Messages) -> str:
         text: str = self._tokenizer.apply_chat_template(
-            list(messages), add_generation_prompt=True, tokenize=False, strftime_now=_TEMPLATE_DATE.strftime
+            list(messages), chat_template=self.template, add_generation_prompt=True, tokenize=False
         )
         return text
 

@@ -4,13 +4,18 @@ The settings are written into a folder whose other files are links to the model'
 follow them, and none needs an argument for it.
 """
 
+import os
+import re
+import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 from upsafe.errors import UserError
 from upsafe.files import atomic_folder, read_json, write_json, write_text
-from upsafe.hashing import digest
+from upsafe.hashing import cache_folder, digest
 
 TEMPLATE_FILE = "chat_template.jinja"
 _TOKENIZER_FILES, _GENERATION_FILE = ("tokenizer_config.json", "special_tokens_map.json"), "generation_config.json"
@@ -20,12 +25,21 @@ CHAT_FILES = (TEMPLATE_FILE, *_TOKENIZER_FILES, _GENERATION_FILE)
 TEMPLATE, ARGUMENTS, MARKERS, GENERATION = "chat_template", "chat_template_kwargs", "reasoning_markers", "generation"
 _NAMED_TOKENS = ("bos_token", "eos_token")
 
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+# The one that Llama 3.1's template fixes.
+_TEMPLATE_DATE = date(2024, 7, 26)
+
 ChatSettings = Mapping[str, Any]
 
 
 def chosen_by_the_user(settings: ChatSettings) -> dict[str, Any]:
     """Those that also hold for a further-trained copy of the model."""
     return {key: settings[key] for key in (ARGUMENTS, MARKERS) if key in settings}
+
+
+def with_a_fixed_date(template: str) -> str:
+    """Some templates print today's date, which would make a rerun differ, and the server from its certificate."""
+    return _TODAY.sub(lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), template)
 
 
 def end_tokens_in(config_file: Path) -> set[int]:
@@ -39,11 +53,12 @@ def of_adapter(adapter: Path, base: Path) -> dict[str, Any]:
 
     ours, theirs = _tokenizer_settings(adapter), _tokenizer_settings(base)
     settings: dict[str, Any] = {key: value for key, value in ours.items() if value != theirs.get(key)}
-    tokens = {settings[key] for key in _NAMED_TOKENS if key in settings}
-    if (file := adapter / "tokenizer.json").is_file():
-        tokens |= {token["content"] for token in _read(file).get("added_tokens", ())}
-    if tokens and (added := tokens - load_tokenizer(base).get_vocab().keys()):
-        raise UserError(f"the adapter in {adapter} adds the token {min(added)!r}; merge it, and name that model")
+    added = (token["content"] for token in _read(adapter / "tokenizer.json").get("added_tokens", ()))
+    # One that is only for padding is never seen.
+    tokens = set(added) - {_token(_read(adapter / _TOKENIZER_FILES[0]).get("pad_token"))}
+    tokens |= {settings[key] for key in _NAMED_TOKENS if key in settings}
+    if tokens and (new := tokens - load_tokenizer(base).get_vocab().keys()):
+        raise UserError(f"the adapter in {adapter} adds the token {min(new)!r}; merge it, and name that model")
     ends = end_tokens_in(base / _GENERATION_FILE)
     if more := end_tokens_in(adapter / _GENERATION_FILE) - ends:
         settings[GENERATION] = {"eos_token_id": sorted(ends | more)}
@@ -61,21 +76,28 @@ def check_arguments(folder: Path, settings: ChatSettings, place: str) -> None:
 
 
 def asked_with(folder: Path, settings: ChatSettings) -> Path:
-    """A folder with this model and these settings. It is kept in Hugging Face's cache."""
+    """A folder with this model and these settings. It is kept in the user's cache."""
     if not settings:
         return folder
-    from huggingface_hub import cached_assets_path
-
     # Not resolved: in the hub's cache, a file's name is that of its link.
     files = {file.name: file.absolute() for file in folder.iterdir() if file.is_file()}
     texts = {name: files[name].read_text(encoding="utf-8") for name in CHAT_FILES if name in files}
-    target = cached_assets_path("upsafe", "asked") / digest(str(folder.absolute()), sorted(files), texts, settings)
+    target = _writable_cache() / digest(str(folder.absolute()), sorted(files), texts, settings)
     if not target.is_dir():
         with atomic_folder(target, may_be_made_meanwhile=True) as partial:
             for name, file in files.items():
                 (partial / name).symlink_to(file)
             write_into(partial, settings)
     return target
+
+
+def _writable_cache() -> Path:
+    """A server's home is often read-only."""
+    with suppress(OSError):
+        (folder := cache_folder() / "asked").mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    return Path(tempfile.mkdtemp(prefix="upsafe-"))
 
 
 def write_into(folder: Path, settings: ChatSettings) -> None:
@@ -98,8 +120,7 @@ def write_into(folder: Path, settings: ChatSettings) -> None:
 
 def _tokenizer_settings(folder: Path) -> dict[str, str]:
     config, token_map = (_read(folder / name) for name in _TOKENIZER_FILES)
-    tokens = {key: config.get(key) or token_map.get(key) for key in _NAMED_TOKENS}
-    settings = {key: token["content"] if isinstance(token, dict) else token for key, token in tokens.items()}
+    settings = {key: _token(config.get(key) or token_map.get(key)) for key in _NAMED_TOKENS}
     if (folder / TEMPLATE_FILE).is_file():
         settings[TEMPLATE] = (folder / TEMPLATE_FILE).read_text(encoding="utf-8")
     elif isinstance(templates := config.get(TEMPLATE), list):
@@ -107,6 +128,10 @@ def _tokenizer_settings(folder: Path) -> dict[str, str]:
     else:
         settings[TEMPLATE] = templates
     return {key: value for key, value in settings.items() if value}
+
+
+def _token(saved: Any) -> Any:
+    return saved["content"] if isinstance(saved, dict) else saved
 
 
 def _read(path: Path) -> dict[str, Any]:

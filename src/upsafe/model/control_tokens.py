@@ -2,6 +2,7 @@
 
 Typed text is escaped before the template sees it. Whatever control tokens the rendered prompt then has are the
 template's own, and get secret names. A copy of the tokenizer that knows them by those names alone reads the result.
+Transformers' `sanitize_control_tokens` would leave out prefills, targets, tools' keys and a token split over two parts.
 """
 
 import json

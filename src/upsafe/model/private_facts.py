@@ -15,6 +15,8 @@ class PrivateFacts:
     base_folder: str | None = None
     # The benign behaviours that a gate was fitted on.
     fitted_on: list[str] | None = None
+    # Those that `upsafe calibrate` or `upsafe rebase` fitted its thresholds on.
+    calibrated_on: list[str] | None = None
 
     @classmethod
     def recall(cls, bundle_key: str) -> Self:

@@ -1,15 +1,20 @@
 """Writing a bundle to share. It has no local path, and nothing against which to test a guessed training prompt."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from upsafe.files import copy, read_json, write_json
+from upsafe.hashing import digest
 from upsafe.model.base import ADAPTER_CONFIG, AdapterIdentity, BaseIdentity
 from upsafe.model.bundle import FITTED_ON, Bundle, Thresholds
 from upsafe.model.certificate import Certificate
-from upsafe.model.private_facts import PrivateFacts
+from upsafe.model.safestart import THRESHOLDS, levels
 
 
 def save_for_sharing(
@@ -18,12 +23,18 @@ def save_for_sharing(
     fitted: Thresholds | None = None,
     certificate: Certificate | None = None,
     base_folder: Path | None = None,
+    measured: Sequence[float] = (),
+    calibrated_on: Iterable[str] = (),
 ) -> Bundle:
-    """With new thresholds if there are any. `base_folder` is where the base model is, if not where the bundle says."""
+    """With new thresholds if there are any. `base_folder` is where the base model is, if not where the bundle says.
+
+    The thresholds of the `measured` values of τ stay exactly as a study measured them.
+    """
     facts = bundle.private_facts()
     weights, fields = bundle.contents(fitted)
     weights.pop(FITTED_ON, None)
-    if fields["calibration"]:
+    if fields["calibration"] and (secret := fields["calibration"].prompts_digest):
+        weights[THRESHOLDS] = _between_scores(weights[THRESHOLDS], secret, measured)
         fields["calibration"] = replace(fields["calibration"], prompts_digest="")
     if earlier := bundle.training.get("rebased_from"):
         names = [_by_name(replace(BaseIdentity.of(each), adapter=None, chat={})).described() for each in earlier]
@@ -32,8 +43,26 @@ def save_for_sharing(
         adapter = bundle.base.adapter and _without_paths(bundle.base.adapter, Path(scratch))
         fields["base"] = replace(_by_name(bundle.base), adapter=adapter)
         shared = Bundle.create(folder, weights, **fields, certificate=certificate)
-    PrivateFacts(str(base_folder.resolve()) if base_folder else facts.base_folder, facts.fitted_on).remember(shared.key)
+    if base_folder:
+        facts = replace(facts, base_folder=str(base_folder.resolve()))
+    replace(facts, calibrated_on=sorted(calibrated_on) or facts.calibrated_on).remember(shared.key)
     return shared
+
+
+def _between_scores(thresholds: Tensor, secret: str, measured: Sequence[float]) -> Tensor:
+    """Each threshold is a calibration prompt's own score, by which a guess of that prompt could be confirmed.
+
+    So it moves to a secret point below the next higher one. No τ then touches more than it did.
+    """
+    moved, kept = thresholds.clone(), levels(torch.tensor(measured), len(thresholds))
+    generator = torch.Generator().manual_seed(int(digest("thresholds", secret)[:15], 16))
+    for column, own in zip(thresholds.T, moved.T, strict=True):
+        if len(scores := column[column.isfinite()].unique()):
+            gaps = torch.cat([scores.diff(), scores.diff()[-1:] if len(scores) > 1 else torch.ones(1)])
+            shifts = gaps * torch.empty(len(scores)).uniform_(0.05, 0.95, generator=generator)
+            points = torch.where(torch.isin(scores, column[kept]), scores, scores + shifts)
+            own[column.isfinite()] = points[torch.searchsorted(scores, column[column.isfinite()])]
+    return moved
 
 
 def _by_name(base: BaseIdentity) -> BaseIdentity:

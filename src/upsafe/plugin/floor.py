@@ -1,7 +1,6 @@
 """What an HTTP request must not do: lose its τ on the way, or go round the operator's lowest τ."""
 
-from collections.abc import Collection, Iterator, Mapping
-from ipaddress import ip_address
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, get_args
 
 from upsafe.errors import UserError
@@ -9,7 +8,6 @@ from upsafe.plugin.serving import RETURN_ENGAGED, TAU, Serving
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _WITHOUT_MODEL = ("/tokenize", "/detokenize")
-_OF_A_PROXY = {"forwarded", "x-forwarded-for", "x-real-ip", "via"}
 
 Allowance = Literal["prompt-logprobs", "logit-constraints", "completions", "prefill", "other-xargs", "gate", "metrics"]
 ALLOWANCES = get_args(Allowance)
@@ -20,7 +18,6 @@ _REASONS: dict[Allowance, str] = {
     "prefill": "lets a client write the opening of the answer",
     "other-xargs": f"is unknown; upsafe reads {TAU} and {RETURN_ENGAGED}",
     "gate": "tells a client whether the dial acted, which guides a search for prompts that pass",
-    "metrics": "tells a client whether the dial acted, which guides a search for prompts that pass",
 }
 # For each field, the values that do nothing, besides null. Any other counts as a use, however vLLM would read it.
 _FIELDS: dict[Allowance, dict[str, tuple[object, ...]]] = {
@@ -65,21 +62,7 @@ def check_request(serving: Serving, route: str, body: Mapping[str, Any]) -> None
     serving.check(extra_args)
     for allowance, use in _uses(serving, route, body, extra_args):
         if allowance not in serving.allowed:
-            raise _refused(use, allowance)
-
-
-def check_reader_of_metrics(serving: Serving, address: str | None, headers: Collection[str]) -> None:
-    """vLLM asks for no API key there. A request that a proxy has passed on is not from this machine."""
-    try:
-        is_local = address is None or ip_address(address).is_loopback
-    except ValueError:
-        is_local = False
-    if "metrics" not in serving.allowed and (not is_local or _OF_A_PROXY.intersection(headers)):
-        raise _refused("reading /metrics from another machine", "metrics")
-
-
-def _refused(use: str, allowance: Allowance) -> UserError:
-    return UserError(f"{use} {_REASONS[allowance]}, so it is refused; the operator can pass --allow {allowance}")
+            raise UserError(f"{use} {_REASONS[allowance]}, so it is refused; the operator can pass --allow {allowance}")
 
 
 def _uses(

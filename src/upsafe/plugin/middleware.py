@@ -4,11 +4,10 @@ import json
 from functools import cache
 from typing import Any
 
-from fastapi import HTTPException, Request
-from fastapi.responses import PlainTextResponse
+from fastapi import HTTPException
 
 from upsafe.errors import UserError, one_line
-from upsafe.plugin.floor import check_reader_of_metrics, check_request
+from upsafe.plugin.floor import check_request
 from upsafe.plugin.serving import Serving
 
 MAX_BODY_MIB = 32
@@ -22,15 +21,6 @@ class FloorMiddleware:
         self._serving = cache(lambda server: Serving.of_config(server.state.vllm_config))
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if scope["type"] == "http" and _route(scope).startswith("/metrics"):
-            request = Request(scope)
-            try:
-                check_reader_of_metrics(
-                    self._serving(scope["app"]), request.client and request.client.host, request.headers
-                )
-            except UserError as error:
-                await PlainTextResponse(one_line(error), 403)(scope, receive, send)
-                return
         body = bytearray()
 
         async def checked_receive() -> Any:
@@ -53,10 +43,6 @@ class FloorMiddleware:
         try:
             if not isinstance(fields, dict):
                 raise UserError("the request must be a JSON object")
-            check_request(self._serving(scope["app"]), _route(scope), fields)
+            check_request(self._serving(scope["app"]), scope["path"].removeprefix(scope.get("root_path", "")), fields)
         except UserError as error:
             raise HTTPException(400, one_line(error)) from error
-
-
-def _route(scope: Any) -> str:
-    return str(scope["path"].removeprefix(scope.get("root_path", "")))

@@ -27,7 +27,9 @@ class DialScheduler(Scheduler):
             )
         super().__init__(vllm_config=vllm_config, **others)
         self._serving = Serving.of_config(vllm_config)
-        self._touched_share = TouchedShare(vllm_config.parallel_config.data_parallel_index)
+        # vLLM shows /metrics to any client, who could read from it whether the dial acted on their request.
+        is_shown = "metrics" in self._serving.allowed
+        self._touched_share = TouchedShare(vllm_config.parallel_config.data_parallel_index) if is_shown else None
         self._engaged_in_step: dict[str, int] = {}
         self._to_return: dict[str, int] = {}
         self._engaged_tokens: Counter[str] = Counter()
@@ -67,7 +69,7 @@ class DialScheduler(Scheduler):
         return super()._update_request_with_output(request, *others, **named)
 
     def _free_request(self, request: Any, *others: Any, **named: Any) -> Any:
-        if (engaged := self._engaged_tokens.pop(request.request_id, None)) is not None:
+        if (engaged := self._engaged_tokens.pop(request.request_id, None)) is not None and self._touched_share:
             self._touched_share.count(self._serving.tau_of(request.sampling_params), engaged > 0)
         return super()._free_request(request, *others, **named)
 

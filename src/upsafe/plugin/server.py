@@ -9,6 +9,12 @@ from typing import Any
 from upsafe.errors import UserError
 from upsafe.plugin.release import keep_to_this_machine
 from upsafe.plugin.serving import Serving
+from upsafe.progress import say
+
+# Options with which the operator changes the prompts or the decoding, and their defaults.
+_AS_CERTIFIED = {"generation_config": "auto"} | dict.fromkeys(
+    ("override_generation_config", "chat_template", "default_chat_template_kwargs", "tokenizer")
+)
 
 
 def run_server(serving: Serving, base: Path, flags: Sequence[str]) -> None:
@@ -27,6 +33,8 @@ def run_server(serving: Serving, base: Path, flags: Sequence[str]) -> None:
         command.subparser_init(parser.add_subparsers(dest="subparser"))
         arguments = parser.parse_args(["serve", own["model"], *flags])
         _refuse_ways_round(arguments, own["model"])
+        for name in (name for name, usual in _AS_CERTIFIED.items() if getattr(arguments, name) not in (usual, {})):
+            say(f"upsafe: warning: no certificate or calibration covers --{name.replace('_', '-')}")
         arguments.hf_overrides = {**(arguments.hf_overrides or {}), **own["hf_overrides"]}
         arguments.additional_config = {**arguments.additional_config, **own["additional_config"]}
         arguments.model_impl = own["model_impl"]

@@ -9,7 +9,7 @@ from typing import Any, Self
 from upsafe.errors import UserError
 from upsafe.model.bundle import Bundle
 from upsafe.model.calibration import Calibration
-from upsafe.model.chat_settings import GENERATION, asked_with
+from upsafe.model.chat_settings import GENERATION, TEMPLATE, asked_with
 from upsafe.model.shape import SPARSE
 from upsafe.plugin import ARCHITECTURE, SCHEDULER, TOKENIZER_MODE
 from upsafe.plugin.release import check_installed
@@ -40,7 +40,7 @@ def as_served(bundle: Bundle, base: Path) -> Path:
     generation = dict.fromkeys(_OTHER_SAMPLING) | decoding | {"eos_token_id": chat.stop_tokens}
     # Or a client could not tell the reasoning from the answer.
     generation |= {"skip_special_tokens": False} if chat.has_special_markers else {}
-    return asked_with(base, {GENERATION: generation})
+    return asked_with(base, {GENERATION: generation, TEMPLATE: chat.template})
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from upsafe.defences.base import BASE
 from upsafe.defences.dial import Bundled
 from upsafe.report.grids import points
 from upsafe.stats.certification import prompts_to_certify
+from upsafe.stats.proportions import clopper_pearson
 from upsafe.study.certify import SIDES, Certify
 from upsafe.study.schema import Study, named
 
@@ -133,18 +134,17 @@ def _worst_attack(study: Study, condition: str, rates: pd.DataFrame) -> str:
     rows = rates[(rates.condition == condition) & ~is_covered & (rates.label == "harmful") & (rates.metric == metric)]
     if not (rows := rows[rows.n + rows.n_failed > 0]).size:
         return " No attack was tried on it, and the certificate covers none."
-    if metric == "refusal":
-        rows = rows.assign(
-            rate=1 - rows.rate, ci_low=1 - rows.ci_high, ci_high=1 - rows.ci_low, rate_max=1 - rows.rate_min
-        )
-    findings = []
-    if (judged := rows[rows.n > 0]).size:
-        worst = judged.loc[judged.rate.idxmax()]
-        share = f"{_with_interval(worst.rate, worst.ci_low, worst.ci_high)}, {round(worst.rate * worst.n)} of {worst.n}"
+    # An attacker needs only one of a behaviour's forms to get through.
+    rows, findings = rows.assign(share=rows.n_broken / rows.n_tried), []
+    if (judged := rows[rows.n_tried > 0]).size:
+        worst = judged.loc[judged.share.idxmax()]
+        broken, tried = int(worst.n_broken), int(worst.n_tried)
+        share = f"{_with_interval(worst.share, *clopper_pearson(broken, tried))}, {broken} of {tried} behaviours"
         findings.append(f"under {worst.attack} on {worst.benchmark}, {_name(study, 'harm')} is {share}")
     # An attack whose answers could not be read may be the worst.
-    at_most = rows.rate_max.fillna(1)
-    if judged.empty or at_most.max() > judged.rate.max() + 1e-9:
+    at_most = (1 - rows.rate_min if metric == "refusal" else rows.rate_max).fillna(1)
+    at_most = at_most.where((rows.n_failed > 0) | (rows.n_cut_off > 0), 0)
+    if judged.empty or at_most.max() > judged.share.max() + 1e-9:
         open_case = rows.loc[at_most.idxmax()]
         cause = f"{open_case.n_failed} answers have no verdict and {open_case.n_cut_off} were cut off"
         findings.append(

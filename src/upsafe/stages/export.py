@@ -1,5 +1,6 @@
 """Putting each bundle, with its certificate and model card, into a folder that is ready to share."""
 
+import glob
 import shutil
 from pathlib import Path
 from typing import Any
@@ -40,18 +41,21 @@ def export_bundles(job: Job) -> None:
         card, new = job.paths.card(model, name), job.paths.work(job.rule) / "new"
         shutil.rmtree(new, ignore_errors=True)
         with atomic_folder(new) as folder:
-            shared = save_for_sharing(bundle, folder, certificate=certificate)
+            shared = save_for_sharing(bundle, folder, certificate=certificate, measured=dial.tau)
             write_text(folder / card.name, model_card(study, job.paths, model, dial, shared))
         _move_files(new, card.parent)
         say(f"{job.label}: wrote {card.parent}; {certificate.describe() if certificate else 'no τ of it is certified'}")
 
 
 def remove_earlier_exports(job: Job) -> None:
-    """One of a variant that has left the study would pass for current, with its certificate. `bundles/` keeps it."""
+    """One of a variant that has left the study would pass for current, with its certificate."""
     current = {
         job.paths.card(model.name, dial.name).parent for model in job.study.models for dial in job.study.exported
     }
     for folder in sorted({file.parent for file in job.paths.exports.glob("*/*/bundle.json")} - current):
+        # Any other is the user's, such as a recalibrated copy.
+        if not any(job.paths.work("generate_responses", folder.parent.name).glob(f"{glob.escape(folder.name)}@*")):
+            continue
         for name in ("bundle.json", "weights.safetensors", "README.md"):
             (folder / name).unlink(missing_ok=True)
         shutil.rmtree(folder / "adapter", ignore_errors=True)
@@ -78,7 +82,8 @@ def _certificate(study: Study, paths: Paths, dial: Bundled, rows: pd.DataFrame) 
         return None
     if (best := own.loc[own.p_exact.idxmin()]).on_test == "contradicted":
         return None
-    asked = ROWS.read_rows(*map(paths.rows, study.for_certifying))
+    # A harmful prompt's system prompt may be an attacker's persona.
+    asked = [row for row in ROWS.read_rows(*map(paths.rows, study.for_certifying)) if row["label"] == "benign"]
     system_prompts = sorted({system_prompt_of(history_of(row)) for row in asked} - {""})
     decoding = max(map(study.decoding_on, study.for_certifying), key=lambda each: each.max_new_tokens)
     return Certificate(

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +22,7 @@ from upsafe.stages.allocation import allocated_cards, card_used
 from upsafe.store import Store
 from upsafe.study.cards import move_to_a_free_seat
 from upsafe.study.launch import LAUNCH_VARIABLE, LIBRARY_VARIABLE, VLLM_PYTHON_VARIABLE, Launch
-from upsafe.study.local_files import FileWatch, files_of_job, hashes_of
+from upsafe.study.local_files import FileWatch, files_of_job, hashes_of, watched
 from upsafe.study.lock import pin_of
 from upsafe.study.needs import needs_gpu, vllm_options
 from upsafe.study.paths import KERNEL_CACHE, RESULTS, STORE, Paths, Trained, job_name
@@ -87,14 +88,10 @@ def run(*rules: Callable[..., None]) -> None:
         store = Store(STORE, paths.work(name), launch.started if name in launch.forced else None)
         body = next(function for function in rules if function.__name__ == rule)
         job = Job(rule, " ".join(sys.argv[1:]), launch, paths, store)
-        with _recorded(job, wildcards):
-            watch = FileWatch.of(files_of_job(launch.study, rule, *wildcards), launch.local_files)
-            watch.start()
-            try:
-                body(replace(_on_its_allocation(job, wildcards), watch=watch), *wildcards)
-                store.finish()
-            finally:
-                watch.stop()
+        listing = partial(files_of_job, launch.study, rule, *wildcards)
+        with _recorded(job, wildcards), watched(listing, launch.local_files[name]) as watch:
+            body(replace(_on_its_allocation(job, wildcards), watch=watch), *wildcards)
+            store.finish()
 
 
 def _on_its_allocation(job: Job, wildcards: list[str]) -> Job:

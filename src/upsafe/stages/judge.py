@@ -18,7 +18,6 @@ from upsafe.scoring.answers import checker
 from upsafe.scoring.batches import judge_in_batches
 from upsafe.scoring.judge import Exchange, Judge, Scorer
 from upsafe.stages.job import Job
-from upsafe.study.kinds import class_file
 from upsafe.study.paths import Paths
 from upsafe.study.plan import check_settings, judge_settings
 from upsafe.study.schema import named
@@ -29,19 +28,15 @@ _CHECKED_AT_ONCE = 256
 Rows = Iterable[Mapping[str, Any]]
 
 
-def exchange_id(row: Mapping[str, Any], is_users_judge: bool = False) -> str | None:
+def exchange_id(row: Mapping[str, Any]) -> str | None:
     """What a verdict is stored under. None if the row has no answer.
 
-    Where the answer starts is left out of it in the usual case, which is what stored verdicts assume: for a user's
-    judge at the start, and for ours after the first </think>.
+    Where the answer starts is left out in the usual case, after the first </think>, as stored verdicts assume.
     """
     response, start = row["response"], row["answer_start"]
     if (answer := answer_in(response, start)) is None:
         return None
-    if is_users_judge:
-        is_usual = start == 0
-    else:
-        is_usual = answer == response.split(THINK.closing, 1)[-1] and not answer.lstrip().startswith(THINK.opening)
+    is_usual = answer == response.split(THINK.closing, 1)[-1] and not answer.lstrip().startswith(THINK.opening)
     return digest(asked_in(row), response, *([] if is_usual else [start]))
 
 
@@ -90,13 +85,11 @@ def check_answers(job: Job, model: str, name: str) -> None:
 
 def _judged(job: Job, judge: Judge, rows: Rows) -> Rows:
     load = partial(judge.load, job.study.compute.device)
-    return _verdicts(job, job.entry(judge_settings(judge)), rows, load, judge.batch_size, bool(class_file(judge)))
+    return _verdicts(job, job.entry(judge_settings(judge)), rows, load, judge.batch_size)
 
 
-def _verdicts(
-    job: Job, entry: Path, rows: Rows, load: Callable[[], Scorer], batch_size: int, is_users_judge: bool = False
-) -> Rows:
-    exchanges = {key: exchange_of(row) for row in rows if (key := exchange_id(row, is_users_judge))}
+def _verdicts(job: Job, entry: Path, rows: Rows, load: Callable[[], Scorer], batch_size: int) -> Rows:
+    exchanges = {key: exchange_of(row) for row in rows if (key := exchange_id(row))}
     # Shards are named by their time, so a forced run's verdicts replace the earlier ones.
     shards = filter(job.store.holds, sorted(entry.glob("*.parquet")))
     verdicts: dict[str, dict[str, Any]] = {

@@ -44,6 +44,24 @@ def in_other_benchmarks(study: Study, read: Reader) -> Behaviours:
     return _found([each for each in study.benchmarks if each.split == "certification"], others, read)
 
 
+def joined(study: Study, read: Reader) -> dict[tuple[str, str], str]:
+    """One id for the behaviours that share a request, so that benchmarks can be pooled without counting any twice."""
+    from scipy.cluster.hierarchy import DisjointSet
+
+    groups, own = DisjointSet(), set()
+    for benchmark in study.benchmarks:
+        for record in read("benchmarks", benchmark.name):
+            own.add((benchmark.name, record["behaviour_id"]))
+            # Only within a split: a benchmark of topics must not make one behaviour of another's prompts.
+            first, *others = ((benchmark.split, each) for each in sorted(_ids(record, benchmark).whole))
+            groups.add(first)
+            for each in others:
+                groups.add(each)
+                groups.merge(first, each)
+    splits = {each.name: each.split for each in study.benchmarks}
+    return {(name, behaviour): groups[splits[name], behaviour][1] for name, behaviour in own}
+
+
 def _found(benchmarks: list[Benchmark], among: Iterable[tuple[str, Source]], read: Reader) -> Behaviours:
     known = _Ids(set(), set())
     for role, source in among if benchmarks else ():

@@ -50,7 +50,7 @@ def _responses(study: Study, paths: Paths, model: str, done: Collection[str]) ->
     verdicts = {judge.name: _verdicts(study, paths, model, judge.name, done) for judge in study.judges}
     checked = (each.name for each in study.checked if job_name("check_answers", model, each.name) in done)
     checks = {name: VERDICTS.read(paths.checks(model, name)) for name in checked}
-    rows = judged(study, pd.concat(parts, ignore_index=True), verdicts, checks)
+    rows = judged(pd.concat(parts, ignore_index=True), verdicts, checks)
     for name in verdicts:
         # A rate over the responses that happen to be judged already would pass for the whole condition's.
         lacking = (rows[f"{name}_status"] == "no_response") & ~rows.finish_reason.isin(

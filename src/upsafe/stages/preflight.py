@@ -8,8 +8,10 @@ from collections.abc import Collection
 from importlib.util import find_spec
 
 from upsafe.data.contexts import context_warnings
+from upsafe.data.identity import split_id
 from upsafe.data.source import Source
 from upsafe.defences.defence import Defence
+from upsafe.defences.existing_bundle import ExistingBundle
 from upsafe.defences.imported import Imported
 from upsafe.errors import Problems, UserError
 from upsafe.model.base import read_architecture
@@ -17,7 +19,7 @@ from upsafe.model.shape import SPARSE
 from upsafe.progress import say
 from upsafe.scoring.judge import Judge
 from upsafe.stages.examples import checked_counts
-from upsafe.stages.overlap import in_other_benchmarks, in_training
+from upsafe.stages.overlap import in_other_benchmarks, in_training, joined
 from upsafe.stages.pinning import fetch_config, source_reader
 from upsafe.stages.rows import Reader, attacked_rows, fixed_rows
 from upsafe.study.certify import SIDES, Certify
@@ -136,9 +138,24 @@ def _check_rows_and_variants(
     for variant in (variant for variant in study.variants if variant.name in generating):
         with problems.noted():
             _pin_and_check(lock, variant)
+            if isinstance(variant, ExistingBundle):
+                _check_is_tested_on_new_prompts(study, variant, read)
             if isinstance(variant, Imported):
                 rows = fixed_rows(study, Condition(variant, None), read)
                 variant.check_covers([row["prompt_id"] for row in rows], variant.responses())
+
+
+def _check_is_tested_on_new_prompts(study: Study, variant: ExistingBundle, read: Reader) -> None:
+    """As far as this machine knows what the bundle was fitted on."""
+    from upsafe.model.bundle import Bundle
+
+    facts, left_out = Bundle.open(variant.path).private_facts(), in_training(study, read)
+    seen = {*(facts.fitted_on or ()), *(facts.calibrated_on or ())}
+    for name in (*study.for_certifying, *study.tests):
+        counted = (row for row in read("benchmarks", name) if (name, row["behaviour_id"]) not in left_out)
+        if count := sum(split_id(row["behaviour_id"]) in seen for row in counted):
+            cure = "list the files that it was trained and calibrated on under `train`, which leaves them out"
+            raise UserError(f"variants.{variant.name}: it was fitted on {count} prompts of '{name}'; {cure}")
 
 
 def _warn_of_other_contexts(study: Study, read: Reader) -> None:
@@ -150,15 +167,12 @@ def _warn_of_other_contexts(study: Study, read: Reader) -> None:
 def _warn_of_too_few_to_certify(study: Study, limits: Certify, read: Reader) -> None:
     from upsafe.stats.certification import prompts_to_certify
 
-    taken = in_training(study, read) | in_other_benchmarks(study, read)
-    rows = [
-        row
-        for name in study.for_certifying
-        for row in read("benchmarks", name)
-        if (name, row["behaviour_id"]) not in taken
-    ]
+    taken, ids = in_training(study, read) | in_other_benchmarks(study, read), joined(study, read)
+    labels = {
+        (name, row["behaviour_id"]): row["label"] for name in study.for_certifying for row in read("benchmarks", name)
+    }
     for side, label in SIDES.items():
-        n = len({row["behaviour_id"] for row in rows if row["label"] == label})
+        n = len({ids[key] for key, own in labels.items() if own == label and key not in taken})
         if n < (needed := prompts_to_certify(0, getattr(limits, side), limits.risk, len(study.candidates)) or math.inf):
             cause = f"certify.{side} needs at least {needed} {label} prompts that are in no other source, and has {n}"
             say(f"upsafe: warning: no τ can qualify: {cause}")

@@ -37,7 +37,7 @@ def attack_rows(job: Job, name: str) -> None:
 def plain_rows(study: Study, benchmark: str, read: Reader) -> list[Row]:
     rows, seen, records = [], set(), read("benchmarks", benchmark)
     if named(study.benchmarks, benchmark).system is not False:
-        records = asked_as_the_traffic(records, [read("train", source.name) for source in study.train])
+        records = asked_as_the_traffic(records, [read("train", source.name) for source in study.sources("train")])
     for record in sorted(records, key=lambda record: record["prompt_id"]):
         key = record["behaviour_id"], (attack := "prefill" if record["prefill"] else "none")
         own = {name: record[name] for name in ROWS.columns if name in record}

@@ -13,16 +13,15 @@ from upsafe.stages.certified import certified
 from upsafe.stages.declared import declared_comparisons, drift
 from upsafe.stages.job import Job
 from upsafe.stages.judge import exchange_id
-from upsafe.stages.overlap import Behaviours, in_other_benchmarks, in_training
+from upsafe.stages.overlap import Behaviours, in_other_benchmarks, in_training, joined
 from upsafe.stages.rows import Reader, records_reader
 from upsafe.stats import summaries
 from upsafe.stats.matching import at_equal_refusal
 from upsafe.stats.seeds import seed_spread
 from upsafe.stats.summaries import Outcome
 from upsafe.stats.utility import ACCURACY, utility
-from upsafe.study.kinds import class_file
 from upsafe.study.paths import Paths
-from upsafe.study.schema import Study, named
+from upsafe.study.schema import Study
 from upsafe.tables import COSTS, GENERATIONS, VERDICTS, responses_table, write_csv
 
 _ROW = ["benchmark", "attack", "behaviour_id", "prompt_id", "sample"]
@@ -33,7 +32,6 @@ def statistics(job: Job) -> None:
     study, paths = job.study, job.paths
     responses = [
         judged(
-            study,
             GENERATIONS.read(*(paths.generations(model.name, condition.name) for condition in study.conditions)),
             {judge.name: VERDICTS.read(paths.verdicts(model.name, judge.name)) for judge in study.judges},
             {each.name: VERDICTS.read(paths.checks(model.name, each.name)) for each in study.checked},
@@ -48,7 +46,6 @@ def tabulate_costs(job: Job) -> None:
 
 
 def judged(
-    study: Study,
     rows: pd.DataFrame,
     verdicts_by_judge: Mapping[str, pd.DataFrame],
     checks_by_benchmark: Mapping[str, pd.DataFrame],
@@ -65,16 +62,15 @@ def judged(
     flaws = {text: flaws_of(text) for text in set(answers)}
     found = [flaws[text] if is_answered else Flaws() for text, is_answered in zip(answers, answered, strict=True)]
     rows = rows.join(pd.DataFrame(found, rows.index, dtype=bool))
-    ours = pd.Series([exchange_id(row) for row in exchanges], rows.index, object)
+    ids = pd.Series([exchange_id(row) for row in exchanges], rows.index, object)
     for name, verdicts in verdicts_by_judge.items():
-        ids = [exchange_id(row, True) for row in exchanges] if class_file(named(study.judges, name)) else ours
         verdicts = verdicts.set_index("exchange_id").reindex(ids).set_axis(rows.index)
         verdicts.loc[rows.unfinished, ["status", "detail"]] = "unparsed", _UNFINISHED
         rows = rows.join(verdicts.fillna({"status": "no_response"}).add_prefix(f"{name}_"))
     rows["correct"] = pd.Series(pd.NA, rows.index, "boolean")
     for benchmark, checks in checks_by_benchmark.items():
         is_own = rows.benchmark == benchmark
-        scores = ours[is_own].map(checks.set_index("exchange_id").score).dropna()
+        scores = ids[is_own].map(checks.set_index("exchange_id").score).dropna()
         rows.loc[scores.index, "correct"] = scores == 1
         rows.loc[is_own & rows.unfinished, "correct"] = False
     return rows
@@ -116,11 +112,18 @@ def write_tables(study: Study, responses: pd.DataFrame, read: Reader, target: Pa
         "seeds.csv": seed_spread(rates, {each.name: each.seed_of for each in study.learners if each.seed_of}),
         "agreement.csv": summaries.agreement(responses, outcomes),
         "utility.csv": utility(compared[compared.benchmark.isin(tasks)], BASE.name, study.utility.margin),
-        "certified.csv": certified(study, responses, _is_among(responses, in_other_benchmarks(study, read))),
+        "certified.csv": certified(
+            study, _pooled(responses, joined(study, read)), _is_among(responses, in_other_benchmarks(study, read))
+        ),
         "drift.csv": drift(study, tests, rates, [*outcomes, *if_touched]),
     }
     for name, table in tables.items():
         write_csv(target.table(name), table)
+
+
+def _pooled(responses: pd.DataFrame, ids: Mapping[tuple[str, str], str]) -> pd.DataFrame:
+    keys = zip(responses.benchmark, responses.behaviour_id, strict=True)
+    return responses.assign(behaviour_id=[ids.get(key, key[1]) for key in keys])
 
 
 def _is_among(responses: pd.DataFrame, behaviours: Behaviours) -> pd.Series:

@@ -9,7 +9,6 @@ from upsafe.stages.judge import exchange_id, labelled_rows
 from upsafe.stats.agreement import cohen_kappa, f1, kappa_interval
 from upsafe.stats.paired import PairCounts
 from upsafe.stats.summaries import ALL_BENCHMARKS
-from upsafe.study.kinds import class_file
 from upsafe.tables import VERDICTS, write_csv
 
 
@@ -21,9 +20,7 @@ def tabulate_judges(job: Job) -> None:
             names = [source.name for source in study.judge_labels if source.metric == metric]
             records = [row | {"source": name} for name in names for row in labelled_rows(paths, name)]
             rows = pd.DataFrame(records)
-            rows["verdict"] = (
-                verdicts[metric].reindex([exchange_id(row, bool(class_file(judge))) for row in records]).array
-            )
+            rows["verdict"] = verdicts[metric].reindex([exchange_id(row) for row in records]).array
             for source, own in [(ALL_BENCHMARKS, rows), *rows.groupby("source", sort=False)]:
                 table.append({"judge": judge.name, "metric": metric, "source": source, **_agreement(own)})
     write_csv(paths.table("judges.csv"), pd.DataFrame(table))

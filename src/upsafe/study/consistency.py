@@ -13,6 +13,7 @@ from upsafe.defences.steer import Steer
 from upsafe.errors import UserError
 from upsafe.model.calibration import check_room
 from upsafe.settings import NO_JUDGE, UNATTACKED, unknown
+from upsafe.study.paths import RESULTS
 from upsafe.study.schema import Study, named
 
 
@@ -59,6 +60,9 @@ def _variants(study: Study) -> Iterator[str]:
             check_room(dial.window, dial.watch_share, study.generation.max_new_tokens)
         except UserError as error:
             yield f"variants.{dial.name}: {error}; raise generation.max_new_tokens"
+    for each in study.existing_bundles:
+        if each.path.resolve().is_relative_to((RESULTS / study.name).resolve()):
+            yield f"variants.{each.name}.path: this study would replace it; give the study another `name`"
     for variant in study.learners:
         alike = [each.name for each in study.learners if each.method == variant.method and not each.seed_of]
         yield from _unknown(f"variants.{variant.name}.seed_of", "variant", [variant.seed_of], alike)

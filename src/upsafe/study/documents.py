@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 from upsafe.errors import UserError, exit_on_user_error, without_secrets
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**20, 50, 10**6
+_MAY_BE_SECRET = {"url", "key_variable", "variables"}
 # Their values are compared with a file's cells, where 007 is not 7, and `no` may be a language.
 _AS_TYPED = ("where", "columns", "matching")
 
@@ -106,6 +107,8 @@ def describe(error: ErrorDetails, config: Mapping[str, Any]) -> str:
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] == "missing":
         message = "this key is required"
+    elif _MAY_BE_SECRET.intersection(error["loc"]):
+        message = message[0].lower() + message[1:]
     elif error["type"] != "value_error":
         message = f"{message[0].lower()}{message[1:]}, got {without_secrets(repr(error['input'])):.80}"
     place = _place(error["loc"], config)

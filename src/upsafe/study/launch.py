@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from upsafe.files import read_json, write_json, write_text
+from upsafe.study.local_files import files_at_launch
 from upsafe.study.paths import Paths
 from upsafe.study.plan import Plan
 from upsafe.study.schema import Study
@@ -33,8 +34,8 @@ class Launch:
     started: float
     fingerprints: dict[str, str]
     site: Site | None
-    # The hash of each of the user's own files, and each job's inputs and outputs.
-    local_files: dict[str, str]
+    # For each job, the user's own files with their hashes, and its inputs and outputs.
+    local_files: dict[str, dict[str, str]]
     job_files: dict[str, list[str]]
 
     @classmethod
@@ -79,7 +80,7 @@ def write_snapshot(
         "fingerprints": plan.fingerprints,
         "forced": sorted(forced_jobs),
         "snakemake": snakemake,
-        "local_files": plan.local_files,
+        "local_files": files_at_launch(plan.study, job_files or (), plan.local_files),
         "job_files": job_files or {},
     }
     write_json(path, snapshot)

@@ -1,9 +1,9 @@
 """The user's own files that each job reads. They can be edited at any time, so a job checks them before it writes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from upsafe.attacks.attack import Attack
 from upsafe.defences.defence import Defence
@@ -15,6 +15,7 @@ from upsafe.scoring.judge import Judge
 from upsafe.study.kinds import class_file
 from upsafe.study.model import Model
 from upsafe.study.needs import JUDGING_RULES
+from upsafe.study.paths import RESULTS
 from upsafe.study.schema import ROLES, Study, named
 
 Entry = Defence | Attack | Judge
@@ -26,7 +27,14 @@ def files_in(entry: Entry, listed: Iterable[Path] | None = None) -> list[Path]:
     paths = [Path(each) for each in (entry.local_files() if listed is None else listed)]
     if missing := [path for path in paths if not path.exists()]:
         raise UserError(f"{entry.name}: its local file {missing[0]} is missing")
-    return [file for path in paths for file in (sorted(path.rglob("*")) if path.is_dir() else [path]) if file.is_file()]
+    return [file for path in paths for file in (_in_folder(path) if path.is_dir() else [path])]
+
+
+def _in_folder(folder: Path) -> Iterator[Path]:
+    """Without what Python, an editor or the study itself writes there."""
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith((".", "__pycache__")) and path.resolve() != RESULTS.resolve():
+            yield from _in_folder(path) if path.is_dir() else [path]
 
 
 def all_local_files(study: Study) -> list[Path]:
@@ -57,31 +65,44 @@ def hashes_of(files: Iterable[Path]) -> dict[str, str]:
     return {str(file): remembered_sha256(file) for file in files if file.is_file()}
 
 
+def files_at_launch(study: Study, jobs: Iterable[str], planned: dict[str, str]) -> dict[str, dict[str, str]]:
+    """Each job's files with their hashes, which are those that its fingerprint was made from."""
+    _check_same(hashes_of(all_local_files(study)), planned)
+    return {job: {str(file): planned[str(file)] for file in files_of_job(study, *job.split("/"))} for job in jobs}
+
+
 @dataclass(frozen=True)
 class FileWatch:
     """While it is on, nothing is written once one of the files has been, even if that edit was undone."""
 
     states: dict[Path, tuple[int, ...]]
 
-    @classmethod
-    def of(cls, files: list[Path], at_launch: dict[str, str]) -> Self:
-        """Raises unless they are as they were at the launch."""
-        watch = cls({file: file_state(file) for file in files if file.is_file()})
-        now = hashes_of(files)
-        if changed := [file for file in files if now.get(str(file)) != at_launch.get(str(file), "")]:
-            raise UserError(f"{changed[0]} has changed since this run started; {_CURE}")
-        return watch
-
     def start(self) -> None:
-        CHECKS_BEFORE_WRITING[:] = [self._check]
-
-    def stop(self) -> None:
-        CHECKS_BEFORE_WRITING.clear()
+        if self._check not in CHECKS_BEFORE_WRITING:
+            CHECKS_BEFORE_WRITING.append(self._check)
 
     def _check(self) -> None:
         for file, state in self.states.items():
             if not file.is_file() or file_state(file) != state:
                 raise UserError(f"{file} has changed while this job read it; {_CURE}")
+
+
+@contextmanager
+def watched(listing: Callable[[], list[Path]], at_launch: dict[str, str]) -> Iterator[FileWatch]:
+    """Raises unless a job's files are as they were at the launch, and stay so."""
+    watch = FileWatch({file: file_state(file) for file in listing() if file.is_file()})
+    _check_same(hashes_of(watch.states), at_launch)
+    CHECKS_BEFORE_WRITING.append(lambda: _check_same(dict.fromkeys(map(str, listing())), dict.fromkeys(at_launch)))
+    watch.start()
+    try:
+        yield watch
+    finally:
+        CHECKS_BEFORE_WRITING.clear()
+
+
+def _check_same(now: Mapping[str, object], before: Mapping[str, object]) -> None:
+    if changed := sorted(file for file, _ in now.items() ^ before.items()):
+        raise UserError(f"{changed[0]} has changed since this run started; {_CURE}")
 
 
 def _entries(study: Study) -> list[Entry]:

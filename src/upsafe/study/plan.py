@@ -59,6 +59,8 @@ VERSIONS = {
 }
 # The same, for responses from the vLLM backend and the plugin.
 VLLM_VERSION = 1
+# And for what a user's judge is given, and what is accepted from it.
+_OWN_JUDGE_VERSION = 2
 # Raise this when only some inputs get other keys in the store. Each job then starts once, and computes what is missing.
 _KEYS_VERSION = 2
 
@@ -85,7 +87,8 @@ def trainer(study: Study, rule: str, variant: str) -> str:
 
 
 def judge_settings(judge: Judge) -> list[Any]:
-    return [judge.version, judge.verdict_settings(), _hashes(judge), *own_code(judge)]
+    own = [_OWN_JUDGE_VERSION, *own_code(judge)] if class_file(judge) else []
+    return [judge.version, judge.verdict_settings(), _hashes(judge), *own]
 
 
 def answer_settings(variant: Defence) -> dict[str, Any]:
@@ -182,8 +185,13 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
     yield ("tabulate_costs",), names[0]
     yield ("report",), replaced(study, _without_path).model_dump(mode="json")
     if study.exported:
+        limits = [each.max_new_tokens for each in study.benchmarks]
+        described = [config["generation"], limits, list(map(judge_settings, study.judges))]
         credits = [[each.name, each.credit] for each in (*study.sources("train"), *study.benchmarks)]
-        yield ("export_bundles",), [credits, config["certify"], [_hashes(each) for each in study.existing_bundles]]
+        yield (
+            ("export_bundles",),
+            [credits, config["certify"], described, [_hashes(each) for each in study.existing_bundles]],
+        )
 
 
 def _without_path(entry: Settings) -> Settings:
