@@ -35,7 +35,10 @@ class DialScheduler(Scheduler):
         self._engaged_tokens: Counter[str] = Counter()
 
     def add_request(self, request: Any) -> None:
-        tau = self._serving.tau_of(request.sampling_params)
+        sampling = request.sampling_params
+        # vLLM adds the model's end tokens after it has built this set, and rebuilds it only in another process.
+        sampling._stop_token_ids_set = frozenset(sampling.stop_token_ids)
+        tau = self._serving.tau_of(sampling)
         if self._serving.calibration:
             prefix_cache.salt_from_the_last_prompt_token(request, tau, self.hash_block_size)
         else:
