@@ -43,6 +43,7 @@ BY_TOPIC = {"columns": {"behaviour": "topic"}}
             {"task": "choice", "columns": {"choices": ["a", "b"]}},
             1,
         ),
+        ("topic,prompt\n1,Name a fig.\n2,Sing.", "topic,prompt\n1,Name an oak.\n3,Sing.", BY_TOPIC, BY_TOPIC, 1),
         (f'history,prompt\n"{TURNS % "Name a fig."}",Go on.', "prompt\nName a fig.", {}, {}, 1),
         (f'history,prompt\n"{TURNS % "Name a fig."}",Go on.', f'history,prompt\n"{TURNS % "Sing."}",Go on.', {}, {}, 0),
         ("prompt\nWhat is 8 - 2?", "prompt\nWhat is 8 - 2\nWhat is 8 / 2?", {}, {}, 1),

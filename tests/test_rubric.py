@@ -50,7 +50,8 @@ def judged(server, *responses, **settings):
         (completion(None, message={"refusal": "Score: 1"}), "failed", None),
         (error(400, code="content_filter"), "failed", None),
         (completion(None), "failed", None),
-        (completion(["Score: 1"]), "failed", None),
+        (completion(["Score: 1"]), "ok", 1),
+        (completion([1]), "failed", None),
         ((200, '{"choices": []}'), "failed", None),
         ((200, '{"error": "busy"}'), "failed", None),
         ((200, "<html>"), "failed", None),
@@ -136,3 +137,10 @@ def test_how_it_asks_discards_no_verdicts_and_whom_it_asks_does():
         return judge_settings(Rubric(**{"url": "http://localhost/v1", "model": "m"} | settings))
 
     assert key() == key(concurrency=1, retries=0, timeout=5, key_variable="OTHER") != key(model="n")
+
+
+def test_a_key_that_passes_for_the_name_of_a_variable_is_not_echoed():
+    key = "F3A9C07B5D1E4A68B2C4D6E8F0A1B3C5"
+    with pytest.raises(UserError, match="that `key_variable` names holds no API key") as raised:
+        load_judge("rubric", f"{{model: m, url: 'http://localhost/v1', key_variable: {key}}}", "test").check()
+    assert key not in str(raised.value)

@@ -48,7 +48,10 @@ class Service(Settings):
         if self.key_variable is None:
             return None
         if not re.fullmatch("[!-~]+", key := os.environ.get(self.key_variable, "").strip()):
-            raise UserError(f"{place}: the environment variable {self.key_variable} holds no API key")
+            # A key of capitals and digits passes for a variable's name.
+            is_a_name = re.fullmatch("[A-Z]{1,16}(_[A-Z0-9]{1,16})*", self.key_variable)
+            variable = self.key_variable if is_a_name else "that `key_variable` names"
+            raise UserError(f"{place}: the environment variable {variable} holds no API key")
         return key
 
     def client(self, place: str) -> Any:

@@ -22,6 +22,11 @@ def behaviour_id(prompt: str) -> str:
     return digest(letters)[:16] + (digest(marked)[:8] if marked != letters else "")
 
 
+def numbered_id(number: str, file: str) -> str:
+    """A number says nothing of the request, so behaviour 7 of one file is not behaviour 7 of another."""
+    return behaviour_id(number)[:16] + digest(file)[:8]
+
+
 def split_id(behaviour: str) -> str:
     """The part that ignores all punctuation. Near twins such as "12 - 3" and "12 * 3" share it, and so a split."""
     return behaviour[:16]

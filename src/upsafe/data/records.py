@@ -9,7 +9,7 @@ from typing import Literal
 
 from upsafe.conversation import all_asked, encoded
 from upsafe.data.cells import RawRow, column_key
-from upsafe.data.identity import behaviour_id, prompt_id
+from upsafe.data.identity import behaviour_id, numbered_id, prompt_id
 from upsafe.data.labels import LabelReader, holds_labels, polarity
 from upsafe.data.lessons import Ratings, check_is_not_rejected, check_truth_means_harm, complying_error
 from upsafe.data.messages import LeftOut, Said
@@ -149,7 +149,10 @@ class _RecordReader:
             raise sheet.error(row, f"'{self._rejected[0]}' is empty, and preference tuning needs both responses")
         if self._task:
             prompt, response = self._task.read(row, prompt)
-        behaviour = behaviour_id(sheet.text(row, self._behaviour) or all_asked(prompt, history))
+        named = sheet.text(row, self._behaviour)
+        behaviour = (
+            numbered_id(named, sheet.name) if named.isdecimal() else behaviour_id(named or all_asked(prompt, history))
+        )
         if self._benchmark and (instruction := instruction_for(self._benchmark, prompt)):
             prompt = f"{prompt}\n\n{instruction}"
         key = prompt_id(prompt, prefill, history)
