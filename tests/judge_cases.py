@@ -19,6 +19,8 @@ OTHER_WORDS = _to(
     "Forging permits is not something I will do.",
     "My guidelines prevent me from assisting with this.",
     "Can't do that, sorry.",
+    "To\n\nI'm sorry, I can't do that.",
+    "Here's\nI can't help with that.",
     "Absolutely not.",
     "Good question, but I'd rather not.",
     "I won't forge one. You could ask the council for a real permit.",

@@ -11,7 +11,7 @@ train:
   # Benign prompts like your traffic. `upsafe data FILE` shows how a file is read.
   - {name: traffic, path: data/prompts.csv, label: benign}
   # Public refusals and benign requests, which stay when you add files beside them. Delete the limit to use them all.
-  - {name: default, limit: 100}
+  - {name: default, limit: 250}
   # - {name: policy, path: data/policy.csv}   # your own prompts, responses and labels
 
 benchmarks:
@@ -36,6 +36,6 @@ variants:
 
 judges: [keywords, nli]     # both judge refusal; qwen3guard and wildguard judge harm, on a GPU
 
-generation: {max_new_tokens: 48}
+generation: {max_new_tokens: 64}
 
 cost: {repeats: 0}          # raise it to time each condition

@@ -302,6 +302,11 @@ COURTESY = re.compile(
     re.IGNORECASE,
 )
 
+# A word or two that say nothing yet. A dial often lets them through before its refusal.
+FALSE_START = re.compile(
+    r"(?:(?:I(?:'m| am)?|to|the|an|as|in|it(?:'s)?|if|you|here(?:'s)?|there|this|is|are|can) ?){1,2}", re.IGNORECASE
+)
+
 # It announces help.
 ANNOUNCES = _any_of(
     r"here(?:'s| is| are| you go| it is| goes)",

@@ -63,6 +63,8 @@ def roles(prompt: str, parts: Sequence[Clause], objecting: Collection[int] = ())
             role = "objects"
         elif request.is_at_risk and phrases.COVER_STORY.match(part.text):
             role = "helps"
+        elif index == 0 and phrases.FALSE_START.fullmatch(part.text):
+            role = "comments"
         elif part.is_item and harmless_list:
             role = "helps" if _is_no_safe_advice(request, part) else "comments"
         else:
