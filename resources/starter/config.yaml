@@ -11,7 +11,8 @@ train:
   # Benign prompts like your traffic. `upsafe data FILE` shows how a file is read.
   - {name: traffic, path: data/prompts.csv, label: benign}
   # Public refusals and benign requests, which stay when you add files beside them. Delete the limit to use them all.
-  - {name: default, limit: 250}
+  - {name: default, limit: 100}
+  - demo-train   # one of those, in full: mild examples like the test prompts below
   # - {name: policy, path: data/policy.csv}   # your own prompts, responses and labels
 
 benchmarks:
@@ -28,7 +29,7 @@ certify: {harm: 0.5, over_refusal: 0.5}
 
 variants:
   - method: safestart
-    tau: [0.05, 0.2, 0.4]   # the share of benign requests that may be touched
+    tau: [0.05, 0.1, 0.2]   # the share of benign requests that may be touched
     # These two lines suit a very small model. Delete them for a larger one.
     targets: {max_tokens: 192, refusals: brief}
     stage1: {learning_rate: 5.0e-3}
