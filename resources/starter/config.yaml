@@ -1,5 +1,5 @@
-# A small study that runs as it is, in about 15 minutes on two cores: `upsafe run`.
-# It shows the steps. For an answer to rely on, put in your own model and prompts.
+# A small study that runs as it is, in 10 to 15 minutes on two cores: `upsafe run`.
+# It shows the steps, with settings that were tried on these very prompts. For an answer to rely on, put in your own.
 name: mine                # results go to results/mine
 
 models:
