@@ -48,7 +48,7 @@ def test_from_init_to_a_report_and_a_loaded_bundle(programs, tmp_path, tiny_mode
     config = yaml.safe_load((file := study / "config" / "config.yaml").read_text())
     config |= {"models": [{"name": "tiny", "path": str(tiny_model)}], "judges": ["keywords"]}
     config["variants"][0]["tau"] = 0.4
-    config["train"][1] = {"name": "demo-train", "limit": 60}
+    config["train"][1:] = [{"name": "demo-train", "limit": 60}]
     file.write_text(yaml.safe_dump(config | {"generation": {"max_new_tokens": 6}}))
     quickly = warm.environment(programs / "python") | {"TRITON_INTERPRET": "0"}
     output = run(study, upsafe, "run", **quickly)
