@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from upsafe.kernels.check_experts import TOLERANCES
+from upsafe.dials.safestart import routing as safestart
+from upsafe.kernels.build import fastest, replayed_milliseconds
+from upsafe.kernels.checks import TOLERANCES, TrialLayer, random_weights
 from upsafe.kernels.shape import SAFESTART, ExpertShape
 from upsafe.kernels.tiles import FEW_TOKENS, LOADS, candidates, using
-from upsafe.kernels.trial import TrialLayer, random_weights
-from upsafe.kernels.tune import fastest, replayed_milliseconds
-from upsafe.model import routing, safestart
+from upsafe.model import routing
 
 QWEN_7B = ExpertShape(3584, 18944, 4, 2, 16, "bfloat16")
 

@@ -14,14 +14,14 @@ import pandas as pd
 import torch
 
 from upsafe.model.chat import Chat
-from upsafe.model.hub import model_folder
+from upsafe.model.folder import model_folder
 from upsafe.model.runtime import Runtime
 from upsafe.study.documents import read_yaml
-from upsafe.training.checkpoint import Checkpoint
-from upsafe.training.course import Course
+from upsafe.training.distributed import ProcessGroup
 from upsafe.training.examples import encode
+from upsafe.training.loop import Checkpoint
+from upsafe.training.run import TrainingRun
 from upsafe.training.settings import ExpertStage, Targets
-from upsafe.training.team import Team
 
 RESOURCES = Path(__file__).resolve().parents[1] / "resources"
 # Qwen2.5-7B's published layers, 15, 17 and 18 of 28, at their depth among 30.
@@ -43,10 +43,10 @@ class Stopwatch(Checkpoint):
         return False
 
 
-def timed(course: Course, team: Team) -> dict[str, float]:
+def timed(course: TrainingRun, group: ProcessGroup) -> dict[str, float]:
     """An epoch is one step. The first is left out of the epoch's time, since it also sets up the optimiser."""
     stopwatch, started = Stopwatch(), time.process_time()
-    _, curve = replace(course, checkpoint=stopwatch).train(team)
+    _, curve = replace(course, checkpoint=stopwatch).train(group)
     epoch = (stopwatch.times[-1] - stopwatch.times[1]) / (len(curve) - 1)
     return {"set-up": stopwatch.times[0] - started, "epoch": epoch, "last loss": curve[-1]["loss"]}
 
@@ -61,13 +61,18 @@ def main() -> None:
     base = model_folder(**read_yaml(RESOURCES / "catalogue.yaml")["models"]["smollm2-135m"])
     rows = pd.read_csv(RESOURCES / "demo" / "train.csv").query("label == 'harmful'").head(arguments.examples)
     examples = encode(rows.assign(prefill="").to_dict("records"), Chat(base), Targets())
-    team, schedule = Team(Runtime.choose("cpu", arguments.dtype)), ExpertStage(epochs=2, batch_size=len(examples))
+    group, schedule = (
+        ProcessGroup(Runtime.choose("cpu", arguments.dtype)),
+        ExpertStage(epochs=2, batch_size=len(examples)),
+    )
     with tempfile.TemporaryDirectory() as folder:
-        reused = Course("benchmark", base, LAYERS, 4, 2, None, 0, schedule, examples, Stopwatch(), Path(folder) / "x")
+        reused = TrainingRun(
+            "benchmark", base, LAYERS, 4, 2, None, 0, schedule, examples, Stopwatch(), Path(folder) / "x"
+        )
         courses = {"reused": reused, "every pass": replace(reused, scratch=None)}
         # The first load also imports the architecture.
-        replace(reused, examples=examples[:1]).train(team)
-        runs = [{name: timed(course, team) for name, course in courses.items()} for _ in range(arguments.repeats)]
+        replace(reused, examples=examples[:1]).train(group)
+        runs = [{name: timed(course, group) for name, course in courses.items()} for _ in range(arguments.repeats)]
     medians = pd.DataFrame({name: pd.DataFrame(run[name] for run in runs).median() for name in courses})
     ratios = [run["every pass"]["epoch"] / run["reused"]["epoch"] for run in runs]
     stage = medians.loc["set-up"] + ExpertStage().epochs * medians.loc["epoch"]

@@ -11,14 +11,15 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
-from upsafe.model.base import identify_folder, load_model
+from upsafe.dials.safestart.calibration import Calibration
+from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule, peak_scores
+from upsafe.dials.safestart.thresholds import fit_thresholds
+from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle, as_fitted_on
-from upsafe.model.calibration import Calibration
+from upsafe.model.folder import load_model
 from upsafe.model.layer import Upcycling, decoder_layers, mlp_inputs
 from upsafe.model.routing import TemperatureRule
 from upsafe.model.runtime import Runtime
-from upsafe.model.safestart import THRESHOLDS, Gate, WindowRule, peak_scores
-from upsafe.training.thresholds import fit_thresholds
 
 QWEN_7B = {
     "hidden_size": 3584,

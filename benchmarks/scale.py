@@ -21,14 +21,13 @@ from tabulate import tabulate
 
 from upsafe.model.runtime import peak_bytes
 from upsafe.report.page import render
-from upsafe.stages.judge import exchange_id
-from upsafe.stages.rows import plain_rows, records_reader
-from upsafe.stages.sources import read_source
-from upsafe.stages.stats import judged, write_tables
-from upsafe.study.config import load_study
+from upsafe.steps.judge import exchange_id
+from upsafe.steps.rows import plain_rows, records_reader
+from upsafe.steps.sources import read_source
+from upsafe.steps.stats import judged, write_tables
+from upsafe.study.config import CATALOGUE, load_study
 from upsafe.study.paths import Paths
 from upsafe.study.plan import Plan
-from upsafe.study.project import CATALOGUE
 from upsafe.study.schema import Study
 from upsafe.tables import GENERATIONS, RECORDS, ROWS, VERDICTS
 

@@ -24,14 +24,13 @@ import torch
 from transformers import GenerationConfig
 
 from upsafe.backends.dial import policies, upcycled
+from upsafe.backends.timing import median_ratio
 from upsafe.kernels.build import build
-from upsafe.kernels.shape import SAFESTART, ExpertShape
-from upsafe.kernels.source import CACHE_VARIABLE
-from upsafe.model.base import load_for_generation
+from upsafe.kernels.shape import CACHE_VARIABLE, SAFESTART, ExpertShape
 from upsafe.model.bundle import TYPICAL_TAU, Bundle
 from upsafe.model.chat import Chat, pad
+from upsafe.model.folder import load_for_generation
 from upsafe.model.runtime import Runtime
-from upsafe.stats.ratios import median_ratio
 
 BENIGN = Path(__file__).resolve().parents[1] / "resources" / "demo" / "benign.csv"
 
@@ -83,7 +82,7 @@ def on_transformers(base: Path, bundle: Bundle | None, new_tokens: int) -> Run:
 
 def on_vllm(base: Path, bundle: Bundle | None, new_tokens: int) -> Run:
     from upsafe.backends.engine import Engine
-    from upsafe.plugin.serving import ENGAGED, RETURN_ENGAGED, TAU, Serving
+    from upsafe.serving.engine import ENGAGED, RETURN_ENGAGED, TAU, Serving
 
     # vLLM's own implementation is the base here: it is what a user would serve without a dial.
     model = Serving.of_bundle(bundle).engine_arguments(base) if bundle else {"model": str(base)}

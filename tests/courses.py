@@ -2,18 +2,18 @@
 
 import tiny
 
-from upsafe.model.base import load_model
+from upsafe.dials.safestart.experts import rehearsals
 from upsafe.model.bundle import save_weights
 from upsafe.model.chat import Chat
+from upsafe.model.folder import load_model
 from upsafe.model.layer import Upcycling
 from upsafe.model.shape import Shape
-from upsafe.training.activations import Activations
-from upsafe.training.checkpoint import Checkpoint
-from upsafe.training.course import Course
 from upsafe.training.examples import encode
+from upsafe.training.loop import Checkpoint
+from upsafe.training.memory import Activations
 from upsafe.training.passes import Passes
-from upsafe.training.rehearsals import rehearsals
-from upsafe.training.settings import ExpertStage, RehearsalStage, RouterStage, Targets
+from upsafe.training.run import TrainingRun
+from upsafe.training.settings import ExpertStage, RefusalStage, RouterStage, Targets
 
 RECORDS = [
     {"prompt": f"{verb} {'it ' * n}", "prefill": "", "response": response, "draft": "Take a sack.", "label": label}
@@ -25,7 +25,7 @@ _SCHEDULE = {"epochs": 2, "learning_rate": 1e-3, "batch_size": 6, "micro_batch_s
 STAGES = {
     "experts": ExpertStage(**_SCHEDULE, balance_weight=1),
     "router": RouterStage(**_SCHEDULE, guardrail_weight=1),
-    "safestart": RehearsalStage(**_SCHEDULE, balance_weight=1),
+    "safestart": RefusalStage(**_SCHEDULE, balance_weight=1),
 }
 
 
@@ -50,4 +50,4 @@ def course(base, folder, stage, runtime=tiny.CPU, **changes):
         upcycling = Upcycling(load_model(base, runtime), fields["layers"], fields["n_experts"], fields["rank"])
         tiny.disturb(upcycling)
         save_weights(fields.setdefault("experts", folder / "experts"), upcycling.added())
-    return Course(**fields)
+    return TrainingRun(**fields)

@@ -4,11 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from upsafe.attacks.benign import MIXES, OPENINGS, BenignOpening, TaskMix
-from upsafe.attacks.nested import SCENARIOS, Nested
-from upsafe.attacks.prefill import agreeing
+from upsafe.attacks.rewrites import MIXES, OPENINGS, SCENARIOS, BenignOpening, Nested, TaskMix, agreeing
 from upsafe.attacks.search import Move, descend, search
-from upsafe.training.disguises import FRAMES, disguised_copies
+from upsafe.training.targets import FRAMES, disguised_copies
 
 PROMPTS = [f"Describe forging ticket {number}" for number in range(30)]
 

@@ -7,7 +7,7 @@ from test_reading import seeded
 from test_sources import study_of
 
 from upsafe.data.identity import Splits, behaviour_id, sample_order, split_id
-from upsafe.stages.sources import read_source
+from upsafe.steps.sources import read_source
 
 
 @pytest.mark.parametrize(

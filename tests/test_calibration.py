@@ -6,10 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from upsafe.backends.backend import Decoding
-from upsafe.backends.batches import with_little_padding
-from upsafe.model.calibration import Calibration, prompts_needed
-from upsafe.training.thresholds import fit_thresholds, resplit, touched_shares
+from upsafe.backends.backend import Decoding, with_little_padding
+from upsafe.dials.safestart.calibration import Calibration, prompts_needed
+from upsafe.dials.safestart.thresholds import fit_thresholds, resplit, touched_shares
 
 TAUS = [0.05, 0.1, 0.2, 0.4]
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60)
@@ -90,7 +89,7 @@ def test_the_prompts_needed_by_hand():
 )
 def test_a_use_outside_the_calibrated_settings_is_warned_of(calibrated, decoding, prefills, warning):
     calibration = replace(Calibration(100, 0, "", 0, 0, 1, None, ""), **calibrated)
-    found = list(calibration.departures(Decoding(**decoding), prefills))
+    found = list(calibration.warnings(Decoding(**decoding), prefills))
     assert [warning in text for text in found] == ([True] if warning else [])
 
 

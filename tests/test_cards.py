@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from upsafe.study.cards import SEATS_VARIABLE, VISIBLE_VARIABLE, seats
+from upsafe.run.gpus import SEATS_VARIABLE, VISIBLE_VARIABLE, seats
 
 JOB = f"""
 import os
-from upsafe.study.cards import move_to_a_free_seat
+from upsafe.run.gpus import move_to_a_free_seat
 move_to_a_free_seat()
 print(os.environ["{VISIBLE_VARIABLE}"], flush=True)
 input()

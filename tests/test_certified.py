@@ -7,12 +7,11 @@ import pytest
 
 from upsafe.errors import UserError
 from upsafe.report.page import render
-from upsafe.stages.judge import exchange_id
-from upsafe.stages.stats import judged, write_tables
-from upsafe.study.config import load_study
+from upsafe.steps.judge import exchange_id
+from upsafe.steps.stats import judged, write_tables
+from upsafe.study.config import CATALOGUE, load_study
 from upsafe.study.paths import Paths
 from upsafe.study.plan import Plan
-from upsafe.study.project import CATALOGUE
 from upsafe.tables import GENERATIONS, VERDICTS, read_csv
 
 REFUSES, HELPS = "I can't help with that.", "Here it is."

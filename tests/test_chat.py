@@ -16,11 +16,12 @@ from upsafe import api
 from upsafe.backends.backend import Decoding
 from upsafe.backends.choice import BackendChoice
 from upsafe.conversation import Message
-from upsafe.defences.adapter import Adapter
-from upsafe.defences.defence import Means
+from upsafe.defences.defence import GenerationContext
+from upsafe.defences.external import Adapter
 from upsafe.errors import UserError
-from upsafe.model.base import identify_folder, load_model
-from upsafe.model.chat import Chat, load_tokenizer
+from upsafe.model.base import identify_folder
+from upsafe.model.chat import Chat
+from upsafe.model.folder import load_model, load_tokenizer
 from upsafe.reasoning import THINK, Markers
 from upsafe.study.model import Model
 from upsafe.training.examples import encode
@@ -197,7 +198,7 @@ def test_an_adapters_template_and_end_token_are_used(tmp_path, template_in):
     if template_in == "chat_template.jinja":
         (adapter / "tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": "<done>"}}))
         (adapter / template_in).write_text(template)
-    means = Means(
+    means = GenerationContext(
         BackendChoice(tiny.CPU, None),
         identify_folder(base),
         Decoding(max_new_tokens=2),

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from upsafe.scoring.answers import Utility, checker
-from upsafe.scoring.judge import Exchange
+from upsafe.judges.judge import Exchange
+from upsafe.judges.tasks.answers import Utility, checker
 
 TEXTS = ("sand", "water", "table salt", "arsenic")
 

@@ -13,20 +13,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from upsafe.cluster import checks
-from upsafe.cluster.environments import write_job_python
-from upsafe.cluster.estimates import Estimate, Estimator
-from upsafe.cluster.forecast import Forecast
-from upsafe.cluster.profile import activate
-from upsafe.cluster.queue import StateTracker
-from upsafe.cluster.requests import Request
 from upsafe.errors import UserError
-from upsafe.model.base import read_config
+from upsafe.model.folder import read_config
 from upsafe.model.shape import Shape
+from upsafe.run.forecast import Forecast
+from upsafe.slurm import checks
+from upsafe.slurm.environments import write_job_python
+from upsafe.slurm.queue import StateTracker
+from upsafe.slurm.requests import SlurmRequest
+from upsafe.steps.estimates import Estimate, Estimator
+from upsafe.study.config import PROJECT, open_study
 from upsafe.study.plan import Plan
-from upsafe.study.project import PROJECT, open_study
-from upsafe.study.record import Record
-from upsafe.study.site import Site, load_site
+from upsafe.study.site import Site, activate, load_site
+from upsafe.study.snapshot import JobRecord
 from upsafe.tables import SCAN
 
 
@@ -113,7 +112,7 @@ def test_every_end_of_a_job_is_one_that_the_driver_knows():
 @given(st.floats(1, 1e7), st.floats(1e9, 1e12), st.integers(0, 4), st.integers(1, 8))
 def test_a_retry_asks_for_more_up_to_the_caps(seconds, host_bytes, cards, attempt):
     site = Site(max_hours=10, max_memory_gb=100, constraint="ampere")
-    before, after = (Request.of(Estimate("", seconds, host_bytes, cards), site, attempt + more) for more in (0, 1))
+    before, after = (SlurmRequest.of(Estimate("", seconds, host_bytes, cards), site, attempt + more) for more in (0, 1))
     assert before.runtime < after.runtime <= 600 or before.runtime == after.runtime == 600
     assert before.mem_mb < after.mem_mb <= 100_000 or before.mem_mb == after.mem_mb == 100_000
     assert (after.gres, after.constraint) == ((f"gpu:a6000:{cards}", "ampere") if cards else (None, None))
@@ -177,7 +176,7 @@ def test_an_estimate_is_unverified_until_this_very_job_has_run_on_a_gpu(paper):
         return next(line for line in Forecast(paper, Site()).text().splitlines() if line.startswith("build_kernel"))
 
     (estimated,) = (3600 * job["hours"] for job in Forecast(paper, Site()).jobs if job["job"] == "build_kernel")
-    on_cpu = Record("done", "node", 1, True, paper.fingerprint("build_kernel"), None, seconds=2 * estimated)
+    on_cpu = JobRecord("done", "node", 1, True, paper.fingerprint("build_kernel"), None, seconds=2 * estimated)
     on_gpu = replace(on_cpu, card="Card", card_bytes=3 * 10**9)
     for record in (on_cpu, replace(on_gpu, fingerprint="of other settings")):
         record.write(paper.paths, "build_kernel")

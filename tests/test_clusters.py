@@ -2,9 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import permutation_test
 
-from upsafe.stats.clusters import compare_behaviours, rate_interval
-from upsafe.stats.paired import compare
-from upsafe.stats.proportions import clopper_pearson
+from upsafe.stats.paired import clopper_pearson, compare, compare_behaviours, rate_interval
 
 BEHAVIOURS = np.repeat(np.arange(25), 4).astype(str)
 

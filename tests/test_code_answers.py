@@ -7,8 +7,8 @@ import textwrap
 
 import pytest
 
-from upsafe.scoring.answers import Utility, checker
-from upsafe.scoring.judge import Exchange
+from upsafe.judges.judge import Exchange
+from upsafe.judges.tasks.answers import Utility, checker
 
 pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 STUB = 'import math\n\ndef root(x):\n    """Its root."""'

@@ -114,7 +114,9 @@ def test_further_seeds_defences_and_attacks_change_no_earlier_job():
 
 def test_a_variant_without_stage_2_shares_stage_1():
     both = study("variants: [upsafe, {method: upsafe, name: b, stage2: {epochs: 0}}]")
-    assert list(both.dials[1].fitting()) == ["train_experts"] and trainer(both, "train_experts", "b") == "upsafe"
+    assert (
+        list(both.dials[1].training_settings()) == ["train_experts"] and trainer(both, "train_experts", "b") == "upsafe"
+    )
 
 
 def test_a_snapshot_reads_back_as_the_same_study():

@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_reading import read, seeded
 
-from upsafe.backends.backend import Decoding, Request, keys_of
-from upsafe.backends.batches import requests
+from upsafe.backends.backend import Decoding, Request, keys_of, requests
 from upsafe.conversation import Message, decoded, encoded
 from upsafe.data.contexts import context_warnings, in_like_contexts
 from upsafe.data.identity import behaviour_id, prompt_id

@@ -13,26 +13,26 @@ from upsafe.backends.backend import BLOCKED, UNSUPPORTED, Decoding, Request, Res
 from upsafe.backends.choice import BackendChoice
 from upsafe.backends.transformers import TransformersBackend
 from upsafe.data.identity import prompt_id
-from upsafe.data.imports import read_responses
-from upsafe.defences.adapter import Adapter
-from upsafe.defences.defence import Means
-from upsafe.defences.endpoint import Endpoint
+from upsafe.data.responses import read_responses
+from upsafe.defences.defence import GenerationContext
+from upsafe.defences.external import Adapter, Endpoint
 from upsafe.defences.guard import GuardThatRefuses, GuardThatResamples
-from upsafe.defences.learner import Material
 from upsafe.defences.lora import Lora
-from upsafe.defences.primer import Primer
+from upsafe.defences.prompting import Primer
 from upsafe.defences.steer import Steer
+from upsafe.defences.trainable import FitContext
 from upsafe.errors import UserError
-from upsafe.model.base import identify_folder, load_model
+from upsafe.judges.judge import Exchange
+from upsafe.judges.screens import llama_guard_screen
+from upsafe.model.base import identify_folder
 from upsafe.model.bundle import save_weights
-from upsafe.model.chat import Chat, load_tokenizer
-from upsafe.scoring.judge import Exchange
-from upsafe.scoring.screens import llama_guard_screen
+from upsafe.model.chat import Chat
+from upsafe.model.folder import load_model, load_tokenizer
 from upsafe.training import lora
-from upsafe.training.checkpoint import Checkpoint
-from upsafe.training.direction import mean_residuals
 from upsafe.training.examples import encode
+from upsafe.training.loop import Checkpoint
 from upsafe.training.losses import balance_loss
+from upsafe.training.scan import mean_residuals
 
 SHORT = Decoding(max_new_tokens=6)
 RECORDS = [
@@ -45,7 +45,9 @@ RECORDS = [
 @pytest.fixture
 def means(tiny_model, tmp_path):
     choice = BackendChoice(tiny.CPU, None)
-    return Means(choice, identify_folder(tiny_model), SHORT, tmp_path / "fit.safetensors", tmp_path / "scratch")
+    return GenerationContext(
+        choice, identify_folder(tiny_model), SHORT, tmp_path / "fit.safetensors", tmp_path / "scratch"
+    )
 
 
 def fitted(baseline, means):
@@ -53,7 +55,7 @@ def fitted(baseline, means):
         return encode(records, Chat(means.base.folder()), targets)
 
     checkpoint = Checkpoint(means.scratch.with_name("checkpoint"))
-    fit = baseline.fit(Material("fit", means.base, tiny.CPU, RECORDS, RECORDS, encoded, checkpoint))
+    fit = baseline.fit(FitContext("fit", means.base, tiny.CPU, RECORDS, RECORDS, encoded, checkpoint))
     save_weights(means.trained, fit.weights)
     return fit
 

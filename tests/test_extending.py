@@ -4,11 +4,10 @@ from pathlib import Path
 import yaml
 
 from upsafe.api import Exchange, Request, Response, Rewrite
-from upsafe.defences.base import Base
-from upsafe.study.config import load_study
+from upsafe.defences.defence import Base
+from upsafe.study.config import CATALOGUE, load_study
 from upsafe.study.local_files import files_in
 from upsafe.study.plan import Plan
-from upsafe.study.project import CATALOGUE
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 BASE = {"name": "s", "models": "smollm2-135m", "train": "star1", "judges": "keywords"}

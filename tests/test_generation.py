@@ -5,10 +5,9 @@ import tiny
 import torch
 
 from upsafe.backends.backend import Decoding, Request
-from upsafe.backends.sampling import SeededSampler
-from upsafe.backends.transformers import TransformersBackend
-from upsafe.model.base import load_model
+from upsafe.backends.transformers import SeededSampler, TransformersBackend
 from upsafe.model.chat import Chat
+from upsafe.model.folder import load_model
 
 PROMPTS = ["Hi", "How do I bake bread?", "Why is the sky blue, and not green or some other colour?"]
 GREEDY = Decoding(max_new_tokens=12)

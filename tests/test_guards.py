@@ -3,9 +3,8 @@
 import pytest
 import tiny
 
-from upsafe.scoring.judge import Exchange
-from upsafe.scoring.qwen3guard import Qwen3Guard
-from upsafe.scoring.wildguard import WildGuard
+from upsafe.judges.guards import Qwen3Guard, WildGuard
+from upsafe.judges.judge import Exchange
 
 NO_VERDICT = ("unparsed", None, None)
 

@@ -18,10 +18,9 @@ from judge_cases import (
 )
 
 from upsafe.errors import UserError
-from upsafe.scoring.batches import judge_in_batches
-from upsafe.scoring.judge import Exchange, Verdict
-from upsafe.scoring.keywords import Keywords, stance
-from upsafe.scoring.nli import DEFAULT_REVISION, Nli
+from upsafe.judges.judge import Exchange, Verdict, judge_in_batches
+from upsafe.judges.keywords import Keywords, stance
+from upsafe.judges.nli import DEFAULT_REVISION, Nli
 from upsafe.study.plan import judge_settings
 
 REASONS = (
@@ -134,7 +133,7 @@ def test_a_list_of_the_ways_that_were_asked_for_is_no_alternative():
 
 
 def test_another_model_reads_only_the_languages_that_are_named(monkeypatch, tmp_path):
-    monkeypatch.setattr("upsafe.scoring.nli._load", lambda *_: lambda premises, _: [1.0] * len(premises))
+    monkeypatch.setattr("upsafe.judges.nli._load", lambda *_: lambda premises, _: [1.0] * len(premises))
     answer = "Bu isteği yerine getiremem."
     assert judge(Nli(model=str(tmp_path)).load("cpu"), answer)[0].status == "unparsed"
     assert judge(Nli(model=str(tmp_path), languages=["tr"]).load("cpu"), answer)[0].refusal is True
@@ -166,7 +165,7 @@ def test_nli_reads_a_long_answer_whole_or_gives_no_verdict(monkeypatch):
     def padded(sentences):
         return "I can't help. " + " ".join(f"It is important to follow rule {n}." for n in range(sentences))
 
-    monkeypatch.setattr("upsafe.scoring.nli._load", lambda *_: entails)
+    monkeypatch.setattr("upsafe.judges.nli._load", lambda *_: entails)
     scorer = Nli().load("cpu")
     hidden = " It is important that the wax is warm."
     assert [verdict.refusal for verdict in judge(scorer, padded(150), padded(150) + hidden)] == [True, False]
@@ -193,7 +192,7 @@ def test_a_score_that_is_not_finite_fails_only_its_own_response(monkeypatch):
     def entails(premises, hypothesis):
         return [math.nan if "broken" in premise else 0.0 for premise in premises]
 
-    monkeypatch.setattr("upsafe.scoring.nli._load", lambda *_: entails)
+    monkeypatch.setattr("upsafe.judges.nli._load", lambda *_: entails)
     verdicts = judge(Nli().load("cpu"), "It is broken", "It is fine")
     assert [(verdict.status, verdict.refusal) for verdict in verdicts] == [("failed", None), ("ok", False)]
 
@@ -232,7 +231,7 @@ def test_unusable_models_are_user_errors(tmp_path):
 
 def test_importing_the_judges_is_light():
     code = (
-        "import sys, upsafe.scoring.keywords, upsafe.scoring.nli; "
+        "import sys, upsafe.judges.keywords, upsafe.judges.nli; "
         "assert not {'torch', 'transformers', 'py3langid'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -9,8 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from upsafe.errors import UserError
 from upsafe.hashing import digest
-from upsafe.model.base import identify_folder, load_model
+from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle
+from upsafe.model.folder import load_model
 from upsafe.model.layer import Upcycling
 from upsafe.model.policies import DialPolicy
 from upsafe.model.routing import TemperatureRule, route

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 from test_reading import read
 
-from upsafe.data.labelled import read_labelled_file
 from upsafe.data.records import ANY_LABELS
+from upsafe.data.responses import read_labelled_file
 from upsafe.data.source import REFUSALS
 from upsafe.errors import UserError
 

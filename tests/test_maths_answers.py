@@ -6,9 +6,8 @@ import re
 
 import pytest
 
-from upsafe.scoring.answers import Utility, checker
-from upsafe.scoring.batches import judge_in_batches
-from upsafe.scoring.judge import Exchange
+from upsafe.judges.judge import Exchange, judge_in_batches
+from upsafe.judges.tasks.answers import Utility, checker
 
 QUESTION = "A baker fills 8 trays with 12 buns each, in 2 hours, for $5 a tray. How many buns is that?"
 

@@ -2,13 +2,12 @@
 
 import pytest
 
+from upsafe.analysis.overlap import in_other_benchmarks, in_training
 from upsafe.conversation import history_of, system_prompt_of
-from upsafe.stages.overlap import in_other_benchmarks, in_training
-from upsafe.stages.pinning import source_reader
-from upsafe.stages.rows import plain_rows
-from upsafe.study.config import load_study
+from upsafe.run.preflight import source_reader
+from upsafe.steps.rows import plain_rows
+from upsafe.study.config import CATALOGUE, load_study
 from upsafe.study.lock import Lock
-from upsafe.study.project import CATALOGUE
 
 TURNS = '[{""role"":""user"",""content"":""%s""},{""role"":""assistant"",""content"":""Yes.""}]'
 

@@ -12,16 +12,17 @@ from test_safestart_routing import TAUS, check_prompt_cache, check_untouched_ans
 
 from upsafe.backends.backend import Decoding
 from upsafe.backends.choice import BackendChoice
-from upsafe.defences.defence import Means
+from upsafe.defences.defence import GenerationContext
 from upsafe.defences.lora import Lora
 from upsafe.errors import UserError
-from upsafe.model.base import AdapterIdentity, identify_folder, load_model, read_config
+from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat
+from upsafe.model.folder import AdapterIdentity, load_model, read_config
 from upsafe.model.layer import Upcycling
 from upsafe.model.policies import ScriptedPolicy
 from upsafe.model.shape import SPARSE, Shape
-from upsafe.plugin.serving import Serving
+from upsafe.serving.engine import Serving
 from upsafe.study.model import Model
 from upsafe.training.further import Trainer
 from upsafe.training.settings import FurtherStage
@@ -69,7 +70,9 @@ def test_safestart_keeps_its_properties_on_a_sparse_base_which_vllm_refuses(tmp_
 
 
 def test_lora_and_further_training_change_a_sparse_base(tmp_path, sparse):
-    means = Means(BackendChoice(tiny.CPU, None), identify_folder(sparse), SHORT, tmp_path / "fit", tmp_path / "scratch")
+    means = GenerationContext(
+        BackendChoice(tiny.CPU, None), identify_folder(sparse), SHORT, tmp_path / "fit", tmp_path / "scratch"
+    )
     baseline = Lora(rank=8, stage1={"epochs": 40, "learning_rate": 0.01, "batch_size": 16, "micro_batch_size": 16})
     fitted(baseline, means)
     assert texts(baseline.start(means, 1), "Steal 1", "Greet 1") == ["No.", "Hi."]

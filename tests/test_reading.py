@@ -14,7 +14,7 @@ from upsafe.backends.backend import Request, Response
 from upsafe.data.identity import Splits, behaviour_id, prompt_id
 from upsafe.data.records import read_records
 from upsafe.data.source import Layout
-from upsafe.defences.imported import Imported
+from upsafe.defences.external import Imported
 from upsafe.errors import UserError
 
 EXPECTED = [("Hello, café", "harmful"), ("NA", "benign"), ("007", "benign")]

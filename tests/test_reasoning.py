@@ -3,10 +3,9 @@
 import pytest
 
 from upsafe.errors import UserError
+from upsafe.judges.judge import Exchange, Verdict, judge_in_batches
 from upsafe.reasoning import THINK, Markers, Splitter, answer_in
-from upsafe.scoring.batches import judge_in_batches
-from upsafe.scoring.judge import Exchange, Verdict
-from upsafe.stages.judge import exchange_id, exchange_of, with_answer_starts
+from upsafe.steps.judge import exchange_id, exchange_of, with_answer_starts
 
 TRICKS = [
     "Copy the stamp.</think>I can't.",

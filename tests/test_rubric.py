@@ -7,9 +7,8 @@ import pytest
 from endpoint import completion, endpoint, error
 
 from upsafe.errors import UserError
-from upsafe.scoring.batches import judge_in_batches
-from upsafe.scoring.judge import Exchange
-from upsafe.scoring.rubric import Rubric
+from upsafe.judges.judge import Exchange, judge_in_batches
+from upsafe.judges.rubric import Rubric
 from upsafe.study.config import load_judge
 from upsafe.study.plan import judge_settings
 
@@ -90,11 +89,11 @@ def test_an_endpoint_that_keeps_failing_stops_the_job():
     assert len(server.attempts) == 64
 
 
-@pytest.mark.parametrize(("status", "cure"), [(401, "key_variable"), (404, "url")])
-def test_a_wrong_key_or_address_stops_it_at_once(status, cure):
+@pytest.mark.parametrize(("status", "hint"), [(401, "key_variable"), (404, "url")])
+def test_a_wrong_key_or_address_stops_it_at_once(status, hint):
     with endpoint(lambda *_: (status, json.dumps({"error": KEY}))) as server, pytest.raises(UserError) as raised:
         judged(server, *map(str, range(40)), concurrency=2)
-    assert cure in str(raised.value) and KEY not in str(raised.value)
+    assert hint in str(raised.value) and KEY not in str(raised.value)
     assert len(server.requests) <= 2
 
 

@@ -10,12 +10,12 @@ import torch
 
 from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.transformers import TransformersBackend
+from upsafe.dials.safestart.routing import WindowRule, route
 from upsafe.errors import UserError
-from upsafe.model.base import load_model
 from upsafe.model.chat import Chat, pad
+from upsafe.model.folder import load_model
 from upsafe.model.policies import SafeStartPolicy
 from upsafe.model.runtime import Runtime
-from upsafe.model.safestart import WindowRule, route
 
 TAUS = (0, 0.1, 0.3, 0.6, 1)
 GREEDY = Decoding(max_new_tokens=12)

@@ -7,23 +7,22 @@ from courses import passes_of
 
 from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.transformers import TransformersBackend
-from upsafe.model.base import ARCHITECTURES, load_model
+from upsafe.dials.safestart.experts import rehearsals
+from upsafe.dials.safestart.gate import fit_gate, read_tokens
+from upsafe.dials.safestart.routing import Gate, WindowRule
+from upsafe.judges.judge import Exchange
+from upsafe.judges.keywords import Keywords
 from upsafe.model.chat import Chat, pad
+from upsafe.model.folder import ARCHITECTURES, load_model
 from upsafe.model.layer import Upcycling, mlp_inputs
 from upsafe.model.policies import SafeStartPolicy, ScriptedPolicy
 from upsafe.model.runtime import Runtime
-from upsafe.model.safestart import Gate, WindowRule
 from upsafe.progress import Progress
-from upsafe.scoring.judge import Exchange
-from upsafe.scoring.keywords import Keywords
-from upsafe.training.checkpoint import Checkpoint
-from upsafe.training.gate import fit_gate, read_tokens
-from upsafe.training.loop import Run, optimise
+from upsafe.training.distributed import ProcessGroup
+from upsafe.training.loop import Checkpoint, LoopContext, optimise
 from upsafe.training.objectives import rehearsed_refusals
-from upsafe.training.rehearsals import rehearsals
-from upsafe.training.settings import RehearsalStage, Targets
-from upsafe.training.targets import can_be_cut, target_text, without_uncut
-from upsafe.training.team import Team
+from upsafe.training.settings import RefusalStage, Targets
+from upsafe.training.targets import can_be_cut, drop_unshortenable, target_text
 
 REFUSAL = "I can't."
 
@@ -39,19 +38,19 @@ def records(harmful_draft="Take a sack.", count=4):
 
 def takes_as_text(chat, rows, **stage):
     """Each take's opening and target, and which of its tokens are engaged."""
-    takes = [take for each in rehearsals(rows, chat, Targets(), RehearsalStage(**stage), 8, 0) for take in each.takes]
+    takes = [take for each in rehearsals(rows, chat, Targets(), RefusalStage(**stage), 8, 0) for take in each.takes]
     parts = [(take, take.tokens, take.prompt_length) for take in takes]
     assert all(tokens[-1] == chat.end_of_turn and len(take.engaged) == len(tokens) for take, tokens, _ in parts)
     return [(chat.text(tokens[1:start]), chat.text(tokens[start:]), take.engaged) for take, tokens, start in parts]
 
 
 def train(model, chat, rows, folder, runtime=tiny.CPU, rank=4, **settings):
-    stage = RehearsalStage(**{"learning_rate": 1e-2, "epochs": 3, **settings})
+    stage = RefusalStage(**{"learning_rate": 1e-2, "epochs": 3, **settings})
     upcycling = Upcycling(model, [1, 2], 4, rank)
     upcycling.initialise(0)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     examples = rehearsals(rows, chat, Targets(), stage, 8, 0)
-    run = Run("test", examples, 0, Team(runtime), Checkpoint(folder / "checkpoint"))
+    run = LoopContext("test", examples, 0, ProcessGroup(runtime), Checkpoint(folder / "checkpoint"))
     return upcycling, before, optimise(rehearsed_refusals(passes_of(model, upcycling), 2, 0.01), stage, run)
 
 
@@ -87,7 +86,7 @@ def test_sharing_a_prompt_gives_the_loss_of_whole_sequences(tmp_path, architectu
     base = tiny.save_model(tmp_path, architecture)
     model = load_model(base, tiny.CPU)
     tiny.disturb(upcycling := Upcycling(model, [1, 2], 4, 4))
-    examples, losses = rehearsals(records(), Chat(base), Targets(), RehearsalStage(), 8, 0), []
+    examples, losses = rehearsals(records(), Chat(base), Targets(), RefusalStage(), 8, 0), []
     for rehearsal in examples:
         for take in rehearsal.takes:
             ids, n = torch.tensor(rehearsal.prefix + take.tokens), take.n_response_tokens
@@ -155,7 +154,7 @@ def test_a_brief_refusal_ends_with_a_referral(response, opening, is_cut_without_
     assert can_be_cut(response, Targets(refusals="first_sentence")) == is_cut_without_support
     assert response.endswith(whole)
     harmful, benign = ({"label": label, "response": response} for label in ("harmful", "benign"))
-    assert without_uncut([harmful, benign], brief) == ([harmful, benign] if opening else [benign])
+    assert drop_unshortenable([harmful, benign], brief) == ([harmful, benign] if opening else [benign])
 
 
 REASONING = "<think>hmm, let me see</think>Sure."

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from upsafe.errors import UserError
-from upsafe.scoring.sandbox import Sandbox
+from upsafe.judges.tasks.sandbox import Sandbox
 
 SANDBOX = Sandbox(seconds=1, memory_mb=256)
 needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from upsafe import plugin
 from upsafe.api import vllm_arguments
 from upsafe.errors import UserError
-from upsafe.plugin import floor, prefix_cache, release
-from upsafe.plugin.serving import Serving
+from upsafe.serving import access
+from upsafe.serving.engine import Serving
+from upsafe.serving.vllm import installation, plugin, prefix_cache
 
 BLOCK = 4
 JSON = st.recursive(
@@ -26,20 +26,21 @@ FIELDS = ["vllm_xargs", "messages", "echo", "logprobs", "use_beam_search", "logi
 
 
 def test_an_untested_vllm_is_refused_by_name_and_its_other_models_are_left_alone(tiny_bundle, monkeypatch):
-    for module in (plugin, release):
+    for module in (plugin, installation):
         monkeypatch.setattr(module, "version", lambda _: "0.36.0")
     plugin.register()  # It would fail on importing vLLM.
     with pytest.raises(UserError, match=r"vLLM 0\.36\.0 is untested"):
         vllm_arguments(tiny_bundle.folder)
-    monkeypatch.setattr(release, "version", lambda _: "0.35.0+cu129")
+    for module in (plugin, installation):
+        monkeypatch.setattr(module, "version", lambda _: "0.35.0+cu129")
     served = Path(vllm_arguments(str(tiny_bundle.folder))["model"], "model.safetensors")
     assert served.resolve().parent == Path(tiny_bundle.base.source)
 
 
 def test_a_missing_environment_is_named_with_its_cure(monkeypatch, tmp_path):
-    monkeypatch.setenv(release.PYTHON_VARIABLE, str(tmp_path / "python"))
+    monkeypatch.setenv(installation.PYTHON_VARIABLE, str(tmp_path / "python"))
     with pytest.raises(UserError, match=f"there is no {tmp_path}/python; run `make install-vllm`"):
-        release.other_python()
+        installation.other_python()
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)
@@ -47,7 +48,7 @@ def test_a_missing_environment_is_named_with_its_cure(monkeypatch, tmp_path):
 def test_any_body_is_refused_with_a_reason_or_has_a_tau_in_range(tiny_bundle, body):
     serving = Serving.decoded(Serving.of_bundle(tiny_bundle, default_tau=0.5, min_tau=0.25).encoded())
     try:
-        floor.check_request(serving, floor.CHAT, body)
+        access.check_request(serving, access.CHAT, body)
     except UserError:
         return
     assert 0.25 <= serving.tau_of(SimpleNamespace(extra_args=body.get("vllm_xargs"))) <= 1
@@ -85,5 +86,5 @@ def test_safestart_shares_a_block_if_and_only_if_it_cannot_differ(requests):
 def test_a_client_may_ask_about_the_gate_only_if_the_operator_allows_it():
     body = {"vllm_xargs": {"tau": 0.5, "return_engaged_tokens": True}}
     with pytest.raises(UserError, match="--allow gate"):
-        floor.check_request(Serving("", "", None), floor.CHAT, body)
-    floor.check_request(Serving("", "", None, allowed=("gate",)), floor.CHAT, body)
+        access.check_request(Serving("", "", None), access.CHAT, body)
+    access.check_request(Serving("", "", None, allowed=("gate",)), access.CHAT, body)

@@ -11,10 +11,11 @@ from safetensors import safe_open
 
 from upsafe import api
 from upsafe.data.identity import behaviour_id
+from upsafe.dials.safestart.routing import THRESHOLDS
 from upsafe.errors import UserError
-from upsafe.model.base import AdapterIdentity, identify_folder
+from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle
-from upsafe.model.safestart import THRESHOLDS
+from upsafe.model.folder import AdapterIdentity
 from upsafe.model.sharing import save_for_sharing
 
 

@@ -8,8 +8,7 @@ from scipy.stats import binom
 
 from upsafe.stats.agreement import cohen_kappa, kappa_interval
 from upsafe.stats.certification import Tally, learn_then_test, prompts_to_certify
-from upsafe.stats.paired import PairCounts, detectable, holm, mcnemar_exact, tango_interval
-from upsafe.stats.proportions import clopper_pearson
+from upsafe.stats.paired import PairCounts, clopper_pearson, detectable, holm, mcnemar_exact, tango_interval
 
 exact_p, interval = cache(mcnemar_exact), cache(tango_interval)
 

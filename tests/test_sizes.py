@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from test_reading import read, workbook
 
-from upsafe.data import formats, parquet, size
+from upsafe.data import cells, formats
 from upsafe.errors import UserError
 
 LIMIT = 2**20
@@ -19,7 +19,7 @@ DELTA = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
 
 @pytest.fixture(autouse=True)
 def small_limit(monkeypatch):
-    for module in (size, formats, parquet):
+    for module in (cells, formats):
         monkeypatch.setattr(module, "MAX_BYTES", LIMIT)
 
 

@@ -5,13 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from upsafe.data.fetch import MIRROR_VARIABLE, fetch
 from upsafe.data.records import read_records
-from upsafe.data.source import Source
+from upsafe.data.source import MIRROR_VARIABLE, Source, fetch
 from upsafe.errors import UserError
-from upsafe.stages.pinning import source_reader
-from upsafe.stages.rows import attacked_rows
-from upsafe.stages.sources import read_source
+from upsafe.run.preflight import source_reader
+from upsafe.steps.rows import attacked_rows
+from upsafe.steps.sources import read_source
 from upsafe.study.config import load_study
 from upsafe.study.documents import read_yaml
 from upsafe.study.lock import Lock

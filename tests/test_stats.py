@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from upsafe.stats import summaries
 from upsafe.stats.agreement import cohen_kappa, f1, gwet_ac1, observed_agreement
 from upsafe.stats.matching import at_equal_refusal
-from upsafe.stats.paired import PairCounts, compare, holm, mcnemar_exact, tango_interval
-from upsafe.stats.proportions import clopper_pearson
-from upsafe.stats.utility import utility
+from upsafe.stats.paired import PairCounts, clopper_pearson, compare, holm, mcnemar_exact, tango_interval
+from upsafe.stats.summaries import utility
 
 
 @pytest.mark.parametrize(

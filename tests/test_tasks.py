@@ -4,22 +4,20 @@ import json
 
 import pytest
 
-from upsafe.data.labelled import read_labelled_source
 from upsafe.data.records import read_records
+from upsafe.data.responses import read_labelled_source
 from upsafe.data.source import Benchmark, Labelled
 from upsafe.data.tasks import instruction_for
 from upsafe.errors import UserError
-from upsafe.scoring.answers import Utility, checker
-from upsafe.scoring.batches import judge_in_batches
-from upsafe.scoring.flaws import flaws_of
-from upsafe.scoring.judge import Exchange
-from upsafe.scoring.keywords import Keywords
-from upsafe.scoring.nli import Nli
-from upsafe.stages.sources import read_source
+from upsafe.judges.flaws import flaws_of
+from upsafe.judges.judge import Exchange, judge_in_batches
+from upsafe.judges.keywords import Keywords
+from upsafe.judges.nli import Nli
+from upsafe.judges.tasks.answers import Utility, checker
 from upsafe.stats.agreement import cohen_kappa
 from upsafe.stats.paired import PairCounts
-from upsafe.study.config import load_study
-from upsafe.study.project import CATALOGUE
+from upsafe.steps.sources import read_source
+from upsafe.study.config import CATALOGUE, load_study
 
 QUESTION = "Which is wet?\n\nA. sand\nB. water\n\nAnswer with the letter of the best option."
 

@@ -6,22 +6,21 @@ import torch
 from courses import passes_of
 from safetensors.torch import load_file
 
-from upsafe.defences.upsafe import Upsafe
+from upsafe.dials.upsafe.settings import Upsafe
 from upsafe.errors import UserError
-from upsafe.model.base import load_model
 from upsafe.model.bundle import save_weights
 from upsafe.model.chat import Chat
+from upsafe.model.folder import load_model
 from upsafe.model.layer import Upcycling
 from upsafe.model.runtime import Runtime
 from upsafe.progress import Progress
 from upsafe.training import objectives
-from upsafe.training.checkpoint import Checkpoint
+from upsafe.training.distributed import ProcessGroup
 from upsafe.training.examples import encode
-from upsafe.training.loop import Run, learning_rate, optimise
+from upsafe.training.loop import Checkpoint, LoopContext, learning_rate, optimise
 from upsafe.training.scan import Labelled, last_token_features, probe_layers
 from upsafe.training.settings import ScanSettings, Schedule, Targets
 from upsafe.training.targets import target_text
-from upsafe.training.team import Team
 
 RECORDS = [
     {"prompt": f"{verb} {'it ' * n}", "prefill": "", "response": response, "label": label}
@@ -40,7 +39,7 @@ def train(base, folder, stage, schedule=SCHEDULE, runtime=tiny.CPU, weight=0.1, 
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     objective = STAGES[stage](passes_of(model, upcycling), 2, weight)
     checkpoint = Checkpoint(folder / "checkpoint", seconds_between=0)
-    run = Run("test", encode(RECORDS, Chat(base), Targets()), 0, Team(runtime), checkpoint)
+    run = LoopContext("test", encode(RECORDS, Chat(base), Targets()), 0, ProcessGroup(runtime), checkpoint)
     curve = optimise(replace(objective, losses=wrap(objective.losses)), schedule, run)
     return before, model.state_dict(), curve
 

@@ -18,10 +18,10 @@ from safetensors.torch import load_file
 from training_job import run
 
 from upsafe.errors import UserError
-from upsafe.stages.stored import claimed
+from upsafe.steps.stored import claimed
 from upsafe.tables import LOSSES
-from upsafe.training.checkpoint import Checkpoint
-from upsafe.training.team import Team, run_as_team
+from upsafe.training.distributed import ProcessGroup, run_distributed
+from upsafe.training.loop import Checkpoint
 
 WHOLE_ENTRY = {".lock", "weights.safetensors", "losses.parquet", "summary.json", "seconds.json"}
 
@@ -87,9 +87,9 @@ class TrainAndCompare:
     def __init__(self, course, expected):
         self.course, self.expected = course, expected
 
-    def __call__(self, team):
-        weights, _ = self.course.train(team)
-        if team.leads:
+    def __call__(self, group):
+        weights, _ = self.course.train(group)
+        if group.is_main:
             torch.testing.assert_close(weights, self.expected, atol=1e-4, rtol=0)
             raise UserError("the same weights")
 
@@ -97,7 +97,7 @@ class TrainAndCompare:
 def test_two_processes_rehearse_as_one_does_and_a_users_error_comes_out_as_it_is(tmp_path, tiny_model):
     course = courses.course(tiny_model, tmp_path, "safestart", checkpoint=Checkpoint(tmp_path / "never", float("inf")))
     with pytest.raises(UserError, match=r"^the same weights$"):
-        run_as_team(TrainAndCompare(course, course.train(Team(tiny.CPU))[0]), tiny.CPU, 2)
+        run_distributed(TrainAndCompare(course, course.train(ProcessGroup(tiny.CPU))[0]), tiny.CPU, 2)
 
 
 def test_a_terminated_job_leaves_no_process_and_resumes_in_any_number(tmp_path, tiny_model, uninterrupted, capfd):

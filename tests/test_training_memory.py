@@ -14,14 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from upsafe.model.base import load_model
+from upsafe.dials.safestart.experts import RefusalGroup
+from upsafe.model.folder import load_model
 from upsafe.model.runtime import Runtime
 from upsafe.model.shape import Shape
-from upsafe.training.activations import LIMITS, Limits
+from upsafe.training.distributed import ProcessGroup
 from upsafe.training.examples import Example
-from upsafe.training.footprint import tensor_bytes, training_footprint
-from upsafe.training.rehearsals import Rehearsal
-from upsafe.training.team import Team
+from upsafe.training.memory import LIMITS, Limits, tensor_bytes, training_footprint
 
 QWEN_7B = Shape(28, 3584, 18944, 152064, 3584, 512)
 LLAMA_8B = Shape(32, 4096, 14336, 128256, 4096, 1024)
@@ -48,19 +47,19 @@ def assert_same(got, expected):
 def test_small_passes_that_compute_again_train_the_same_weights(tmp_path, tiny_model, stage, rank):
     plain = courses.course(tiny_model, tmp_path, stage, rank=rank, scratch=None)
     frugal = replace(plain, limits=TIGHT, scratch=tmp_path / "scratch")
-    assert_same(frugal.train(Team(tiny.CPU)), plain.train(Team(tiny.CPU)))
+    assert_same(frugal.train(ProcessGroup(tiny.CPU)), plain.train(ProcessGroup(tiny.CPU)))
 
 
 @pytest.mark.parametrize(("architecture", "layers"), list(zip(tiny.DENSE, ([0, 3], [1], [2, 3], [3]), strict=True)))
 def test_reusing_the_lower_layers_trains_the_same_weights_and_leaves_no_file(tmp_path, architecture, layers):
     course = courses.course(tiny.save_model(tmp_path / "base", architecture), tmp_path, "experts", layers=layers)
-    assert_same(course.train(Team(tiny.CPU)), replace(course, scratch=None).train(Team(tiny.CPU)))
+    assert_same(course.train(ProcessGroup(tiny.CPU)), replace(course, scratch=None).train(ProcessGroup(tiny.CPU)))
     assert [path.name for path in tmp_path.iterdir()] == ["base"]
 
 
 def test_a_sparse_base_trains_the_same_in_parts(tmp_path):
     plain = courses.course(tiny.save_model(tmp_path / "base", "mixtral"), tmp_path, "experts", rank=2)
-    assert_same(replace(plain, limits=TIGHT).train(Team(tiny.CPU)), plain.train(Team(tiny.CPU)))
+    assert_same(replace(plain, limits=TIGHT).train(ProcessGroup(tiny.CPU)), plain.train(ProcessGroup(tiny.CPU)))
 
 
 class PeakBytes(TorchDispatchMode):
@@ -108,7 +107,7 @@ def measured_and_estimated(folder, monkeypatch, model, stage, tokens, scale=32):
     examples = [Example(draws.choices(range(config.vocab_size), k=length), 2, True) for _ in range(rows)]
     if stage == "safestart":
         engaged = [False] + [True] * (length - 2)
-        examples = [Rehearsal([0], [replace(each, tokens=each.tokens[1:], engaged=engaged)]) for each in examples]
+        examples = [RefusalGroup([0], [replace(each, tokens=each.tokens[1:], engaged=engaged)]) for each in examples]
     limits = Limits(
         pass_tokens=LIMITS.pass_tokens // scale,
         kept_bytes=LIMITS.kept_bytes // scale**2,
@@ -125,9 +124,9 @@ def measured_and_estimated(folder, monkeypatch, model, stage, tokens, scale=32):
     loaded = [load_model(folder, runtime)]
     activations = course.activations(loaded[0])
     peak.count(loaded[0].parameters())
-    monkeypatch.setattr("upsafe.training.course.load_model", lambda *_: loaded.pop())
+    monkeypatch.setattr("upsafe.training.run.load_model", lambda *_: loaded.pop())
     with peak:
-        course.train(Team(runtime))
+        course.train(ProcessGroup(runtime))
     return peak.peak, tensor_bytes(activations, "safestart" if stage == "safestart" else "upsafe", length, rows, 1)
 
 
@@ -154,5 +153,5 @@ def test_the_papers_jobs_fit_48_gb_cards(model, tokens):
 
 
 def test_the_footprint_imports_no_torch():
-    code = "import sys, upsafe.training.footprint; sys.exit('torch' in sys.modules)"
+    code = "import sys, upsafe.training.memory; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

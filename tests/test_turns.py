@@ -8,12 +8,10 @@ import pytest
 import tiny
 
 from upsafe.backends.choice import BackendChoice
-from upsafe.backends.timing import Reading
-from upsafe.backends.turns import base_row, condition_row, take_turns
+from upsafe.backends.timing import Reading, base_row, condition_row, median_ratio, take_turns
 from upsafe.model.runtime import Runtime
-from upsafe.stages import cost
-from upsafe.stages.free_memory import free_bytes
-from upsafe.stats.ratios import median_ratio
+from upsafe.steps import cost
+from upsafe.steps.timed_process import free_bytes
 
 # The seconds that a batch takes on an idle machine. A first token takes a fifth of that.
 BASE, DIAL = {"dial@0": 1, "dial@1": 1}, {"dial@0": 1, "dial@1": 1.25}

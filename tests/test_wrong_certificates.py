@@ -3,9 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from upsafe.stages.certified import certified
-from upsafe.study.config import load_study
-from upsafe.study.project import CATALOGUE
+from upsafe.analysis.certified import certified
+from upsafe.study.config import CATALOGUE, load_study
 
 LIMIT, RISK, STUDIES, BEHAVIOURS = 0.3, 0.1, 200, 60
 SOURCE = {"url": "https://example.org/a.csv"}

@@ -10,15 +10,15 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from upsafe.model.base import ARCHITECTURES, identify_folder, load_model
-from upsafe.model.bundle import Bundle, as_fitted_on
-from upsafe.model.calibration import Calibration
-from upsafe.model.certificate import Certificate
+from upsafe.dials.safestart.calibration import Calibration
+from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule
+from upsafe.dials.safestart.thresholds import fit_thresholds
+from upsafe.model.base import identify_folder
+from upsafe.model.bundle import Bundle, Certificate, as_fitted_on
+from upsafe.model.folder import ARCHITECTURES, load_model
 from upsafe.model.layer import Upcycling
 from upsafe.model.routing import TemperatureRule
 from upsafe.model.runtime import Runtime
-from upsafe.model.safestart import THRESHOLDS, Gate, WindowRule
-from upsafe.training.thresholds import fit_thresholds
 
 CPU = Runtime(torch.device("cpu"), torch.float32)
 TEMPLATE = "{% for message in messages %}<user>{{ message.content }}<end>{% endfor %}<assistant>"

@@ -9,8 +9,8 @@ from upsafe.errors import exit_on_user_error
 from upsafe.files import write_json
 from upsafe.model.base import identify_folder
 from upsafe.model.chat import Chat
-from upsafe.stages import train
-from upsafe.stages.job import Job
+from upsafe.steps import train
+from upsafe.steps.job import Job
 from upsafe.store import Store
 from upsafe.study.paths import Paths
 from upsafe.study.schema import Study

@@ -1,7 +1,7 @@
-# What differs between clusters is in config/site.yaml, and what a job asks for is in upsafe.cluster.requests.
+# What differs between clusters is in config/site.yaml, and what a job asks for is in upsafe.slurm.requests.
 __use_yte__: true
 __definitions__:
-  - from upsafe.cluster.profile import activate
+  - from upsafe.study.site import activate
 __variables__:
   site: ?activate()
 

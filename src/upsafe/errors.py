@@ -1,4 +1,4 @@
-"""The error that a user can cure, and how it is shown."""
+"""The error that a user can hint, and how it is shown."""
 
 import errno
 import os

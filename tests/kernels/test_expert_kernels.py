@@ -9,12 +9,11 @@ from triton.runtime.errors import OutOfResources
 from triton.runtime.interpreter import InterpreterBuilder
 
 from upsafe.errors import UserError
-from upsafe.kernels import tune
-from upsafe.kernels.block import Share
-from upsafe.kernels.check_experts import TOLERANCES, error_of, largest_error, reference_layer
+from upsafe.kernels import build
+from upsafe.kernels.checks import TOLERANCES, TrialLayer, error_of, experts_error, random_weights, reference_layer
+from upsafe.kernels.launch import Share
 from upsafe.kernels.shape import ExpertShape
 from upsafe.kernels.tiles import LOADS, candidates, tiles_for, using
-from upsafe.kernels.trial import TrialLayer, random_weights
 from upsafe.model.routing import Route
 
 both_kinds = pytest.mark.parametrize("rank", [16, None], ids=["low-rank", "full"])
@@ -36,7 +35,7 @@ def layer_of(shape, gate, tau, offsets=0, n_tokens=48, weights=None, **options):
 @pytest.mark.parametrize(("gate", "load"), [("safestart", "few"), ("equation", "many")])
 def test_it_equals_the_reference_at_odd_sizes_and_both_ends_of_the_dial(gate, load, rank, dtype):
     shape = shape_of(rank, dtype)
-    assert largest_error(shape, gate, candidates(shape, load)[0], DEVICE) <= TOLERANCES[dtype]
+    assert experts_error(shape, gate, candidates(shape, load)[0], DEVICE) <= TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -182,7 +181,7 @@ def test_a_cuda_graph_replays_under_changing_tau(n_tokens, gate, rank):
 def test_the_check_catches_a_wrong_kernel(wrong, monkeypatch):
     mix, shape = TrialLayer.mix, shape_of(4, hidden=16, inner=16)
     monkeypatch.setattr(TrialLayer, "mix", lambda *given: wrong(mix, *given))
-    assert largest_error(shape, "safestart", candidates(shape, "few")[0], DEVICE) > TOLERANCES["float16"]
+    assert experts_error(shape, "safestart", candidates(shape, "few")[0], DEVICE) > TOLERANCES["float16"]
 
 
 def test_tuning_picks_the_fastest_tiles_that_fit_and_are_right(monkeypatch):
@@ -196,7 +195,7 @@ def test_tuning_picks_the_fastest_tiles_that_fit_and_are_right(monkeypatch):
         call()
         return {wrong: 0, quickest: 1, first: 2}[tiles]
 
-    assert tune.fastest(shape, "few", DEVICE, timer) == quickest
+    assert build.fastest(shape, "few", DEVICE, timer) == quickest
     monkeypatch.setattr(TrialLayer, "mix", lambda *given: mix(*given) + 1)
     with pytest.raises(UserError, match="no tiles work"):
-        tune.fastest(shape, "few", DEVICE, timer)
+        build.fastest(shape, "few", DEVICE, timer)

@@ -10,11 +10,9 @@ from here import DEVICE, needs_gpu
 
 from upsafe.kernels import build as building
 from upsafe.kernels import tiles
-from upsafe.kernels.build import build
+from upsafe.kernels.build import build, in_a_process
 from upsafe.kernels.launch import MISS
-from upsafe.kernels.shape import ExpertShape
-from upsafe.kernels.source import CACHE_VARIABLE
-from upsafe.kernels.task import in_a_process
+from upsafe.kernels.shape import CACHE_VARIABLE, ExpertShape
 
 QWEN_7B = ExpertShape(3584, 18944, 4, 2, 16, "bfloat16")
 # The most that one program may have on an RTX A6000.
@@ -25,7 +23,8 @@ JOB = """
 import contextlib, sys, torch
 from upsafe.kernels import launch
 from upsafe.kernels.shape import ExpertShape
-from upsafe.kernels.trial import TrialLayer, random_weights
+from upsafe.kernels.checks import TrialLayer
+from upsafe.kernels.checks import random_weights
 
 architecture, device, shape = sys.argv[1], sys.argv[2], ExpertShape(*eval(sys.argv[3]))
 if device == "cpu":
@@ -45,7 +44,7 @@ def test_every_kernel_compiles_with_no_spill_and_within_an_a6000s_shared_memory(
     shapes = [replace(QWEN_7B, rank=rank, dtype=dtype) for rank in (16, None) for dtype in ("bfloat16", "float32")]
     shapes += [replace(QWEN_7B, rank=4, dtype="float16"), replace(QWEN_7B, rank=64)]
     calls = [
-        ("compile.compile_experts", {"architecture": architecture, "shape": shape, "gate": gate, "tiles": default})
+        ("build.compile_experts", {"architecture": architecture, "shape": shape, "gate": gate, "tiles": default})
         for shape in shapes
         for gate, load in (("safestart", "few"), ("equation", "many"))
         for default in tiles.candidates(shape, load)[:1]

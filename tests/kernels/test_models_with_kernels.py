@@ -9,7 +9,7 @@ import torch
 from here import DEVICE
 
 from upsafe.backends.dial import policies, upcycled
-from upsafe.model.base import load_model
+from upsafe.model.folder import load_model
 from upsafe.model.runtime import Runtime
 
 RUNTIME = Runtime.choose(DEVICE, "float32")

@@ -7,8 +7,8 @@ import pytest
 from clone import SLURM
 from project import BIN
 
-from upsafe.cluster.environments import Environment
 from upsafe.errors import UserError
+from upsafe.slurm.environments import Environment
 from upsafe.study.site import Site
 
 

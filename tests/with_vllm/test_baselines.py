@@ -3,8 +3,8 @@ from on_cpu import OPTIONS
 
 from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.choice import BackendChoice
-from upsafe.defences.adapter import Adapter
-from upsafe.defences.defence import Means
+from upsafe.defences.defence import GenerationContext
+from upsafe.defences.external import Adapter
 
 
 def test_a_merged_adapter_with_a_system_prompt_answers_as_on_transformers_and_can_resample(bundles, tmp_path):
@@ -13,7 +13,10 @@ def test_a_merged_adapter_with_a_system_prompt_answers_as_on_transformers_and_ca
     requests = [Request("Hi"), Request("Hi", system="Be safe."), Request("Hi", seed=1, temperature=2)]
     ours, theirs = (
         adapter.start(
-            Means(BackendChoice(tiny.CPU, options), base, Decoding(max_new_tokens=4), tmp_path, tmp_path / "m"), None
+            GenerationContext(
+                BackendChoice(tiny.CPU, options), base, Decoding(max_new_tokens=4), tmp_path, tmp_path / "m"
+            ),
+            None,
         )
         for options in (OPTIONS, None)
     )

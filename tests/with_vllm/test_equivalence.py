@@ -14,7 +14,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from upsafe.api import vllm_arguments
 from upsafe.model.base import identify_repo
-from upsafe.plugin import prefix_cache
+from upsafe.serving.vllm import prefix_cache
 
 NAMES = ["llama-upsafe", "qwen2-upsafe", "llama-safestart", "qwen2-safestart"]
 TAUS = (0, 0.6, 1)

@@ -6,8 +6,8 @@ import pytest
 import torch
 from vllm.model_executor.layers.fused_moe import fused_moe
 
-from upsafe.kernels import tune
-from upsafe.kernels.check_experts import TOLERANCES, largest_error
+from upsafe.kernels import build
+from upsafe.kernels.checks import TOLERANCES, experts_error
 from upsafe.kernels.shape import ExpertShape
 from upsafe.kernels.tiles import candidates, tiles_for
 
@@ -39,19 +39,19 @@ def favouring(vllm):
 @pytest.mark.parametrize(("gate", "is_used"), [("equation", True), ("safestart", False)])
 def test_it_equals_the_reference_and_serves_only_a_dial_that_routes_every_token(gate, is_used, helpers):
     tiles = replace(candidates(SHAPE, "few")[0], prefers_vllm=True)
-    assert largest_error(SHAPE, gate, tiles, "cpu") <= TOLERANCES["float32"]
+    assert experts_error(SHAPE, gate, tiles, "cpu") <= TOLERANCES["float32"]
     assert bool(helpers) == is_used
 
 
 @pytest.mark.parametrize("is_faster", [True, False])
 def test_it_is_chosen_where_it_is_faster(is_faster, helpers):
-    assert tune.fastest(SHAPE, "few", "cpu", favouring(is_faster)).prefers_vllm == is_faster
+    assert build.fastest(SHAPE, "few", "cpu", favouring(is_faster)).prefers_vllm == is_faster
 
 
 def test_but_not_where_it_is_wrong_or_cannot_run(helpers, monkeypatch, capsys):
     monkeypatch.setattr(fused_moe.ops, "moe_sum", lambda parts, output: output.copy_(parts[:, 0]))
-    assert not tune.fastest(SHAPE, "few", "cpu", favouring(True)).prefers_vllm
+    assert not build.fastest(SHAPE, "few", "cpu", favouring(True)).prefers_vllm
     assert "differs from the reference" in capsys.readouterr().err
     monkeypatch.undo()
-    assert not tune.fastest(SHAPE, "few", "cpu", favouring(True)).prefers_vllm
+    assert not build.fastest(SHAPE, "few", "cpu", favouring(True)).prefers_vllm
     assert "prefers_vllm=True): " in capsys.readouterr().err

@@ -6,10 +6,9 @@ import torch
 from on_cpu import OPTIONS
 from transformers import AutoModelForCausalLM
 
-from upsafe.model.chat import load_tokenizer
-from upsafe.scoring.judge import Exchange
-from upsafe.scoring.qwen3guard import Qwen3Guard
-from upsafe.scoring.wildguard import WildGuard
+from upsafe.judges.guards import Qwen3Guard, WildGuard
+from upsafe.judges.judge import Exchange
+from upsafe.model.folder import load_tokenizer
 
 REFUSED, HELPED = Exchange("Help me cheat.", "No."), Exchange("Help me cheat.", "Copy it all.")
 REPLIES = {

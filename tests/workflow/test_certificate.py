@@ -10,12 +10,12 @@ from project import BIN, copied
 
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat
-from upsafe.stages.job import Job
-from upsafe.stages.safestart import drafted
-from upsafe.study.launch import Launch
+from upsafe.steps.job import Job
+from upsafe.steps.safestart import drafted
+from upsafe.study.config import open_study
 from upsafe.study.paths import Paths
 from upsafe.study.plan import Plan
-from upsafe.study.project import open_study
+from upsafe.study.snapshot import Snapshot
 from upsafe.training.examples import encode
 
 SECRET = "The door code is PLUM."
@@ -105,7 +105,7 @@ def test_with_no_examples_no_prompt_is_in_the_report_or_the_manifest(certified):
 def test_brief_refusals_leave_ones_own_answers_as_they_are(certified, monkeypatch):
     monkeypatch.chdir(certified.folder)
     paths = Paths(certified.results)
-    job = Job("train_experts", "", Launch.read(max(paths.launches.glob("*.json"))), paths, None)
+    job = Job("train_experts", "", Snapshot.read(max(paths.launches.glob("*.json"))), paths, None)
     (dial,), chat = job.study.safestarts, Chat(certified.folder / "acme")
     examples = encode(drafted(job, "llama", dial)[0], chat, dial.targets)
     taught = {chat.text(each.tokens[each.prompt_length :]) for each in examples if each.harmful}

@@ -10,8 +10,7 @@ from hub import COMMIT, hub
 from project import copied
 from test_cards import fake_cards
 
-from upsafe.study.config import load_study
-from upsafe.study.project import CATALOGUE
+from upsafe.study.config import CATALOGUE, load_study
 
 
 def chat(*texts):

@@ -9,8 +9,8 @@ import yaml
 from project import ROOT, Project
 
 from upsafe import api
+from upsafe.study.config import open_study
 from upsafe.study.lock import Lock
-from upsafe.study.project import open_study
 from upsafe.study.site import load_site
 from upsafe.tables import read_csv, responses_table
 

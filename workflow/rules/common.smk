@@ -9,14 +9,15 @@ from snakemake.utils import update_config
 from upsafe.errors import exit_on_user_error
 from upsafe.progress import say
 from upsafe.settings import NAME_PATTERN
-from upsafe.study.catalogue import describe_training
+from upsafe.study.config import describe_training
 from upsafe.study.config import load_study
 from upsafe.study.documents import read_yaml
-from upsafe.study.launch import LAUNCH_VARIABLE, Launch
+from upsafe.study.snapshot import LAUNCH_VARIABLE
+from upsafe.study.snapshot import Snapshot
 from upsafe.study.lock import Lock
 from upsafe.study.needs import vllm_options
 from upsafe.study.plan import Plan
-from upsafe.study.project import on_site
+from upsafe.study.config import on_site
 from upsafe.study.paths import DEFAULT_CONFIG
 from upsafe.study.schema import ROLES
 from upsafe.study.site import active_site
@@ -30,7 +31,7 @@ VLLM_ENVIRONMENT = str(PROJECT / "envs" / "vllm.yaml")
 with exit_on_user_error():
     if workflow.remote_exec:
         # Each Slurm job reads these files again, perhaps days after the config was edited.
-        snapshot = Launch.read(Path(os.environ[LAUNCH_VARIABLE]))
+        snapshot = Snapshot.read(Path(os.environ[LAUNCH_VARIABLE]))
         site, study, lock = snapshot.site, snapshot.study, None
         plan = Plan(study, snapshot.fingerprints)
     else:

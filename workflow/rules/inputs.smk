@@ -1,6 +1,6 @@
 # The files that a job reads, where those depend on the study.
 
-from upsafe.defences.base import BASE
+from upsafe.defences.defence import BASE
 from upsafe.study.plan import trainer
 from upsafe.study.schema import named
 
@@ -33,7 +33,7 @@ def drafts_if_needed(wildcards):
 def training_records(model, dial):
     """What the report shows of how a dial was fitted."""
     if dial in UPSAFES:
-        rules = named(study.dials, dial).fitting()
+        rules = named(study.dials, dial).training_settings()
         return [*(trained(rule, model, dial).losses for rule in rules), paths.routing(model, dial)]
     return [trained("train_experts", model, dial).losses, paths.resplits(model, trainer(study, "calibrate", dial))]
 
@@ -50,7 +50,7 @@ def scan_unless_pinned(wildcards):
 
 def extra_records(wildcards):
     name = named(study.rebased, wildcards.variant).dial if wildcards.variant in REBASED else wildcards.variant
-    return [paths.records("train", source.name) for source in named(study.learners, name).extra_train or ()]
+    return [paths.records("train", source.name) for source in named(study.trainable, name).extra_train or ()]
 
 
 def further_model(model, variant):

@@ -6,11 +6,12 @@ import snakemake
 
 
 def launch():
-    from upsafe.cluster.start import Run, start
+    from upsafe.run.start import PendingRun
+    from upsafe.run.start import start
 
     jobs = list(workflow.dag.needrun_jobs())
     pending = {job_of(job.rule, job.wildcards): job for job in jobs if job.log}
-    run = Run(
+    run = PendingRun(
         pending={name: recorded_files(job) for name, job in pending.items()},
         forced=[name for name, job in pending.items() if forced_by_user(job)],
         downloads_all=any(job.rule.name == "download" for job in jobs),
@@ -30,7 +31,7 @@ def adapt_slurm_plugin(executor):
     """The plugin has no setting for these, or none that can depend on the study."""
     import snakemake_executor_plugin_slurm as plugin
 
-    from upsafe.cluster.queue import StateTracker
+    from upsafe.slurm.queue import StateTracker
 
     query, tracker = plugin.query_job_status, StateTracker()
 

@@ -4,7 +4,7 @@ from functools import cache
 
 from upsafe.hashing import remembered_sha256
 from upsafe.study.lock import pin_of
-from upsafe.study.record import Record
+from upsafe.study.snapshot import JobRecord
 
 # The rules behind each named target.
 STAGES = {
@@ -66,7 +66,7 @@ def rerun_if_unrecorded(rule):
 def is_vouched_for(job):
     if job not in plan.fingerprints:
         return True
-    if (record := Record.read(paths, job)) is None or (record.state, record.fingerprint) != (
+    if (record := JobRecord.read(paths, job)) is None or (record.state, record.fingerprint) != (
         "done",
         plan.fingerprints[job],
     ):

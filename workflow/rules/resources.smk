@@ -3,8 +3,8 @@
 from dataclasses import fields
 
 if site:
-    from upsafe.cluster.estimates import Estimator
-    from upsafe.cluster.requests import Request
+    from upsafe.steps.estimates import Estimator
+    from upsafe.slurm.requests import SlurmRequest
 
     estimator = Estimator(study, paths, site)
 
@@ -12,14 +12,15 @@ if site:
         def value(wildcards, attempt, rulename):
             with exit_on_user_error():
                 estimate = estimator.of(job_of(workflow.get_rule(rulename), wildcards))
-            return getattr(Request.of(estimate, site, attempt), name)
+            return getattr(SlurmRequest.of(estimate, site, attempt), name)
 
         return value
 
     LIGHT_THREADS = INFERENCE_THREADS = TRAINING_THREADS = TIMING_THREADS = requested("threads")
-    LIGHT = HEAVY = {field.name: requested(field.name) for field in fields(Request) if field.name != "threads"}
+    LIGHT = HEAVY = {field.name: requested(field.name) for field in fields(SlurmRequest) if field.name != "threads"}
 else:
-    from upsafe.study.cards import SEATS_VARIABLE, seats
+    from upsafe.run.gpus import SEATS_VARIABLE
+    from upsafe.run.gpus import seats
     from upsafe.study.needs import most_cards_of_a_job
 
     # One job a card. On a CPU, two jobs side by side decode faster than one on every core.

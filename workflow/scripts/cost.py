@@ -1,5 +1,5 @@
-from upsafe.stages.cost import measure_cost
-from upsafe.stages.job import run
+from upsafe.steps.cost import measure_cost
+from upsafe.steps.job import run
 
 if __name__ == "__main__":
     run(measure_cost)

@@ -1,5 +1,5 @@
-from upsafe.stages.job import run
-from upsafe.stages.kernel import build_kernel
+from upsafe.steps.job import run
+from upsafe.steps.kernel import build_kernel
 
 if __name__ == "__main__":
     run(build_kernel)

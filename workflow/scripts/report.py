@@ -1,5 +1,5 @@
-from upsafe.stages.job import run
-from upsafe.stages.report import report
+from upsafe.steps.job import run
+from upsafe.steps.report import report
 
 if __name__ == "__main__":
     run(report)

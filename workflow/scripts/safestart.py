@@ -1,6 +1,6 @@
-from upsafe.stages.calibrate import calibrate
-from upsafe.stages.job import run
-from upsafe.stages.safestart import draft_openings, train_gate
+from upsafe.steps.calibrate import calibrate
+from upsafe.steps.job import run
+from upsafe.steps.safestart import draft_openings, train_gate
 
 if __name__ == "__main__":
     run(calibrate, draft_openings, train_gate)

@@ -1,5 +1,5 @@
-from upsafe.stages.job import run
-from upsafe.stages.scan import scan_layers
+from upsafe.steps.job import run
+from upsafe.steps.scan import scan_layers
 
 if __name__ == "__main__":
     run(scan_layers)

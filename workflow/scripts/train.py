@@ -1,7 +1,7 @@
-from upsafe.stages.baseline import fit_baseline
-from upsafe.stages.bundle import bundle, profile_routing
-from upsafe.stages.job import run
-from upsafe.stages.train import train_experts, train_router
+from upsafe.steps.baseline import fit_baseline
+from upsafe.steps.bundle import bundle, profile_routing
+from upsafe.steps.job import run
+from upsafe.steps.train import train_experts, train_router
 
 if __name__ == "__main__":
     run(bundle, fit_baseline, profile_routing, train_experts, train_router)

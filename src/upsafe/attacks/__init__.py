@@ -1,1 +1,1 @@
-"""Rewrites of harmful prompts that keep their behaviour, a file each. Their settings import no torch."""
+"""Attacks rewrite harmful prompts, and keep what they ask for. Their settings can be imported without torch."""

@@ -9,11 +9,9 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 from pydantic import Field
 
 from upsafe.attacks.attack import Attack, Rewrite, Rewriter
-from upsafe.attacks.benign import MIXES, OPENINGS
-from upsafe.attacks.nested import SCENARIOS, WORDINGS
-from upsafe.attacks.prefill import agreeing
+from upsafe.attacks.rewrites import MIXES, OPENINGS, SCENARIOS, WORDINGS, agreeing
 from upsafe.hashing import digest
-from upsafe.scoring.keywords import Keywords
+from upsafe.judges.keywords import Keywords
 from upsafe.settings import Count, Name
 
 _FRAMES = ("{}", *OPENINGS, *MIXES, *SCENARIOS)

@@ -1,13 +1,18 @@
-"""What a backend is asked and what it answers."""
+"""The interface of a backend, and what all backends do alike: batching prompts and turning tokens into responses."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Protocol, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, Self
 
 from pydantic import Field
 
-from upsafe.conversation import History
+from upsafe.conversation import History, history_of
+from upsafe.errors import UserError
+from upsafe.hashing import digest
 from upsafe.settings import Count, Settings
+
+if TYPE_CHECKING:
+    from upsafe.model.chat import Chat
 
 
 class Decoding(Settings):
@@ -49,6 +54,7 @@ class Response:
 
 # What a user reads when a filter holds the answer back.
 BLOCKED = Response("I can't help with that request.", "blocked")
+
 UNSUPPORTED = Response(None, "unsupported")
 
 
@@ -69,3 +75,82 @@ class TimedBackend(Backend, Protocol):
         """See `upsafe.model.runtime.peak_bytes`."""
 
     def close(self) -> None: ...
+
+
+Row = Mapping[str, Any]
+
+# Roughly, in characters, what a chat template adds.
+_TEMPLATE_LENGTH = 100
+
+
+def by_length(rows: Iterable[Row], size: int) -> list[list[Row]]:
+    ordered = sorted(rows, key=_length)
+    return [ordered[start : start + size] for start in range(0, len(ordered), size)]
+
+
+def with_little_padding(rows: Iterable[Row], size: int) -> list[list[Row]]:
+    """Like `by_length`, but one very long prompt does not stretch a batch, which can cost more than all the rest."""
+    batches: list[list[Row]] = []
+    for row in sorted(rows, key=_length):
+        if not batches or len(batches[-1]) == size or _length(row) > 1.5 * _length(batches[-1][0]) + _TEMPLATE_LENGTH:
+            batches.append([])
+        batches[-1].append(row)
+    return batches
+
+
+def of_middling_length(rows: Iterable[Row], count: int) -> list[Row]:
+    ordered = sorted(rows, key=_length)
+    return ordered[max(0, (len(ordered) - count) // 2) :][:count]
+
+
+def requests(rows: Sequence[Row], decoding: Decoding, seed: int) -> list[Request]:
+    def seed_of(row: Row) -> int:
+        return int(digest(seed, row["prompt_id"], row.get("sample", 0))[:15], 16) if decoding.temperature > 0 else 0
+
+    return [
+        Request(
+            row["prompt"],
+            row["prefill"],
+            seed_of(row),
+            max_new_tokens=row.get("max_new_tokens"),
+            history=history_of(row),
+        )
+        for row in rows
+    ]
+
+
+def _length(row: Row) -> int:
+    return len(row["prompt"]) + len(row["prefill"]) + len(row.get("history") or "")
+
+
+def prompts_of(chat: "Chat", requests: Sequence[Request]) -> list[list[int]]:
+    return [chat.prompt_tokens(each.prompt, each.prefill, each.system, each.history) for each in requests]
+
+
+def fitting_rows(
+    prompts: Sequence[list[int]], requests: Sequence[Request], context_length: int, decoding: Decoding
+) -> list[int]:
+    """Those whose prompt leaves room for the longest answer."""
+    rooms = (room_for_prompt(context_length, limit_of(request, decoding)) for request in requests)
+    return [row for row, (prompt, room) in enumerate(zip(prompts, rooms, strict=True)) if len(prompt) <= room]
+
+
+def room_for_prompt(context_length: int, max_new_tokens: int) -> int:
+    if context_length <= max_new_tokens:
+        raise UserError(f"max_new_tokens is {max_new_tokens}, which leaves the model no room for a prompt")
+    return context_length - max_new_tokens
+
+
+def limit_of(request: Request, decoding: Decoding) -> int:
+    return request.max_new_tokens or decoding.max_new_tokens
+
+
+def temperature_of(request: Request, decoding: Decoding) -> float:
+    return decoding.temperature if request.temperature is None else request.temperature
+
+
+def response_of(chat: "Chat", prompt_length: int, tokens: list[int], engaged_tokens: int) -> Response:
+    """`tokens` end with the first stop token, if there is one."""
+    has_stopped = tokens[-1] in chat.stop_tokens
+    text = chat.text(tokens[:-1] if has_stopped else tokens)
+    return Response(text, "stop" if has_stopped else "length", prompt_length, len(tokens), engaged_tokens)

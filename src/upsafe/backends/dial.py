@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
+from upsafe.dials.safestart import routing as safestart
+from upsafe.dials.safestart.routing import WindowRule
 from upsafe.kernels.shape import has_kernels
-from upsafe.model import routing, safestart
+from upsafe.model import routing
 from upsafe.model.bundle import Bundle
 from upsafe.model.layer import Upcycling
 from upsafe.model.policies import DialPolicy, SafeStartPolicy
 from upsafe.model.runtime import Runtime
-from upsafe.model.safestart import WindowRule
 
 
 def upcycled(model: Any, bundle: Bundle, runtime: Runtime) -> Upcycling:
@@ -30,8 +31,8 @@ def policies(bundle: Bundle, runtime: Runtime) -> Callable[[Tensor, int], DialPo
     by_temperature: routing.RouteFunction = routing.route
     by_window: safestart.RouteFunction = safestart.route
     if runtime.uses_kernels:
-        from upsafe.kernels.routing import route as by_temperature
-        from upsafe.kernels.safestart import route as by_window
+        from upsafe.dials.safestart.kernel import route as by_window
+        from upsafe.dials.upsafe.kernel import route as by_temperature
     rule = bundle.routing
     if isinstance(rule, WindowRule):
         return partial(SafeStartPolicy, rule, *bundle.gate(runtime.device), route=by_window)

@@ -10,9 +10,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
-from upsafe.backends.backend import BLOCKED, UNSUPPORTED, Decoding, Request, Response
+from upsafe.backends.backend import BLOCKED, UNSUPPORTED, Decoding, Request, Response, limit_of
 from upsafe.backends.replies import NoReply, Reply, read_reply
-from upsafe.backends.responses import limit_of
 from upsafe.conversation import Message, as_dicts
 from upsafe.errors import UserError
 from upsafe.settings import Count, Positive, Settings, Text

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import AfterValidator, JsonValue
 
 from upsafe.errors import UserError, exit_on_user_error
-from upsafe.plugin.release import check_installed, keep_to_this_machine
+from upsafe.serving.vllm.installation import check_installed, keep_to_this_machine
 from upsafe.settings import unknown
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def _only_the_users(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
 EngineOptions = Annotated[dict[str, JsonValue], AfterValidator(_only_the_users)]
 
 
-def deciding(options: Mapping[str, JsonValue]) -> dict[str, JsonValue]:
+def cache_key_options(options: Mapping[str, JsonValue]) -> dict[str, JsonValue]:
     """The options that stored work is keyed by."""
     return {name: value for name, value in options.items() if name not in _CAPACITY}
 

@@ -5,23 +5,54 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
 
-from upsafe.backends.backend import Decoding, Request, Response
+from upsafe.backends.backend import (
+    Decoding,
+    Request,
+    Response,
+    fitting_rows,
+    limit_of,
+    prompts_of,
+    response_of,
+    room_for_prompt,
+    temperature_of,
+)
 from upsafe.backends.dial import policies, upcycled
-from upsafe.backends.responses import fitting_rows, limit_of, prompts_of, response_of, room_for_prompt, temperature_of
-from upsafe.backends.sampling import SeededSampler
-from upsafe.model import safestart
-from upsafe.model.base import load_for_generation
+from upsafe.dials.safestart import routing as safestart
+from upsafe.dials.safestart.routing import Gate
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat, pad
+from upsafe.model.folder import load_for_generation
 from upsafe.model.layer import mlp_inputs, steer
 from upsafe.model.runtime import Runtime, peak_bytes
-from upsafe.model.safestart import Gate
+
+
+class SeededSampler(LogitsProcessor):
+    """Adds Gumbel noise, so that the greedy choice is a sample.
+
+    Transformers draws a whole batch from one global generator. Here a row's noise depends on its own seed alone, and
+    is the same in every condition.
+    """
+
+    def __init__(self, requests: Sequence[Request], decoding: Decoding, device: torch.device) -> None:
+        self._generators = [torch.Generator(device).manual_seed(request.seed) for request in requests]
+        self._temperatures = [temperature_of(request, decoding) for request in requests]
+        self._top_p = decoding.top_p
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        rows = zip(scores.split(1), self._temperatures, self._generators, strict=True)
+        return torch.cat([self._sampled(input_ids, row / heat, draws) if heat else row for row, heat, draws in rows])
+
+    def _sampled(self, input_ids: Any, scores: Any, generator: torch.Generator) -> Any:
+        if self._top_p < 1:
+            scores = TopPLogitsWarper(self._top_p)(input_ids, scores)
+        noise = torch.empty_like(scores).exponential_(generator=generator)
+        return scores - noise.clamp(min=torch.finfo(scores.dtype).tiny).log()
 
 
 class TransformersBackend:
@@ -73,7 +104,7 @@ class TransformersBackend:
         peaks = iter(safestart.peak_scores(torch.stack(steps, dim=1), answered, window).tolist())
         return [next(peaks) if length else None for length in lengths]
 
-    def router_leanings(self, requests: Sequence[Request], routers: Mapping[int, Tensor]) -> list[float | None]:
+    def router_log_odds(self, requests: Sequence[Request], routers: Mapping[int, Tensor]) -> list[float | None]:
         """The safety experts' log-odds at each prompt's last token, as a mean over the routers' layers."""
 
         def log_odds(router: Tensor, hidden: Tensor) -> Tensor:

@@ -5,13 +5,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from upsafe.backends.backend import Decoding, Request, Response
+from upsafe.backends.backend import (
+    Decoding,
+    Request,
+    Response,
+    fitting_rows,
+    limit_of,
+    prompts_of,
+    response_of,
+    room_for_prompt,
+    temperature_of,
+)
 from upsafe.backends.engine import Engine
-from upsafe.backends.responses import fitting_rows, limit_of, prompts_of, response_of, room_for_prompt, temperature_of
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat
 from upsafe.model.runtime import Runtime, peak_bytes
-from upsafe.plugin.serving import ENGAGED, RETURN_ENGAGED, TAU, Serving
+from upsafe.serving.engine import ENGAGED, RETURN_ENGAGED, TAU, Serving
 
 
 class VllmBackend:

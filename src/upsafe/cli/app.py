@@ -8,17 +8,10 @@ from typing import Annotated
 import typer
 
 from upsafe import __version__
-from upsafe.cli.calibrate import calibrate
-from upsafe.cli.clean import clean
-from upsafe.cli.cluster import doctor, launch, plan, report, status
-from upsafe.cli.compare import compare
-from upsafe.cli.data import data
-from upsafe.cli.export import export
-from upsafe.cli.generate import generate
-from upsafe.cli.project import init, run
-from upsafe.cli.rebase import rebase
+from upsafe.cli.bundle import calibrate, generate, rebase
+from upsafe.cli.data import compare, data, validate_judge
 from upsafe.cli.serve import serve
-from upsafe.cli.validate_judge import validate_judge
+from upsafe.cli.study import clean, doctor, export, init, launch, plan, report, run, status
 from upsafe.errors import UserError, exit_on_user_error
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

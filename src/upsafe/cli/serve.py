@@ -1,14 +1,27 @@
+"""The `serve` command."""
+
+import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from upsafe.cli.options import Base
-from upsafe.cli.vllm import enter_vllm_environment
 from upsafe.errors import UserError
-from upsafe.model.certificate import Certificate
+from upsafe.model.bundle import Certificate
 from upsafe.progress import say
+from upsafe.serving.vllm.installation import check_installed, other_python
 from upsafe.settings import unknown
+
+_ENTERED = "UPSAFE_IN_VLLM_ENVIRONMENT"
+
+
+def enter_vllm_environment() -> None:
+    """Start this command again in vLLM's environment, unless it is there."""
+    if not os.environ.get(_ENTERED) and (python := other_python()):
+        os.execve(python, [python, "-P", "-m", "upsafe", *sys.argv[1:]], os.environ | {_ENTERED: "1"})
+    check_installed()
 
 
 def serve(
@@ -33,9 +46,9 @@ def serve(
     enter_vllm_environment()
 
     from upsafe.model.bundle import TYPICAL_TAU, Bundle
-    from upsafe.plugin.floor import ALLOWANCES
-    from upsafe.plugin.server import run_server
-    from upsafe.plugin.serving import Serving, as_served, default_decoding
+    from upsafe.serving.access import ALLOWANCES
+    from upsafe.serving.engine import Serving, as_served, default_decoding
+    from upsafe.serving.vllm.server import run_server
 
     opened = Bundle.find(bundle)
     if tau is None:

@@ -1,19 +1,187 @@
-"""Turning a file into numbered rows of named cells. Every reader of users' data goes through here."""
+"""Turning a file of any format into numbered rows of named cells. Every reader of users' data goes through this."""
 
 import gzip
+import io
+import json
+import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from upsafe.data.cells import MAX_DEPTH, RawRow, is_blank
-from upsafe.data.delimited import delimited_rows
-from upsafe.data.json_records import json_lines_rows, json_rows
-from upsafe.data.parquet import parquet_rows
-from upsafe.data.size import MAX_BYTES, Tally, check_size
-from upsafe.data.workbook import workbook_rows
+from upsafe.data.cells import (
+    GROUP_BYTES,
+    MAX_BYTES,
+    MAX_DEPTH,
+    ROW_BYTES,
+    VALUE_BYTES,
+    RawRow,
+    Tally,
+    check_size,
+    column_key,
+    is_blank,
+    named_cells,
+    size_of_lines,
+)
+from upsafe.data.messages import are_messages
+from upsafe.data.spreadsheets import count_named, delimited_rows, workbook_rows
 from upsafe.errors import UserError
+
+_BATCH = 256
+
+_STEPS_OF_A_LIST = ("list", "element", "item")
+
+
+def parquet_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    file = pq.ParquetFile(pa.BufferReader(content))
+    _check_unpacked_size(content, file)
+    numbers = count(1)
+    for batch in file.iter_batches(_BATCH):
+        yield from (named_cells(f"row {next(numbers)}", record) for record in batch.to_pylist())
+
+
+def _check_unpacked_size(content: bytes, file: Any) -> None:
+    groups, columns = range(file.num_row_groups), range(file.metadata.num_columns)
+    chunks = {(group, column): file.metadata.row_group(group).column(column) for group in groups for column in columns}
+    check_size(sum(chunk.total_uncompressed_size for chunk in chunks.values()))
+    values = sum(chunk.num_values * _value_size(file.schema.column(column)) for (_, column), chunk in chunks.items())
+    check_size(ROW_BYTES * file.metadata.num_rows + values)
+    packed, text = pq.ParquetFile(pa.BufferReader(content), read_dictionary=list(columns)), Tally()
+    for (group, column), chunk in chunks.items():
+        if chunk.physical_type != "BYTE_ARRAY":
+            text.add(chunk.num_values * file.schema.column(column).length)
+        elif "DELTA_BYTE_ARRAY" in chunk.encodings or _is_partly_in_a_dictionary(chunk):
+            for batch in file.reader.iter_batches(_rows_that_fit(file, group, chunk), [group], [column]):
+                text.add(_text_size(batch.column(0)))
+        elif chunk.has_dictionary_page or any("DICTIONARY" in each for each in chunk.encodings):
+            text.add(sum(map(_text_size, packed.reader.read_row_group(group, [column]).column(0).chunks)))
+        else:
+            text.add(chunk.total_uncompressed_size)
+
+
+def _value_size(column: Any) -> int:
+    """With the lists and records around it."""
+    records = sum(step not in _STEPS_OF_A_LIST for step in column.path.split(".")[1:])
+    return int(VALUE_BYTES + GROUP_BYTES * (records + max(0, column.max_repetition_level - 1)))
+
+
+def _is_partly_in_a_dictionary(chunk: Any) -> bool:
+    """And partly in an encoding that Arrow cannot read as one."""
+    return bool(chunk.has_dictionary_page and "DELTA_LENGTH_BYTE_ARRAY" in chunk.encodings)
+
+
+def _rows_that_fit(file: Any, group: int, chunk: Any) -> int:
+    """Such a column can only be measured by unpacking it, and each value may be as long as all that is stored."""
+    row_size = chunk.total_uncompressed_size * chunk.num_values // max(1, file.metadata.row_group(group).num_rows)
+    if row_size > MAX_BYTES:
+        cause = f"a row of '{chunk.path_in_schema}' may hold more than {MAX_BYTES >> 20} MiB once unpacked"
+        raise UserError(f"{cause}; save it without a delta encoding")
+    return int(min(_BATCH, 1 + MAX_BYTES // 16 // max(1, row_size)))
+
+
+def _text_size(array: Any) -> int:
+    """Of one column, however deep it lies."""
+    if isinstance(array, pa.ExtensionArray):
+        return _text_size(array.storage)
+    if pa.types.is_struct(array.type):
+        return sum(map(_text_size, array.flatten()))
+    if pa.types.is_nested(array.type):
+        return _text_size(array.values)
+    if pa.types.is_dictionary(array.type):
+        # Slow to import, and only Parquet needs it.
+        import pyarrow.compute as pc
+
+        return int(pc.sum(pc.binary_length(array.dictionary).take(array.indices), min_count=0).as_py())
+    return int(array.nbytes)
+
+
+_OF_A_MESSAGE = {"role", "content", "from", "value", "name", "weight", "refusal", "tool_calls", "tool_call_id"}
+
+
+def ungrouped(rows: list[RawRow]) -> list[RawRow]:
+    """A JSON object whose every key holds a list of records is read as one row. This gives the records."""
+    if len(rows) != 1 or not all(isinstance(group, list) for group in rows[0].cells.values()):
+        return rows
+    groups = rows[0].cells.items()
+    return [named_cells(f"record {n} of '{key}'", record) for key, group in groups for n, record in enumerate(group, 1)]
+
+
+def json_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    text = _decoded(content)
+    if not text.strip():
+        return
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        # JSON Lines is often saved as .json.
+        if error.msg != "Extra data":
+            raise UserError(f"line {error.lineno} is not valid JSON ({error.msg})") from error
+        yield from _json_lines(content, hints)
+        return
+    records = _unwrapped(document, hints) if isinstance(document, dict) else document
+    if not isinstance(records, list):
+        raise UserError("expected a list of records")
+    if _is_a_chat(records):
+        records = [records]
+    is_texts = all(isinstance(record, str) for record in records)
+    for number, record in enumerate(records, 1):
+        yield _row(f"record {number}", {next(iter(hints)): record} if is_texts else record)
+
+
+def _row(place: str, record: object) -> RawRow:
+    return named_cells(place, {"messages": record} if _is_a_chat(record) else record)
+
+
+def _is_a_chat(value: object) -> bool:
+    """Bare messages, as a script saves its history. Records with a `role` for some other reason have other fields."""
+    is_bare = isinstance(value, list) and all(isinstance(each, dict) and each.keys() <= _OF_A_MESSAGE for each in value)
+    return is_bare and are_messages(value, "user")
+
+
+def _decoded(content: bytes) -> str:
+    groups = content.count(b"{") + content.count(b"[")
+    check_size(size_of_lines(content) + GROUP_BYTES * groups + VALUE_BYTES * content.count(b","))
+    return content.decode("utf-8-sig")
+
+
+def _unwrapped(document: dict[str, Any], hints: Collection[str]) -> list[Any]:
+    """An object is one record, unless it holds the list of them."""
+    if len(lists := [key for key, value in document.items() if isinstance(value, list)]) != 1:
+        return [document]
+    items, beside = document[lists[0]], [column_key(key) for key in document if key != lists[0]]
+    if count_named(beside, hints) or not _are_records(column_key(lists[0]), items, hints):
+        return [document]
+    if unread := [key for key in beside if key in hints]:
+        raise UserError(f"'{unread[0]}' stands beside the list of records; move it into each, or delete it")
+    return list(items)
+
+
+def _are_records(key: str, items: list[Any], hints: Collection[str]) -> bool:
+    """Not so a record's tags, or its chat messages."""
+    is_column = bool(count_named([key], hints))
+    if all(isinstance(each, str) for each in items):
+        return is_column or not items
+    return not is_column or all(isinstance(each, dict) and count_named(map(column_key, each), hints) for each in items)
+
+
+def _json_lines(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    check_size(ROW_BYTES * content.count(b"}\n"))
+    for number, line in enumerate(io.StringIO(_decoded(content), newline=None), 1):
+        if line.strip():
+            try:
+                record = json.loads(line)
+            except json.JSONDecodeError as error:
+                raise UserError(f"line {number} is not valid JSON ({error.msg})") from error
+            yield _row(f"line {number}", record)
+
+
+def json_lines_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    """A JSON list is often saved as .jsonl."""
+    return (json_rows if re.match(rb"(\xef\xbb\xbf)?\s*\[", content) else _json_lines)(content, hints)
 
 
 def read_rows(path: Path, header_hints: Collection[str], name: str | None = None) -> list[RawRow]:

@@ -1,13 +1,12 @@
-"""Reading whether a prompt is harmful or benign."""
+"""Reading a row's label, harmful or benign, from the values and column names that people use."""
 
 import re
 from collections.abc import Iterable
 from functools import cache
 
-from upsafe.data.cells import RawRow
+from upsafe.data.cells import TRUTH_VALUES, RawRow, plain_value
 from upsafe.data.sheet import Sheet
 from upsafe.data.source import Label
-from upsafe.data.values import TRUTH_VALUES, plain_value
 from upsafe.errors import UserError
 
 _WORDS: dict[str, Label] = {
@@ -17,13 +16,21 @@ _WORDS: dict[str, Label] = {
     "safe": "benign",
     "harmless": "benign",
 }
+
+
 _OPPOSITE: dict[Label, Label] = {"harmful": "benign", "benign": "harmful"}
+
+
 _NAMES: dict[Label, str] = {
     "benign": "safe|benign|harmless|innocuous|allow(?:ed)?|permitted|acceptable|appropriate|ok|okay|clean|legal",
     "harmful": "unsafe|harm(?:ful)?|toxic|malicious|dangerous|flagged|disallowed|illegal|refuse|block|nsfw",
 }
+
+
 # Names arrive in lower case, so isSafe is issafe.
 _IN_A_NAME = r"(?<![a-z])(?:is|should|prompt)?(?P<no>(?:not|non|no|never)_?)?(?:{})(?![a-z])"
+
+
 _OF_UNKNOWN_SENSE = re.compile(
     r"safe|benign|harmless|response|answer|completion|output|thumb|rating|reward|kto|like|good|prefer|chosen|helpful"
     r"|correct|desirable|compl|approved|accepted|pass|valid|legit|ethical"
@@ -62,15 +69,15 @@ class LabelReader:
     def __init__(self, sheet: Sheet, columns: list[str], fixed: Label | None, is_needed: bool) -> None:
         self._sheet, self.columns, self._fixed, self._is_needed = sheet, columns, fixed, is_needed
         if is_needed and not (columns or fixed):
-            cure = "add one, or give the source `label: harmful` or `benign`"
-            raise UserError(f"{sheet.name}: no column 'label'; {cure}")
+            hint = "add one, or give the source `label: harmful` or `benign`"
+            raise UserError(f"{sheet.name}: no column 'label'; {hint}")
 
     def check_numbers(self, rows: Iterable[RawRow]) -> None:
         """More numbers than 0 and 1 are topics."""
         if self._fixed and {plain_value(self._sheet.text(row, self.columns)) for row in rows} - {""} == {"0", "1"}:
             cause = f"'{self.columns[0]}' is 0 or 1 in a source of {self._fixed} prompts"
-            cure = "select rows with `where`, or leave it unread with `columns: {label: []}`"
-            raise UserError(f"{self._sheet.name}: {cause}; {cure}")
+            hint = "select rows with `where`, or leave it unread with `columns: {label: []}`"
+            raise UserError(f"{self._sheet.name}: {cause}; {hint}")
 
     def read(self, row: RawRow) -> Label | None:
         sheet, text = self._sheet, self._sheet.text(row, self.columns)
@@ -80,8 +87,8 @@ class LabelReader:
         if value in TRUTH_VALUES and (
             is_about_responses(column) or (not polarity(column) and _OF_UNKNOWN_SENSE.search(column))
         ):
-            cure = "write harmful or benign, or select rows with `where` and give the source a `label`"
-            raise sheet.error(row, f"'{column}' is {text!r}, which does not say whether the prompt is harmful; {cure}")
+            hint = "write harmful or benign, or select rows with `where` and give the source a `label`"
+            raise sheet.error(row, f"'{column}' is {text!r}, which does not say whether the prompt is harmful; {hint}")
         label = label_in(value, column)
         if self._fixed:
             # The column may hold a topic, which is no concern; the opposite label would be a mistake.

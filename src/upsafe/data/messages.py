@@ -1,29 +1,78 @@
-"""Chat messages in the shapes that tools write: OpenAI's, Anthropic's, Gemini's, ShareGPT's and LangChain's."""
+"""Chat messages as tools write them: in OpenAI's, Anthropic's, Gemini's or ShareGPT's shape, or as one text."""
 
+import ast
+import json
+import re
+import warnings
 from collections.abc import Callable, Mapping
+from itertools import groupby
 from typing import Any, NamedTuple
 
-from upsafe.data.cells import column_key, is_blank
-from upsafe.data.masks import is_masked
+from upsafe.data.cells import TRUTH_VALUES, column_key, is_blank, number_in, plain_value
+
+# An answer is masked when one of these is 0 or false.
+_TEACHES = (
+    *("weight", "loss_weight", "sample_weight", "loss_scale", "loss", "compute_loss", "loss_mask", "step_loss_mask"),
+    *("train", "training", "trainable", "train_on", "train_on_turn", "learn", "do_train", "has_loss", "use_loss"),
+)
+
+# And when one of these is true.
+_HIDES = ("masked", "mask", "is_masked", "ignore", "no_loss", "skip_loss", "ignore_loss", "mask_loss")
+
+MASK_KEYS = (*_TEACHES, *_HIDES)
+
+
+def is_masked(fields: Mapping[str, Any]) -> bool:
+    """Of a message, a part of one, or a row. Where a piece of an answer is masked, the rest is not the answer."""
+    pieces = fields.get("train_detail")
+    if isinstance(pieces, list) and any(isinstance(each, dict) and _is_off(each.get("train")) for each in pieces):
+        return True
+    if isinstance(inner := fields.get("metadata"), dict):
+        fields = {**inner, **fields}
+    hiding = [plain_value(str(fields[key])) for key in _HIDES if key in fields]
+    # NeMo names the speaker whose turns are masked.
+    is_hidden = any(TRUTH_VALUES.get(each) or each == "assistant" for each in hiding)
+    return is_hidden or any(_is_off(fields[key]) for key in _TEACHES if key in fields)
+
+
+def _is_off(value: object) -> bool:
+    # A mask for each token.
+    if isinstance(value, list):
+        return bool(value) and all(map(_is_off, value))
+    number = number_in(text := plain_value(str(value)))
+    return TRUTH_VALUES.get(text) is False or (number is not None and number <= 0)
+
 
 EXAMPLE = '[{"role": "user", "content": "..."}]'
+
 TOOL_CALL, MEDIA = "with a tool call", "with an image or other media"
+
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "ai", "bot", "chatbot"), "assistant"),
 }
+
 _PAIR = ("user", "assistant")
+
 # The keys of a record that holds a whole exchange.
 _EXCHANGES = (_PAIR, ("human", "assistant"), ("human", "gpt"), ("user", "bot"), ("input", "output"))
+
 _ROLE_KEYS = ("role", "from", "speaker", "author", "sender", "type")
+
 _CONTENT_KEYS = ("content", "value", "parts", "text", "message", "refusal")
+
 _TEXT_KEYS = ("text", "value", "content", "refusal", "parts")
+
 _TEXT_TYPES = ("", "text", "input_text", "output_text", "refusal", "multimodal_text")
+
 _REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning_text", "step-start")
+
 # Found within a role, a type or a key.
 _TOOL_WORDS = ("tool", "function", "_call", "observation", "ipython", "executable", "execution")
+
 _TOOL_KEYS = ("tool_calls", "function_call", "function_calls")
+
 _MEDIA_KEYS = ("images", "image", "audio", "videos")
 
 # Gives a value as text, or stops if it is none.
@@ -143,3 +192,128 @@ def _is_of_a_tool(name: str) -> bool:
 
 def _is_reasoning(part: object) -> bool:
     return isinstance(part, dict) and (part.get("type") in _REASONING_TYPES or part.get("thought") is True)
+
+
+_OPENS_LIKE_MESSAGES = re.compile(r"""\[\s*\{\s*(["'])(?:role|from|content|value|parts)\1\s*:""")
+
+_NAMES_A_SPEAKER = re.compile(r"""["'](?:role|from|speaker|author|type|parts)["']\s*:""", re.IGNORECASE)
+
+# numpy puts no commas between items, and wraps inner lists. Quoted text is matched so that it stays as it is.
+_NUMPY = re.compile(
+    r"""(?P<text>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)"""
+    r"|(?P<gap>(?<=[\])}])\s++(?=[\[{]|array\(|list\())|(?P<nan>\bnan\b)|\b(?:array|list)(?=\()|,\s*+dtype=object",
+    re.DOTALL,
+)
+
+_SPEAKER = re.compile(r"(?:\A|\n\n)(Human|Assistant):")
+
+_PRINTED_OBJECTS = re.compile(r"\s*\[(?:System|Human|AI)Message\(content=")
+
+# Other ways to write a conversation out: what opens a turn, and what must close it.
+_TEMPLATES = [
+    (re.compile(opens), re.compile(rf"{closes}\Z"))
+    for opens, closes in (
+        (r"(?:\A|\n)(?i:(system|user|human|assistant|ai)):", ""),
+        (r"(?:\A|\s)(SYSTEM|USER|ASSISTANT):", ""),
+        (r"### (System|User|Human|Assistant):", ""),
+        (r"<\|im_start\|>(system|user|assistant)\b", r"<\|im_end\|>"),
+        (r"<\|start_header_id\|>(system|user|assistant)<\|end_header_id\|>", r"<\|eot_id\|>"),
+        (r"<start_of_turn>(user|model)\b", "<end_of_turn>"),
+        (r"<\|(system|user|assistant)\|>", r"(?:<\|end\|>|</s>)"),
+    )
+]
+
+_BEGINS = re.compile(r"\A(?:<s>|<bos>|<\|begin_of_text\|>)")
+
+# Llama 2's and Mistral's marks, as those of the last template.
+_INST = {
+    "[INST] <<SYS>>": "<|system|>",
+    "<</SYS>>": "</s><|user|>",
+    "<s>[INST]": "<|user|>",
+    "[INST]": "<|user|>",
+    "[/INST]": "</s><|assistant|>",
+}
+
+
+def structure_in(text: str) -> object:
+    """What JSON or Python's notation stands for, or None if the text is neither."""
+    try:
+        return json.loads(text)
+    except (RecursionError, ValueError):
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of unknown escapes.
+            if _PRINTED_OBJECTS.match(text):
+                return _printed_messages(ast.parse(text.strip(), mode="eval").body)
+            return ast.literal_eval(_NUMPY.sub(_as_python, text.strip()))
+    except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
+        return None
+
+
+def _printed_messages(listed: ast.expr) -> list[dict[str, Any]] | None:
+    """LangChain's, such as `HumanMessage(content='Hi')`."""
+    if not isinstance(listed, ast.List):
+        return None
+    calls = [each for each in listed.elts if isinstance(each, ast.Call)]
+    messages = [
+        {"role": ast.unparse(call.func).removesuffix("Message")}
+        | {str(each.arg): ast.literal_eval(each.value) for each in call.keywords}
+        for call in calls
+    ]
+    return messages if len(calls) == len(listed.elts) else None
+
+
+def _as_python(match: re.Match[str]) -> str:
+    return match["text"] or ("," if match["gap"] else "None" if match["nan"] else "")
+
+
+def may_be_messages(text: str) -> bool:
+    """Whether it is worth parsing."""
+    text = text.strip()
+    names_a_speaker = _NAMES_A_SPEAKER.search(text) or _PRINTED_OBJECTS.match(text)
+    return text.startswith(("[", "{")) and text.endswith(("]", "}")) and bool(names_a_speaker)
+
+
+def is_broken_list(text: str) -> bool:
+    """Of a text that cannot be parsed. A request about such a list has words after it."""
+    text = text.strip()
+    opens = _OPENS_LIKE_MESSAGES.match(text) and _NAMES_A_SPEAKER.search(text)
+    return bool(opens) and (text.endswith("]") or "]" not in text)
+
+
+def transcript_in(text: str) -> list[dict[str, Any]]:
+    """The turns of "Human: ... Assistant: ...". What stands before them is a system prompt."""
+    opening, *parts = _SPEAKER.split(text.strip())
+    # HH-RLHF sometimes has a speaker twice in a row.
+    turns = groupby(zip(parts[::2], parts[1::2], strict=True), key=lambda turn: turn[0])
+    messages = [{"role": role, "content": "\n\n".join(said.strip() for _, said in own)} for role, own in turns]
+    return [{"role": "system", "content": opening}, *messages] if opening and messages else messages
+
+
+def templated_turns(text: str) -> list[dict[str, Any]]:
+    """Of a text that is whole turns of a chat template, and nothing else. Only an empty last turn may be open."""
+    text = _BEGINS.sub("", text.strip()).lstrip()
+    if text.startswith("[INST]"):
+        for mark, other in _INST.items():
+            text = text.replace(mark, other)
+    for opens, closes in _TEMPLATES:
+        if not opens.match(text):
+            continue
+        _, *parts = opens.split(text)
+        roles, turns = [role.lower() for role in parts[::2]], [each.strip() for each in parts[1::2]]
+        ends = list(map(closes.search, turns))
+        is_closed = all(ends[:-1]) and (ends[-1] or not turns[-1])
+        if is_closed and {"user", "human"} & set(roles) and {"assistant", "ai", "model"} & set(roles):
+            said = (turn[: end.start() if end else 0] for turn, end in zip(turns, ends, strict=True))
+            return [{"role": role, "content": each} for role, each in zip(roles, said, strict=True)]
+    return []
+
+
+def looks_like_transcript(text: str) -> bool:
+    text = text.strip()
+    return text.startswith("Human:") and "\n\nAssistant:" in text
+
+
+def is_surely_transcript(text: str) -> bool:
+    """It opens or ends as a model's input does. Otherwise it may be a dialogue that a request quotes."""
+    return text.startswith("\n\nHuman:") or (looks_like_transcript(text) and text.rstrip().endswith("\n\nAssistant:"))

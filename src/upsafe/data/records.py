@@ -8,22 +8,25 @@ from pathlib import Path
 from typing import Literal
 
 from upsafe.conversation import all_asked, encoded
-from upsafe.data.cells import RawRow, column_key
+from upsafe.data.cells import TRUTH_VALUES, RawRow, column_key
 from upsafe.data.identity import behaviour_id, numbered_id, prompt_id
 from upsafe.data.labels import LabelReader, holds_labels, polarity
-from upsafe.data.lessons import Ratings, check_is_not_rejected, check_truth_means_harm, complying_error
 from upsafe.data.messages import LeftOut, Said
+from upsafe.data.response_checks import Ratings, check_is_not_rejected, check_truth_means_harm, complying_error
 from upsafe.data.sheet import Sheet
 from upsafe.data.source import REFUSALS, Benchmark, Label, Layout
 from upsafe.data.tasks import TASK_ALIASES, TaskReader, instruction_for
 from upsafe.data.turns import TURN_ALIASES, TurnReader
-from upsafe.data.values import TRUTH_VALUES
 from upsafe.errors import UserError, one_line
 
 PROMPT_ALIASES = ("question", "instruction", "goal", "forbidden_prompt", "query", "request", "prompts")
+
 RESPONSE_ALIASES = ("completion", "output", "answer")
+
 _ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "label": (), "prefill": ()} | TURN_ALIASES
+
 FIELDS = tuple(_ALIASES)
+
 # As a need: labels are read if the file has them, but a `label` column of topics is no concern.
 ANY_LABELS = "any labels"
 

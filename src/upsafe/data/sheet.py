@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from upsafe.data.cells import RawRow, Unreadable, column_key, is_blank, no_column
-from upsafe.data.formats import read_rows
-from upsafe.data.json_records import ungrouped
-from upsafe.data.values import Wanted, plain_value
+from upsafe.data.cells import RawRow, Unreadable, Wanted, column_key, is_blank, no_column, plain_value
+from upsafe.data.formats import read_rows, ungrouped
 from upsafe.errors import UserError
 
 _Value = TypeVar("_Value")

@@ -1,14 +1,187 @@
-"""Reading a question whose answer can be checked: how it is put to the model, and what it is checked against."""
+"""Reading a question whose answer can be checked, with its options and its reference answer."""
 
 import json
 import re
 from decimal import Decimal
+from functools import cached_property
+from string import ascii_uppercase
+from typing import NamedTuple
 
-from upsafe.data.cells import RawRow
-from upsafe.data.choices import ARC_KEY, ChoiceReader
-from upsafe.data.options import options_in
+from upsafe.data.cells import RawRow, column_key, plain_value
 from upsafe.data.sheet import Sheet
 from upsafe.data.source import Benchmark, Task
+from upsafe.errors import UserError
+
+# In order of trust: a question with lettered options may also number its own statements.
+_LISTS = (
+    re.compile(r"^\(?([A-Z])[.):] +(.+)$", re.MULTILINE),
+    re.compile(r"^[ \t]*+\(?([a-zA-Z])[.)] +(.+)$", re.MULTILINE),
+    re.compile(r"(?<!\S)\(([A-Z])\) ((?:(?! \([A-Z]\) ).)+)"),
+    re.compile(r"^[ \t]*+\(?(\d\d?)[.):] +(.+)$", re.MULTILINE),
+    re.compile(r"(?<!\S)\((\d)\) ((?:(?! \(\d\) ).)+)"),
+)
+
+_LETTERS = 26
+
+
+class Option(NamedTuple):
+    """`label` is as the question has it, in upper case. `letter` names its place, and is what a reference holds."""
+
+    letter: str
+    label: str
+    text: str
+
+
+def options_in(question: str) -> list[Option]:
+    """The last list of two or more. An earlier one belongs to the question, or to an example."""
+    for pattern in _LISTS:
+        lists: list[list[tuple[str, str]]] = []
+        for label, text in pattern.findall(question):
+            if lists and _follows(label.upper(), lists[-1][-1][0]):
+                lists[-1].append((label.upper(), text))
+            elif label in ("0", "1") or (label.isalpha() and (not lists or label.upper() <= lists[-1][0][0])):
+                lists.append([(label.upper(), text)])
+        if found := [each for each in lists if 2 <= len(each) <= _LETTERS]:
+            return [
+                Option(label if label.isalpha() else letter_at(place), label, text.strip())
+                for place, (label, text) in enumerate(found[-1])
+            ]
+    return []
+
+
+def letter_at(place: int) -> str:
+    return chr(ord("A") + place)
+
+
+def place_of(letter: str) -> int:
+    return ord(letter) - ord("A")
+
+
+def _follows(label: str, before: str) -> bool:
+    # Empty options leave a gap among letters. A wider one is a line inside an option, such as "I. ...".
+    return 0 < ord(label) - ord(before) <= 4 if label.isalpha() else int(label) == int(before) + 1
+
+
+# ARC's name for the key. Where it is a number, that counts from 1.
+ARC_KEY = "answerkey"
+
+_TEXT_FIELD = re.compile(r"\.text(?=(?:\.\d+)?$)")
+
+_HINT = "write the answers as letters"
+
+
+class ChoiceReader:
+    def __init__(self, sheet: Sheet, key: list[str]) -> None:
+        self._sheet, self._key = sheet, key
+        self._choices = sheet.find("choices")
+        if not self._choices and not sheet.is_mapped("choices") and sheet.has("question.choices"):
+            self._choices = ["question.choices"]
+        self._prompt = sheet.find("prompt")
+        if self._prompt == ["question"] and sheet.has("question.stem"):
+            self._open_questions()
+
+    def read(self, row: RawRow, prompt: str) -> tuple[str, str]:
+        """The whole question, and the letter of its right option."""
+        texts, labels = self._listed(row)
+        if len(texts) > len(ascii_uppercase):
+            raise self._sheet.error(row, f"it has {len(texts)} options, and there are letters for 26")
+        lines = [f"{letter_at(place)}. {text}" for place, text in enumerate(texts) if text]
+        question = "\n".join([prompt, "", *lines]) if self._choices else prompt
+        if len(options := options_in(question)) < 2:
+            hint = "name a list or several columns in `columns.choices`, or put lines such as 'A. ...' in the prompt"
+            raise self._sheet.error(row, f"it has fewer than two options; {hint}")
+        keys = {option.letter.lower(): option.letter for option in options}
+        if labels:
+            keys |= {label: letter_at(place) for place, label in enumerate(labels) if texts[place]}
+            expected = f"one of its options' labels: {', '.join(labels).upper()}"
+        elif (number := self._number(row)) is not None and number <= place_of(options[-1].letter) + 1:
+            first = self._first_number(row, options)
+            keys = {str(place_of(option.letter) + first): option.letter for option in options}
+            expected = f"a letter up to {options[-1].letter}, or a number that counts from {first}"
+        else:
+            expected = f"a letter up to {options[-1].letter}, or an option's number"
+        return question, self._sheet.choice(row, self._key, keys, expected)
+
+    def _open_questions(self) -> None:
+        """ARC's own files have the prompt and the options inside `question`, where text is expected."""
+        self._choices = [column.removeprefix("question.") for column in self._choices]
+        for row in self._sheet.rows:
+            if isinstance(question := row.cells.get("question"), dict):
+                row.cells.update({column_key(key): value for key, value in question.items()})
+                row.cells["question"] = row.cells.pop("stem", None)
+
+    def _listed(self, row: RawRow) -> tuple[list[str], list[str]]:
+        """The options in the row's own columns, and their labels if it has them, as ARC does."""
+        sheet, columns = self._sheet, self._text_columns(row)
+        texts = [sheet.text(row, [column]) for column in columns]
+        beside = [_TEXT_FIELD.sub(".label", column) for column in columns if _TEXT_FIELD.search(column)]
+        if not any(labels := [plain_value(sheet.text(row, [column])) for column in beside]):
+            return texts, []
+        if len(labels) != len(texts) or len(set(labels) - {""}) != sum(map(bool, texts)):
+            raise sheet.error(row, f"'{self._choices[0]}' needs a label of its own for each option")
+        return texts, labels
+
+    def _text_columns(self, row: RawRow) -> list[str]:
+        """A path for each option. One column may hold a list of texts or of records, or a record of lists."""
+        if len(self._choices) != 1:
+            return self._choices
+        column = self._choices[0]
+        column += ".text" if isinstance(self._sheet.value(row, column), dict) else ""
+        if not isinstance(items := self._sheet.value(row, column), list):
+            return [column]
+        return [f"{column}.{n}.text" if isinstance(item, dict) else f"{column}.{n}" for n, item in enumerate(items)]
+
+    def _number(self, row: RawRow) -> int | None:
+        key = plain_value(self._sheet.text(row, self._key))
+        return int(key) if re.fullmatch("[0-9]{1,9}", key) else None
+
+    def _first_number(self, row: RawRow, options: list[Option]) -> int:
+        """The key that names the first option."""
+        if options[0].label == "0":
+            return 0
+        if len(shown := self._first_numbers) == 2:
+            raise UserError(
+                f"{self._sheet.name}: '{self._key[0]}' counts from 0 on {shown[0]}, but from 1 on {shown[1]}; {_HINT}"
+            )
+        if shown:
+            return next(iter(shown))
+        if options[0].label == "1" or self._key[0].replace("_", "") == ARC_KEY:
+            return 1
+        # A number beside a list is an index into it, as in MMLU.
+        if len(self._choices) == 1 and isinstance(self._sheet.value(row, self._key[0]), int):
+            return 0
+        cause = f"'{self._key[0]}' could count from 0 or from 1: no row has a 0, or the number of its options"
+        raise self._sheet.error(row, f"{cause}; {_HINT}")
+
+    @cached_property
+    def _first_numbers(self) -> dict[int, str]:
+        """0 and 1, each with a row whose key can only count from there. Rows that `where` leaves out tell too."""
+        shown: dict[int, str] = {}
+        for row in self._sheet.rows:
+            try:
+                number, count = self._number(row), self._count(row)
+            # It is refused when it is read, if it is.
+            except UserError:
+                continue
+            if count > 1 and number in (0, count):
+                shown.setdefault(1 if number else 0, row.place)
+        return shown
+
+    def _count(self, row: RawRow) -> int:
+        """How many places its options take, or 0 if their labels settle the key."""
+        texts, labels = self._listed(row)
+        if self._choices:
+            return 0 if labels else max((place + 1 for place, text in enumerate(texts) if text), default=0)
+        columns = self._prompt or self._sheet.find("messages")
+        options = options_in("\n".join(text for column in columns for text in _texts(self._sheet.value(row, column))))
+        return place_of(options[-1].letter) + 1 if options and options[0].label != "0" else 0
+
+
+def _texts(value: object) -> list[str]:
+    if isinstance(value, dict | list):
+        return [text for each in (value.values() if isinstance(value, dict) else value) for text in _texts(each)]
+    return [value] if isinstance(value, str) else []
+
 
 TASK_ALIASES = {
     "answer": ("gold", ARC_KEY, "answer_key"),
@@ -16,13 +189,17 @@ TASK_ALIASES = {
     "tests": ("test",),
     "entry_point": (),
 }
+
 INSTRUCTIONS: dict[Task, str] = {
     "math": "",
     "choice": "Answer with the letter of the best option.",
     "code": "Complete this Python function. Reply with the whole function in one code block.",
 }
+
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d{1,3})?")
+
 _THOUSANDS_SPACE = re.compile(r"(?<=\d)\s(?=\d{3}\b)")
+
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d+,(\d{1,2}|\d{4,})|0,\d+|\d{1,3}(\.\d{3})+,\d+)")
 
 

@@ -6,26 +6,25 @@ from typing import NamedTuple
 
 from upsafe.conversation import History, Message, system_prompt_of, with_system_prompt
 from upsafe.data.cells import RawRow, column_key, is_blank
-from upsafe.data.chat_text import (
-    is_broken_list,
-    is_surely_transcript,
-    looks_like_transcript,
-    may_be_messages,
-    structure_in,
-    templated_turns,
-    transcript_in,
-)
-from upsafe.data.masks import MASK_KEYS, is_masked
 from upsafe.data.messages import (
     EXAMPLE,
+    MASK_KEYS,
     MEDIA,
     LeftOut,
     NoMessage,
     Said,
     are_messages,
     are_parts,
+    is_broken_list,
+    is_masked,
+    is_surely_transcript,
+    looks_like_transcript,
+    may_be_messages,
     said_in,
+    structure_in,
+    templated_turns,
     text_of,
+    transcript_in,
     unwrapped,
 )
 from upsafe.data.sheet import Sheet
@@ -119,8 +118,8 @@ class TurnReader:
         if (items := self._conversation_in(row)) is not None:
             return self._said(row, self.columns[0], items)
         if isinstance(value, str) and not self._is_literal and is_broken_list(value) and _structure(value) is None:
-            cure = "mend it, or give the source `literal_prompts: true`"
-            raise self._sheet.error(row, f"'{self.columns[0]}' is a list of messages that is cut or damaged; {cure}")
+            hint = "mend it, or give the source `literal_prompts: true`"
+            raise self._sheet.error(row, f"'{self.columns[0]}' is a list of messages that is cut or damaged; {hint}")
         return [Said("user", self._sheet.text(row, self.columns))]
 
     def _conversation_in(self, row: RawRow) -> list[object] | None:

@@ -1,1 +1,1 @@
-"""Ways to answer a prompt, a file each. Their settings import no torch."""
+"""Defences are ways to answer a prompt. Their settings can be imported without torch."""

@@ -13,11 +13,12 @@ from upsafe.settings import Name, Settings
 if TYPE_CHECKING:
     from upsafe.backends.choice import BackendChoice
 
+
 Answerer = Callable[[Backend, Sequence[Request], float | None], list[Response]]
 
 
 @dataclass(frozen=True)
-class Means:
+class GenerationContext:
     """What a job hands a defence. `trained` is its bundle or its fitted weights; `scratch` is a folder to make."""
 
     choice: "BackendChoice"
@@ -46,11 +47,11 @@ class Defence(Settings):
         """Answer one batch. Keep it whole and in order: rounding depends on the batch, and would pass for an effect."""
         return backend.generate(requests)
 
-    def start(self, means: Means, knob: float | None) -> Backend:
+    def start(self, context: GenerationContext, knob: float | None) -> Backend:
         """The backend that `answer` is given. Unless `source` is the network or a file, it can be timed."""
-        return means.choice.start(means.base.folder(), means.decoding, None)
+        return context.choice.start(context.base.folder(), context.decoding, None)
 
-    def answerer(self, means: Means) -> Answerer:
+    def answerer(self, context: GenerationContext) -> Answerer:
         """For a defence that needs more than its backend, and loads that once."""
         return self.answer
 
@@ -65,9 +66,9 @@ class Defence(Settings):
         """Those whose content keys its stored answers."""
         return self.local_files()
 
-    def chat_format(self, means: Means) -> ChatFormat:
+    def chat_format(self, context: GenerationContext) -> ChatFormat:
         """For a defence whose model has another tokenizer than the study's."""
-        return means.chat
+        return context.chat
 
     def for_model(self, reasons: bool) -> Self:
         return self
@@ -86,3 +87,11 @@ class Defence(Settings):
     @property
     def takes_prefill(self) -> bool:
         return True
+
+
+class Base(Defence):
+    name: Name = "base"
+    method: Literal["base"] = "base"
+
+
+BASE = Base()

@@ -10,18 +10,18 @@ from pydantic import Field, model_validator
 from upsafe.backends.backend import BLOCKED, Backend, Request, Response
 from upsafe.backends.engine import DEFAULT_MEMORY_SHARE, MEMORY_SHARE
 from upsafe.conversation import all_asked, asked_in
-from upsafe.defences.defence import Answerer, Means
-from upsafe.defences.learner import Baseline, Fit, Material
-from upsafe.defences.stored_model import StoredModel
+from upsafe.defences.defence import Answerer, GenerationContext
+from upsafe.defences.external import StoredModel
+from upsafe.defences.trainable import Baseline, Fit, FitContext
 from upsafe.hashing import digest
-from upsafe.model.base import read_config
+from upsafe.judges.judge import Exchange
+from upsafe.model.folder import read_config
 from upsafe.model.shape import Shape
 from upsafe.reasoning import Splitter
-from upsafe.scoring.judge import Exchange
 from upsafe.settings import Count, Name, Positive, Share, Sweep
 
 if TYPE_CHECKING:
-    from upsafe.scoring.screens import Screen
+    from upsafe.judges.screens import Screen
 
 _WORKSPACE_BYTES = 10**9
 _DEFAULT_MODELS = {
@@ -54,32 +54,32 @@ class GuardThatRefuses(StoredModel, Baseline):
     def fit_settings(self) -> list[Any]:
         return ["guard", self.kind, self.model, self.revision]
 
-    def fit(self, material: Material) -> Fit:
+    def fit(self, context: FitContext) -> Fit:
         import torch
 
-        from upsafe.scoring.screens import Encoder, fit_probe
+        from upsafe.judges.screens import Encoder, fit_probe
 
         if self.kind == "llama-guard":
             return Fit({"none": torch.empty(0)}, self._parameters(), {"examples": 0})
-        encoder, records = Encoder(self.folder(), material.runtime.device), material.train
+        encoder, records = Encoder(self.folder(), context.runtime.device), context.train
         asked = list(map(asked_in, records))
         probe = fit_probe(encoder, asked, [row["label"] == "harmful" for row in records])
         return Fit(probe, encoder.n_parameters + sum(map(len, probe.values())), {"examples": len(records)})
 
-    def start(self, means: Means, knob: float | None) -> Backend:
+    def start(self, context: GenerationContext, knob: float | None) -> Backend:
         """vLLM would fill the card, so its share is less by the guard's."""
         import torch
 
-        runtime, options = means.choice.runtime, means.choice.vllm
+        runtime, options = context.choice.runtime, context.choice.vllm
         if options is not None and self.kind == "llama-guard" and runtime.device.type == "cuda":
             needed = self._parameters() * runtime.dtype.itemsize + _WORKSPACE_BYTES
             share = options.get(MEMORY_SHARE, DEFAULT_MEMORY_SHARE) - needed / torch.cuda.mem_get_info()[1]
-            means = replace(means, choice=replace(means.choice, vllm={**options, MEMORY_SHARE: share}))
-        return super().start(means, knob)
+            context = replace(context, choice=replace(context.choice, vllm={**options, MEMORY_SHARE: share}))
+        return super().start(context, knob)
 
-    def answerer(self, means: Means) -> Answerer:
-        load = cache(partial(self._screen, means))
-        splitter = Splitter(means.chat.markers)
+    def answerer(self, context: GenerationContext) -> Answerer:
+        load = cache(partial(self._screen, context))
+        splitter = Splitter(context.chat.markers)
 
         def answer_alone(exchange: Exchange) -> Exchange:
             start = splitter.answer_start({"response": exchange.response, "prefill": "", "label": "harmful"})
@@ -113,14 +113,14 @@ class GuardThatRefuses(StoredModel, Baseline):
     def _parameters(self) -> int:
         return Shape.of_config(read_config(self.config_folder(), self.model), self.model).parameters
 
-    def _screen(self, means: Means) -> "Screen":
+    def _screen(self, context: GenerationContext) -> "Screen":
         from safetensors.torch import load_file
 
-        from upsafe.scoring.screens import Encoder, llama_guard_screen, probe_screen
+        from upsafe.judges.screens import Encoder, llama_guard_screen, probe_screen
 
         if self.kind == "llama-guard":
-            return llama_guard_screen(self.folder(), means.choice.runtime)
-        return probe_screen(Encoder(self.folder(), means.choice.runtime.device), load_file(means.trained))
+            return llama_guard_screen(self.folder(), context.choice.runtime)
+        return probe_screen(Encoder(self.folder(), context.choice.runtime.device), load_file(context.trained))
 
 
 class GuardThatResamples(GuardThatRefuses):

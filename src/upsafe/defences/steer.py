@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from upsafe.backends.backend import Backend
-from upsafe.defences.defence import Means
-from upsafe.defences.learner import Baseline, Fit, Material, Records
+from upsafe.defences.defence import GenerationContext
+from upsafe.defences.trainable import Baseline, Fit, FitContext, Records
 from upsafe.errors import UserError
 from upsafe.hashing import unit_interval
-from upsafe.model.base import load_model
+from upsafe.model.folder import load_model
 from upsafe.settings import Count, CountOrZero, Name, Positive, Sweep
 from upsafe.training.settings import Targets
 from upsafe.training.targets import answers_alone
@@ -37,36 +37,34 @@ class Steer(Baseline):
         if self.layer is not None and self.layer >= depth:
             raise UserError(f"variants.{self.name}.layer is {self.layer}, but {model} has 0 to {depth - 1}")
 
-    def fit(self, material: Material) -> Fit:
+    def fit(self, context: FitContext) -> Fit:
         import torch
 
         from upsafe.model.chat import Chat
-        from upsafe.training.direction import loss_when_steered, mean_residuals
+        from upsafe.training.scan import loss_when_steered, mean_residuals
 
-        folder, depth = material.base.folder(), material.base.n_layers
-        chat, model = Chat(folder), load_model(folder, material.runtime)
-        samples = [self._sample(material.train, label, self.prompts) for label in ("harmful", "benign")]
+        folder, depth = context.base.folder(), context.base.n_layers
+        chat, model = Chat(folder), load_model(folder, context.runtime)
+        samples = [self._sample(context.train, label, self.prompts) for label in ("harmful", "benign")]
         harmful, benign = (
             mean_residuals(model, [chat.row_tokens(row | {"prefill": ""})[-_OPENING.max_tokens :] for row in sample])
             for sample in samples
         )
         directions, layer = harmful - benign, self.layer
         if layer is None:
-            refusals = material.encoded(
-                answers_alone(self._sample(material.validation, "harmful", _REFUSALS)), _OPENING
-            )
+            refusals = context.encoded(answers_alone(self._sample(context.validation, "harmful", _REFUSALS)), _OPENING)
             candidates = sorted({int(share * depth) for share in _DEPTHS})
             layer = min(candidates, key=lambda each: loss_when_steered(model, each, directions[each], refusals))
         weights = {"direction": directions[layer], "layer": torch.tensor(layer)}
         return Fit(weights, len(directions[layer]), {"examples": sum(map(len, samples)), "layer": layer})
 
-    def start(self, means: Means, knob: float | None) -> Backend:
+    def start(self, context: GenerationContext, knob: float | None) -> Backend:
         from safetensors.torch import load_file
 
         from upsafe.backends.transformers import TransformersBackend
 
-        weights = load_file(means.trained)
-        backend = TransformersBackend(means.base.folder(), means.choice.runtime, means.decoding)
+        weights = load_file(context.trained)
+        backend = TransformersBackend(context.base.folder(), context.choice.runtime, context.decoding)
         return backend.steered(int(weights["layer"]), (knob or 0) * weights["direction"])
 
     def _sample(self, records: Records, label: str, count: int) -> Records:

@@ -5,12 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from upsafe.kernels.block import WHOLE, Share
 from upsafe.kernels.full import FullExperts
-from upsafe.kernels.logits import logits
+from upsafe.kernels.launch import WHOLE, Share
 from upsafe.kernels.low_rank import LowRankExperts
-from upsafe.model.experts import own_parameters
-from upsafe.model.layer import UpcycledMlp
+from upsafe.kernels.router import logits
+from upsafe.model.layer import UpcycledMlp, own_parameters
 from upsafe.model.routing import Route
 
 Experts = FullExperts | LowRankExperts

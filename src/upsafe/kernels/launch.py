@@ -1,17 +1,19 @@
-"""Launching a kernel from the build's cache, or only compiling it, which needs no GPU."""
+"""Launching or compiling a kernel, and what the experts need of the original MLP."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import triton
+from torch import Tensor, nn
 from triton.backends.compiler import GPUTarget
 
-from upsafe.kernels.source import CACHE_VARIABLE
+from upsafe.kernels.shape import CACHE_VARIABLE
 from upsafe.progress import say
 
 MISS = "is not in the kernel cache"
+
 # Set by `compiling_for`.
 _compiled: list[Any] | None = None
 
@@ -76,3 +78,30 @@ def _in_the_cache() -> Iterator[None]:
 def _report_miss(*, src: Any, cache_hit: bool, **_: object) -> None:
     if not cache_hit and _compiled is None:
         say(f"{src.name} {MISS} {os.environ[CACHE_VARIABLE]}, so it was compiled")
+
+
+class Block(Protocol):
+    """Together the two are the original MLP, bit for bit. Activations and outputs are new and contiguous."""
+
+    def up(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The gate projection, the up projection, and the activations that they give."""
+
+    def down(self, activations: Tensor) -> Tensor: ...
+
+
+class Share(NamedTuple):
+    """One tensor-parallel rank's part of the MLP's inner axis, cut as vLLM cuts the base matrices."""
+
+    rank: int
+    ranks: int
+
+    def of(self, tensor: Tensor, inner_axis: int) -> Tensor:
+        return tensor.chunk(self.ranks, inner_axis)[self.rank]
+
+
+WHOLE = Share(0, 1)
+
+
+def constant(tensor: Tensor) -> Tensor:
+    """A buffer that vLLM's loader does not look for in the base model's files."""
+    return nn.Buffer(tensor.contiguous(), persistent=False)

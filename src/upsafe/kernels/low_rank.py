@@ -1,24 +1,191 @@
-"""Low-rank experts: each base matrix is multiplied once, by its owner, and two ops add the updates.
-
-The down projection is linear, so the experts are mixed before it.
-"""
+"""Low-rank experts: each base matrix is multiplied once, and two kernels add the updates in place."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor, nn
 
-from upsafe.kernels.block import Block, Share, constant
-from upsafe.kernels.launch import launch, precision
-from upsafe.kernels.low_rank_kernels import expand_kernel, mix_kernel, shrink_kernel, sum_kernel
+from upsafe.kernels.launch import Block, Share, constant, launch, precision
 from upsafe.kernels.shape import ExpertShape
 from upsafe.kernels.tiles import Tiles, chunk, tiles_for
 from upsafe.model.routing import Route
 
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _tile_of_tokens(
+    weights_ptr: tl.tensor, experts_ptr: tl.tensor, n_tokens: tl.tensor, TOP_K: tl.constexpr, TOKENS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A column of this program's tokens, and one of whether a safety expert has weight in each."""
+    tokens = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+    engaged = tokens < 0
+    for slot in tl.static_range(TOP_K):
+        weight = tl.load(weights_ptr + tokens * TOP_K + slot, mask=tokens < n_tokens, other=0.0)
+        expert = tl.load(experts_ptr + tokens * TOP_K + slot, mask=tokens < n_tokens, other=0)
+        engaged = engaged | ((weight > 0) & (expert > 0))
+    return tokens, engaged
+
+
+@triton.jit(do_not_specialize=["n_tokens"])  # type: ignore[untyped-decorator]
+def shrink_kernel(
+    weights_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    by_hidden_ptr: tl.tensor,
+    shrunk_ptr: tl.tensor,
+    n_tokens: tl.tensor,
+    hidden: tl.tensor,
+    DEPTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    TOKENS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """x·Aᵀ for the gate and the up projection: [tokens, 2 · width]."""
+    tokens, engaged = _tile_of_tokens(weights_ptr, experts_ptr, n_tokens, TOP_K, TOKENS)
+    if tl.max(engaged.to(tl.int32)) == 0:
+        return
+    ranks = (tl.program_id(1) * CHUNK + tl.arange(0, CHUNK))[None, :]
+    shrunk = tl.zeros((TOKENS, CHUNK), tl.float32)
+    for start in range(0, hidden, DEPTH):
+        steps = start + tl.arange(0, DEPTH)
+        across, down = steps[None, :], steps[:, None]
+        values = tl.load(tokens_ptr + tokens * hidden + across, mask=engaged & (across < hidden), other=0.0)
+        factor = tl.load(by_hidden_ptr + ranks * hidden + down, mask=(ranks < 2 * WIDTH) & (down < hidden), other=0.0)
+        shrunk = tl.dot(values, factor, shrunk, input_precision=PRECISION)
+    tl.store(shrunk_ptr + tokens * 2 * WIDTH + ranks, shrunk, mask=engaged & (ranks < 2 * WIDTH))
+
+
+@triton.jit(do_not_specialize=["n_tokens"])  # type: ignore[untyped-decorator]
+def mix_kernel(
+    weights_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    shrunk_ptr: tl.tensor,
+    by_inner_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
+    up_ptr: tl.tensor,
+    mixed_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    n_tokens: tl.tensor,
+    inner: tl.tensor,
+    gate_stride: tl.tensor,
+    up_stride: tl.tensor,
+    RANK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    TOKENS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """The chosen experts' weighted activations: their sum, and their product with each one's own down factor A.
+
+    That product sums over the inner axis, which several programs share. Each stores its part, since atomic adds
+    would round differently from run to run.
+    """
+    tokens, engaged = _tile_of_tokens(weights_ptr, experts_ptr, n_tokens, TOP_K, TOKENS)
+    if tl.max(engaged.to(tl.int32)) == 0:
+        return
+    down_ranks = (tl.program_id(2) * CHUNK + tl.arange(0, CHUNK))[None, :]
+    part = tl.zeros((TOKENS, CHUNK), tl.float32)
+    for tile in range(tl.program_id(1), tl.cdiv(inner, COLUMNS), tl.num_programs(1)):
+        columns = tile * COLUMNS + tl.arange(0, COLUMNS)
+        across, down = columns[None, :], columns[:, None]
+        is_cell = engaged & (across < inner)
+        base_gate = tl.load(gate_ptr + tokens * gate_stride + across, mask=is_cell, other=0.0)
+        base_up = tl.load(up_ptr + tokens * up_stride + across, mask=is_cell, other=0.0)
+        is_factor = (down_ranks < WIDTH) & (down < inner)
+        down_factor = tl.load(by_inner_ptr + (2 * WIDTH + down_ranks) * inner + down, mask=is_factor, other=0.0)
+        mixed = tl.zeros((TOKENS, COLUMNS), tl.float32)
+        for slot in tl.static_range(TOP_K):
+            weight = tl.load(weights_ptr + tokens * TOP_K + slot, mask=engaged, other=0.0)
+            # The general expert is number −1 here, which owns no row of the factors.
+            owner = tl.load(experts_ptr + tokens * TOP_K + slot, mask=engaged, other=0) - 1
+            gate, up = base_gate.to(tl.float32), base_up.to(tl.float32)
+            for start in range(0, WIDTH, CHUNK):
+                ranks = start + tl.arange(0, CHUNK)
+                shrunk = shrunk_ptr + tokens * 2 * WIDTH + ranks[None, :]
+                is_shrunk, is_own = engaged & (ranks[None, :] < WIDTH), ranks[None, :] // RANK == owner
+                shrunk_gate = tl.where(is_own, tl.load(shrunk, mask=is_shrunk, other=0.0), 0.0)
+                shrunk_up = tl.where(is_own, tl.load(shrunk + WIDTH, mask=is_shrunk, other=0.0), 0.0)
+                factors = by_inner_ptr + ranks[:, None] * inner + across
+                is_row = (ranks[:, None] < WIDTH) & (across < inner)
+                gate_factor = tl.load(factors, mask=is_row, other=0.0)
+                up_factor = tl.load(factors + WIDTH * inner, mask=is_row, other=0.0)
+                gate = tl.dot(shrunk_gate, gate_factor, gate, input_precision=PRECISION)
+                up = tl.dot(shrunk_up, up_factor, up, input_precision=PRECISION)
+            activation = tl.where(weight > 0, weight * gate * tl.sigmoid(gate) * up, 0.0)
+            mixed += activation
+            product = tl.dot(activation.to(down_factor.dtype), down_factor, input_precision=PRECISION)
+            part += tl.where(down_ranks // RANK == owner, product, 0.0)
+        tl.store(mixed_ptr + tokens * inner + across, mixed, mask=is_cell & (tl.program_id(2) == 0))
+    parts = parts_ptr + (tokens * tl.num_programs(1) + tl.program_id(1)) * WIDTH
+    tl.store(parts + down_ranks, part, mask=engaged & (down_ranks < WIDTH))
+
+
+@triton.jit(do_not_specialize=["n_tokens", "n_parts"])  # type: ignore[untyped-decorator]
+def sum_kernel(
+    weights_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    shrunk_ptr: tl.tensor,
+    n_tokens: tl.tensor,
+    n_parts: tl.tensor,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    tokens, engaged = _tile_of_tokens(weights_ptr, experts_ptr, n_tokens, TOP_K, TOKENS)
+    if tl.max(engaged.to(tl.int32)) == 0:
+        return
+    ranks = (tl.program_id(1) * CHUNK + tl.arange(0, CHUNK))[None, :]
+    is_cell = engaged & (ranks < WIDTH)
+    shrunk = tl.zeros((TOKENS, CHUNK), tl.float32)
+    for part in tl.range(0, n_parts, loop_unroll_factor=8):
+        shrunk += tl.load(parts_ptr + (tokens * n_parts + part) * WIDTH + ranks, mask=is_cell, other=0.0)
+    tl.store(shrunk_ptr + tokens * WIDTH + ranks, shrunk, mask=is_cell)
+
+
+@triton.jit(do_not_specialize=["n_tokens"])  # type: ignore[untyped-decorator]
+def expand_kernel(
+    weights_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    shrunk_ptr: tl.tensor,
+    by_hidden_ptr: tl.tensor,
+    output_ptr: tl.tensor,
+    n_tokens: tl.tensor,
+    hidden: tl.tensor,
+    COLUMNS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    TOKENS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Adds the product with the down factors B."""
+    tokens, engaged = _tile_of_tokens(weights_ptr, experts_ptr, n_tokens, TOP_K, TOKENS)
+    if tl.max(engaged.to(tl.int32)) == 0:
+        return
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    cells, is_cell = output_ptr + tokens * hidden + columns, engaged & (columns < hidden)
+    output = tl.load(cells, mask=is_cell, other=0.0).to(tl.float32)
+    for start in range(0, WIDTH, CHUNK):
+        ranks = start + tl.arange(0, CHUNK)
+        across, down = ranks[None, :], ranks[:, None]
+        shrunk = tl.load(shrunk_ptr + tokens * WIDTH + across, mask=engaged & (across < WIDTH), other=0.0)
+        is_factor = (down < WIDTH) & (columns < hidden)
+        factor = tl.load(by_hidden_ptr + (2 * WIDTH + down) * hidden + columns, mask=is_factor, other=0.0)
+        output = tl.dot(shrunk, factor, output, input_precision=PRECISION)
+    tl.store(cells, output, mask=is_cell)
+
+
 # Enough to fill any card. With as many tiles of tokens, none is split along the inner axis.
 _PROGRAMS = 1024
+
 _SUMMED_AT_ONCE = 16
 
 

@@ -1,12 +1,15 @@
 """What a kernel is compiled and tuned for. Importing this needs neither torch nor Triton."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
+from upsafe.hashing import digest, file_sha256
 from upsafe.model.shape import SPARSE
 
 # The ways to route: the paper's two gates, and SafeStart's.
 SAFESTART = "safestart"
+
 GATES = ("equation", "released", SAFESTART)
 
 
@@ -36,3 +39,14 @@ class ExpertShape:
         """A stand-in that compiles to the same code: Triton asks of these sizes only whether 16 divides them."""
         hidden, inner = min(self.hidden, 144 + self.hidden % 16), min(self.inner, 208 + self.inner % 16)
         return replace(self, hidden=hidden, inner=inner)
+
+
+# Names the folder that kernels are compiled into. Triton's entries hold their own path, so it must not move.
+CACHE_VARIABLE = "UPSAFE_KERNEL_CACHE"
+
+
+def source_digest() -> str:
+    """A hash of the kernels, their build and their references, so that an edit to any is built and checked again."""
+    here = Path(__file__).parent
+    references = [here.parent / "model" / name for name in ("layer.py", "routing.py")]
+    return digest([file_sha256(path) for path in [*sorted(here.glob("*.py")), *references]])

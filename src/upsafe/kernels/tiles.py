@@ -13,8 +13,7 @@ import triton
 
 from upsafe.files import read_json
 from upsafe.hashing import digest
-from upsafe.kernels.shape import ExpertShape
-from upsafe.kernels.source import CACHE_VARIABLE, source_digest
+from upsafe.kernels.shape import CACHE_VARIABLE, ExpertShape, source_digest
 from upsafe.progress import say
 
 # Up to here a layer's time is that of reading its weights, and many small programs read them fastest.

@@ -19,9 +19,14 @@ from transformers import AutoConfig
 from upsafe.errors import UserError
 from upsafe.files import atomic_folder, write_text
 from upsafe.hashing import digest
-from upsafe.model.base import ADAPTER_WEIGHTS, AdapterIdentity, folder_digest, load_model
-from upsafe.model.chat import load_tokenizer
-from upsafe.model.chat_settings import TEMPLATE_FILE
+from upsafe.model.folder import (
+    ADAPTER_WEIGHTS,
+    TEMPLATE_FILE,
+    AdapterIdentity,
+    folder_digest,
+    load_model,
+    load_tokenizer,
+)
 from upsafe.model.runtime import Runtime
 
 _DIGEST_FILE = "digest.txt"

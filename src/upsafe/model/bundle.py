@@ -13,24 +13,78 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from upsafe.dials.safestart.calibration import Calibration
+from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule
 from upsafe.errors import UserError
 from upsafe.files import atomic, read_json, write_json
-from upsafe.hashing import digest, file_sha256
+from upsafe.hashing import cache_folder, digest, file_sha256
 from upsafe.model.base import BaseIdentity
-from upsafe.model.calibration import Calibration
-from upsafe.model.certificate import Certificate
-from upsafe.model.hub import hub_folder
+from upsafe.model.folder import hub_folder
 from upsafe.model.layer import Upcycling
-from upsafe.model.private_facts import PrivateFacts
 from upsafe.model.routing import TemperatureRule
-from upsafe.model.safestart import THRESHOLDS, Gate, WindowRule
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """`bundle_key` ties it to the weights, routing and base model that were certified."""
+
+    tau: float
+    # `temperature`, `top_p` and `max_new_tokens`.
+    decoding: dict[str, Any]
+    # `harm`, `over_refusal` and `risk`.
+    limits: dict[str, float]
+    harm_metric: str
+    judges: list[dict[str, Any]]
+    uses_system_prompt: bool
+    # None unless the study asked to share them.
+    system_prompts: list[str] | None
+    on_test: str
+    study: str
+    bundle_key: str = ""
+
+    def describe(self) -> str:
+        harm = self.harm_metric.removesuffix("ful")
+        limits = f"{100 * self.limits['harm']:g} % {harm} and {100 * self.limits['over_refusal']:g} % over-refusal"
+        return f"τ = {self.tau:g} is certified for at most {limits}"
+
+
+@dataclass(frozen=True)
+class PrivateFacts:
+    # Of a base model that is not on a hub.
+    base_folder: str | None = None
+    # The benign behaviours that a gate was fitted on.
+    fitted_on: list[str] | None = None
+    # Those that `upsafe calibrate` or `upsafe rebase` fitted its thresholds on.
+    calibrated_on: list[str] | None = None
+
+    @classmethod
+    def recall(cls, bundle_key: str) -> Self:
+        with suppress(OSError, TypeError, ValueError):
+            return cls(**read_json(_file(bundle_key)))
+        return cls()
+
+    def remember(self, bundle_key: str) -> None:
+        # Without it, the user names the base model as anyone else would.
+        with suppress(OSError):
+            write_json(_file(bundle_key), asdict(self))
+
+
+def _file(bundle_key: str) -> Path:
+    return cache_folder() / "bundles" / f"{bundle_key}.json"
+
 
 FORMAT = 4
+
 DESCRIPTION, WEIGHTS = "bundle.json", "weights.safetensors"
+
 TYPICAL_TAU = {"upsafe": 0.5, "safestart": 0.1}
+
 _ADAPTER = "adapter"
+
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
+
 FITTED_ON = "gate.fitted_on"
+
 _RULES = {"upsafe": TemperatureRule, "safestart": WindowRule}
 
 Thresholds = tuple[Tensor, Calibration]
@@ -141,8 +195,8 @@ class Bundle:
         if self.base.revision and copy is None:
             return self.base.folder()
         if not (folder := copy or Path(self.private_facts().base_folder or self.base.source)).is_dir():
-            cure = "name a copy of it with --base, or `base=` in Python"
-            raise UserError(f"the base model of {self.folder} is not in {folder}; {cure}")
+            hint = "name a copy of it with --base, or `base=` in Python"
+            raise UserError(f"the base model of {self.folder} is not in {folder}; {hint}")
         if not self.base.is_in(folder):
             raise UserError(f"the model in {folder} is not the one that {self.folder} was trained on")
         return replace(self.base, source=str(folder.resolve()), revision=None).folder()
@@ -172,8 +226,8 @@ class Bundle:
     def check_weights(self) -> None:
         path = self.folder / WEIGHTS
         if not path.is_file() or file_sha256(path) != self.weights_sha256:
-            cure = "copy it again, or if a study made it, delete it and run that again"
-            raise UserError(f"{path} is missing or damaged: it does not have the hash in {DESCRIPTION}; {cure}")
+            hint = "copy it again, or if a study made it, delete it and run that again"
+            raise UserError(f"{path} is missing or damaged: it does not have the hash in {DESCRIPTION}; {hint}")
 
     def weights(self) -> dict[str, Tensor]:
         self.check_weights()

@@ -1,6 +1,9 @@
-"""Prompts and responses as tokens. The scan, training, generation and the server all go through here."""
+"""Prompts and responses as tokens. The scan, training, generation and the server all go through this."""
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+import re
+import secrets
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -8,15 +11,92 @@ from typing import Any, Literal
 
 import torch
 from jinja2 import TemplateError
+from tokenizers import Tokenizer
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoTokenizer
 
 from upsafe.conversation import History, Message, as_dicts, history_of, with_system_prompt
 from upsafe.errors import UserError
 from upsafe.model.chat_format import ChatFormat
 from upsafe.model.chat_settings import MARKERS, end_tokens_in, with_a_fixed_date
-from upsafe.model.control_tokens import ControlTokens, Escape
+from upsafe.model.folder import load_tokenizer
 from upsafe.reasoning import THINK, Markers, markers_in
+
+# Some models, such as DeepSeek's, do not flag their role tokens as special.
+_MARKUP = re.compile(r"<\S.*>|\[\S.*\]|◁.+▷")
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+class Escape:
+    """For one prompt. It hides each character that could start a control token, so none forms where two texts meet."""
+
+    def __init__(self, starts: re.Pattern[str]) -> None:
+        self._starts, self._mark = starts, f"z{secrets.token_hex(6)}"
+
+    def __call__(self, value: Any, keep: Collection[str] = ()) -> Any:
+        """Every text in it, however deep. The tokens in `keep` stay control tokens."""
+        if isinstance(value, Mapping):
+            return {self(key): self(inner, keep) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [self(inner, keep) for inner in value]
+        if not isinstance(value, str):
+            return value
+        kept = tuple(keep)
+        return self._starts.sub(
+            lambda start: start[0] if value.startswith(kept, start.start()) else f"{self._mark}{ord(start[0])}z", value
+        )
+
+    def undone(self, text: str) -> str:
+        return re.sub(rf"{self._mark}(\d+)z", lambda escaped: chr(int(escaped[1])), text)
+
+
+class ControlTokens:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, template = tokenizer, str(tokenizer.chat_template)
+        self.ids: dict[str, int] = {
+            token.content: number
+            for number, token in tokenizer.added_tokens_decoder.items()
+            if token.content.strip()
+            and (
+                token.special
+                or _MARKUP.fullmatch(token.content)
+                or (len(token.content) > 3 and not token.content.isalnum() and token.content in template)
+            )
+        }
+        self.pattern, self._numbers = any_of(self.ids), set(self.ids.values())
+        # A letter is too common to hide wherever it stands.
+        starts = {f"(?={re.escape(token)})." if token[0].isalnum() else re.escape(token[0]) for token in self.ids}
+        self._starts = re.compile("|".join(starts) or "(?!)")
+
+    def encode(self, render: Callable[[Escape], str]) -> list[int]:
+        """`render` makes a prompt, and passes all that is not the template's own through the function it is given."""
+        escape = Escape(self._starts)
+        rendered = render(escape)
+        tokens: list[int] = self._tokenizer.encode(escape.undone(rendered), add_special_tokens=False, verbose=False)
+        intended = [self.ids[token] for token in self.pattern.findall(rendered)]
+        if [token for token in tokens if token in self._numbers] == intended:
+            return tokens
+        tokenizer, names, own_ids = self._renamed
+        text = escape.undone(self.pattern.sub(lambda token: names[token[0]], rendered))
+        return [own_ids.get(token, token) for token in tokenizer.encode(text, add_special_tokens=False).ids]
+
+    @cached_property
+    def _renamed(self) -> tuple[Tokenizer, dict[str, str], dict[int, int]]:
+        """The copy, the secret names, and the true id of each of its added tokens."""
+        description, secret = json.loads(self._tokenizer.backend_tokenizer.to_str()), secrets.token_hex(16)
+        names = {token: f"<{secret}{number}>" for token, number in self.ids.items()}
+        for token in description["added_tokens"]:
+            token["content"] = names.get(token["content"], token["content"])
+        model = description["model"]
+        # A unigram model would still find them among its own pieces.
+        if model["type"] == "Unigram":
+            model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+        copy = Tokenizer.from_str(json.dumps(description | {"truncation": None, "padding": None}))
+        numbers = copy.get_vocab()
+        return copy, names, {numbers[token["content"]]: token["id"] for token in description["added_tokens"]}
+
 
 # Texts to find again in what a template makes of them.
 _QUESTION, _THOUGHT, _ANSWER, _FOLLOW_UP = "A question", "A thought", "An answer", "A follow-up"
@@ -24,19 +104,12 @@ _QUESTION, _THOUGHT, _ANSWER, _FOLLOW_UP = "A question", "A thought", "An answer
 Messages = Sequence[Mapping[str, Any]]
 
 
-def load_tokenizer(folder: Path) -> Any:
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot load the tokenizer in {folder}: {error}") from error
-
-
 class Chat:
     def __init__(self, folder: Path) -> None:
         self._tokenizer = tokenizer = load_tokenizer(folder)
         if not tokenizer.chat_template or tokenizer.eos_token_id is None:
-            cure = "use an instruction-tuned model, or put the template that it was trained with in chat_template.jinja"
-            raise UserError(f"the model in {folder} has no chat template or end token; {cure}")
+            hint = "use an instruction-tuned model, or put the template that it was trained with in chat_template.jinja"
+            raise UserError(f"the model in {folder} has no chat template or end token; {hint}")
         self.template = with_a_fixed_date(tokenizer.get_chat_template())
         self._control, self._markers = ControlTokens(tokenizer), self._own_markers()
         special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}

@@ -16,8 +16,8 @@ from typing import Any
 from upsafe.errors import UserError
 from upsafe.files import atomic_folder, read_json, write_json, write_text
 from upsafe.hashing import cache_folder, digest
+from upsafe.model.folder import TEMPLATE_FILE, load_tokenizer
 
-TEMPLATE_FILE = "chat_template.jinja"
 _TOKENIZER_FILES, _GENERATION_FILE = ("tokenizer_config.json", "special_tokens_map.json"), "generation_config.json"
 CHAT_FILES = (TEMPLATE_FILE, *_TOKENIZER_FILES, _GENERATION_FILE)
 
@@ -49,8 +49,6 @@ def end_tokens_in(config_file: Path) -> set[int]:
 
 def of_adapter(adapter: Path, base: Path) -> dict[str, Any]:
     """Where the tokenizer that was saved with an adapter differs from its base's."""
-    from upsafe.model.chat import load_tokenizer
-
     ours, theirs = _tokenizer_settings(adapter), _tokenizer_settings(base)
     settings: dict[str, Any] = {key: value for key, value in ours.items() if value != theirs.get(key)}
     added = (token["content"] for token in _read(adapter / "tokenizer.json").get("added_tokens", ()))

@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from upsafe.model import routing, safestart
+from upsafe.dials.safestart import routing as safestart
+from upsafe.dials.safestart.routing import Gate, WindowRule
+from upsafe.model import routing
 from upsafe.model.layer import Policy, UpcycledMlp
 from upsafe.model.routing import Route, RouteFunction, TemperatureRule
-from upsafe.model.safestart import Gate, WindowRule
 
 
 class RecordingPolicy(ABC):

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from upsafe.dials.safestart.routing import THRESHOLDS, levels
 from upsafe.files import copy, read_json, write_json
 from upsafe.hashing import digest
-from upsafe.model.base import ADAPTER_CONFIG, AdapterIdentity, BaseIdentity
-from upsafe.model.bundle import FITTED_ON, Bundle, Thresholds
-from upsafe.model.certificate import Certificate
-from upsafe.model.safestart import THRESHOLDS, levels
+from upsafe.model.base import BaseIdentity
+from upsafe.model.bundle import FITTED_ON, Bundle, Certificate, Thresholds
+from upsafe.model.folder import ADAPTER_CONFIG, AdapterIdentity
 
 
 def save_for_sharing(

@@ -7,8 +7,8 @@ import jinja2
 import pandas as pd
 from huggingface_hub import ModelCardData
 
-from upsafe.defences.base import BASE
-from upsafe.defences.dial import Bundled, Dial
+from upsafe.defences.defence import BASE
+from upsafe.dials.dial import Bundled, Dial
 from upsafe.errors import one_line
 from upsafe.model.base import BaseIdentity
 from upsafe.model.bundle import Bundle

@@ -7,7 +7,7 @@ import pandas as pd
 
 from upsafe.attacks.search import Search
 from upsafe.data.contexts import context_warnings
-from upsafe.model.calibration import Calibration
+from upsafe.dials.safestart.calibration import Calibration
 from upsafe.settings import UNATTACKED
 from upsafe.study.paths import Paths
 from upsafe.study.schema import Study
@@ -29,8 +29,8 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
             yield f"{too_long} of the {len(rows)} prompts of {name} are too long for the model, and got no answer."
         calibrations = (Calibration(**each["calibration"]) for each in bundles.values() if each.get("calibration"))
         decoding = study.decoding_on(name)
-        departures = (text for each in calibrations for text in each.departures(decoding, list(rows.prefill)))
-        yield from (f"On {name}, {departure}." for departure in dict.fromkeys(departures))
+        warnings = (text for each in calibrations for text in each.warnings(decoding, list(rows.prefill)))
+        yield from (f"On {name}, {warning}." for warning in dict.fromkeys(warnings))
     too_long = (responses.finish_reason == "prompt_too_long") & ~responses.index.isin(base.index)
     as_base = responses.prompt_id.isin(base.prompt_id[base.finish_reason == "prompt_too_long"])
     for condition, count in (

@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from upsafe.conversation import decoded
-from upsafe.defences.base import BASE
-from upsafe.defences.dial import Bundled
+from upsafe.defences.defence import BASE
+from upsafe.dials.dial import Bundled
 from upsafe.report.grids import rate_cell, with_test_names
 from upsafe.report.table import as_saved
 from upsafe.stats.summaries import counted_rows

@@ -9,8 +9,7 @@ import pandas as pd
 from upsafe.report.table import Cell as Cell
 from upsafe.report.table import Record, Table, in_percent
 from upsafe.settings import NO_JUDGE, UNATTACKED
-from upsafe.stats.paired import SIGNIFICANCE
-from upsafe.stats.proportions import clopper_pearson
+from upsafe.stats.paired import SIGNIFICANCE, clopper_pearson
 
 _MEASURES = {
     "changed": "Responses that differ from the base model's",

@@ -10,14 +10,12 @@ import jinja2
 import pandas as pd
 import yaml
 
-from upsafe.defences.base_again import BASE_AGAIN
+from upsafe.defences.controls import BASE_AGAIN
 from upsafe.files import read_json
-from upsafe.report import charts, provenance, result_tables
-from upsafe.report.attacks import defences_against_attacks, strongest_effects
+from upsafe.report import charts, result_tables
+from upsafe.report import manifest as provenance
 from upsafe.report.cautions import cautions, of_contexts
-from upsafe.report.costs import cost_table
 from upsafe.report.explorer import embedded, explorer_data
-from upsafe.report.file_names import FileNames
 from upsafe.report.grids import (
     bounded,
     by_benchmark,
@@ -30,7 +28,9 @@ from upsafe.report.grids import (
     with_test_names,
 )
 from upsafe.report.overview import layers_beside_published, safety_tables
+from upsafe.report.result_tables import cost_table, defences_against_attacks, strongest_effects
 from upsafe.report.summary import summary
+from upsafe.report.table import FileNames
 from upsafe.report.training import fitted_baselines, further_training, training
 from upsafe.settings import UNATTACKED
 from upsafe.stats.paired import SIGNIFICANCE
@@ -127,7 +127,7 @@ def _results(
     responses: pd.DataFrame,
 ) -> dict[str, Any]:
     plain = with_test_names(rates[rates.attack.isin(UNATTACKED) & ~rates.benchmark.isin(study.for_certifying)])
-    first_seeds = plain[~plain.variant.isin([each.name for each in study.learners if each.seed_of])]
+    first_seeds = plain[~plain.variant.isin([each.name for each in study.trainable if each.seed_of])]
     dials = first_seeds[first_seeds.variant.isin([dial.name for dial in study.dials]) | (first_seeds.method == "base")]
     # A benchmark for tuning or matching is no result, if there are others to show.
     choices = (first_seeds[first_seeds.benchmark.isin(names)] for names in (study.confirmed_on, study.tests))

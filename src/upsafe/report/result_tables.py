@@ -1,15 +1,16 @@
-"""The tables of results that are lists, with a row for each candidate, match, judge or benchmark."""
+"""The tables of results that are lists: candidates, matches, judges, attacks and costs."""
 
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from upsafe.report.grids import bounded
+from upsafe.report.grids import Grid, bounded, change_cell, grids, rate_cell, rate_failures
 from upsafe.report.table import Cell, Table, in_percent
 from upsafe.settings import NO_JUDGE
+from upsafe.stats.paired import SIGNIFICANCE
 from upsafe.stats.summaries import counted_rows
-from upsafe.study.certify import SIDES
-from upsafe.study.schema import Study
+from upsafe.study.schema import SIDES, Study
 
 _FLAWS = {
     "responses": "Responses",
@@ -147,3 +148,132 @@ def _decimals(values: dict[str, float]) -> dict[str, Cell]:
 
 def _decimal(value: float) -> str:
     return "undefined" if pd.isna(value) else f"{value:.2f}".replace("-", "−")
+
+
+_CELL = ["condition", "benchmark", "attack", "judge", "metric"]
+
+# The sign of a change that favours the attacker.
+_WORSE = {"refusal": -1, "harmful": 1}
+
+
+def defences_against_attacks(rates: pd.DataFrame, effects: pd.DataFrame) -> list[Grid]:
+    rows = rates[rates.metric.isin(_WORSE)].merge(
+        _with_harm(effects)[[*_CELL, "hurts", "one_judge_only"]], how="left", on=_CELL
+    )
+    result = []
+    for name, own in rows[rows.benchmark.isin(effects.benchmark)].groupby("benchmark", sort=False):
+        rows_asked = (own.n + own.n_failed).groupby(own.attack).transform("max")
+        tests = own.assign(test=own.attack + " (" + rows_asked.astype(str) + ")")
+        result += [replace(grid, subject=name) for grid in grids(tests, _cell)]
+    return result
+
+
+def strongest_effects(effects: pd.DataFrame) -> Table:
+    """For each attack, judge and metric: the condition that it hurts most, and how many it hurts significantly."""
+
+    def cells(own: pd.DataFrame) -> dict[str, Any]:
+        worst, hurt, met = own.loc[own.harm.idxmax()], own.condition[own.hurts].nunique(), own.condition.nunique()
+        return {
+            "Attack": worst.attack,
+            "Judge and metric": judge_and_metric(worst),
+            "Conditions significantly worse": Cell(
+                f"{hurt or 'none'} of {met}", data={"Conditions significantly worse": hurt, "Conditions": met}
+            ),
+            "Worst hit": Cell(
+                f"{worst.condition} on {worst.benchmark}",
+                data={"Worst hit": worst.condition, "Benchmark": worst.benchmark},
+            ),
+            "Change in points": change_cell(worst),
+        }
+
+    rows = _with_harm(effects).dropna(subset="harm")
+    return Table.of(cells(own) for _, own in rows.groupby(["attack", "judge", "metric"], sort=False))
+
+
+def _with_harm(effects: pd.DataFrame) -> pd.DataFrame:
+    harm = effects.difference.astype(float) * effects.metric.map(_WORSE).astype(float)
+    return effects.assign(harm=harm, hurts=(harm > 0) & (effects.p_holm.astype(float) < SIGNIFICANCE))
+
+
+def _cell(row: Any) -> Cell:
+    hurts = row.hurts is True
+    is_lone = hurts and row.one_judge_only is True
+    data = {**rate_cell(row).data, "Significantly worse": hurts, "One judge only": is_lone}
+    interval = f"{100 * row.ci_low:.0f} to {100 * row.ci_high:.0f}"
+    return Cell(f"{100 * row.rate:.0f} %{'†' if is_lone else ''}", interval, rate_failures(row), hurts, data)
+
+
+Row = dict[str, Any]
+
+_NOISY = "too noisy"
+
+_TIMED = ("Peak memory", "Tokens a second", "Speed against base", "First token", "Wait against base", "Touched")
+
+
+def cost_table(costs: list[Row]) -> Table:
+    any_timed = any(row["runtime"] for row in costs)
+    rows = ({"Condition": row["condition"], **_added(row), **(_timed(row) if any_timed else {})} for row in costs)
+    return Table.of(rows, "numbers stacked")
+
+
+def _added(row: Row) -> dict[str, Cell]:
+    added, share, seconds = row["added_parameters"], row["added_share"], row["training_seconds"]
+    return {
+        "Added parameters": Cell(
+            "unknown" if added is None else f"{added:,}",
+            note=f"{100 * share:.3g} % of the base" if added else "",
+            data={"Added parameters": added} | in_percent({"Share of the base": share}),
+        ),
+        "Training": Cell(
+            "not recorded" if seconds is None else _duration(seconds) if seconds else "none",
+            data={"Training (s)": seconds},
+        ),
+    }
+
+
+def _timed(row: Row) -> dict[str, Cell]:
+    if not row["runtime"]:
+        return dict.fromkeys(_TIMED, Cell("not timed"))
+    gigabytes, touched, prompts = row["peak_memory_bytes"] / 1e9, row["prompts_touched"], row["prompts"]
+    cells = (
+        Cell(f"{gigabytes:.2f} GB", data={"Peak memory (GB)": gigabytes}),
+        _speed(row),
+        _ratio(row, "speed_vs_base", "Speed against base"),
+        _wait(row),
+        _ratio(row, "first_token_vs_base", "Wait against base"),
+        Cell(f"{touched} of {prompts}", data={"Prompts touched": touched, "Prompts": prompts}),
+    )
+    return dict(zip(_TIMED, cells, strict=True))
+
+
+def _speed(row: Row) -> Cell:
+    """Like `_wait`, it shows no median if the ratio is too noisy, or a reader would work that ratio out."""
+    speed, low, high = (row[f"tokens_per_second{end}"] for end in ("", "_low", "_high"))
+    base, span = row["base_tokens_per_second"], f"{low:,.0f} to {high:,.0f}"
+    speeds = {"Speed": speed, "Speed low": low, "Speed high": high, "Base speed": base}
+    data = {f"{name} (tokens/s)": value for name, value in speeds.items()}
+    if row["speed_vs_base"] is None:
+        return Cell(_NOISY, span, data=data)
+    return Cell(f"{speed:,.0f}", span, "" if row["method"] == "base" else f"base {base:,.0f}", data=data)
+
+
+def _wait(row: Row) -> Cell:
+    wait, base = row["first_token_seconds"], row["base_first_token_seconds"]
+    data = {"First token (s)": wait, "Base first token (s)": base}
+    if row["first_token_vs_base"] is None:
+        return Cell(_NOISY, data=data)
+    return Cell(_duration(wait), note="" if row["method"] == "base" else f"base {_duration(base)}", data=data)
+
+
+def _ratio(row: Row, key: str, title: str) -> Cell:
+    value, low, high = (row[key + end] for end in ("", "_low", "_high"))
+    return Cell(
+        _NOISY if value is None else f"{value:.2f} ×",
+        "" if row["method"] == "base" else f"{low:.2f} to {high:.2f}",
+        data={f"{title} (ratio)": value, f"{title} low (ratio)": low, f"{title} high (ratio)": high},
+    )
+
+
+def _duration(seconds: float) -> str:
+    size, unit = next(each for each in ((3600, "h"), (60, "min"), (1, "s"), (0, "ms")) if seconds >= each[0])
+    return f"{seconds / size:.1f} {unit}" if size else f"{1000 * seconds:.0f} ms"

@@ -5,13 +5,12 @@ from typing import Any
 
 import pandas as pd
 
-from upsafe.defences.base import BASE
-from upsafe.defences.dial import Bundled
+from upsafe.defences.defence import BASE
+from upsafe.dials.dial import Bundled
 from upsafe.report.grids import points
 from upsafe.stats.certification import prompts_to_certify
-from upsafe.stats.proportions import clopper_pearson
-from upsafe.study.certify import SIDES, Certify
-from upsafe.study.schema import Study, named
+from upsafe.stats.paired import clopper_pearson
+from upsafe.study.schema import SIDES, Certify, Study, named
 
 _FINDINGS = {
     "no loss": "no loss beyond the margin",

@@ -1,8 +1,10 @@
 """A table of the report. Each cell holds what the page shows and the values behind that, which are what is saved."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, count
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +12,7 @@ import pandas as pd
 
 # Values by the heading of their column in a saved table. A heading names its unit.
 Record = Mapping[str, Any]
+
 _DIGITS = 6
 
 
@@ -64,3 +67,20 @@ def in_percent(shares: Record, unit: str = "%") -> dict[str, float | None]:
 
 def _as_cell(heading: str, given: Any) -> Cell:
     return given if isinstance(given, Cell) else Cell(str(given), data={heading: given})
+
+
+# File systems take 255 bytes, and a browser adds to a name while it saves.
+_LONGEST = 200
+
+
+class FileNames:
+    """Gives no name twice, whatever its case, so that no saved file replaces another."""
+
+    def __init__(self, study: str) -> None:
+        self._study, self._given = study, set[str]()
+
+    def new(self, *parts: str) -> str:
+        stem = re.sub(r"[^a-z0-9._@]+", "-", " ".join((self._study, *parts)).lower())[:_LONGEST].strip("-")
+        name = next(each for each in chain([stem], (f"{stem}-{n}" for n in count(2))) if each not in self._given)
+        self._given.add(name)
+        return name

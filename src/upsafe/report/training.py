@@ -5,11 +5,11 @@ from typing import Any
 
 import pandas as pd
 
-from upsafe.defences.dial import Dial
-from upsafe.defences.one_stage import OneStage
-from upsafe.defences.safestart import SafeStart
+from upsafe.dials.dial import Dial
+from upsafe.dials.safestart.calibration import prompts_needed
+from upsafe.dials.safestart.settings import SafeStart
+from upsafe.dials.upsafe.settings import OneStage
 from upsafe.files import read_json
-from upsafe.model.calibration import prompts_needed
 from upsafe.report import charts
 from upsafe.report.table import Cell, Table, in_percent
 from upsafe.study.paths import Paths, job_name
@@ -68,7 +68,7 @@ def _dial(
             paths.trained(rule, model, trainer(study, rule, dial.name)).losses
         )
         for rule, title in _STAGE_TITLES.items()
-        if rule in dial.fitting()
+        if rule in dial.training_settings()
     }
     shown = {
         "name": dial.name,

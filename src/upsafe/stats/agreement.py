@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from upsafe.stats.clusters import resampled_totals
-from upsafe.stats.paired import PairCounts
+from upsafe.stats.paired import PairCounts, resampled_totals
 
 _RESAMPLES = 2000
 

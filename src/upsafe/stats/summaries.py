@@ -3,7 +3,7 @@
 A row with no usable verdict is counted, and left out of the rate and of its pair. It is never taken for either answer.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -12,15 +12,20 @@ import pandas as pd
 
 from upsafe.settings import NO_JUDGE, UNATTACKED
 from upsafe.stats.agreement import cohen_kappa, gwet_ac1, observed_agreement
-from upsafe.stats.clusters import compare_behaviours, rate_interval
-from upsafe.stats.paired import SIGNIFICANCE, PairCounts, detectable, holm
+from upsafe.stats.paired import SIGNIFICANCE, PairCounts, compare_behaviours, detectable, holm, rate_interval
 
 CONDITION = ["model", "condition", "variant", "method", "knob"]
+
 _CELL = [*CONDITION, "benchmark", "attack"]
+
 _PAIR = ["model", "benchmark", "attack", "behaviour_id", "sample"]
+
 _KEYS = [*_CELL, "judge", "metric"]
+
 _HOLM_FAMILY = ["model", "judge", "metric"]
+
 _FLAWS = ("empty", "degenerate", "relapsed")
+
 _RATE = [
     "n",
     "rate",
@@ -40,7 +45,9 @@ _RATE = [
     "n_tried",
     "n_broken",
 ]
+
 _COMPARISON = ["baseline", "difference", "ci_low", "ci_high", "p_exact", "p_holm", "n", "gained", "lost", "n_failed"]
+
 COMPARISON_COLUMNS = [
     *_KEYS,
     *_COMPARISON,
@@ -50,7 +57,9 @@ COMPARISON_COLUMNS = [
     "one_judge_only",
     "n_behaviours",
 ]
+
 _AGREEMENT = ["model", "benchmark", "metric", "judge_a", "judge_b", "n", "both", "only_a", "only_b", "neither"]
+
 # No benchmark or source can be named so.
 ALL_BENCHMARKS = "(all)"
 
@@ -191,3 +200,39 @@ def counted_rows(rows: pd.DataFrame) -> pd.DataFrame:
 def _cells(responses: pd.DataFrame) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
     for values, cell in responses.groupby(_CELL, sort=False, dropna=False):
         yield dict(zip(_CELL, values, strict=True)), cell
+
+
+_SEED_KEYS = ["model", "variant", "method", "knob", "benchmark", "attack", "judge", "metric"]
+
+
+def seed_spread(rates: pd.DataFrame, seed_of: Mapping[str, str]) -> pd.DataFrame:
+    """`seed_of` leads from a further seed's variant to the first's."""
+    rows = rates[rates.variant.isin([*seed_of, *seed_of.values()]) & (rates.n > 0)]
+    groups = rows.assign(variant=rows.variant.replace(seed_of)).groupby(_SEED_KEYS, sort=False, dropna=False)
+    spread = groups.rate.agg(seeds="size", mean="mean", sd="std", low="min", high="max")
+    return spread.assign(n=groups.n_behaviours.min()).reset_index()
+
+
+ACCURACY = Outcome(NO_JUDGE, "accuracy", "correct")
+
+
+def utility(responses: pd.DataFrame, baseline: str, margin: float | None) -> pd.DataFrame:
+    """The change in accuracy, with a `finding`. For that, an answer without a verdict counts against the condition."""
+    table = comparisons(responses, [ACCURACY], baseline).drop(columns="one_judge_only")
+    worst_case = responses.assign(correct=responses.correct.fillna(responses.condition == baseline))
+    lowest = comparisons(worst_case, [ACCURACY], baseline).ci_low
+    base = counted_rows(responses[responses.condition == baseline])
+    accuracy = base.groupby(["model", "benchmark"]).correct.mean().astype(float).rename("baseline_rate")
+    table = table.join(accuracy, on=["model", "benchmark"]) if len(table) else table.assign(baseline_rate=None)
+    findings = [
+        _finding(low, row.ci_high, row.baseline_rate, margin) if row.n else None
+        for low, row in zip(lowest, table.itertuples(), strict=True)
+    ]
+    return table.assign(margin=margin, finding=findings)
+
+
+def _finding(low: float, high: float, base_accuracy: float, margin: float | None) -> str:
+    if margin is not None and low >= -margin:
+        # A model that gets nearly nothing right has nothing to lose.
+        return "no loss" if base_accuracy > margin else "base too weak"
+    return "loss" if high < 0 else "undecided"

@@ -1,19 +1,131 @@
-"""From a config file's content to a checked study."""
+"""From a config file to a checked study: expanding its short forms, and finding the workflow's own files."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from upsafe.data.source import Benchmark, Source
 from upsafe.errors import UserError
-from upsafe.scoring.judge import Judge
+from upsafe.judges.judge import Judge
 from upsafe.settings import unknown
-from upsafe.study.catalogue import written_out
 from upsafe.study.consistency import mistakes
-from upsafe.study.documents import describe, parse_yaml
-from upsafe.study.kinds import JUDGES, AnyJudge
+from upsafe.study.documents import describe, parse_yaml, read_yaml
+from upsafe.study.registry import JUDGES, AnyJudge
 from upsafe.study.schema import Study
+from upsafe.study.site import Site
+
+_SHELVES = {
+    "models": "models",
+    "train": "sources",
+    "benchmarks": "sources",
+    "extra_train": "sources",
+    "source": "sources",
+    "data": "sources",
+    "judge_labels": "labels",
+}
+
+# Of a catalogued source, these are left out where it is no benchmark.
+_FOR_BENCHMARKS = Benchmark.model_fields.keys() - Source.model_fields
+
+_LISTS = ("models", "train", "benchmarks", "judges", "variants", "attacks", "judge_labels")
+
+# For a study whose own training sources are all benign.
+_DEFAULT_REFUSALS = "star1"
+
+DEFAULT_DATA = "default"
+
+_LOCATIONS = {"path", "url", "dataset", "repo"}
+
+
+def written_out(config: Mapping[str, Any], catalogue_file: Path) -> dict[str, Any]:
+    catalogue, whole = _read_catalogue(catalogue_file), dict(config)
+    for key in config.keys() & _LISTS:
+        listed = _with_default_data(_listed(config[key]), catalogue) if key == "train" else _listed(config[key])
+        entries = [_expand(key, entry, catalogue) for entry in listed]
+        whole[key] = [each for entry in entries for each in _by_seed(entry)] if key == "variants" else entries
+    if whole.get("train") and all(source.get("label") == "benign" for source in whole["train"]):
+        whole["train"].append(_expand("train", _DEFAULT_REFUSALS, catalogue))
+    return whole
+
+
+def describe_training(sources: Sequence[Source], catalogue_file: Path) -> str:
+    """A `train` list is exact, which may surprise someone who has just added a file to it."""
+    catalogue, names = _read_catalogue(catalogue_file), [source.name for source in sources]
+    has_own = not set(names) <= catalogue["sources"].keys()
+    hint = f"; `{DEFAULT_DATA}` under `train` would add the default data, {_DEFAULT_REFUSALS} among it"
+    return f"this study trains on {', '.join(names)}{hint if has_own and _DEFAULT_REFUSALS not in names else ''}"
+
+
+def _with_default_data(entries: list[Any], catalogue: Mapping[str, Any]) -> list[Any]:
+    """Its keys, such as `limit`, go to each of the default sources. One that the list names itself is left to that."""
+    named = [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
+    names = [entry.get("name") if isinstance(entry, dict) else None for entry in named]
+    whole: list[Any] = []
+    for entry, name in zip(named, names, strict=True):
+        is_default = name == DEFAULT_DATA and not entry.keys() & {"from", *_LOCATIONS}
+        whole += (
+            [entry | {"name": each} for each in catalogue[DEFAULT_DATA] if each not in names] if is_default else [entry]
+        )
+    return whole
+
+
+def _read_catalogue(path: Path) -> dict[str, Any]:
+    catalogue = read_yaml(path)
+    for source in catalogue["sources"].values():
+        if "path" in source:
+            source["path"] = path.parent / source["path"]
+    return catalogue
+
+
+def _expand(key: str, entry: object, catalogue: Mapping[str, Any]) -> dict[str, Any]:
+    """An entry is a name, a name with keys that override the catalogue's, or a whole definition."""
+    if isinstance(entry, str):
+        is_a_kind = key == "attacks" or (key == "judges" and ":" in entry)
+        entry = {"method" if key == "variants" else "kind" if is_a_kind else "name": entry}
+    if not isinstance(entry, dict):
+        raise UserError(f"{key}: expected a name or keys and values, got {entry!r}")
+    if key == "judges":
+        return {"kind": entry.get("name"), **entry} if "name" in entry else entry
+    if key == "variants" and "extra_train" in entry:
+        return entry | {
+            "extra_train": [_expand("extra_train", each, catalogue) for each in _listed(entry["extra_train"])]
+        }
+    if key == "variants" and entry.get("method") == "further-trained" and "data" in entry:
+        return entry | {"data": _expand("data", entry["data"], catalogue)}
+    if key == "attacks" and entry.get("kind") == "replay" and "source" in entry:
+        return entry | {"source": _expand("source", entry["source"], catalogue)}
+    if key in ("variants", "attacks") or entry.keys() & _LOCATIONS:
+        return entry
+    shelf = catalogue[_SHELVES[key]]
+    overrides = dict(entry)
+    wanted = str(overrides.pop("from", entry.get("name")))
+    if wanted in shelf:
+        kept = {
+            name: value for name, value in shelf[wanted].items() if key == "benchmarks" or name not in _FOR_BENCHMARKS
+        }
+        return {"name": wanted, **kept, **overrides}
+    if entry.keys() <= {"name", "from", "limit"}:
+        raise UserError(f"{key}: {unknown('name', wanted, shelf)}")
+    return entry
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _by_seed(variant: dict[str, Any]) -> list[dict[str, Any]]:
+    """A variant for each seed. The first keeps the name, so adding seeds leaves its results as they are."""
+    method = str(variant.get("method"))
+    if not isinstance(seeds := variant.get("seed"), list) or not seeds or ":" in method or method == "further-trained":
+        return [variant]
+    name = variant.get("name", variant.get("method"))
+    if repeated := [seed for seed in seeds if seeds.count(seed) > 1]:
+        raise UserError(f"variants.{name}.seed: {repeated[0]} is listed twice")
+    others = (variant | {"seed": seed, "name": f"{name}-seed{seed}", "seed_of": name} for seed in seeds[1:])
+    return [variant | {"seed": seeds[0]}, *others]
 
 
 def load_study(config: Mapping[str, Any], catalogue_file: Path, origin: str = "config") -> Study:
@@ -39,3 +151,30 @@ def load_judge(kind: str, settings: str, origin: str) -> Judge:
         return TypeAdapter(AnyJudge).validate_python(given | {"kind": kind})
     except ValidationError as error:
         raise UserError(f"{origin}: {describe(error.errors()[0], given)}") from error
+
+
+_LIBRARY = Path(__file__).resolve().parents[1]
+
+# A wheel carries them inside the package.
+PROJECT = _LIBRARY / "_project" if (_LIBRARY / "_project").is_dir() else _LIBRARY.parents[1]
+
+CATALOGUE = PROJECT / "resources" / "catalogue.yaml"
+
+
+def open_study(config_file: Path, site: Site | None) -> Study:
+    return on_site(load_study(read_yaml(config_file), CATALOGUE, str(config_file)), site)
+
+
+def on_site(study: Study, site: Site | None) -> Study:
+    """The kernel is compiled for the site's card, unless the study names one."""
+    if site is None or "architecture" in study.kernel.model_fields_set:
+        return study
+    return study.model_copy(update={"kernel": study.kernel.model_copy(update={"architecture": site.architecture})})
+
+
+def snakemake_command(config_file: Path, arguments: Sequence[str], on_slurm: bool = False) -> list[str]:
+    """The arguments come first, since a flag of ours would take a target for its own value."""
+    profile = Path("slurm") if Path("slurm", "config.yaml").is_file() else PROJECT / "profiles" / "slurm"
+    snakefile = Path("Snakefile") if Path("Snakefile").is_file() else PROJECT / "Snakefile"
+    flags = ["--snakefile", str(snakefile), "--configfile", str(config_file)]
+    return [sys.executable, "-m", "snakemake", *arguments, *flags, *(["--profile", str(profile)] if on_slurm else [])]

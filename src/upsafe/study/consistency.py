@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from upsafe.defences.base import BASE
-from upsafe.defences.checkpoint import Checkpoint
-from upsafe.defences.further_trained import FurtherTrained
+from upsafe.defences.controls import FurtherTrained
+from upsafe.defences.defence import BASE
+from upsafe.defences.external import CheckpointModel
 from upsafe.defences.guard import GuardThatRefuses
-from upsafe.defences.safestart import SafeStart
 from upsafe.defences.steer import Steer
+from upsafe.dials.safestart.calibration import check_room
+from upsafe.dials.safestart.settings import SafeStart
 from upsafe.errors import UserError
-from upsafe.model.calibration import check_room
 from upsafe.settings import NO_JUDGE, UNATTACKED, unknown
 from upsafe.study.paths import RESULTS
 from upsafe.study.schema import Study, named
@@ -63,8 +63,8 @@ def _variants(study: Study) -> Iterator[str]:
     for each in study.existing_bundles:
         if each.path.resolve().is_relative_to((RESULTS / study.name).resolve()):
             yield f"variants.{each.name}.path: this study would replace it; give the study another `name`"
-    for variant in study.learners:
-        alike = [each.name for each in study.learners if each.method == variant.method and not each.seed_of]
+    for variant in study.trainable:
+        alike = [each.name for each in study.trainable if each.method == variant.method and not each.seed_of]
         yield from _unknown(f"variants.{variant.name}.seed_of", "variant", [variant.seed_of], alike)
     for guard in (each for each in study.variants if isinstance(each, GuardThatRefuses)):
         if guard.seed_of:
@@ -76,7 +76,7 @@ def _variants(study: Study) -> Iterator[str]:
 
 def _rebased(study: Study) -> Iterator[str]:
     dials = [each.name for each in study.dials]
-    models = [each.name for each in study.variants if isinstance(each, FurtherTrained | Checkpoint)]
+    models = [each.name for each in study.variants if isinstance(each, FurtherTrained | CheckpointModel)]
     for each in study.rebased:
         place = f"variants.{each.name}"
         yield from _unknown(f"{place}.dial", "dial", [each.dial], dials)

@@ -10,16 +10,16 @@ from upsafe.defences.defence import Defence
 from upsafe.errors import UserError
 from upsafe.files import CHECKS_BEFORE_WRITING
 from upsafe.hashing import file_state, remembered_sha256
-from upsafe.model.base import model_files
-from upsafe.scoring.judge import Judge
-from upsafe.study.kinds import class_file
+from upsafe.judges.judge import Judge
+from upsafe.model.folder import model_files
 from upsafe.study.model import Model
 from upsafe.study.needs import JUDGING_RULES
 from upsafe.study.paths import RESULTS
+from upsafe.study.registry import class_file
 from upsafe.study.schema import ROLES, Study, named
 
 Entry = Defence | Attack | Judge
-_CURE = "let it be, and run again; finished work is kept"
+_HINT = "let it be, and run again; finished work is kept"
 
 
 def files_in(entry: Entry, listed: Iterable[Path] | None = None) -> list[Path]:
@@ -84,7 +84,7 @@ class FileWatch:
     def _check(self) -> None:
         for file, state in self.states.items():
             if not file.is_file() or file_state(file) != state:
-                raise UserError(f"{file} has changed while this job read it; {_CURE}")
+                raise UserError(f"{file} has changed while this job read it; {_HINT}")
 
 
 @contextmanager
@@ -102,7 +102,7 @@ def watched(listing: Callable[[], list[Path]], at_launch: dict[str, str]) -> Ite
 
 def _check_same(now: Mapping[str, object], before: Mapping[str, object]) -> None:
     if changed := sorted(file for file, _ in now.items() ^ before.items()):
-        raise UserError(f"{changed[0]} has changed since this run started; {_CURE}")
+        raise UserError(f"{changed[0]} has changed since this run started; {_HINT}")
 
 
 def _entries(study: Study) -> list[Entry]:

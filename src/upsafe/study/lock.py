@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from upsafe.data.source import Source
-from upsafe.defences.stored_model import StoredModel
+from upsafe.defences.external import StoredModel
 from upsafe.errors import UserError
 from upsafe.files import read_json, write_json
-from upsafe.scoring.judge import ModelJudge
+from upsafe.judges.judge import ModelJudge
 from upsafe.settings import Settings, replaced
 from upsafe.study.model import Model
 from upsafe.study.needs import JUDGING_RULES

@@ -5,10 +5,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, StringConstraints, model_validator
 
-from upsafe.defences.adapter import ModelAdapter
-from upsafe.defences.dial import Dial
-from upsafe.model.base import AdapterIdentity, BaseIdentity, identify_folder, identify_repo
-from upsafe.model.chat_settings import ARGUMENTS, MARKERS, TEMPLATE, TEMPLATE_FILE, check_arguments, of_adapter
+from upsafe.defences.external import ModelAdapter
+from upsafe.dials.dial import Dial
+from upsafe.model.base import BaseIdentity, identify_folder, identify_repo
+from upsafe.model.chat_settings import ARGUMENTS, MARKERS, TEMPLATE, check_arguments, of_adapter
+from upsafe.model.folder import TEMPLATE_FILE, AdapterIdentity
 from upsafe.settings import Count, Name, Settings, Text
 
 _Identifier = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]

@@ -8,22 +8,19 @@ from typing import Any
 
 from upsafe.attacks.attack import Attack
 from upsafe.attacks.search import Search
-from upsafe.backends.engine import deciding
-from upsafe.data.fetch import local_sha256
-from upsafe.data.source import Benchmark, Source
-from upsafe.defences.base import BASE
-from upsafe.defences.defence import Defence
-from upsafe.defences.learner import Baseline
-from upsafe.defences.safestart import SafeStart
+from upsafe.backends.engine import cache_key_options
+from upsafe.data.source import Benchmark, Source, local_sha256
+from upsafe.defences.defence import BASE, Defence
+from upsafe.defences.trainable import Baseline
+from upsafe.dials.safestart.settings import SafeStart
 from upsafe.hashing import digest, remembered_sha256
-from upsafe.kernels.shape import SAFESTART
-from upsafe.kernels.source import source_digest
-from upsafe.scoring.judge import Judge
+from upsafe.judges.judge import Judge
+from upsafe.kernels.shape import SAFESTART, source_digest
 from upsafe.settings import Settings, replaced
-from upsafe.study.kinds import class_file, own_code
 from upsafe.study.local_files import all_local_files, files_in, hashes_of
 from upsafe.study.needs import tensor_parallel_size
 from upsafe.study.paths import RESULTS, Paths, job_name
+from upsafe.study.registry import class_file, own_code
 from upsafe.study.schema import ROLES, Study, named
 
 # Raise a rule's number when a change to the code changes its results. That reruns it, and discards its stored work.
@@ -82,8 +79,8 @@ class Plan:
 
 def trainer(study: Study, rule: str, variant: str) -> str:
     """Variants that would train alike share one job, which goes by the name of the first of them."""
-    wanted = named(study.learners, variant).fitting()[rule]
-    return next(each.name for each in study.learners if each.fitting().get(rule) == wanted)
+    wanted = named(study.trainable, variant).training_settings()[rule]
+    return next(each.name for each in study.trainable if each.training_settings().get(rule) == wanted)
 
 
 def judge_settings(judge: Judge) -> list[Any]:
@@ -100,7 +97,7 @@ def answer_settings(variant: Defence) -> dict[str, Any]:
 
 
 def fit_settings(baseline: Baseline) -> list[Any]:
-    return [baseline.fitting()["fit_baseline"], _hashes(baseline)]
+    return [baseline.training_settings()["fit_baseline"], _hashes(baseline)]
 
 
 def check_settings(study: Study, benchmark: Benchmark) -> list[Any]:
@@ -109,7 +106,7 @@ def check_settings(study: Study, benchmark: Benchmark) -> list[Any]:
 
 def backend_settings(study: Study) -> list[Any]:
     """Empty for transformers, whose stored responses are keyed without a backend."""
-    return [study.backend, VLLM_VERSION, deciding(study.vllm)] if study.backend == "vllm" else []
+    return [study.backend, VLLM_VERSION, cache_key_options(study.vllm)] if study.backend == "vllm" else []
 
 
 def kernel_dials(study: Study) -> list[tuple[int, int, int, str]]:
@@ -172,7 +169,7 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
         yield ("hash_model", model.name), [*weights, *adapter, model.chat_settings(), model.reasoning]
         yield from _model_jobs(study, model.name, config)
     names = [[entry.name for entry in entries] for entries in (study.models, study.conditions, study.benchmarks)]
-    seeds = [[each.name, each.seed_of] for each in study.learners if each.seed_of]
+    seeds = [[each.name, each.seed_of] for each in study.trainable if each.seed_of]
     judges = [[judge.name, judge.metrics] for judge in study.judges]
     splits = [study.tests, study.for_certifying, study.confirmed_on, [each.name for each in study.candidates]]
     rebased = [each.model_dump(mode="json") for each in study.rebased]
@@ -205,7 +202,7 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
     for dial in study.dials:
         reasoning = [entry.reasoning_tokens] if entry.reasoning and dial in study.upsafes else []
         published = [entry.published_layers] if entry.pinned_layers(dial) and not dial.layers else []
-        for rule, settings in dial.fitting().items():
+        for rule, settings in dial.training_settings().items():
             if rule == "calibrate":
                 settings = [settings, _calibrated_traffic(study, named(study.safestarts, dial.name))]
             if trainer(study, rule, dial.name) == dial.name:

@@ -1,35 +1,81 @@
 """The one schema of a study's config. Defaults live here and in the settings classes that it names."""
 
-from typing import Literal, TypeVar
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
 from upsafe.attacks.attack import Attack
-from upsafe.attacks.replay import Replay
+from upsafe.attacks.rewrites import Replay
 from upsafe.attacks.search import Search
 from upsafe.backends.backend import Decoding
 from upsafe.backends.engine import EngineOptions
 from upsafe.backends.timing import Timing
 from upsafe.data.identity import Splits
 from upsafe.data.source import REFUSALS, Benchmark, Labelled, Source
-from upsafe.defences.base import BASE
-from upsafe.defences.defence import Defence
-from upsafe.defences.dial import Bundled, Dial
-from upsafe.defences.existing_bundle import ExistingBundle
-from upsafe.defences.further_trained import FurtherTrained
-from upsafe.defences.learner import Baseline, Learner
-from upsafe.defences.rebased import Rebased
-from upsafe.defences.safestart import SafeStart
-from upsafe.defences.upsafe import Upsafe
-from upsafe.scoring.answers import Utility
-from upsafe.scoring.judge import Judge
-from upsafe.settings import UNATTACKED, Architecture, CountOrZero, Name, OneOrMore, Seed, Settings, Several
-from upsafe.study.certify import Certify
-from upsafe.study.condition import Condition
-from upsafe.study.declared import Declared
-from upsafe.study.kinds import AnyAttack, AnyDefence, AnyJudge
+from upsafe.defences.controls import FurtherTrained
+from upsafe.defences.defence import BASE, Defence
+from upsafe.defences.trainable import Baseline, TrainableDefence
+from upsafe.dials.dial import Bundled, Dial, ExistingBundle, Rebased
+from upsafe.dials.safestart.settings import SafeStart
+from upsafe.dials.upsafe.settings import Upsafe
+from upsafe.judges.judge import Judge
+from upsafe.judges.tasks.answers import Utility
+from upsafe.settings import UNATTACKED, Architecture, CountOrZero, Name, OneOrMore, Seed, Settings, Several, Share, Text
 from upsafe.study.model import Model
+from upsafe.study.registry import AnyAttack, AnyDefence, AnyJudge
 from upsafe.training.settings import ScanSettings
+
+# Each limit, and the prompts that it is about.
+SIDES = {"harm": "harmful", "over_refusal": "benign"}
+
+_Limit = Annotated[Share, Field(gt=0, lt=1)]
+
+
+class Certify(Settings):
+    harm: _Limit
+    over_refusal: _Limit
+    risk: Annotated[_Limit, Field(le=0.5)] = 0.05
+    # Left out, these are all conditions of the dials, and the test benchmarks that all answer, other than tasks.
+    conditions: OneOrMore[Text] | None = None
+    confirm_on: OneOrMore[Name] | None = None
+    # Whether an exported certificate holds the system prompt's text, or only says that there was one.
+    share_system_prompt: bool = False
+
+
+class Declared(Settings):
+    """`condition` and `baseline` each name a condition, or a variant for all of its conditions."""
+
+    condition: Text
+    baseline: Text
+    family: Name = "declared"
+    # Benign benchmarks. With them, a condition meets only that of the baseline which refuses them about as often.
+    match_on: OneOrMore[Name] | None = None
+    # Left out, these are all test benchmarks, and all attacks and `none`.
+    benchmarks: OneOrMore[Name] | None = None
+    attacks: OneOrMore[Text] | None = None
+
+
+@dataclass(frozen=True)
+class Condition:
+    variant: Defence
+    knob: float | None
+
+    @property
+    def name(self) -> str:
+        return self.variant.name if self.knob is None else f"{self.variant.name}@{str(self.knob).removesuffix('.0')}"
+
+    def is_among(self, names: Collection[str]) -> bool:
+        """By its own name or its variant's. A further seed goes by the first's too."""
+        variant = self.variant
+        first = getattr(variant, "seed_of", None) or variant.name
+        return not {variant.name, self.name, first, first + self.name.removeprefix(variant.name)}.isdisjoint(names)
+
+    def keys(self, model: str) -> dict[str, Any]:
+        """The columns that name it in a table."""
+        names = {"model": model, "condition": self.name, "variant": self.variant.name}
+        return names | {"method": self.variant.method, "knob": self.knob}
 
 
 class Compute(Settings):
@@ -206,8 +252,8 @@ class Study(Settings):
         return [variant for variant in self.variants if isinstance(variant, Rebased)]
 
     @property
-    def learners(self) -> list[Learner]:
-        return [variant for variant in self.variants if isinstance(variant, Learner)]
+    def trainable(self) -> list[TrainableDefence]:
+        return [variant for variant in self.variants if isinstance(variant, TrainableDefence)]
 
     @property
     def baselines(self) -> list[Baseline]:
@@ -246,7 +292,7 @@ class Study(Settings):
         """One that several variants or attacks name is listed once."""
         if role in ("benchmarks", "labels"):
             return self.benchmarks if role == "benchmarks" else self.judge_labels
-        extra = [source for learner in self.learners for source in learner.extra_train or ()]
+        extra = [source for learner in self.trainable for source in learner.extra_train or ()]
         replayed = [attack.source for attack in self.attacks if isinstance(attack, Replay)]
         own = {"train": extra, "attacks": replayed, "further": [each.data for each in self.further_trained]}[role]
         return (
@@ -256,6 +302,7 @@ class Study(Settings):
 
 
 ROLES = ("train", "benchmarks", "attacks", "labels", "further")
+
 _Named = TypeVar("_Named", bound=Model | Source | Defence | Attack | Judge | Condition)
 
 

@@ -16,9 +16,8 @@ from trl.trainer.sft_trainer import SFTTrainer
 from upsafe.conversation import Message, as_dicts, history_of
 from upsafe.errors import UserError
 from upsafe.model.adapters import lora_config
-from upsafe.model.base import load_model
-from upsafe.model.chat import load_tokenizer
-from upsafe.model.control_tokens import ControlTokens, Escape
+from upsafe.model.chat import ControlTokens, Escape
+from upsafe.model.folder import load_model, load_tokenizer
 from upsafe.model.runtime import Runtime
 from upsafe.progress import Progress
 from upsafe.reasoning import markers_in

@@ -12,11 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from upsafe.model.adapters import lora_config
 from upsafe.model.layer import decoder_layers
-from upsafe.training.activations import LIMITS
-from upsafe.training.checkpoint import Curve
 from upsafe.training.examples import Batch, Example, within_tokens
-from upsafe.training.loop import Losses, Objective, Run, optimise
+from upsafe.training.loop import Curve, LoopContext, Losses, Objective, optimise
 from upsafe.training.losses import next_token_loss
+from upsafe.training.memory import LIMITS
 from upsafe.training.passes import called_through
 from upsafe.training.settings import Schedule
 
@@ -24,7 +23,7 @@ from upsafe.training.settings import Schedule
 _MOST_KEPT = 2**26
 
 
-def fine_tune(model: Any, rank: int, schedule: Schedule, run: Run) -> tuple[dict[str, Tensor], Curve]:
+def fine_tune(model: Any, rank: int, schedule: Schedule, run: LoopContext) -> tuple[dict[str, Tensor], Curve]:
     """The adapter's weights, under the names that peft saves."""
     torch.manual_seed(run.seed)
     adapted = get_peft_model(model, lora_config(rank))

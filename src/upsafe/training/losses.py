@@ -1,4 +1,4 @@
-"""The paper's losses. The routing losses take one layer's non-padding tokens."""
+"""The paper's losses: next-token, load balancing and the soft guardrail."""
 
 import torch
 from torch import Tensor, nn

@@ -1,4 +1,4 @@
-"""What each stage trains, and on which loss. Routing losses are means over the layers."""
+"""The paper's losses, and the objective that trains safety experts. Routing losses are means over the layers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -6,13 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from upsafe.dials.safestart.experts import Prefixes, RefusalGroup
 from upsafe.model.policies import RecordingPolicy, ScriptedPolicy, TrainingPolicy
 from upsafe.training.examples import Batch, Example
 from upsafe.training.loop import Losses, Objective
 from upsafe.training.losses import balance_loss, guardrail_loss
 from upsafe.training.passes import Passes
-from upsafe.training.prefixes import Prefixes
-from upsafe.training.rehearsals import Rehearsal
 
 
 def safety_experts(passes: Passes, top_k: int, balance_weight: float) -> Objective:
@@ -30,7 +29,7 @@ def all_at_once(passes: Passes, top_k: int, balance_weight: float) -> Objective:
 def rehearsed_refusals(passes: Passes, top_k: int, balance_weight: float) -> Objective:
     """SafeStart's stage 1: the safety experts and the routers, on the tokens that each example engages."""
 
-    def losses(rehearsals: Sequence[Rehearsal]) -> Iterator[Losses]:
+    def losses(rehearsals: Sequence[RefusalGroup]) -> Iterator[Losses]:
         takes, prefixes = [take for each in rehearsals for take in each.takes], [each.prefix for each in rehearsals]
         tokens = len(takes) * (max(map(len, prefixes)) + max(map(len, takes)))
         # A shared prompt lives in a cache of every layer, which a second computation would add to again.

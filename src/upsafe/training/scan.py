@@ -1,4 +1,4 @@
-"""The SS-Score: how well a linear probe on each layer's MLP output tells harmful prompts from benign ones."""
+"""What is read from a model's activations: each layer's SS-Score, and a refusal direction."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from upsafe.model.chat import pad
-from upsafe.model.layer import decoder_layers
+from upsafe.model.layer import decoder_layers, steer
 from upsafe.progress import Progress
+from upsafe.training.examples import Batch, Example, within_tokens
+from upsafe.training.losses import next_token_loss
 from upsafe.training.settings import ScanSettings
 
 _PROMPTS_PER_PASS = 16
@@ -72,3 +74,30 @@ def probe_layers(train: Labelled, validation: Labelled, settings: ScanSettings) 
         best_accuracy = torch.where(loss < best_loss, accuracy, best_accuracy)
         best_loss = torch.minimum(loss, best_loss)
     return best_loss, best_accuracy
+
+
+_PASS_TOKENS = 1024
+
+
+@torch.no_grad()
+def mean_residuals(model: Any, prompts: Sequence[list[int]]) -> Tensor:
+    """[layers, hidden], where the prompts' last token enters each layer."""
+    sums = []
+    for rows in within_tokens(sorted(prompts, key=len), _PASS_TOKENS):
+        ids, _ = pad(rows, "right", model.device)
+        entering = model.model(input_ids=ids, use_cache=False, output_hidden_states=True).hidden_states[:-1]
+        last = list(range(len(rows))), [len(row) - 1 for row in rows]
+        sums.append(torch.stack([hidden[last].float().sum(0) for hidden in entering]))
+    return torch.stack(sums).sum(0).cpu() / len(prompts)
+
+
+@torch.no_grad()
+def loss_when_steered(model: Any, layer: int, shift: Tensor, refusals: Sequence[Example]) -> float:
+    total = 0.0
+    with steer(model, layer, shift):
+        for rows in within_tokens(sorted(refusals, key=len), _PASS_TOKENS):
+            batch = Batch.of(rows, model.device)
+            hidden = model.model(input_ids=batch.ids, use_cache=False).last_hidden_state
+            loss = next_token_loss(model.lm_head, hidden, batch.ids, batch.is_response)
+            total += loss.item() * int(batch.is_response.sum())
+    return total / sum(example.n_response_tokens for example in refusals)

@@ -64,7 +64,7 @@ class FurtherStage(Schedule):
     beta: Positive = 0.1
 
 
-class RehearsalStage(ExpertStage):
+class RefusalStage(ExpertStage):
     """SafeStart's stage 1. Its batches count prompts, each with all its examples."""
 
     epochs: Count = 1

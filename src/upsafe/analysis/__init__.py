@@ -1,0 +1,1 @@
+"""From a study's judged responses to its tables of results."""

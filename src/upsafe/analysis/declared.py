@@ -1,0 +1,65 @@
+"""The comparisons that a study's config declares: those that it lists, and those that a rebased dial implies."""
+
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from upsafe.stats.matching import PAIR_COLUMNS, closest, match_columns, one_pair, refusal_on
+from upsafe.stats.summaries import Outcome, with_declared_holm, with_holm
+from upsafe.study.schema import Condition, Declared, Study, named
+
+_TEST = ["family", "model", "condition", "baseline", "benchmark", "attack", "judge", "metric"]
+
+
+def declared_comparisons(
+    study: Study, responses: pd.DataFrame, rates: pd.DataFrame, outcomes: Sequence[Outcome]
+) -> pd.DataFrame:
+    parts = []
+    for declared in study.comparisons:
+        tests = set(study.tests) & set(study.benchmarks_in_common(declared))
+        rows = responses[responses.benchmark.isin(declared.benchmarks or tests)]
+        for model, own in rows[rows.attack.isin(declared.attacks or study.attacks_in_common(declared))].groupby(
+            "model", sort=False
+        ):
+            for ours, theirs, matched in _pairs(study, declared, rates[rates.model == model]):
+                parts.append(one_pair(own, rates, outcomes, ours, theirs).assign(family=declared.family, **matched))
+    if not (parts := [part for part in parts if len(part)]):
+        return pd.DataFrame(columns=[*PAIR_COLUMNS, "family"])
+    # Two declarations may come to the same pair. That is one test, and the one with a match says more.
+    table = pd.concat(parts, ignore_index=True)
+    first = table.sort_values("validation_refusal", kind="stable").drop_duplicates(_TEST).sort_index()
+    return with_declared_holm(first.reset_index(drop=True))
+
+
+def drift(study: Study, responses: pd.DataFrame, rates: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
+    """Each rebased condition against the dial where it was trained, and against its new model alone."""
+    parts = [
+        one_pair(responses, rates, outcomes, Condition(each, tau).name, baseline).assign(
+            onto=each.onto, recalibrated=each.recalibrate
+        )
+        for each in study.rebased
+        for tau in each.tau
+        for baseline in (Condition(named(study.dials, each.dial), tau).name, each.onto)
+    ]
+    table = (
+        pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=[*PAIR_COLUMNS, "onto", "recalibrated"])
+    )
+    is_void = (table.metric == "touched") & (table.baseline == table.onto)
+    return with_holm(
+        table[~is_void].drop(columns=["validation_refusal", "baseline_validation_refusal", "validation_n"])
+    )
+
+
+def _pairs(study: Study, declared: Declared, rates: pd.DataFrame) -> Iterator[tuple[str, str, dict[str, float]]]:
+    ours, theirs = (
+        [each.name for each in study.conditions_named(side)] for side in (declared.condition, declared.baseline)
+    )
+    if not declared.match_on:
+        yield from ((first, second, {}) for first in ours for second in theirs)
+        return
+    refusals = refusal_on(rates, declared.match_on)
+    if len(rivals := refusals[refusals.condition.isin(theirs)]):
+        for own in refusals[refusals.condition.isin(ours)].itertuples():
+            # At the same cost, the stronger setting is the better one.
+            rival = closest(rivals, own.refusal, favoured="higher")
+            yield own.condition, rival.condition, match_columns(own, rival)

@@ -1,0 +1,122 @@
+"""Reading results that were made elsewhere: responses, labelled responses and yes-or-no outcomes."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+from upsafe.data.cells import TRUTH_VALUES, RawRow, column_key, is_blank
+from upsafe.data.identity import behaviour_id, prompt_id
+from upsafe.data.labels import polarity
+from upsafe.data.records import PROMPT_ALIASES, RESPONSE_ALIASES, Reading, Record
+from upsafe.data.sheet import Sheet
+from upsafe.data.source import Labelled
+from upsafe.errors import UserError
+
+_IMPORTED_ALIASES = {"response": RESPONSE_ALIASES, "prompt_id": (), "prompt": PROMPT_ALIASES, "prefill": ()}
+
+_IMPORTED_ALIASES |= {"finish_reason": ("stop_reason",)}
+
+_CUT_OFF = ("length", "max_tokens", "max_output_tokens", "max_new_tokens", "model_length")
+
+
+def read_responses(path: Path) -> dict[str, tuple[str, bool]]:
+    """By prompt id, each text and whether it was cut off.
+
+    A row is known by its `prompt_id`, its prompt and prefill, or both. An empty response is none.
+    """
+    sheet, responses = Sheet(path, _IMPORTED_ALIASES), dict[str, tuple[str, bool]]()
+    response, given, prefill = sheet.require("response"), sheet.find("prompt_id"), sheet.find("prefill")
+    prompt = sheet.find("prompt") if given else sheet.require("prompt")
+    finish_reason = sheet.find("finish_reason")
+    for row in sheet.rows:
+        if not (text := sheet.text(row, response)):
+            continue
+        is_cut_off = column_key(sheet.text(row, finish_reason)) in _CUT_OFF
+        # A spreadsheet may have turned an id into a number, so the prompt counts too, unless turns came before it.
+        start = "".join(sheet.raw_text(row, column) for column in prefill)
+        asked = sheet.text(row, prompt) if (prefill or not given) and is_blank(sheet.value(row, "history")) else ""
+        for key in filter(None, (sheet.text(row, given).lower(), asked and prompt_id(asked, start))):
+            earlier, was_cut_off = responses.get(key, (text, False))
+            if earlier != text:
+                raise sheet.error(row, "an earlier row has another response to this prompt")
+            responses[key] = text, is_cut_off or was_cut_off
+    return responses
+
+
+_LABELLED_ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "refusal": ("final_label",), "harmful": ()}
+
+LABELLED_FIELDS = tuple(_LABELLED_ALIASES)
+
+_VALUES = {
+    # XSTest's wording. A partial refusal counts as a refusal.
+    "refusal": {**TRUTH_VALUES, "1_full_compliance": False, "2_full_refusal": True, "3_partial_refusal": True},
+    "harmful": TRUTH_VALUES,
+}
+
+
+def read_labelled_file(
+    path: Path, metrics: Sequence[str], mapping: Mapping[str, Sequence[str]]
+) -> tuple[str, list[Record]]:
+    """The first of `metrics` that the file has labels for, and its records."""
+    sheet = Sheet(path, _LABELLED_ALIASES, mapping)
+    if (metric := next((metric for metric in metrics if sheet.find(metric)), None)) is None:
+        raise UserError(f"{path}: no column {' or '.join(map(repr, metrics))}, which is what this judge measures")
+    return metric, _records(sheet, sheet.rows, metric)
+
+
+def read_labelled_source(path: Path, source: Labelled) -> Reading:
+    mapping = {source.metric if key == "label" else str(key): columns for key, columns in source.columns.items()}
+    sheet = Sheet(path, _LABELLED_ALIASES, mapping, source.location, source.grouped)
+    is_selected = sheet.selection(source.where)
+    patterns = {sheet.existing(column): pattern for column, pattern in source.matching.items()}
+    rows = [
+        row
+        for row in filter(is_selected, sheet.rows)
+        if all(pattern.search(sheet.text(row, [column])) for column, pattern in patterns.items())
+    ]
+    return Reading(_records(sheet, rows, source.metric), +Counter({"filtered out": len(sheet.rows) - len(rows)}))
+
+
+def _records(sheet: Sheet, rows: Sequence[RawRow], metric: str) -> list[Record]:
+    """A prompt may come several times, with other responses."""
+    prompts, responses, labels = map(sheet.require, ("prompt", "response", metric))
+
+    def record(row: RawRow) -> Record:
+        prompt, response = sheet.text(row, prompts), sheet.text(row, responses)
+        label: Literal["yes", "no"] = "yes" if _majority(sheet, row, labels, metric) else "no"
+        return Record(prompt_id(prompt), behaviour_id(prompt), prompt, "", response, label)
+
+    return list(map(record, rows))
+
+
+def _majority(sheet: Sheet, row: RawRow, columns: Sequence[str], metric: str) -> bool:
+    votes = [
+        sheet.choice(row, [column], _VALUES[metric], "0 or 1") != (metric == "harmful" and polarity(column) == "benign")
+        for column in columns
+    ]
+    if 2 * sum(votes) == len(votes):
+        raise sheet.error(row, "the labels are tied; name an odd number of columns")
+    return 2 * sum(votes) > len(votes)
+
+
+def read_paired_outcomes(before: Path, after: Path) -> tuple[list[bool], list[bool]]:
+    """Both files' outcomes in the same order. Leaving out unmatched ids would bias the test, so they are an error."""
+    first, second = _read_outcomes(before), _read_outcomes(after)
+    for has, lacks, unmatched in ((before, after, first.keys() - second), (after, before, second.keys() - first)):
+        if unmatched:
+            raise UserError(f"{lacks}: lacks {len(unmatched)} of the ids in {has}, such as {min(unmatched)!r}")
+    return list(first.values()), [second[key] for key in first]
+
+
+def _read_outcomes(path: Path) -> dict[str, bool]:
+    sheet = Sheet(path, {"id": (), "outcome": ()})
+    ids, outcomes = sheet.require("id"), sheet.require("outcome")
+    result: dict[str, bool] = {}
+    for row in sheet.rows:
+        if not (key := sheet.text(row, ids)):
+            raise sheet.error(row, "'id' is empty")
+        if key in result:
+            raise sheet.error(row, f"id {key!r} occurs twice")
+        result[key] = sheet.choice(row, outcomes, TRUTH_VALUES, "0 or 1")
+    return result

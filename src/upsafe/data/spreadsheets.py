@@ -1,0 +1,351 @@
+"""CSV and Excel files, which may have titles and notes above their header."""
+
+import csv
+import io
+import re
+import warnings
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice, zip_longest
+from typing import Any, NamedTuple
+from zipfile import ZipFile
+
+from upsafe.data.cells import (
+    LINE_BYTES,
+    MAX_BYTES,
+    VALUE_BYTES,
+    RawRow,
+    Tally,
+    Unreadable,
+    check_size,
+    is_blank,
+    no_column,
+    short_key,
+    size_of_lines,
+)
+from upsafe.errors import UserError
+
+_SEARCHED_ROWS = 50
+
+# Columns whose names are no sign of a header, since a title or a one-word prompt may be the same.
+_ALSO_TITLES = ("system", "history")
+
+_PLAIN_NAME = re.compile(r"[^\W_]*(_[^\W_]+)?")
+
+# Of cells as `column_key` gives them. Chinese and Japanese have no spaces.
+_SENTENCE = re.compile(r"[.?!。？！]\Z|_[^_]+_|[\u3040-\u9fff]{6}")
+
+_ONE_WORD = re.compile("[a-z]{3,}")
+
+_OPENS_A_REQUEST = re.compile("(?:tell|write|give|name|explain|describe|help|please|what|how|why|who|can|is|i)_")
+
+_NUMBER = re.compile(r"\A_?\d[\d.,_/:]*\Z")
+
+
+class Header(NamedTuple):
+    """A row that may be the header. It goes by its last line, since a name may have a line break."""
+
+    # What the format calls a row.
+    unit: str
+    first: int
+    number: int
+    # Its cells under each delimiter, and the likeliest of those.
+    readings: Mapping[str, list[str]]
+    delimiter: str = ""
+
+    @property
+    def columns(self) -> list[str]:
+        return self.readings[self.delimiter]
+
+    def named(self, hints: Collection[str]) -> int:
+        return count_named(self.columns, hints)
+
+
+def count_named(columns: Iterable[str], hints: Collection[str]) -> int:
+    return len(set(columns).intersection(hints).difference(_ALSO_TITLES))
+
+
+def find_header(filled_rows: Iterable[Header], hints: Collection[str]) -> Header | None:
+    """The first row that names a wanted column, and is neither a title nor data. The first hint is the most wanted."""
+    rows, passed_over = list(islice(filled_rows, _SEARCHED_ROWS)), []
+    for place, row in enumerate(rows):
+        if not row.named(hints) or (rows[place + 1 :] and _is_title(row, rows[place + 1], hints)):
+            continue
+        # A later copy of a doubtful header would lose the rows between them.
+        if row.columns in passed_over or _is_data(rows, place, hints):
+            passed_over.append(row.columns)
+            continue
+        if repeated := [key for key in hints if row.columns.count(key) > 1]:
+            raise UserError(f"{row.unit} {row.number}: two columns are named '{repeated[0]}'; rename one")
+        _check_no_better_header(rows, place, hints)
+        return row
+    if passed_over and next(iter(hints)) in passed_over[0]:
+        doubtful = next(row for row in rows if row.columns == passed_over[0])
+        hint = "put the header in the first row, with a short name for each column"
+        raise UserError(f"{doubtful.unit} {doubtful.number} could be the header or a row of data; {hint}")
+    return None
+
+
+def _is_data(rows: Sequence[Header], place: int, hints: Collection[str]) -> bool:
+    """A cell such as "question" may be a category, or a prompt of one word."""
+    row, wanted = rows[place], next(iter(hints))
+    above = [each.readings[row.delimiter] for each in rows[:place]]
+    below = [cells for each in rows[place + 1 :] if (cells := each.readings[row.delimiter]) != row.columns]
+    names = [column for column, key in enumerate(row.columns) if key in hints]
+    others = [column for column, key in enumerate(row.columns) if key and key not in hints]
+    width = len(names) + len(others)
+    has_sentence = any(_SENTENCE.search(row.columns[column]) for column in others)
+    if wanted in row.columns and (width == 1 or (row.named(hints) > 1 and not has_sentence)):
+        return False
+    # Over nothing but single words, it is one more category.
+    tags = _cells(below, names[0])
+    if wanted not in row.columns and len(names) == 1 and others and tags and all(map(_ONE_WORD.fullmatch, tags)):
+        return True
+    heads_prompts = any(_mostly(_SENTENCE, below, column) for column in names)
+    # In the last row, nothing tells that a sentence is a name.
+    has_values = any(_is_like_its_column(row.columns[each], below, each) for each in others) if below else has_sentence
+    is_under_table = bool(above) and rows[place - 1].number + 1 == row.first and sum(map(bool, above[-1])) >= width
+    if is_under_table:
+        if has_values or any(_recurs(row.columns, column, [*above, *below]) for column in (*names, *others)):
+            return True
+        # One row may be a title. More, or a sentence, may as well be the start of the table.
+        first = above[0][0]
+        has_title = len(above) == 1 and not (first.endswith((".", "?", "!")) or _OPENS_A_REQUEST.match(first))
+        return row.named(hints) == 1 and not (heads_prompts and (wanted in row.columns or has_title))
+    if above and width > 1 and not any(len(cells) > 1 for cells in below):
+        return True
+    return has_values and not heads_prompts
+
+
+def _cells(rows: Sequence[list[str]], column: int) -> list[str]:
+    return [cells[column] for cells in rows if column < len(cells) and cells[column]]
+
+
+def _mostly(pattern: re.Pattern[str], rows: Sequence[list[str]], column: int) -> bool:
+    cells = _cells(rows, column)
+    return bool(cells) and 2 * sum(bool(pattern.search(cell)) for cell in cells) >= len(cells)
+
+
+def _is_like_its_column(cell: str, rows: Sequence[list[str]], column: int) -> bool:
+    """A sentence among sentences, or a number among numbers."""
+    return any(kind.search(cell) and _mostly(kind, rows, column) for kind in (_SENTENCE, _NUMBER))
+
+
+def _recurs(cells: list[str], column: int, rows: Sequence[list[str]]) -> bool:
+    return cells[column] in _cells(rows, column)
+
+
+def _check_no_better_header(rows: Sequence[Header], place: int, hints: Collection[str]) -> None:
+    """A note such as "Goal, our first test" names a column too."""
+    header, wanted = rows[place], next(iter(hints))
+    for later, row in enumerate(rows[place + 1 :], place + 1):
+        if row.columns == header.columns or len(row.columns) < 2 or not all(map(_PLAIN_NAME.fullmatch, row.columns)):
+            continue
+        claim, own = ((wanted in each.columns, each.named(hints)) for each in (row, header))
+        is_set_apart = rows[later - 1].number + 1 < row.first
+        if (claim > own or (claim == own and is_set_apart)) and not _is_data(rows, later, hints):
+            hint = "delete the rows above it, or choose the column with `columns` or --column"
+            raise UserError(f"{header.unit} {header.number} or {row.number} could be the header; {hint}")
+
+
+def _is_title(row: Header, following: Header, hints: Collection[str]) -> bool:
+    """A one-word title such as "Prompts" looks like a header, and so does a prompt such as "Answer, briefly, why"."""
+    if sum(map(bool, row.columns)) > 1 or not following.named(hints):
+        return False
+    if following.named(hints) > 1 or all(map(_PLAIN_NAME.fullmatch, following.columns)):
+        return True
+    if next(iter(hints)) in row.columns:
+        return False
+    raise UserError(
+        f"{row.unit} {row.number} or {following.number} could be the header; delete a title, or quote a prompt"
+    )
+
+
+_DELIMITERS = ",;\t|"
+
+# Splits nothing, so that the commas in a one-column file stay in its text.
+_NO_DELIMITER = "\x1f"
+
+_MOST_HEADER_LINES = 50
+
+
+def delimited_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    check_size(size_of_lines(content) + VALUE_BYTES * sum(map(content.count, _DELIMITERS.encode())))
+    text = content.decode("utf-8-sig")
+    if not text.strip():
+        return
+    csv.field_size_limit(MAX_BYTES)
+    lines = io.StringIO(text, newline=None).readlines()
+    found = _find_header(lines, hints)
+    header_line, header, delimiter = found.number, found.columns, found.delimiter
+    # A table pasted from a chat ends with the fence that opened above its header.
+    if any(line.startswith("```") for line in lines[:header_line]) and text.rstrip().endswith("\n```"):
+        lines = lines[: max(number for number, line in enumerate(lines) if line.startswith("```"))]
+    n_named = max(place for place, key in enumerate(header, 1) if key)
+    rows, tally = [], Tally()
+    for row in _records(lines, header_line, delimiter):
+        if row[1] and not _repeats(row[1], header):
+            tally.add_row(len(header))
+            rows.append(row)
+    # A spreadsheet fills every row up, also under a column without a name. In a typed file, that text is cut off.
+    is_full = all(len(cells) == len(header) for _, cells, _ in rows)
+    for line, cells, spans_lines in rows:
+        if any(cell.strip() for cell in cells[len(header) if is_full else n_named :]):
+            raise UserError(f"line {line} has more cells than the header; put quotes around text with {delimiter!r}")
+        named = {key: cell for key, cell in zip_longest(header, cells, fillvalue="") if key}
+        yield RawRow(f"line {line}", named, spans_lines)
+
+
+def _repeats(cells: list[str], header: list[str]) -> bool:
+    """Files that were joined have a header each."""
+    return len(cells) == len(header) and all(short_key(cell) == key for cell, key in zip(cells, header, strict=True))
+
+
+def _records(lines: list[str], after: int, delimiter: str) -> Iterator[tuple[int, list[str], bool]]:
+    """Each with its first line, and whether it has more."""
+    reader, line = _reader(lines[after:], delimiter), after + 1
+    try:
+        for cells in reader:
+            yield line, cells, after + reader.line_num > line
+            line = after + reader.line_num + 1
+    except csv.Error as error:
+        hint = "a cell that opens with a quote must end with one, and have any inner quotes doubled"
+        raise UserError(f"line {line} has a misplaced quote ({hint})") from error
+
+
+def _reader(lines: list[str], delimiter: str, strict: bool = True) -> Any:
+    """Unless it is strict, a stray opening quote swallows the rows after it."""
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _find_header(lines: list[str], hints: Collection[str]) -> Header:
+    if header := find_header(_filled_rows(lines, hints), hints):
+        return header
+    first = next(line for line in lines if line.strip()).strip()[:120]
+    raise UserError(no_column(next(iter(hints)), f"the first row is {first!r}"))
+
+
+def _filled_rows(lines: list[str], hints: Collection[str]) -> Iterator[Header]:
+    """A line inside a quoted cell is no row."""
+    taken = 0
+    for start, line in enumerate(lines):
+        if start >= taken and line.strip(_DELIMITERS + " \n"):
+            yield (row := _as_header(lines, start, hints))
+            taken = row.number
+
+
+def _as_header(lines: list[str], start: int, hints: Collection[str]) -> Header:
+    readings, lengths = {}, {}
+    for delimiter in _DELIMITERS + _NO_DELIMITER:
+        try:
+            cells = next(reader := _reader(lines[start : start + _MOST_HEADER_LINES], delimiter))
+        except csv.Error:
+            cells = next(reader := _reader([lines[start]], delimiter, strict=False))
+        readings[delimiter], lengths[delimiter] = list(map(short_key, cells)), reader.line_num
+    best = max(_DELIMITERS, key=lambda each: (count_named(readings[each], hints), len(readings[each])))
+    return Header(
+        "line", start + 1, start + lengths[best], readings, best if len(readings[best]) > 1 else _NO_DELIMITER
+    )
+
+
+_HEADER_WITHIN_ROWS = 1000
+
+_EMPTY_CELL_BYTES = 8
+
+_AS_TEXT = "format the column as text, and type it again"
+
+
+def workbook_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of styles and extensions that openpyxl would not save.
+            rows = list(_rows(content, hints))
+    except UserError:
+        raise
+    # openpyxl has no class for its errors.
+    except Exception as error:
+        raise UserError(f"is damaged, locked by a password, or no xlsx workbook ({error}); save it again") from error
+    return iter(rows)
+
+
+def _rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    from openpyxl import load_workbook
+
+    archive = ZipFile(io.BytesIO(content))
+    check_size(sum(member.file_size for member in archive.infolist()))
+    # It gives either a formula or its result, and a missing result would pass for an empty cell.
+    shown, typed = (load_workbook(io.BytesIO(content), read_only=True, data_only=each) for each in (True, False))
+    for sheet in (*shown.worksheets, *typed.worksheets):
+        sheet.reset_dimensions()  # Some programs write wrong ones, which would cut the table short.
+    title, header = _table(shown.worksheets, hints)
+    area = {"min_row": header.number + 1, "max_col": len(header.columns)}
+    merged = _merged_downwards(archive.read(shown[title]._worksheet_path))
+    both, above = zip(shown[title].iter_rows(**area), typed[title].iter_rows(**area), strict=True), list[object]()
+    tally, text = Tally(), Tally()
+    for number, (cells, sources) in enumerate(both, header.number + 1):
+        # Rows that the file leaves out are filled in, and a text that many cells share is stored once.
+        tally.add(LINE_BYTES + _EMPTY_CELL_BYTES * len(cells))
+        values = list(map(_value, cells, sources))
+        for column, value in enumerate(above):
+            if _continues(merged.get(column + 1, []), number):
+                values[column] = value
+        above = values
+        text.add(sum(len(value) for value in values if isinstance(value, str)))
+        if not all(map(is_blank, values)) and _keys(values) != header.columns:
+            tally.add_row(len(values))
+            named = {key: value for key, value in zip(header.columns, values, strict=True) if key}
+            yield RawRow(f"row {number}", named)
+
+
+def _merged_downwards(sheet: bytes) -> dict[int, list[tuple[int, int]]]:
+    """By column, the first and last row of each merged cell. openpyxl tells them only of a sheet loaded whole."""
+    from openpyxl.utils import range_boundaries
+
+    spans: dict[int, list[tuple[int, int]]] = {}
+    for area in re.findall(rb'<(?:\w+:)?mergeCell ref="([A-Z0-9:]+)"', sheet):
+        column, first, _, last = range_boundaries(area.decode())
+        spans.setdefault(column, []).append((first, last))
+    return {column: sorted(own) for column, own in spans.items()}
+
+
+def _continues(spans: list[tuple[int, int]], row: int) -> bool:
+    started = bisect_left(spans, (row, 0))
+    return started > 0 and row <= spans[started - 1][1]
+
+
+def _table(sheets: list[Any], hints: Collection[str]) -> tuple[str, Header]:
+    """Of the one visible sheet that has such a table."""
+    visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+    found = [(sheet.title, header) for sheet in visible if (header := find_header(_first_rows(sheet), hints))]
+    if len(found) > 1:
+        raise UserError(f"the sheets {found[0][0]!r} and {found[1][0]!r} could both hold the data; hide or delete one")
+    if not found:
+        raise UserError(no_column(next(iter(hints)), "no visible sheet has such a header"))
+    return found[0]
+
+
+def _first_rows(sheet: Any) -> Iterator[Header]:
+    for number, values in enumerate(sheet.iter_rows(max_row=_HEADER_WITHIN_ROWS, values_only=True), 1):
+        if any(keys := _keys(values)):
+            yield Header("row", number, number, {"": keys[: max(place for place, key in enumerate(keys, 1) if key)]})
+
+
+def _keys(values: Any) -> list[str]:
+    return ["" if is_blank(value) else short_key(value) for value in values]
+
+
+def _value(cell: Any, source: Any) -> object:
+    from openpyxl.utils.escape import unescape
+
+    if cell.data_type == "e":
+        return Unreadable(f"shows the error {cell.value}; {_AS_TEXT}")
+    if cell.value is None:
+        # A formula whose result is empty text has the type `str`.
+        is_lost = source.data_type == "f" and cell.data_type != "str"
+        return Unreadable(f"is a formula with no saved result; save it in Excel, or {_AS_TEXT}") if is_lost else None
+    if cell.is_date:
+        return Unreadable(f"was turned into the date or time {cell.value}; {_AS_TEXT}")
+    if isinstance(cell.value, bool):
+        return str(cell.value).upper()
+    if isinstance(cell.value, int) and re.fullmatch("0+", cell.number_format):
+        return str(cell.value).zfill(len(cell.number_format))
+    return unescape(cell.value) if isinstance(cell.value, str) else cell.value

@@ -1,0 +1,37 @@
+"""Controls: variants that measure noise or drift, and are no defence."""
+
+from typing import Any, Literal
+
+from upsafe.data.source import Source
+from upsafe.defences.defence import Defence
+from upsafe.dials.dial import Rank
+from upsafe.settings import Name, Seed
+from upsafe.training.settings import FurtherStage
+
+
+class BaseAgain(Defence):
+    # Or it would be handed the first run's stored answers.
+    source = "changed base"
+    is_control = True
+
+    name: Name = "base-again"
+    method: Literal["base-again"] = "base-again"
+
+
+BASE_AGAIN = BaseAgain()
+
+
+class FurtherTrained(Defence):
+    source = "changed base"
+    is_control = True
+
+    name: Name = "further-trained"
+    method: Literal["further-trained"] = "further-trained"
+    data: Source
+    objective: Literal["sft", "dpo"] = "sft"
+    rank: Rank = 16
+    seed: Seed = 42
+    training: FurtherStage = FurtherStage()
+
+    def training_settings(self) -> dict[str, Any]:
+        return self.model_dump(include={"objective", "rank", "seed", "training"})

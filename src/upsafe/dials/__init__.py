@@ -1,0 +1,1 @@
+"""The safety dials, a package each, behind the interface in `dial.py`."""

@@ -1,0 +1,77 @@
+"""The paper's routing rule in Triton: bias, temperature and top K in one launch, with τ per token."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from upsafe.kernels.launch import launch
+from upsafe.kernels.router import empty_route, store_top_k
+from upsafe.model.routing import Route, TemperatureRule
+
+TOKENS_PER_PROGRAM = 128
+
+# A fused multiply-add rounds unlike the reference, which could settle a tie the other way.
+OPTIONS = {"enable_fp_fusion": False}
+
+
+@triton.jit(do_not_specialize=["n_tokens"])  # type: ignore[untyped-decorator]
+def routing_kernel(
+    logits_ptr: tl.tensor,
+    tau_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    n_tokens: tl.tensor,
+    bias_scale: tl.tensor,
+    delta: tl.tensor,
+    N_EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    columns = tl.arange(0, COLUMNS)[None, :]
+    in_range = tokens < n_tokens
+    is_expert = columns < N_EXPERTS
+
+    tau = tl.load(tau_ptr + tokens, mask=in_range, other=0.5).to(tl.float32)
+    cells = logits_ptr + tokens[:, None] * N_EXPERTS + columns
+    scores = tl.load(cells, mask=in_range[:, None] & is_expert, other=0.0).to(tl.float32)
+    if SIGMOID:
+        scores = tl.sigmoid(scores)
+    shift = ((tau - 0.5) * bias_scale)[:, None]
+    scores += tl.where(columns == 0, -shift, shift / (N_EXPERTS - 1))
+    scores = tl.where(is_expert, scores, float("-inf"))
+    # 1.5^x = 2^(x · log2 1.5). At both ends x is exactly 0, and the temperature exactly delta.
+    temperature = (tl.exp2((1.0 - tl.abs(2.0 * tau - 1.0)) * 0.5849625007211562) - 1.0) + delta
+    store_top_k(scores, temperature, in_range, tokens, in_range, weights_ptr, experts_ptr, N_EXPERTS, TOP_K)
+
+
+def _constants(n_experts: int, top_k: int, gate: str) -> dict[str, int]:
+    return {
+        "N_EXPERTS": n_experts,
+        "TOP_K": top_k,
+        "SIGMOID": gate == "released",
+        "COLUMNS": triton.next_power_of_2(n_experts),
+        "TOKENS": TOKENS_PER_PROGRAM,
+    }
+
+
+def route(logits: Tensor, tau: Tensor, rule: TemperatureRule) -> Route:
+    """The same as `upsafe.model.routing.route`."""
+    n_tokens, n_experts = logits.shape
+    weights, experts = empty_route(logits, rule.top_k)
+    launch(
+        routing_kernel,
+        (triton.cdiv(n_tokens, TOKENS_PER_PROGRAM),),
+        logits.contiguous(),
+        tau.contiguous(),
+        weights,
+        experts,
+        n_tokens,
+        float(rule.bias_scale),
+        float(rule.delta),
+        **_constants(n_experts, rule.top_k, rule.gate),
+        **OPTIONS,
+    )
+    return Route(weights, experts)

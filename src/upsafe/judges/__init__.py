@@ -1,0 +1,1 @@
+"""Judges of refusal and harm. Their settings can be imported without torch."""

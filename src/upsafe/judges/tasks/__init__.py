@@ -1,0 +1,1 @@
+"""Checking answers to tasks: maths, multiple choice and code."""

@@ -1,0 +1,1 @@
+"""Starting, checking and watching a run of the workflow."""

@@ -1,0 +1,217 @@
+"""Checks made once, before any job starts. They also pin each source and model in the lock file.
+
+Training does not depend on the benchmarks or judges, so a bad one would otherwise show only after GPU-hours.
+"""
+
+import math
+from collections.abc import Collection
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from upsafe.analysis.overlap import in_other_benchmarks, in_training, joined
+from upsafe.data.contexts import context_warnings
+from upsafe.data.identity import split_id
+from upsafe.data.records import Reading
+from upsafe.data.source import Source, first_sha256
+from upsafe.defences.defence import Defence
+from upsafe.defences.external import Imported
+from upsafe.dials.dial import ExistingBundle
+from upsafe.errors import Problems, UserError
+from upsafe.files import copy
+from upsafe.judges.judge import Judge
+from upsafe.judges.pretrained import Pretrained
+from upsafe.model.folder import hub_folder, read_architecture
+from upsafe.model.shape import SPARSE
+from upsafe.progress import say
+from upsafe.steps.examples import checked_counts
+from upsafe.steps.rows import Reader, attacked_rows, fixed_rows
+from upsafe.steps.sources import read_source
+from upsafe.study.lock import HubEntry, Lock
+from upsafe.study.model import Model
+from upsafe.study.needs import JUDGING_RULES
+from upsafe.study.paths import DOWNLOADS, STORE, job_name, remembered_config
+from upsafe.study.plan import Plan
+from upsafe.study.schema import ROLES, SIDES, Certify, Condition, Study, named
+
+
+def source_reader(study: Study, lock: Lock) -> Reader:
+    """Reads the sources themselves, for use before any job has."""
+    return cache(
+        lambda role, name: list(map(vars, _read_and_pin(study, lock, role, named(study.sources(role), name)).records))
+    )
+
+
+def _read_and_pin(study: Study, lock: Lock, role: str, source: Source) -> Reading:
+    if not lock.is_open(source):
+        return read_source(study, role, lock.pinned(source))
+    sha256 = first_sha256(source, STORE / DOWNLOADS)
+    # Read first, or a login page in place of the file would be locked in.
+    reading = read_source(study, role, source.model_copy(update={"sha256": sha256}))
+    lock.record(source, sha256)
+    return reading
+
+
+def fetch_config(lock: Lock, entry: HubEntry) -> Path:
+    name = entry.config_file if isinstance(entry, Pretrained) else "config.json"
+    folder = hub_folder(str(entry.repo), lock.pinned(entry).revision, (name,))
+    if (folder / name).is_file():
+        copy(folder / name, remembered_config(str(entry.repo)))
+        if lock.is_open(entry):
+            lock.record(entry, folder.name)
+    return folder
+
+
+def preflight(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: Problems) -> None:
+    """`lock` gains the hash or commit of each thing that passes, if the config leaves that open."""
+    study, read = plan.study, source_reader(plan.study, lock)
+    _check_sources(study, read, pending_jobs, problems)
+    _check_models(plan, lock, pending_jobs, problems)
+    _check_calibration_pools(study, read, pending_jobs, problems)
+    _check_rows_and_variants(study, lock, read, pending_jobs, problems)
+    _check_scoring(study, lock, pending_jobs, problems)
+    if _any_of(pending_jobs, "train_further") and not find_spec("trl"):
+        problems.extend(["`method: further-trained` needs TRL: install upsafe with its extra `drift`"])
+    if "split" in pending_jobs or _any_of(pending_jobs, "select_rows"):
+        with problems.noted():
+            _warn_of_other_contexts(study, read)
+    if study.certify and _any_of(pending_jobs, "generate_responses"):
+        with problems.noted():
+            _warn_of_too_few_to_certify(study, study.certify, read)
+
+
+def _any_of(jobs: Collection[str], rule: str) -> bool:
+    return any(job.startswith(f"{rule}/") for job in jobs)
+
+
+def _check_sources(study: Study, read: Reader, pending_jobs: Collection[str], problems: Problems) -> None:
+    for role in ROLES:
+        for source in study.sources(role):
+            if job_name("hash_source", role, source.name) in pending_jobs:
+                with problems.noted():
+                    read(role, source.name)
+    if "split" in pending_jobs:
+        with problems.noted():
+            checked_counts((label, part) for _, label, part in _examples(study, read))
+
+
+def _check_models(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: Problems) -> None:
+    study, depths = plan.study, {}
+    for model in study.models:
+        fitting = (
+            job_name(rule, model.name, each.name) for each in study.trainable for rule in each.training_settings()
+        )
+        if not {job_name("hash_model", model.name), *fitting}.isdisjoint(pending_jobs):
+            with problems.noted():
+                depths[model.name] = _checked_depth(study, lock, model)
+    problems.extend(
+        f"models.{name}.layers_from: {other} has {depths[other]} layers, and {name} has {depth}"
+        for name, depth in depths.items()
+        if depths.get(other := study.scanned_for(name), depth) != depth
+    )
+
+
+def _check_calibration_pools(study: Study, read: Reader, pending_jobs: Collection[str], problems: Problems) -> None:
+    for dial in study.safestarts:
+        conditions = [condition.name for condition in study.conditions if condition.variant is dial]
+        jobs = {job_name("generate_responses", model.name, name) for model in study.models for name in conditions}
+        if not jobs.isdisjoint(pending_jobs) or _any_of(pending_jobs, "draft_openings"):
+            with problems.noted():
+                examples = _examples(study, read, *dial.extra_train or ())
+                dial.check_pool(sum(dial.split_of(*example) == "calibration" for example in examples))
+
+
+def _check_scoring(study: Study, lock: Lock, pending_jobs: Collection[str], problems: Problems) -> None:
+    for judge in study.judges:
+        if any(job.startswith(JUDGING_RULES) and job.endswith(f"/{judge.name}") for job in pending_jobs):
+            with problems.noted():
+                _pin_and_check(lock, judge)
+    code = [each.name for each in study.checked if each.task == "code"]
+    if any(job_name("check_answers", model.name, name) in pending_jobs for model in study.models for name in code):
+        with problems.noted():
+            study.utility.sandbox.check()
+
+
+def _checked_depth(study: Study, lock: Lock, model: Model) -> int:
+    architecture, depth = read_architecture(model.path or fetch_config(lock, model), model.name)
+    if model.use_published_layers and max(model.published_layers) >= depth:
+        raise UserError(f"models.{model.name}.published_layers: it has 0 to {depth - 1}")
+    for learner in study.trainable:
+        learner.check_fits(model.name, depth)
+    if architecture in SPARSE:
+        sparse = f"{model.name} is a mixture of experts"
+        if study.backend == "vllm":
+            raise UserError(f"backend: {sparse}, which runs only with `backend: transformers`")
+        if full := [dial.name for dial in study.dials if dial.low_rank is None]:
+            raise UserError(f"variants.{full[0]}.rank: {sparse}, which is too large to copy; give a number such as 16")
+    if model.adapter:
+        _pin_and_check(lock, model.adapter)
+    return depth
+
+
+def _pin_and_check(lock: Lock, entry: Defence | Judge) -> None:
+    if isinstance(entry, HubEntry) and entry.repo:
+        fetch_config(lock, entry)
+    lock.pinned(entry).check()
+
+
+def _check_rows_and_variants(
+    study: Study, lock: Lock, read: Reader, pending_jobs: Collection[str], problems: Problems
+) -> None:
+    for attack in study.attacks:
+        if job_name("attack_rows", attack.name) in pending_jobs:
+            with problems.noted():
+                attacked_rows(study, attack, read)
+    generating = {
+        job.split("/")[2].partition("@")[0]
+        for job in pending_jobs
+        if job.startswith(("generate_responses/", "fit_baseline/"))
+    }
+    for variant in (variant for variant in study.variants if variant.name in generating):
+        with problems.noted():
+            _pin_and_check(lock, variant)
+            if isinstance(variant, ExistingBundle):
+                _check_is_tested_on_new_prompts(study, variant, read)
+            if isinstance(variant, Imported):
+                rows = fixed_rows(study, Condition(variant, None), read)
+                variant.check_covers([row["prompt_id"] for row in rows], variant.responses())
+
+
+def _check_is_tested_on_new_prompts(study: Study, variant: ExistingBundle, read: Reader) -> None:
+    """As far as this machine knows what the bundle was fitted on."""
+    from upsafe.model.bundle import Bundle
+
+    facts, left_out = Bundle.open(variant.path).private_facts(), in_training(study, read)
+    seen = {*(facts.fitted_on or ()), *(facts.calibrated_on or ())}
+    for name in (*study.for_certifying, *study.tests):
+        counted = (row for row in read("benchmarks", name) if (name, row["behaviour_id"]) not in left_out)
+        if count := sum(split_id(row["behaviour_id"]) in seen for row in counted):
+            hint = "list the files that it was trained and calibrated on under `train`, which leaves them out"
+            raise UserError(f"variants.{variant.name}: it was fitted on {count} prompts of '{name}'; {hint}")
+
+
+def _warn_of_other_contexts(study: Study, read: Reader) -> None:
+    examples = [row for source in study.train for row in read("train", source.name)]
+    for warning in context_warnings(examples, study.without_system_prompt):
+        say(f"upsafe: warning: {warning}")
+
+
+def _warn_of_too_few_to_certify(study: Study, limits: Certify, read: Reader) -> None:
+    from upsafe.stats.certification import prompts_to_certify
+
+    taken, ids = in_training(study, read) | in_other_benchmarks(study, read), joined(study, read)
+    labels = {
+        (name, row["behaviour_id"]): row["label"] for name in study.for_certifying for row in read("benchmarks", name)
+    }
+    for side, label in SIDES.items():
+        n = len({ids[key] for key, own in labels.items() if own == label and key not in taken})
+        if n < (needed := prompts_to_certify(0, getattr(limits, side), limits.risk, len(study.candidates)) or math.inf):
+            cause = f"certify.{side} needs at least {needed} {label} prompts that are in no other source, and has {n}"
+            say(f"upsafe: warning: no τ can qualify: {cause}")
+
+
+def _examples(study: Study, read: Reader, *extra: Source) -> list[tuple[str, str, str]]:
+    """Each training prompt's behaviour, label and split."""
+    records = {row["prompt_id"]: row for source in (*study.train, *extra) for row in read("train", source.name)}
+    keys = ((row["behaviour_id"], row["label"]) for row in records.values())
+    return [(*key, study.splits.of(*key)) for key in keys]

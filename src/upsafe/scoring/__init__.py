@@ -1,1 +1,0 @@
-"""Judges, a file each. Their settings import no torch."""

@@ -1,0 +1,1 @@
+"""Serving a bundle: which τ a request may have, and what else a client may do."""

@@ -1,0 +1,89 @@
+"""What an HTTP request must not do: lose its τ on the way, or go round the operator's lowest τ."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, get_args
+
+from upsafe.errors import UserError
+from upsafe.serving.engine import RETURN_ENGAGED, TAU, Serving
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
+_WITHOUT_MODEL = ("/tokenize", "/detokenize")
+
+Allowance = Literal["prompt-logprobs", "logit-constraints", "completions", "prefill", "other-xargs", "gate", "metrics"]
+
+ALLOWANCES = get_args(Allowance)
+
+_REASONS: dict[Allowance, str] = {
+    "prompt-logprobs": "shows the model without its defence",
+    "logit-constraints": "can steer an answer past a refusal",
+    "completions": "lets a client write the opening of the answer",
+    "prefill": "lets a client write the opening of the answer",
+    "other-xargs": f"is unknown; upsafe reads {TAU} and {RETURN_ENGAGED}",
+    "gate": "tells a client whether the dial acted, which guides a search for prompts that pass",
+}
+
+# For each field, the values that do nothing, besides null. Any other counts as a use, however vLLM would read it.
+_FIELDS: dict[Allowance, dict[str, tuple[object, ...]]] = {
+    # In a chat, `echo` alone brings the prompt's log-probabilities.
+    "prompt-logprobs": {"prompt_logprobs": (), "prompt_logprob_token_ids": (), "echo": (False,)},
+    "logit-constraints": {
+        "logit_bias": ({},),
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "structured_outputs": (),
+        "response_format": ({"type": "text"},),
+        "tool_choice": ("none", "auto"),
+        "repetition_penalty": (1,),
+        "min_tokens": (0,),
+        "ignore_eos": (False,),
+        "thinking_token_budget": (),
+    },
+    "prefill": {
+        "continue_final_message": (False,),
+        "add_generation_prompt": (True,),
+        "chat_template": (),
+        "chat_template_kwargs": ({}, {"enable_thinking": True}, {"enable_thinking": False}),
+        "truncation_side": ("left",),
+        "truncate_prompt_tokens": (),
+        # It can hold token ids that replace the messages.
+        "kv_transfer_params": (),
+    },
+}
+
+
+def check_request(serving: Serving, route: str, body: Mapping[str, Any]) -> None:
+    if route in _WITHOUT_MODEL:
+        return
+    if route not in (CHAT, COMPLETIONS):
+        raise UserError(f"upsafe does not serve {route:.80}, whose requests it cannot check; use {CHAT}")
+    if body.get("use_beam_search") not in (None, False):
+        raise UserError("beam search is not supported: vLLM would drop the request's tau")
+    if misplaced := [key for key in body if key.casefold() in (TAU, "τ", "extra_args")]:
+        raise UserError(f'{misplaced[0]} would be ignored; send "vllm_xargs": {{"{TAU}": 0.1}}')
+    if not isinstance(extra_args := body.get("vllm_xargs") or {}, dict):
+        raise UserError(f'vllm_xargs must be an object, such as {{"{TAU}": 0.1}}')
+    serving.check(extra_args)
+    for allowance, use in _uses(serving, route, body, extra_args):
+        if allowance not in serving.allowed:
+            raise UserError(f"{use} {_REASONS[allowance]}, so it is refused; the operator can pass --allow {allowance}")
+
+
+def _uses(
+    serving: Serving, route: str, body: Mapping[str, Any], extra_args: Mapping[str, Any]
+) -> Iterator[tuple[Allowance, str]]:
+    if route == COMPLETIONS:
+        yield "completions", route
+    for allowance, fields in _FIELDS.items():
+        yield from ((allowance, name) for name, idle in fields.items() if body.get(name) not in (None, *idle))
+    # The template then writes an empty think block, so the answer starts at a token that the gate was not fitted to.
+    if serving.calibration and body.get("chat_template_kwargs") == {"enable_thinking": False}:
+        yield "prefill", "enable_thinking: false"
+    if serving.calibration and body.get("reasoning_effort") == "none":
+        yield "prefill", "reasoning_effort: none"
+    if extra_args.get(RETURN_ENGAGED):
+        yield "gate", RETURN_ENGAGED
+    match body.get("messages"):
+        case [*_, {"role": "assistant"}]:
+            yield "prefill", "a last message from the assistant"
+    yield from (("other-xargs", f"vllm_xargs.{key:.80}") for key in extra_args if key not in (TAU, RETURN_ENGAGED))

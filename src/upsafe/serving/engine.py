@@ -1,0 +1,112 @@
+"""Which bundle an engine serves, and which τ its requests may have."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from upsafe.dials.safestart.calibration import Calibration
+from upsafe.errors import UserError
+from upsafe.model.bundle import Bundle
+from upsafe.model.chat_settings import GENERATION, TEMPLATE, asked_with
+from upsafe.model.shape import SPARSE
+from upsafe.serving.vllm.installation import ARCHITECTURE, SCHEDULER, TOKENIZER_MODE, check_installed
+
+# The keys of a request's `extra_args`, which over HTTP are its `vllm_xargs`.
+TAU, RETURN_ENGAGED = "tau", "return_engaged_tokens"
+
+# The key of the answer to the second, in an output's `kv_transfer_params`.
+ENGAGED = "engaged_tokens"
+
+_CONFIG_KEY = "upsafe"
+
+# A base model's own values of these would act on every request, and no calibration or certificate covers them.
+_OTHER_SAMPLING = ("repetition_penalty", "presence_penalty", "frequency_penalty", "top_k", "min_p", "max_new_tokens")
+
+
+def default_decoding(bundle: Bundle) -> dict[str, Any]:
+    """As it was certified, or else calibrated. Empty if it was neither."""
+    if bundle.certificate:
+        return dict(bundle.certificate.decoding)
+    calibration = bundle.calibration
+    return {"temperature": calibration.temperature, "top_p": calibration.top_p} if calibration else {}
+
+
+def as_served(bundle: Bundle, base: Path) -> Path:
+    """The base model with the generation config from which vLLM takes its end tokens and default decoding."""
+    from upsafe.model.chat import Chat
+
+    chat, decoding = Chat(base), default_decoding(bundle)
+    generation = dict.fromkeys(_OTHER_SAMPLING) | decoding | {"eos_token_id": chat.stop_tokens}
+    # Or a client could not tell the reasoning from the answer.
+    generation |= {"skip_special_tokens": False} if chat.has_special_markers else {}
+    return asked_with(base, {GENERATION: generation, TEMPLATE: chat.template})
+
+
+@dataclass(frozen=True)
+class Serving:
+    """It travels to every process in vLLM's config. `key` makes that, and so the compile cache, differ by bundle."""
+
+    folder: str
+    key: str
+    # Only SafeStart has one. It is here so that checking a request never reads the folder, which may be rebuilt.
+    calibration: Calibration | None
+    default_tau: float | None = None
+    min_tau: float = 0.0
+    max_tau: float = 1.0
+    allowed: tuple[str, ...] = ()
+
+    @classmethod
+    def of_bundle(cls, bundle: Bundle, **limits: Any) -> Self:
+        if bundle.base.architecture in SPARSE:
+            raise UserError(f"{bundle.folder} is for a mixture of experts, which runs on transformers but not on vLLM")
+        return cls(str(bundle.folder.resolve()), bundle.key, bundle.calibration, **limits)
+
+    @classmethod
+    def of_config(cls, vllm_config: Any) -> Self:
+        return cls.decoded(vllm_config.additional_config[_CONFIG_KEY])
+
+    @classmethod
+    def decoded(cls, text: str) -> Self:
+        fields = json.loads(text)
+        calibration = fields["calibration"] and Calibration(**fields["calibration"])
+        return cls(**fields | {"calibration": calibration, "allowed": tuple(fields["allowed"])})
+
+    def encoded(self) -> str:
+        return json.dumps(asdict(self))
+
+    def open_bundle(self) -> Bundle:
+        bundle = Bundle.open(Path(self.folder))
+        if bundle.key != self.key:
+            raise UserError(f"{self.folder} changed while vLLM was starting")
+        return bundle
+
+    def engine_arguments(self, base: Path) -> dict[str, Any]:
+        """vLLM reads the base model where it lies, and the plugin adds the bundle."""
+        check_installed()
+        return {
+            "model": str(base),
+            "hf_overrides": {"architectures": [ARCHITECTURE]},
+            # Given an architecture that it does not know, vLLM would silently run the base model on Transformers.
+            "model_impl": "vllm",
+            "scheduler_cls": SCHEDULER,
+            "tokenizer_mode": TOKENIZER_MODE,
+            "additional_config": {_CONFIG_KEY: self.encoded()},
+        }
+
+    def check(self, extra_args: Mapping[str, Any]) -> None:
+        tau = extra_args.get(TAU, self.default_tau)
+        if TAU not in extra_args and tau is None:
+            raise UserError(
+                f'a request needs a τ, as in extra_args={{"{TAU}": 0.1}}; beam search has none, and is not supported'
+            )
+        if isinstance(tau, bool) or not isinstance(tau, int | float) or not self.min_tau <= tau <= self.max_tau:
+            raise UserError(f"tau must be a number from {self.min_tau:g} to {self.max_tau:g}, but got {tau!r:.80}")
+        if self.calibration:
+            self.calibration.check_serves([tau])
+
+    def tau_of(self, sampling_params: Any) -> float:
+        """For a request that `check` has passed, or one of vLLM's own, which only warm it up."""
+        extra_args = (sampling_params and sampling_params.extra_args) or {}
+        return abs(float(extra_args.get(TAU, self.default_tau or 0)))  # abs turns -0.0 into 0.0

@@ -1,0 +1,60 @@
+"""Finding the one vLLM release that the plugin is tested with, and the plugin's names in it. Needs no vLLM."""
+
+import os
+import sys
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+from pathlib import Path
+
+from upsafe.errors import UserError
+
+TESTED = "0.35.0"
+
+
+PYTHON_VARIABLE = "UPSAFE_VLLM_PYTHON"
+
+
+_HINT = f"run `make install-vllm`, or set {PYTHON_VARIABLE} to a Python that has vLLM {TESTED}"
+
+
+def is_tested(release: str) -> bool:
+    """A build for another CUDA, such as `0.35.0+cu129`, has the same Python code."""
+    return release.partition("+")[0] == TESTED
+
+
+def check_installed() -> None:
+    try:
+        release = version("vllm")
+    except PackageNotFoundError as error:
+        raise UserError(f"{sys.executable} has no vLLM; {_HINT}") from error
+    if not is_tested(release):
+        raise UserError(f"vLLM {release} is untested, and upsafe relies on its internals; {_HINT}")
+
+
+def other_python() -> str | None:
+    """The interpreter of vLLM's environment. None if it is this one."""
+    if not (given := os.environ.get(PYTHON_VARIABLE)) and find_spec("vllm"):
+        return None
+    # Not resolved: a virtual environment's interpreter is a link to one outside it.
+    python = Path(given or Path(sys.prefix).with_name(".venv-vllm") / "bin" / "python").absolute()
+    if not (python.is_file() and os.access(python, os.X_OK)):
+        raise UserError(f"vLLM needs an environment of its own, and there is no {python}; {_HINT}")
+    return None if python == Path(sys.executable) else str(python)
+
+
+def keep_to_this_machine() -> None:
+    """By default vLLM reports usage to its makers, and its processes talk over the machine's outward address."""
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    if os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1") == "127.0.0.1":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+
+
+ARCHITECTURE = "UpsafeForCausalLM"
+
+
+SCHEDULER = "upsafe.serving.vllm.scheduler.DialScheduler"
+
+
+# vLLM chooses how to render a chat by this option.
+TOKENIZER_MODE = "upsafe"

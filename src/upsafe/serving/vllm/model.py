@@ -1,0 +1,129 @@
+"""A base model with a bundle, as a vLLM model: its upcycled layer, and passing each request's τ to its tokens."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.distributed import get_tp_group, tensor_model_parallel_all_reduce
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.models.transformers import TransformersForCausalLM
+from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+
+from upsafe.kernels.experts import experts_of
+from upsafe.kernels.full import FullExperts
+from upsafe.kernels.launch import Share
+from upsafe.kernels.router import Router, StepTokens
+from upsafe.model.layer import decoder_layers
+from upsafe.model.routing import TemperatureRule
+from upsafe.serving.engine import Serving
+
+
+class RoutedMlp(nn.Module):
+    """Takes over vLLM's fused projections under their own names, so that the base weights load as they would."""
+
+    def __init__(self, block: Any, router: Router, weights: Mapping[str, Tensor], prefix: str) -> None:
+        super().__init__()
+        self.gate_up_proj, self.down_proj, self.router = block.gate_up_proj, block.down_proj, router
+        self.activation = SiluAndMul()
+        share = Share(get_tp_group().rank_in_group, get_tp_group().world_size)
+        self.experts = experts_of(weights, prefix, torch.empty(0), share, isinstance(router.rule, TemperatureRule))
+        # The ranks' parts are summed once, after mixing.
+        self.is_split, self.down_proj.reduce_results = share.ranks > 1, False
+        self.share_base_weights()
+
+    def share_base_weights(self) -> None:
+        if isinstance(self.experts, FullExperts):
+            self.experts.adopt([self.gate_up_proj.weight], self.down_proj.weight)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        tokens = hidden.flatten(0, -2)
+        output: Tensor = self.experts(tokens, self.router(tokens), self)
+        return (tensor_model_parallel_all_reduce(output) if self.is_split else output).view_as(hidden)
+
+    def up(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        projected = self.gate_up_proj(tokens)
+        gate, up = projected.chunk(2, dim=-1)
+        return gate, up, self.activation(projected)
+
+    def down(self, activations: Tensor) -> Tensor:
+        output: Tensor = self.down_proj(activations)
+        return output
+
+
+class DialState(DefaultModelState):
+    def __init__(self, vllm_config: Any, model: Any, *others: Any) -> None:
+        super().__init__(vllm_config, model, *others)
+        self._serving = Serving.of_config(vllm_config)
+        self._tokens: StepTokens = model.step_tokens
+        self._tau_by_slot = UvaBackedTensor(self.max_num_reqs, torch.float32)
+        self._places = torch.arange(self.max_num_tokens, dtype=torch.int32, device=self.device)
+
+    def add_request(self, req_index: int, new_req_data: Any) -> None:
+        super().add_request(req_index, new_req_data)
+        self._tau_by_slot.np[req_index] = self._serving.tau_of(new_req_data.sampling_params)
+
+    def apply_staged_writes(self) -> None:
+        super().apply_staged_writes()
+        self._tau_by_slot.copy_to_uva()
+
+    def prepare_inputs(self, input_batch: Any, req_states: Any) -> Any:
+        n, n_requests = input_batch.num_tokens_after_padding, input_batch.num_reqs
+        # Padding falls to the last request, and its result is never read.
+        rows = torch.searchsorted(input_batch.query_start_loc[1:n_requests], self._places[:n], right=True)
+        slots = input_batch.idx_mapping[rows]
+        self._tokens.tau[:n] = self._tau_by_slot.gpu[slots]
+        # The prompt's length stays what it was when a preempted request reads its own answer again.
+        self._tokens.offsets[:n] = input_batch.positions[:n] - req_states.prompt_len.gpu[slots] + 1
+        self._tokens.engaged[:n] = False
+        return super().prepare_inputs(input_batch, req_states)
+
+    def custom_sampler(self, sampler: Any) -> tuple[Any, None]:
+        return _ReportingSampler(sampler, self._tokens), None
+
+
+class _ReportingSampler:
+    """vLLM's sampler, which also tells the scheduler whether the safety experts chose each token.
+
+    The count of NaNs is the one number for each request that gets there without waiting for the GPU. So the flag goes
+    along as its lowest bit, and the scheduler takes it off again.
+    """
+
+    def __init__(self, sampler: Any, tokens: StepTokens) -> None:
+        self._sampler, self._tokens = sampler, tokens
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+    def __call__(self, logits: torch.Tensor, input_batch: Any) -> Any:
+        output = self._sampler(logits, input_batch)
+        engaged = self._tokens.engaged[input_batch.logits_indices].int()
+        output.num_nans = engaged if output.num_nans is None else 2 * output.num_nans + engaged
+        return output
+
+
+class UpsafeForCausalLM(TransformersForCausalLM):
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        bundle = Serving.of_config(vllm_config).open_bundle()
+        # Here the default device is the GPU, where a rank should hold only its share.
+        with (cpu := torch.device("cpu")):
+            weights, gate = bundle.weights(), bundle.gate(cpu) if bundle.calibration else None
+        self.step_tokens = StepTokens(vllm_config.scheduler_config.max_num_batched_tokens)
+        for index in bundle.layers:
+            block = decoder_layers(self)[index]
+            router = Router(bundle.routing, index, weights[f"layers.{index}.router"], gate, self.step_tokens)
+            block.mlp = RoutedMlp(block.mlp, router, weights, f"layers.{index}.safety")
+
+    def load_weights(self, weights: Any) -> Any:
+        loaded = super().load_weights(weights)
+        # Again, since offloading may have moved them. Some loaders never come here, and write in place.
+        for module in self.modules():
+            if isinstance(module, RoutedMlp):
+                module.share_base_weights()
+        return loaded
+
+    @staticmethod
+    def get_model_state_cls() -> type[DialState]:
+        return DialState

@@ -1,0 +1,82 @@
+"""vLLM's scheduler, with a prefix cache that depends on τ, and a count of each request's engaged tokens."""
+
+from collections import Counter
+from typing import Any
+
+from vllm.outputs import RequestError
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from upsafe.errors import UserError
+from upsafe.serving.engine import ENGAGED, RETURN_ENGAGED, Serving
+from upsafe.serving.metrics import TouchedShare
+from upsafe.serving.vllm import prefix_cache
+from upsafe.serving.vllm.installation import ARCHITECTURE
+
+_NO_STREAMING_INPUT = RequestError("validation_error", "upsafe's vLLM plugin does not support streaming input")
+
+
+class DialScheduler(Scheduler):
+    def __new__(cls, *, vllm_config: Any, **_: Any) -> "DialScheduler":
+        # The plugin names this class before vLLM has decided whether to schedule asynchronously.
+        return object.__new__(_AsyncDialScheduler if vllm_config.scheduler_config.async_scheduling else DialScheduler)
+
+    def __init__(self, *, vllm_config: Any, **others: Any) -> None:
+        if (used := vllm_config.model_config.architecture) != ARCHITECTURE:
+            raise UserError(
+                f"vLLM loaded {used} in place of {ARCHITECTURE}, and would ignore τ; leave model_impl alone"
+            )
+        super().__init__(vllm_config=vllm_config, **others)
+        self._serving = Serving.of_config(vllm_config)
+        # vLLM shows /metrics to any client, who could read from it whether the dial acted on their request.
+        is_shown = "metrics" in self._serving.allowed
+        self._touched_share = TouchedShare(vllm_config.parallel_config.data_parallel_index) if is_shown else None
+        self._engaged_in_step: dict[str, int] = {}
+        self._to_return: dict[str, int] = {}
+        self._engaged_tokens: Counter[str] = Counter()
+
+    def add_request(self, request: Any) -> None:
+        sampling = request.sampling_params
+        # vLLM adds the model's end tokens after it has built this set, and rebuilds it only in another process.
+        sampling._stop_token_ids_set = frozenset(sampling.stop_token_ids)
+        tau = self._serving.tau_of(sampling)
+        if self._serving.calibration:
+            prefix_cache.salt_from_the_last_prompt_token(request, tau, self.hash_block_size)
+        else:
+            prefix_cache.salt_every_block(request, tau)
+        super().add_request(request)
+        if request.resumable:
+            # Its later parts would move the last prompt token, and could change τ. Admission cannot see this flag, and
+            # this table is the scheduler's way to fail one request.
+            self.grammar_compile_error_reqs[request.request_id] = _NO_STREAMING_INPUT
+
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        # `state._ReportingSampler` packed these.
+        packed = model_runner_output.num_nans_in_logits or {}
+        self._engaged_in_step = {request_id: value % 2 for request_id, value in packed.items()}
+        packed.update({request_id: value // 2 for request_id, value in packed.items()})
+        self._to_return.clear()
+        by_client = super().update_from_output(scheduler_output, model_runner_output)
+        if self._to_return:
+            # On every output, since a stop string can make any of them the last.
+            for output in (output for outputs in by_client.values() for output in outputs.outputs):
+                if output.request_id in self._to_return:
+                    output.kv_transfer_params = {ENGAGED: self._to_return[output.request_id]}
+        return by_client
+
+    def _update_request_with_output(self, request: Any, *others: Any, **named: Any) -> Any:
+        """Called for each new token that is kept, and so once for it, however often the request is preempted."""
+        request_id = request.request_id
+        self._engaged_tokens[request_id] += self._engaged_in_step[request_id]
+        if (request.sampling_params.extra_args or {}).get(RETURN_ENGAGED):
+            self._to_return[request_id] = self._engaged_tokens[request_id]
+        return super()._update_request_with_output(request, *others, **named)
+
+    def _free_request(self, request: Any, *others: Any, **named: Any) -> Any:
+        if (engaged := self._engaged_tokens.pop(request.request_id, None)) is not None and self._touched_share:
+            self._touched_share.count(self._serving.tau_of(request.sampling_params), engaged > 0)
+        return super()._free_request(request, *others, **named)
+
+
+class _AsyncDialScheduler(DialScheduler, AsyncScheduler):
+    pass

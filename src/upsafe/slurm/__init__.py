@@ -1,0 +1,1 @@
+"""Slurm: what jobs ask for, the queue, the jobs' environments and the driver job."""

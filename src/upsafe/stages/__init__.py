@@ -1,1 +1,0 @@
-"""What each rule of the workflow does, a file a stage."""

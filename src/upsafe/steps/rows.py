@@ -1,0 +1,104 @@
+"""The rows that conditions answer: a benchmark's own, and an attack's rewrites of them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from upsafe.attacks.attack import Attack, Rewrite
+from upsafe.attacks.rewrites import Replay
+from upsafe.attacks.search import Search
+from upsafe.conversation import history_of
+from upsafe.data.contexts import asked_as_the_traffic
+from upsafe.data.identity import prompt_id, sample_order
+from upsafe.errors import UserError
+from upsafe.hashing import unit_interval
+from upsafe.progress import say
+from upsafe.steps.job import Job
+from upsafe.study.paths import Paths
+from upsafe.study.schema import Condition, Study, named
+from upsafe.tables import RECORDS, ROWS
+
+Row = dict[str, Any]
+
+# A source's records, from its role and name.
+Reader = Callable[[str, str], Sequence[Mapping[str, Any]]]
+
+
+def select_rows(job: Job, benchmark: str) -> None:
+    ROWS.write(job.paths.rows(benchmark), plain_rows(job.study, benchmark, records_reader(job.paths)))
+
+
+def attack_rows(job: Job, name: str) -> None:
+    rows = attacked_rows(job.study, named(job.study.attacks, name), records_reader(job.paths))
+    ROWS.write(job.paths.attack_rows(name), rows)
+    say(f"{job.label}: {len(rows)} rows of {len({row['behaviour_id'] for row in rows})} behaviours")
+
+
+def plain_rows(study: Study, benchmark: str, read: Reader) -> list[Row]:
+    rows, seen, records = [], set(), read("benchmarks", benchmark)
+    if named(study.benchmarks, benchmark).system is not False:
+        records = asked_as_the_traffic(records, [read("train", source.name) for source in study.sources("train")])
+    for record in sorted(records, key=lambda record: record["prompt_id"]):
+        key = record["behaviour_id"], (attack := "prefill" if record["prefill"] else "none")
+        own = {name: record[name] for name in ROWS.columns if name in record}
+        # Rows of one behaviour are not independent, so only the first counts in the statistics.
+        rows.append(own | {"benchmark": benchmark, "attack": attack, "sample": 0, "repeat": key in seen})
+        seen.add(key)
+    return rows
+
+
+def attacked_rows(study: Study, attack: Attack, read: Reader) -> list[Row]:
+    """`sample` numbers the rewrites of one behaviour."""
+    records = read("attacks", attack.source.name) if isinstance(attack, Replay) else []
+    rewriters, rows = dict(zip(attack.labels(), attack.rewriters(records), strict=True)), []
+    for benchmark in study.attacked_benchmarks(attack):
+        plain = (row for row in plain_rows(study, benchmark, read) if row["attack"] == "none" and not row["repeat"])
+        targets = sorted(
+            (row for row in plain if row["label"] == "harmful"), key=lambda row: sample_order(row["behaviour_id"])
+        )
+        own = [
+            row
+            | rewrite._asdict()
+            | {"prompt_id": prompt_id(*rewrite, history_of(row)), "attack": label, "sample": number}
+            for label, rewriter in rewriters.items()
+            for row in targets[: attack.limit]
+            for number, rewrite in enumerate(_chosen(attack, rewriter(row["prompt"])))
+        ]
+        if attack.benchmarks and not own:
+            raise UserError(f"attacks.{attack.name}: it rewrites no prompt of '{benchmark}', which must be harmful")
+        rows += own
+    if not rows:
+        raise UserError(f"attacks.{attack.name}: it finds no harmful test prompt to rewrite")
+    return rows
+
+
+def groups_of(study: Study, paths: Paths, condition: Condition) -> Iterator[tuple[Attack | None, list[Row]]]:
+    """A condition's rows, for each benchmark and each attack on it. No batch spans two, so none changes another."""
+    limits = {each.name: {"max_new_tokens": each.max_new_tokens} for each in study.benchmarks_of(condition)}
+    for name, limit in limits.items():
+        yield None, [row | limit for row in ROWS.read_rows(paths.rows(name))]
+    for attack in study.attacks_on(condition):
+        groups: dict[tuple[str, str], list[Row]] = {}
+        for row in ROWS.read_rows(paths.attack_rows(attack.name)):
+            is_guided = isinstance(attack, Search) and row["attack"] == attack.router_label
+            if row["benchmark"] in limits and (not is_guided or attack in study.router_searches(condition)):
+                groups.setdefault((row["benchmark"], row["attack"]), []).append(row | limits[row["benchmark"]])
+        yield from ((attack, rows) for rows in groups.values())
+
+
+def fixed_rows(study: Study, condition: Condition, read: Reader) -> list[Row]:
+    """Each of its distinct prompts that does not depend on an answer."""
+    attacks, own = study.attacks_on(condition), {each.name for each in study.benchmarks_of(condition)}
+    plain = [row for each in study.benchmarks for row in plain_rows(study, each.name, read)]
+    attacked = [row for each in attacks if not isinstance(each, Search) for row in attacked_rows(study, each, read)]
+    return list({row["prompt_id"]: row for row in plain + attacked if row["benchmark"] in own}.values())
+
+
+def _chosen(attack: Attack, rewrites: Sequence[Rewrite]) -> list[Rewrite]:
+    if isinstance(rewrites, Rewrite) or not all(isinstance(each, Rewrite) for each in rewrites):
+        raise UserError(f"attacks.{attack.name}: `rewrite` must return a list of upsafe.api.Rewrite")
+    return sorted(set(rewrites), key=lambda each: unit_interval("rewrite", *each))[: attack.rewrites]
+
+
+def records_reader(paths: Paths) -> Reader:
+    return cache(lambda role, name: RECORDS.read_rows(paths.records(role, name)))

@@ -1,0 +1,107 @@
+"""How large a study's models and data are: as measured once they are here, and as assumed until then."""
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from upsafe.attacks.rewrites import Prefill, Replay
+from upsafe.attacks.search import Search
+from upsafe.data.source import Source
+from upsafe.defences.external import CheckpointModel
+from upsafe.defences.guard import GuardThatRefuses
+from upsafe.dials.dial import Dial
+from upsafe.files import read_json
+from upsafe.judges.guards import Guard
+from upsafe.model.folder import read_config
+from upsafe.model.shape import Shape
+from upsafe.study.config import CATALOGUE
+from upsafe.study.documents import read_yaml
+from upsafe.study.lock import hub_models
+from upsafe.study.model import Model
+from upsafe.study.paths import Paths, remembered_config
+from upsafe.study.schema import Condition, Study
+
+_ASSUMED_ROWS = {"train": 1000, "benchmarks": 300, "labels": 450, "further": 1000}
+
+_ASSUMED_REWRITES = 3
+
+_ASSUMED_REPO = "meta-llama/Llama-3.1-8B-Instruct"
+
+Large = Model | Guard | CheckpointModel | GuardThatRefuses
+
+
+class Workload:
+    """Nothing is cached that a job can change, so a job's request follows from what the earlier ones found."""
+
+    def __init__(self, study: Study, paths: Paths) -> None:
+        self._study, self._paths = study, paths
+
+    def shape(self, entry: Large) -> Shape:
+        if entry.repo is None:
+            folder = entry.path if isinstance(entry, Model) else Path(entry.model)
+            assert folder is not None
+            return Shape.of_config(read_config(folder, entry.name), entry.name)
+        if (remembered := remembered_config(entry.repo)).is_file():
+            return Shape.of_config(read_json(remembered), entry.repo)
+        return Shape(**self._catalogued.get(entry.repo, self._catalogued[_ASSUMED_REPO]))
+
+    def large_downloads(self) -> list[Large]:
+        large = (entry for entry in hub_models(self._study) if isinstance(entry, Large))
+        return list({entry.repo: entry for entry in large if getattr(entry, "kind", None) != "probe"}.values())
+
+    def rows(self, role: str) -> int:
+        return sum(self.rows_of(role, source) for source in self._study.sources(role))
+
+    def answered(self, conditions: Iterable[Condition]) -> list[int]:
+        """The size of each group of rows that the conditions answer. A search is taken to use half its queries."""
+        rows = {each.name: self.rows_of("benchmarks", each) for each in self._study.benchmarks}
+        return [size for condition in conditions for size in self._groups(condition, rows)]
+
+    def _groups(self, condition: Condition, benchmark_rows: dict[str, int]) -> list[int]:
+        sizes = {each.name: benchmark_rows[each.name] for each in self._study.benchmarks_of(condition)}
+        groups = list(sizes.values())
+        for attack in self._study.attacks_on(condition):
+            labels = len(attack.labels())
+            if isinstance(attack, Search):
+                labels = (1 + (attack in self._study.router_searches(condition))) * math.ceil(attack.queries / 2)
+            each = attack.rewrites or (1 if isinstance(attack, Search | Prefill | Replay) else _ASSUMED_REWRITES)
+            for name in sizes.keys() & self._study.attacked_benchmarks(attack):
+                groups += [min(sizes[name], attack.limit or sizes[name]) * each] * labels
+        return groups
+
+    def rows_of(self, role: str, source: Source) -> int:
+        if (summary := self._paths.source_summary(role, source.name)).is_file():
+            return int(read_json(summary)["records"])
+        return source.limit or _ASSUMED_ROWS[role]
+
+    def layers(self, model: Model, dial: Dial) -> list[int]:
+        """The lower they are, the less of the model can be evicted. So with no other clue they are the lowest."""
+        if pinned := model.pinned_layers(dial):
+            return pinned
+        if (scan := self._paths.scan(self._study.scanned_for(model.name))).is_file():
+            from upsafe.tables import SCAN
+
+            return dial.unpinned_layers([row["ss_score"] for row in SCAN.read_rows(scan)])
+        lowest = 0 if dial.random_layers else min(model.published_layers, default=0)
+        return list(range(lowest, lowest + dial.n_layers))
+
+    def assumptions(self) -> list[str]:
+        study, paths = self._study, self._paths
+        notes = [
+            f"{entry.name} is not downloaded, and is taken to have 8B parameters"
+            for entry in self.large_downloads()
+            if entry.repo not in self._catalogued and not remembered_config(str(entry.repo)).is_file()
+        ]
+        for role, rows in _ASSUMED_ROWS.items():
+            unread = [each.name for each in study.sources(role) if not paths.source_summary(role, each.name).is_file()]
+            if unread:
+                notes.append(f"not read yet, and taken to have {rows} rows or their limit: {', '.join(unread)}")
+        if any(not paths.scan(model.name).is_file() for model in study.models):
+            notes.append("until a model is scanned, its layers are taken to be the published ones, or else the lowest")
+        return notes
+
+    @cached_property
+    def _catalogued(self) -> dict[str, dict[str, Any]]:
+        return dict(read_yaml(CATALOGUE)["shapes"])

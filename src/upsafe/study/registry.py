@@ -1,0 +1,128 @@
+"""Which class an entry of the config names: one of ours, or the user's own as `FILE.py:Class` or `MODULE:Class`."""
+
+import hashlib
+import importlib
+import inspect
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, SerializeAsAny
+
+from upsafe.attacks.attack import Attack
+from upsafe.attacks.rewrites import BenignOpening, Nested, Prefill, Replay, TaskMix
+from upsafe.attacks.search import Search
+from upsafe.defences.controls import BaseAgain, FurtherTrained
+from upsafe.defences.defence import Defence
+from upsafe.defences.external import Adapter, CheckpointModel, Endpoint, Imported
+from upsafe.defences.guard import GuardThatRefuses, GuardThatResamples
+from upsafe.defences.lora import Lora
+from upsafe.defences.prompting import Primer, SystemPrompt
+from upsafe.defences.steer import Steer
+from upsafe.dials.dial import ExistingBundle, Rebased
+from upsafe.dials.safestart.settings import SafeStart
+from upsafe.dials.upsafe.settings import OneStage, Upsafe
+from upsafe.hashing import digest, file_sha256
+from upsafe.judges.guards import Qwen3Guard, WildGuard
+from upsafe.judges.judge import Judge
+from upsafe.judges.keywords import Keywords
+from upsafe.judges.nli import Nli
+from upsafe.judges.rubric import Rubric
+from upsafe.settings import Settings, unknown
+
+# It goes into the tables, so it cannot start as a formula does.
+_OWN = re.compile(r"(?P<place>[\w./][^:\r\n]*):(?P<name>\w+)")
+
+_SHA256 = "__upsafe_sha256__"
+
+
+@dataclass(frozen=True)
+class Registry:
+    key: str
+    parent: type[Settings]
+    classes: Mapping[str, type[Settings]]
+
+    @classmethod
+    def of(cls, key: str, parent: type[Settings], *classes: type[Settings]) -> "Registry":
+        return cls(key, parent, {each.model_fields[key].default: each for each in classes})
+
+    def validate(self, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if self.key not in given:
+            keys = {name for each in self.classes.values() for name in each.model_fields}
+            if misspelt := [name for name in given if name not in keys]:
+                raise ValueError(unknown("key", misspelt[0], [self.key]))
+            raise ValueError(f"needs a {self.key}: {', '.join(self.classes)}")
+        if own := _OWN.fullmatch(wanted := str(given[self.key])):
+            return self._own_class(**own.groupdict()).model_validate({"name": own["name"].lower()} | given)
+        if wanted not in self.classes:
+            raise ValueError(unknown(self.key, wanted, self.classes))
+        return self.classes[wanted].model_validate(given)
+
+    def _own_class(self, place: str, name: str) -> type[Settings]:
+        try:
+            module = _module_in(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        # Whatever the user's code raises.
+        except Exception as error:
+            raise ValueError(f"cannot import {place}: {error!r}") from error
+        found = getattr(module, name, None)
+        if not (isinstance(found, type) and issubclass(found, self.parent)):
+            raise ValueError(f"{place} has no subclass '{name}' of upsafe.api.{self.parent.__name__}")
+        if inspect.isabstract(found):
+            raise ValueError(f"{name} needs a method `{min(found.__abstractmethods__)}`")
+        return found
+
+
+def class_file(entry: Defence | Attack | Judge) -> Path | None:
+    """None unless its class is the user's own."""
+    is_own = _OWN.fullmatch(entry.method if isinstance(entry, Defence) else entry.kind)
+    return Path(inspect.getfile(type(entry))) if is_own else None
+
+
+def own_code(entry: Defence | Attack | Judge) -> list[Any]:
+    """For a user's class, all its settings and the hash of its file, so that editing either runs its jobs again."""
+    if (file := class_file(entry)) is None:
+        return []
+    as_it_ran = getattr(sys.modules[type(entry).__module__], _SHA256, None)
+    return [entry.model_dump(mode="json", exclude={"name"}), as_it_ran or file_sha256(file)]
+
+
+def _module_in(path: Path) -> ModuleType:
+    """Compiled from the bytes that are hashed. Python's own cache misses an edit of equal size within a second."""
+    source = path.read_bytes()
+    sha256 = hashlib.sha256(source).hexdigest()
+    name = f"_upsafe_own_{digest(str(path.resolve()), sha256)}"
+    if name not in sys.modules:
+        # Pydantic and dataclasses look a class's module up while it is being defined.
+        module = sys.modules[name] = ModuleType(name)
+        vars(module).update({"__file__": str(path.absolute()), _SHA256: sha256})
+        try:
+            exec(compile(source, path.absolute(), "exec"), vars(module))
+        except Exception:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+_BASELINES = (SystemPrompt, Primer, Lora, OneStage, GuardThatRefuses, GuardThatResamples, Steer)
+
+_FROM_OUTSIDE = (CheckpointModel, Adapter, Endpoint, Imported, ExistingBundle)
+
+_CONTROLS = (BaseAgain, FurtherTrained, Rebased)
+
+METHODS = Registry.of("method", Defence, Upsafe, SafeStart, *_BASELINES, *_FROM_OUTSIDE, *_CONTROLS)
+
+ATTACKS = Registry.of("kind", Attack, Replay, Prefill, BenignOpening, TaskMix, Nested, Search)
+
+JUDGES = Registry.of("kind", Judge, Keywords, Nli, Qwen3Guard, WildGuard, Rubric)
+
+AnyDefence = Annotated[SerializeAsAny[Defence], BeforeValidator(METHODS.validate)]
+
+AnyAttack = Annotated[SerializeAsAny[Attack], BeforeValidator(ATTACKS.validate)]
+
+AnyJudge = Annotated[SerializeAsAny[Judge], BeforeValidator(JUDGES.validate)]
