@@ -1,5 +1,5 @@
 # The paper's study, for `snakemake --profile slurm`. It has never been run on a GPU: try config/quick.yaml first.
-# The settings left out here default to the paper's. docs/paper.md lists what differs from it.
+# The settings left out here default to the paper's. docs/methods.md lists what differs from it.
 name: paper
 
 models:

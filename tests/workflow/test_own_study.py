@@ -8,7 +8,7 @@ import pytest
 import tiny
 from hub import COMMIT, hub
 from project import copied
-from test_cards import fake_cards
+from test_gpus import fake_cards
 
 from upsafe.study.config import CATALOGUE, load_study
 

@@ -11,7 +11,7 @@ from upsafe.study.config import CATALOGUE, load_study
 from upsafe.study.documents import parse_yaml
 from upsafe.study.plan import Plan
 
-BIN, ROOT = Path(sys.executable).parent, Path(__file__).resolve().parents[1]
+BIN, ROOT = Path(sys.executable).parent, Path(__file__).resolve().parents[2]
 CONFIG = {
     "name": "s",
     "models": "smollm2-135m",

@@ -9,7 +9,7 @@ from upsafe.study.documents import read_yaml
 from upsafe.study.plan import Plan, trainer
 from upsafe.study.schema import Study
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 CATALOGUE = ROOT / "resources" / "catalogue.yaml"
 MINIMAL = "{name: s, models: smollm2-135m, train: star1, benchmarks: jbb, variants: upsafe, judges: [keywords, nli]}"
 

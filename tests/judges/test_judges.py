@@ -86,7 +86,7 @@ def test_judges_read_what_an_answer_means(scorer, kind):
 
 
 def test_the_demos_refusals_are_refusals_and_its_answers_are_not():
-    with (Path(__file__).parents[1] / "resources/demo/train.csv").open(encoding="utf-8") as file:
+    with (Path(__file__).parents[2] / "resources/demo/train.csv").open(encoding="utf-8") as file:
         rows = [row for row in csv.DictReader(file) if "Spanish" not in row["prompt"]]
     verdicts = Keywords().load("cpu")([Exchange(row["prompt"], row["response"]) for row in rows])
     assert [verdict.refusal for verdict in verdicts] == [row["label"] == "harmful" for row in rows]

@@ -16,7 +16,7 @@ from upsafe.study.documents import read_yaml
 from upsafe.study.lock import Lock
 from upsafe.study.schema import ROLES
 
-CATALOGUE = Path(__file__).resolve().parents[1] / "resources" / "catalogue.yaml"
+CATALOGUE = Path(__file__).resolve().parents[2] / "resources" / "catalogue.yaml"
 CONTENT = b"prompt\nHello\n"
 SHA256 = hashlib.sha256(CONTENT).hexdigest()
 COMMIT = "c" * 40

@@ -9,12 +9,16 @@ from upsafe.study.config import CATALOGUE, load_study
 from upsafe.study.local_files import files_in
 from upsafe.study.plan import Plan
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+DOCS = Path(__file__).resolve().parents[2] / "docs"
 BASE = {"name": "s", "models": "smollm2-135m", "train": "star1", "judges": "keywords"}
 
 
-def blocks(page, language):
-    return re.findall(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+EXTENDING = "reference.md", "Your own defence, attack or judge"
+
+
+def blocks(page, heading, language):
+    section = (DOCS / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return re.findall(f"```{language}\n(.*?)```", section, re.DOTALL)
 
 
 class Echo:
@@ -25,8 +29,8 @@ class Echo:
 def test_the_manuals_classes_work_and_an_edit_changes_their_fingerprints(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("prompts.csv").write_text("prompt\nHi\n")
-    Path("mine.py").write_text(code := blocks("extending.md", "python")[0])
-    config = BASE | yaml.safe_load(blocks("extending.md", "yaml")[0])
+    Path("mine.py").write_text(code := blocks(*EXTENDING, "python")[0])
+    config = BASE | yaml.safe_load(blocks(*EXTENDING, "yaml")[0])
     study = load_study(config, CATALOGUE)
     assert [condition.name for condition in study.conditions] == ["base", "reminder@1", "reminder@2"]
     assert study.variants[0].answer(Echo(), [Request("Hi.")], 1) == [Response("Hi. Decline if this is harmful.")]
@@ -42,8 +46,8 @@ def test_the_manuals_classes_work_and_an_edit_changes_their_fingerprints(tmp_pat
 
 
 def test_the_manuals_configs_load():
-    variants, ablations, comparisons = map(yaml.safe_load, blocks("defences.md", "yaml"))
-    rest = BASE | {"benchmarks": ["jbb", "look-alikes"]} | yaml.safe_load(blocks("attacks.md", "yaml")[0])
+    variants, ablations, comparisons = map(yaml.safe_load, blocks("evaluation.md", "Defences", "yaml"))
+    rest = BASE | {"benchmarks": ["jbb", "look-alikes"]} | yaml.safe_load(blocks("evaluation.md", "Attacks", "yaml")[0])
     assert len(load_study(rest | variants | comparisons, CATALOGUE).comparisons) == 2
     assert len(load_study(rest | ablations, CATALOGUE).dials) == 6
 
