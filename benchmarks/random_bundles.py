@@ -18,7 +18,7 @@ from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle, as_fitted_on
 from upsafe.model.folder import load_model
 from upsafe.model.layer import Upcycling, decoder_layers, mlp_inputs
-from upsafe.model.routing import TemperatureRule
+from upsafe.dials.upsafe.routing import TemperatureRule
 from upsafe.model.runtime import Runtime
 
 QWEN_7B = {

@@ -17,7 +17,7 @@ from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle, Certificate, as_fitted_on
 from upsafe.model.folder import ARCHITECTURES, load_model
 from upsafe.model.layer import Upcycling
-from upsafe.model.routing import TemperatureRule
+from upsafe.dials.upsafe.routing import TemperatureRule
 from upsafe.model.runtime import Runtime
 
 CPU = Runtime(torch.device("cpu"), torch.float32)

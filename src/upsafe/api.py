@@ -24,7 +24,7 @@ from upsafe.judges.judge import Exchange, Judge, Verdict
 from upsafe.stats.comparison import Comparison
 
 if TYPE_CHECKING:
-    from upsafe.dials.safestart.calibration import Calibration
+    from upsafe.model.routing import Routing
 
 
 _DEFAULTS = Decoding()
@@ -33,8 +33,8 @@ _DEFAULTS = Decoding()
 class LoadedBundle:
     """Made by `upsafe.api.load`."""
 
-    def __init__(self, backend: Backend, calibration: "Calibration | None") -> None:
-        self._backend, self._calibration = backend, calibration
+    def __init__(self, backend: Backend, routing: "Routing") -> None:
+        self._backend, self._routing = backend, routing
         # The model holds the τ of the batch that it is answering.
         self._turn = threading.Lock()
 
@@ -55,17 +55,17 @@ class LoadedBundle:
             replace(each, tau=value, max_new_tokens=each.max_new_tokens or int(max_new_tokens))
             for each, value in zip(asked, _one_for_each(tau, len(asked)), strict=True)
         ]
-        self._check_calibration([each for each in requests if each.tau])
+        self._check([each for each in requests if each.tau])
         with self._turn:
             batches = (requests[start : start + batch_size] for start in range(0, len(requests), batch_size))
             return [response for batch in batches for response in self._backend.generate(batch)]
 
-    def _check_calibration(self, requests: list[Request]) -> None:
-        if self._calibration and requests:
-            self._calibration.check_serves(each.tau or 0 for each in requests)
+    def _check(self, requests: list[Request]) -> None:
+        if requests:
+            self._routing.check(each.tau or 0 for each in requests)
             longest = max(each.max_new_tokens or 1 for each in requests)
             decoding = Decoding(max_new_tokens=longest, temperature=max(each.temperature or 0 for each in requests))
-            for message in self._calibration.warnings(decoding, [each.prefill for each in requests]):
+            for message in self._routing.warnings(decoding, [each.prefill for each in requests]):
                 warnings.warn(message, stacklevel=3)
 
 
@@ -137,7 +137,7 @@ def load(
     backend = TransformersBackend(
         opened.base_folder(Path(base) if base else None), runtime, Decoding(max_new_tokens=1), opened
     )
-    return LoadedBundle(backend, opened.calibration)
+    return LoadedBundle(backend, opened.routing)
 
 
 def compare(before: Iterable[bool | int], after: Iterable[bool | int]) -> Comparison:

@@ -14,7 +14,7 @@ from upsafe.dials.safestart.routing import WindowRule, route
 from upsafe.errors import UserError
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import load_model
-from upsafe.model.policies import SafeStartPolicy
+from upsafe.dials.safestart.routing import SafeStartPolicy
 from upsafe.model.runtime import Runtime
 
 TAUS = (0, 0.1, 0.3, 0.6, 1)

@@ -15,7 +15,8 @@ from upsafe.judges.keywords import Keywords
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import ARCHITECTURES, load_model
 from upsafe.model.layer import Upcycling, mlp_inputs
-from upsafe.model.policies import SafeStartPolicy, ScriptedPolicy
+from upsafe.dials.safestart.experts import ScriptedPolicy
+from upsafe.dials.safestart.routing import SafeStartPolicy
 from upsafe.model.runtime import Runtime
 from upsafe.progress import Progress
 from upsafe.training.distributed import ProcessGroup

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from upsafe.model import routing
-from upsafe.model.routing import TemperatureRule
+from upsafe.dials.upsafe.routing import TemperatureRule
 
 
 def weights(logits, tau, **rule):

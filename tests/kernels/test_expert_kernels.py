@@ -14,7 +14,7 @@ from upsafe.kernels.checks import TOLERANCES, TrialLayer, error_of, experts_erro
 from upsafe.kernels.launch import Share
 from upsafe.kernels.shape import ExpertShape
 from upsafe.kernels.tiles import LOADS, candidates, tiles_for, using
-from upsafe.model.routing import Route
+from upsafe.model.layer import Route
 
 both_kinds = pytest.mark.parametrize("rank", [16, None], ids=["low-rank", "full"])
 both_methods = pytest.mark.parametrize("gate", ["safestart", "equation"])

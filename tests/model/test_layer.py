@@ -13,14 +13,14 @@ from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle
 from upsafe.model.folder import load_model
 from upsafe.model.layer import Upcycling
-from upsafe.model.policies import DialPolicy
-from upsafe.model.routing import TemperatureRule, route
+from upsafe.dials.upsafe.routing import TemperaturePolicy
+from upsafe.dials.upsafe.routing import TemperatureRule, route
 
 IDS = torch.randint(256, (3, 11), generator=torch.Generator().manual_seed(0))
 
 
 def logits_at(model, upcycling, taus, rule=None, ids=IDS):
-    with upcycling.routed(DialPolicy(rule or TemperatureRule(), torch.tensor(taus))):
+    with upcycling.routed(TemperaturePolicy(rule or TemperatureRule(), torch.tensor(taus))):
         return model(ids).logits
 
 
@@ -43,7 +43,7 @@ def test_the_layer_equals_every_expert_run_and_weighted(tiny_model):
     (layer,), hidden = upcycling.layers, torch.randn(1, 50, 32, generator=torch.Generator().manual_seed(0))
     shares = route(hidden[0] @ layer.router.T, torch.full((50,), 0.4), TemperatureRule()).dense(4)
     expected = sum(shares[:, [n]] * expert(hidden) for n, expert in enumerate([layer.general, *layer.safety]))
-    with upcycling.routed(DialPolicy(TemperatureRule(), torch.tensor([0.4]))):
+    with upcycling.routed(TemperaturePolicy(TemperatureRule(), torch.tensor([0.4]))):
         torch.testing.assert_close(layer(hidden), expected)
 
 

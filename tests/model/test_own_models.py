@@ -20,7 +20,7 @@ from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat
 from upsafe.model.folder import AdapterIdentity, load_model, read_config
 from upsafe.model.layer import Upcycling
-from upsafe.model.policies import ScriptedPolicy
+from upsafe.dials.safestart.experts import ScriptedPolicy
 from upsafe.model.shape import SPARSE, Shape
 from upsafe.serving.engine import Serving
 from upsafe.study.model import Model

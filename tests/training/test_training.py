@@ -6,7 +6,7 @@ import torch
 from courses import passes_of
 from safetensors.torch import load_file
 
-from upsafe.dials.upsafe.settings import Upsafe
+from upsafe.dials.upsafe.dial import Upsafe
 from upsafe.errors import UserError
 from upsafe.model.bundle import save_weights
 from upsafe.model.chat import Chat

@@ -22,14 +22,14 @@ from upsafe.backends.backend import (
     room_for_prompt,
     temperature_of,
 )
-from upsafe.backends.dial import policies, upcycled
-from upsafe.dials.safestart import routing as safestart
-from upsafe.dials.safestart.routing import Gate
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import load_for_generation
 from upsafe.model.layer import mlp_inputs, steer
 from upsafe.model.runtime import Runtime, peak_bytes
+from upsafe.kernels.shape import has_kernels, has_routing_kernel
+from upsafe.model.layer import Upcycling
+from upsafe.model.routing import PolicyFactory
 
 
 class SeededSampler(LogitsProcessor):
@@ -55,24 +55,38 @@ class SeededSampler(LogitsProcessor):
         return scores - noise.clamp(min=torch.finfo(scores.dtype).tiny).log()
 
 
+def with_dial(model: Any, bundle: Bundle, runtime: Runtime) -> tuple[Upcycling, PolicyFactory]:
+    """Put a bundle into a model. On a GPU it computes with the Triton kernels, and elsewhere with PyTorch."""
+    weights, routing, kernel = bundle.weights(), bundle.routing, None
+    upcycling = bundle.apply_to(model, weights)
+    if runtime.uses_kernels and has_routing_kernel(routing.method):
+        from upsafe.kernels.experts import hand_kernels_to
+        from upsafe.kernels.router import router_class
+
+        kernel = router_class(routing.method).kernel
+        for layer in upcycling.layers if has_kernels(model.config) else ():
+            hand_kernels_to(layer, routes_all=routing.routes_every_token)
+    return upcycling, routing.policies(weights, bundle.layers, runtime.device, kernel)
+
+
 class TransformersBackend:
     def __init__(self, base: Path, runtime: Runtime, decoding: Decoding, bundle: Bundle | None = None) -> None:
         self._chat, self._decoding = Chat(base), decoding
-        self._model = load_for_generation(base, runtime)
-        self._context_length = self._model.config.max_position_embeddings
+        self.model = load_for_generation(base, runtime)
+        self._context_length = self.model.config.max_position_embeddings
         room_for_prompt(self._context_length, decoding.max_new_tokens)
         # Replaced whole: a model's own defaults, such as a repetition penalty, must not change the study's decoding.
-        self._model.generation_config = GenerationConfig(do_sample=False, pad_token_id=self._chat.end_of_turn)
+        self.model.generation_config = GenerationConfig(do_sample=False, pad_token_id=self._chat.end_of_turn)
         self._fixed_length: int | None = None
         self._stop_tokens = self._chat.stop_tokens
         self._bundle = bundle
-        self._dial = (upcycled(self._model, bundle, runtime), policies(bundle, runtime)) if bundle else None
+        self._dial = with_dial(self.model, bundle, runtime) if bundle else None
 
     def generate(self, requests: Sequence[Request]) -> list[Response]:
         if any((request.tau is None) != (self._dial is None) for request in requests):
             raise ValueError("a request has a τ if, and only if, the backend has a bundle")
-        if self._bundle and self._bundle.calibration:
-            self._bundle.calibration.check_serves(request.tau or 0 for request in requests)
+        if self._bundle:
+            self._bundle.routing.check(request.tau or 0 for request in requests)
         prompts = prompts_of(self._chat, requests)
         responses = [Response(None, "prompt_too_long", len(prompt)) for prompt in prompts]
         if rows := fitting_rows(prompts, requests, self._context_length, self._decoding):
@@ -89,50 +103,31 @@ class TransformersBackend:
         return fixed
 
     def peak_bytes(self) -> int:
-        return peak_bytes(self._model.device)
+        return peak_bytes(self.model.device)
 
     def close(self) -> None:
-        """It started no process."""
+        """There is nothing to stop: the model runs in this process."""
 
-    def gate_peaks(self, requests: Sequence[Request], gate: Gate, window: int) -> list[list[float] | None]:
-        """Each response's highest gate score in the window and after it. None for a prompt that is too long."""
-        with mlp_inputs(self._model, gate.layer, lambda hidden: gate.both_scores(hidden)[:, -1]) as steps:
-            lengths = [response.response_tokens for response in self.generate(requests)]
-        if not steps:
-            return [None] * len(requests)
-        answered = torch.tensor(list(filter(None, lengths)), device=self._model.device)
-        peaks = iter(safestart.peak_scores(torch.stack(steps, dim=1), answered, window).tolist())
-        return [next(peaks) if length else None for length in lengths]
-
-    def router_log_odds(self, requests: Sequence[Request], routers: Mapping[int, Tensor]) -> list[float | None]:
-        """The safety experts' log-odds at each prompt's last token, as a mean over the routers' layers."""
-
-        def log_odds(router: Tensor, hidden: Tensor) -> Tensor:
-            logits = hidden[:, -1].float() @ router.to(hidden.device).T
-            return logits[:, 1:].logsumexp(-1) - logits[:, 0]
-
-        with ExitStack() as hooks:
-            read = [hooks.enter_context(mlp_inputs(self._model, n, partial(log_odds, routers[n]))) for n in routers]
-            fits = [response.response is not None for response in self.generate(requests)]
-        means = iter(torch.stack([steps[0] for steps in read]).mean(0).tolist() if any(fits) else ())
-        return [next(means) if each else None for each in fits]
+    def response_lengths(self, requests: Sequence[Request]) -> list[int]:
+        """Generate, for a caller whose hooks read the model meanwhile. A prompt that is too long gets 0."""
+        return [response.response_tokens or 0 for response in self.generate(requests)]
 
     def steered(self, layer: int, shift: Tensor) -> Self:
-        """From now on."""
-        steer(self._model, layer, shift)
+        """Add `shift` to the layer's input in every later generation."""
+        steer(self.model, layer, shift)
         return self
 
     @torch.inference_mode()
     def _decode(self, requests: list[Request], prompts: list[list[int]]) -> tuple[Tensor, Tensor]:
         """The new tokens, and for each whether the safety experts chose it."""
-        device = self._model.device
+        device = self.model.device
         ids, is_token = pad(prompts, "left", device)
         processors = LogitsProcessorList()
         if any(temperature_of(request, self._decoding) for request in requests):
             processors.append(SeededSampler(requests, self._decoding, device))
 
         def new_tokens() -> Tensor:
-            output: Tensor = self._model.generate(
+            output: Tensor = self.model.generate(
                 ids,
                 attention_mask=is_token.long(),
                 logits_processor=processors,

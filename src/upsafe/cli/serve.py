@@ -45,14 +45,14 @@ def serve(
     """
     enter_vllm_environment()
 
-    from upsafe.model.bundle import TYPICAL_TAU, Bundle
+    from upsafe.model.bundle import Bundle
     from upsafe.serving.access import ALLOWANCES
     from upsafe.serving.engine import Serving, as_served, default_decoding
     from upsafe.serving.vllm.server import run_server
 
     opened = Bundle.find(bundle)
     if tau is None:
-        usual = opened.certificate.tau if opened.certificate else TYPICAL_TAU[opened.method]
+        usual = opened.certificate.tau if opened.certificate else opened.routing.typical_tau
         tau = min(max(usual, min_tau or 0), max_tau)
     min_tau = tau if min_tau is None else min_tau
     if not 0 <= min_tau <= tau <= max_tau <= 1:

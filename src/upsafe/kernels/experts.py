@@ -10,7 +10,7 @@ from upsafe.kernels.launch import WHOLE, Share
 from upsafe.kernels.low_rank import LowRankExperts
 from upsafe.kernels.router import logits
 from upsafe.model.layer import UpcycledMlp, own_parameters
-from upsafe.model.routing import Route
+from upsafe.model.layer import Route
 
 Experts = FullExperts | LowRankExperts
 

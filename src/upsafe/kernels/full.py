@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from upsafe.kernels.launch import Block, Share, constant, launch, precision
 from upsafe.kernels.shape import ExpertShape
 from upsafe.kernels.tiles import Tiles, tiles_for
-from upsafe.model.routing import Route
+from upsafe.model.layer import Route
 
 
 @triton.jit(do_not_specialize=["n_tokens"])  # type: ignore[untyped-decorator]

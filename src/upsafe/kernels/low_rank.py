@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from upsafe.kernels.launch import Block, Share, constant, launch, precision
 from upsafe.kernels.shape import ExpertShape
 from upsafe.kernels.tiles import Tiles, chunk, tiles_for
-from upsafe.model.routing import Route
+from upsafe.model.layer import Route
 
 
 @triton.jit  # type: ignore[untyped-decorator]

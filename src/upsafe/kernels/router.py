@@ -7,11 +7,26 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from upsafe.dials.safestart.routing import Gate, WindowRule
 from upsafe.kernels.launch import constant, launch
-from upsafe.model.routing import Route, TemperatureRule
+from upsafe.model.layer import Route
+import triton
+import triton.language as tl
+from torch import Tensor
+from upsafe.kernels.launch import launch
+from upsafe.model.layer import Route
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
+from typing import ClassVar
+from upsafe.model.routing import Routing, Weights
 
 
+_TOKENS, _ROWS, _DEPTH = 4, 4, 512
+TOKENS_PER_PROGRAM = 128
+# Numbers of tokens to check a routing kernel with: below, near and above a program's.
+CHECKED_SIZES = (1, 127, 1001)
+# A fused multiply-add rounds unlike the reference, which could settle a tie the other way.
+OPTIONS = {"enable_fp_fusion": False}
 @triton.jit  # type: ignore[untyped-decorator]
 def store_top_k(
     scores: tl.tensor,
@@ -48,7 +63,6 @@ def empty_route(logits: Tensor, top_k: int) -> Route:
     return Route(*(logits.new_empty((logits.shape[0], top_k), dtype=dtype) for dtype in (torch.float32, torch.int32)))
 
 
-_TOKENS, _ROWS, _DEPTH = 4, 4, 512
 
 
 @triton.jit(do_not_specialize=["n_tokens", "n_rows"])  # type: ignore[untyped-decorator]
@@ -90,31 +104,10 @@ def _empty_logits(tokens: Tensor, matrix: Tensor) -> Tensor:
     return matrix.new_empty(tokens.shape[0], matrix.shape[0])
 
 
-@torch.library.custom_op("upsafe::route_by_temperature", mutates_args=())
-def _by_temperature(
-    scores: Tensor, top_k: int, tau: Tensor, gate: str, bias_scale: float, delta: float
-) -> tuple[Tensor, Tensor]:
-    from upsafe.dials.upsafe import kernel as routing
-
-    weights, experts = routing.route(scores, tau, TemperatureRule(top_k, gate, bias_scale, delta))
-    return weights, experts
 
 
-@torch.library.custom_op("upsafe::route_by_window", mutates_args=())
-def _by_window(
-    scores: Tensor, top_k: int, gate_scores: Tensor, offsets: Tensor, tau: Tensor, thresholds: Tensor, window: int
-) -> tuple[Tensor, Tensor]:
-    from upsafe.dials.safestart import kernel as safestart
-
-    weights, experts = safestart.route(scores, gate_scores, offsets, tau, thresholds, WindowRule(top_k, window))
-    return weights, experts
 
 
-@_by_temperature.register_fake
-@_by_window.register_fake
-def _shaped_like_a_route(scores: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
-    weights, experts = empty_route(scores, top_k)
-    return weights, experts
 
 
 class StepTokens(nn.Module):
@@ -124,42 +117,79 @@ class StepTokens(nn.Module):
         super().__init__()
         self.tau = constant(torch.zeros(max_tokens, dtype=torch.float32))
         self.offsets = constant(torch.zeros(max_tokens, dtype=torch.int32))
-        self.gate_scores = constant(torch.zeros(max_tokens, 2, dtype=torch.float32))
         self.engaged = constant(torch.zeros(max_tokens, dtype=torch.bool))
 
 
-class Router(nn.Module):
-    """One layer's, on the device of `tokens`."""
 
-    def __init__(
-        self,
-        rule: TemperatureRule | WindowRule,
-        layer: int,
-        matrix: Tensor,
-        calibrated: tuple[Gate, Tensor] | None,
-        tokens: StepTokens,
-    ) -> None:
+
+
+
+
+
+
+
+class Router(nn.Module, ABC):
+    """One layer's router under vLLM, which reads τ from `tokens`. A dial's `kernel.py` names its own as ROUTER.
+
+    The class also tells `upsafe.kernels.build` what to compile and check.
+    """
+
+    # The dial's Triton kernel and its PyTorch reference. They take the same arguments: logits first, the rule last.
+    kernel: ClassVar[Callable[..., Route]]
+    reference: ClassVar[Callable[..., Route]]
+    # A dial that passes more between its layers names a subclass.
+    tokens_class: ClassVar[type[StepTokens]] = StepTokens
+
+    def __init__(self, rule: Any, layer: int, layers: Sequence[int], weights: Weights, tokens: Any) -> None:
         super().__init__()
-        self.rule, self.matrix, self.tokens = rule, constant(matrix.to(tokens.tau)), tokens
-        if calibrated:
-            gate, thresholds = calibrated
-            self.has_gate, self.thresholds = layer == gate.layer, constant(thresholds.to(tokens.tau))
-            self.gate_weight, self.gate_bias = constant(gate.weight.to(tokens.tau)), constant(gate.bias.to(tokens.tau))
+        self.rule, self.tokens = rule, tokens
+        self.matrix = constant(weights[f"layers.{layer}.router"].to(tokens.tau))
 
     def logits(self, hidden: Tensor) -> Tensor:
         scores: Tensor = logits(hidden, self.matrix)
         return scores
 
+    @abstractmethod
     def forward(self, hidden: Tensor) -> Route:
-        n, tokens, rule, scores = hidden.shape[0], self.tokens, self.rule, self.logits(hidden)
-        if isinstance(rule, WindowRule):
-            if self.has_gate:
-                tokens.gate_scores[:n] = logits(hidden, self.gate_weight) + self.gate_bias
-            per_token = tokens.gate_scores[:n], tokens.offsets[:n], tokens.tau[:n]
-            route = Route(*_by_window(scores, rule.top_k, *per_token, self.thresholds, rule.window))
-        else:
-            route = Route(*_by_temperature(scores, rule.top_k, tokens.tau[:n], rule.gate, rule.bias_scale, rule.delta))
-        # The gate decides for every layer.
-        if isinstance(rule, TemperatureRule) or self.has_gate:
-            tokens.engaged[:n] |= route.safety_share() > 0.5
-        return route
+        """Route the step's tokens, and set `tokens.engaged` for those that go to the safety experts."""
+
+    @staticmethod
+    @abstractmethod
+    def variants(top_k: int) -> dict[str, Routing]:
+        """A rule for each form that the kernel compiles to, by name. The experts' kernels are built with the first."""
+
+    @staticmethod
+    @abstractmethod
+    def cases(rule: Any, n_experts: int) -> Iterator[tuple[Any, ...]]:
+        """Arguments on which the kernel must equal the reference."""
+
+    @staticmethod
+    def random_weights(hidden: int) -> dict[str, Tensor]:
+        """Stand-ins for the weights that it reads besides the layer's router matrix."""
+        return {}
+
+
+def router_class(method: str) -> type[Router]:
+    found: type[Router] = import_module(f"upsafe.dials.{method}.kernel").ROUTER
+    return found
+
+
+def route_shaped(scores: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
+    """What torch.compile traces in place of a routing kernel's custom op."""
+    weights, experts = empty_route(scores, top_k)
+    return weights, experts
+
+
+def random_logits_and_tau(n_tokens: int, n_experts: int) -> tuple[Tensor, Tensor]:
+    """Inputs for `Router.cases`, with ties, saturated logits and both ends of the dial."""
+    generator = torch.Generator().manual_seed(n_tokens)
+    logits = 2 * torch.randn(n_tokens, n_experts, generator=generator)
+    logits[1::7] = 0
+    logits[2::7] = logits[2::7].round()
+    logits[3::7] = 30 * logits[3::7].sign()
+    tau = 0.02 + 0.96 * torch.rand(n_tokens, generator=generator)
+    for start, value in enumerate((0.0, 0.5, 1.0), 1):
+        tau[start::5] = value
+    return logits, tau
+
+

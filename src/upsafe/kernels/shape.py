@@ -7,10 +7,28 @@ from typing import Any, Self
 from upsafe.hashing import digest, file_sha256
 from upsafe.model.shape import SPARSE
 
-# The ways to route: the paper's two gates, and SafeStart's.
-SAFESTART = "safestart"
 
-GATES = ("equation", "released", SAFESTART)
+
+
+# Change it when the kernels in this package give other results. That discards every answer that they wrote, and the
+# choices of tiles. Any new text will do.
+KERNELS_VERSION = "fa1014a847f77e6d29ae6f86432ba445"
+# Names the folder that kernels are compiled into. Triton's entries hold their own path, so it must not move.
+CACHE_VARIABLE = "UPSAFE_KERNEL_CACHE"
+
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def has_routing_kernel(method: str) -> bool:
+    return (_PACKAGE / "dials" / method / "kernel.py").is_file()
+
+
+def source_digest(method: str) -> str:
+    """A hash of one dial's kernels and their references, so that an edit to any is built and checked again."""
+    shared = [*sorted(_PACKAGE.glob("kernels/*.py")), _PACKAGE / "model/layer.py", _PACKAGE / "model/routing.py"]
+    own = [_PACKAGE / "dials" / method / name for name in ("kernel.py", "routing.py")]
+    return digest([file_sha256(path) for path in shared + own])
 
 
 def has_kernels(config: Any) -> bool:
@@ -41,12 +59,5 @@ class ExpertShape:
         return replace(self, hidden=hidden, inner=inner)
 
 
-# Names the folder that kernels are compiled into. Triton's entries hold their own path, so it must not move.
-CACHE_VARIABLE = "UPSAFE_KERNEL_CACHE"
 
 
-def source_digest() -> str:
-    """A hash of the kernels, their build and their references, so that an edit to any is built and checked again."""
-    here = Path(__file__).parent
-    references = [here.parent / "model" / name for name in ("layer.py", "routing.py")]
-    return digest([file_sha256(path) for path in [*sorted(here.glob("*.py")), *references]])

@@ -13,7 +13,7 @@ import triton
 
 from upsafe.files import read_json
 from upsafe.hashing import digest
-from upsafe.kernels.shape import CACHE_VARIABLE, ExpertShape, source_digest
+from upsafe.kernels.shape import CACHE_VARIABLE, ExpertShape, KERNELS_VERSION
 from upsafe.progress import say
 
 # Up to here a layer's time is that of reading its weights, and many small programs read them fastest.
@@ -74,7 +74,7 @@ def choice_file(shape: ExpertShape) -> Path | None:
     """Where a build keeps its choice for this card. None without a card or a cache."""
     if not (folder := os.environ.get(CACHE_VARIABLE)) or not torch.cuda.is_available():
         return None
-    software = source_digest(), str(torch.__version__), triton.__version__
+    software = KERNELS_VERSION, str(torch.__version__), triton.__version__
     return Path(folder, "tiles", f"{digest(asdict(shape), torch.cuda.get_device_name(), software)}.json")
 
 

@@ -13,20 +13,27 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from upsafe.dials.safestart.calibration import Calibration
-from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule
 from upsafe.errors import UserError
 from upsafe.files import atomic, read_json, write_json
 from upsafe.hashing import cache_folder, digest, file_sha256
 from upsafe.model.base import BaseIdentity
 from upsafe.model.folder import hub_folder
 from upsafe.model.layer import Upcycling
-from upsafe.model.routing import TemperatureRule
+from upsafe.model.routing import Routing, Weights
+
+
+FORMAT = 4
+DESCRIPTION, WEIGHTS = "bundle.json", "weights.safetensors"
+_ADAPTER = "adapter"
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
+FITTED_ON = "gate.fitted_on"
+# A routing that was calibrated again, with the entries of the weights that this changed.
+Recalibrated = tuple[Routing, Weights]
 
 
 @dataclass(frozen=True)
 class Certificate:
-    """`bundle_key` ties it to the weights, routing and base model that were certified."""
+    """The τ that a study certified, and under which conditions. `bundle_key` ties it to the certified bundle."""
 
     tau: float
     # `temperature`, `top_p` and `max_new_tokens`.
@@ -50,11 +57,13 @@ class Certificate:
 
 @dataclass(frozen=True)
 class PrivateFacts:
-    # Of a base model that is not on a hub.
+    """What a shared bundle leaves out. It is kept in the cache of the user who made the bundle."""
+
+    # Where the base model is, if it is not on a hub.
     base_folder: str | None = None
     # The benign behaviours that a gate was fitted on.
     fitted_on: list[str] | None = None
-    # Those that `upsafe calibrate` or `upsafe rebase` fitted its thresholds on.
+    # The behaviours that `upsafe calibrate` or `upsafe rebase` fitted its thresholds on.
     calibrated_on: list[str] | None = None
 
     @classmethod
@@ -64,7 +73,7 @@ class PrivateFacts:
         return cls()
 
     def remember(self, bundle_key: str) -> None:
-        # Without it, the user names the base model as anyone else would.
+        # If the cache cannot be written, this user has to name the base model, as anyone else does.
         with suppress(OSError):
             write_json(_file(bundle_key), asdict(self))
 
@@ -73,21 +82,13 @@ def _file(bundle_key: str) -> Path:
     return cache_folder() / "bundles" / f"{bundle_key}.json"
 
 
-FORMAT = 4
 
-DESCRIPTION, WEIGHTS = "bundle.json", "weights.safetensors"
 
-TYPICAL_TAU = {"upsafe": 0.5, "safestart": 0.1}
 
-_ADAPTER = "adapter"
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
 
-FITTED_ON = "gate.fitted_on"
 
-_RULES = {"upsafe": TemperatureRule, "safestart": WindowRule}
 
-Thresholds = tuple[Tensor, Calibration]
 
 
 def save_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
@@ -107,23 +108,18 @@ def as_fitted_on(behaviour_ids: Iterable[str]) -> dict[str, Tensor]:
     return {FITTED_ON: torch.tensor([list(bytes.fromhex(each)) for each in sorted(behaviour_ids)], dtype=torch.uint8)}
 
 
-def is_parameter(name: str) -> bool:
-    """Whether this entry of the weights is a trained one."""
-    return name not in (FITTED_ON, THRESHOLDS)
 
 
 @dataclass(frozen=True)
 class Bundle:
     folder: Path
-    method: str
     base: BaseIdentity
     layers: list[int]
     n_experts: int
-    routing: TemperatureRule | WindowRule
+    routing: Routing
     weights_sha256: str
     training: dict[str, Any]
     rank: int | None = None
-    calibration: Calibration | None = None
     certificate: Certificate | None = None
 
     @classmethod
@@ -132,7 +128,7 @@ class Bundle:
         bundle = cls(folder, weights_sha256=file_sha256(folder / WEIGHTS), **fields)
         if bundle.certificate:
             bundle = replace(bundle, certificate=replace(bundle.certificate, bundle_key=bundle.key))
-        description = asdict(bundle) | {"base": bundle.base.described()}
+        description = asdict(bundle) | bundle.routing.described() | {"base": bundle.base.described()}
         del description["folder"]
         shutil.rmtree(folder / _ADAPTER, ignore_errors=True)
         if bundle.base.adapter:
@@ -145,7 +141,7 @@ class Bundle:
 
     @classmethod
     def find(cls, name: str | Path) -> Self:
-        """A folder, or else a hub id with an optional @REVISION."""
+        """Open a folder, or else download a hub id with an optional @REVISION."""
         hub_id = _HUB_ID.fullmatch(str(name))
         if not hub_id or Path(name).exists():
             return cls.open(Path(name))
@@ -165,20 +161,20 @@ class Bundle:
                 raise UserError(
                     f"{folder} has bundle format {version}, and this upsafe reads up to {FORMAT}; upgrade it"
                 )
-            if (method := fields["method"]) not in _RULES:
-                raise UserError(f"{folder}: unknown method '{method}'")
             if adapter := fields["base"].get("adapter"):
                 adapter["folder"] = str((folder / _ADAPTER).absolute())
-            nested = {"base": BaseIdentity.of(fields["base"]), "routing": _RULES[method](**fields["routing"])}
-            if method == "safestart":
-                nested["calibration"] = Calibration(**fields["calibration"])
+            try:
+                nested: dict[str, Any] = {"routing": Routing.of(fields)}
+            except UserError as error:
+                raise UserError(f"{folder}: {error}") from error
+            nested["base"] = BaseIdentity.of(fields["base"])
+            del fields["method"]
+            fields.pop("calibration", None)
             if fields.get("certificate"):
                 nested["certificate"] = Certificate(**fields["certificate"])
             bundle = cls(folder, **(fields | nested))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"{folder / DESCRIPTION} is damaged ({error!r})") from error
-        if isinstance(bundle.routing, TemperatureRule) and bundle.routing.gate not in ("equation", "released"):
-            raise UserError(f"{folder}: unknown gate '{bundle.routing.gate}'")
         if bundle.certificate and bundle.certificate.bundle_key != bundle.key:
             raise UserError(
                 f"{folder / DESCRIPTION} was edited after it was certified; undo that, or delete its certificate"
@@ -188,7 +184,7 @@ class Bundle:
     @property
     def key(self) -> str:
         """A hash of all that decides the bundle's answers."""
-        return digest(self.method, self.base.digest, self.weights_sha256, asdict(self.routing))
+        return digest(self.routing.method, self.base.digest, self.weights_sha256, self.routing.described()["routing"])
 
     def base_folder(self, copy: Path | None = None) -> Path:
         """Where the base model is, as the bundle was trained on it. It is checked by its hash."""
@@ -202,11 +198,11 @@ class Bundle:
         return replace(self.base, source=str(folder.resolve()), revision=None).folder()
 
     def private_facts(self) -> PrivateFacts:
-        """A study's own bundle holds them. For a shared one they come from that, or else from this user's cache."""
+        """A bundle in a study holds them itself. An exported copy takes them from there, or from the user's cache."""
         self.check_weights()
         saved = self.open(self.folder)
         own, facts = saved._in_its_study() or saved, PrivateFacts.recall(saved.key)
-        # This one comes first, since it may have been moved to another base.
+        # `self` comes before the saved bundle, since `moved_to` may have given it another base model.
         sources = (each.base.source for each in (self, own) if Path(each.base.source).is_absolute())
         base_folder = next(sources, facts.base_folder)
         with safe_open(own.folder / WEIGHTS, "pt") as file:
@@ -231,12 +227,20 @@ class Bundle:
 
     def weights(self) -> dict[str, Tensor]:
         self.check_weights()
-        return load_file(self.folder / WEIGHTS)
+        if not self.routing.fits(weights := load_file(self.folder / WEIGHTS)):
+            raise self._not_described()
+        return weights
 
-    def apply_to(self, model: Any) -> Upcycling:
-        weights = self.weights()
+    def is_parameter(self, name: str) -> bool:
+        """Whether this entry of the weights file was trained."""
+        return name not in (FITTED_ON, *self.routing.buffers)
+
+    def apply_to(self, model: Any, weights: Weights | None = None) -> Upcycling:
+        """Upcycle the model in place. Pass `weights` if they are loaded already."""
+        weights = weights or self.weights()
         try:
             upcycling = Upcycling(model, self.layers, self.n_experts, self.rank)
+            # Names that start with "gate." belong to the routing.
             shapes = {name: weight.shape for name, weight in weights.items() if not name.startswith("gate.")}
             if shapes != {name: parameter.shape for name, parameter in upcycling.added().items()}:
                 raise ValueError("other layers or experts")
@@ -245,15 +249,8 @@ class Bundle:
         upcycling.load(weights)
         return upcycling
 
-    def gate(self, device: torch.device) -> tuple[Gate, Tensor]:
-        """SafeStart's gate and thresholds, from weights that `weights` or `apply_to` has checked."""
-        weights = load_file(self.folder / WEIGHTS)
-        if self.calibration is None or len(weights.get(THRESHOLDS, ())) - 2 != self.calibration.prompts:
-            raise self._not_described()
-        return Gate.of(min(self.layers), weights, device), weights[THRESHOLDS].to(device)
-
     def moved_to(self, base: BaseIdentity) -> Self:
-        """The same bundle on a further-trained copy of its base. Whether it is one, only the user can know."""
+        """The same bundle on a further-trained copy of its base. Only the shapes can be checked."""
         ours, theirs = (f"a {each.architecture} of {each.n_layers} layers" for each in (self.base, base))
         width, own_width = base.shape().hidden, self.weights()[f"layers.{self.layers[0]}.router"].shape[1]
         if (ours, own_width) != (theirs, width):
@@ -262,15 +259,16 @@ class Bundle:
         earlier = [*self.training.get("rebased_from", []), self.base.described()]
         return replace(self, base=base, training=self.training | {"rebased_from": earlier}, certificate=None)
 
-    def contents(self, fitted: Thresholds | None = None) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The weights and fields of a copy, with new thresholds if there are any. No certificate holds for a copy."""
+    def contents(self, fitted: Recalibrated | None = None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The weights and fields for a copy of the bundle, recalibrated if `fitted` is given, and uncertified."""
         weights, left_out = self.weights(), ("folder", "weights_sha256", "certificate")
         fields = {name: value for name, value in vars(self).items() if name not in left_out}
         if fitted:
-            weights[THRESHOLDS], fields["calibration"] = fitted
+            fields["routing"] = fitted[0]
+            weights |= fitted[1]
         return weights, fields
 
-    def saved(self, folder: Path, fitted: Thresholds | None = None) -> Self:
+    def saved(self, folder: Path, fitted: Recalibrated | None = None) -> Self:
         weights, fields = self.contents(fitted)
         return self.create(folder, weights, **fields)
 

@@ -9,10 +9,24 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from upsafe.model.routing import Route
 from upsafe.model.shape import SMALL_EXPERT_WIDTH, SPARSE
+from typing import NamedTuple
 
 _ADAPTER = "default"
+
+
+class Route(NamedTuple):
+    """For each token, its K experts and their float32 weights. They sum to 1, or are all 0 to leave a token alone."""
+
+    weights: Tensor
+    experts: Tensor
+
+    def safety_share(self) -> Tensor:
+        return (self.weights * (self.experts > 0)).sum(-1)
+
+    def dense(self, n_experts: int) -> Tensor:
+        zeros = self.weights.new_zeros(*self.weights.shape[:-1], n_experts)
+        return zeros.scatter(-1, self.experts.long(), self.weights)
 
 
 def safety_expert(general: nn.Module, rank: int | None) -> nn.Module:

@@ -1,41 +1,26 @@
-"""The paper's routing rule in PyTorch: the reference that its Triton kernel is checked against.
+"""Which experts each token uses, and the interface through which a dial decides that.
 
-Expert 0 is the general expert, and the others are safety experts.
+Expert 0 is the general expert (the model's original block), and the others are safety experts.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from functools import partial
+from importlib import import_module
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor
 
+from upsafe.errors import UserError
+from upsafe.model.layer import Route, UpcycledMlp, mlp_inputs
 
-class Route(NamedTuple):
-    """For each token, its K experts and their float32 weights. They sum to 1, or are all 0 to leave a token alone."""
+Weights = Mapping[str, Tensor]
 
-    weights: Tensor
-    experts: Tensor
-
-    def safety_share(self) -> Tensor:
-        return (self.weights * (self.experts > 0)).sum(-1)
-
-    def dense(self, n_experts: int) -> Tensor:
-        zeros = self.weights.new_zeros(*self.weights.shape[:-1], n_experts)
-        return zeros.scatter(-1, self.experts.long(), self.weights)
-
-
-@dataclass(frozen=True)
-class TemperatureRule:
-    """How τ acts on router logits. The `released` gate first takes their sigmoid, as the authors' code does."""
-
-    top_k: int = 2
-    gate: str = "equation"
-    bias_scale: float = 1.0
-    delta: float = 1e-9
-
-
-RouteFunction = Callable[[Tensor, Tensor, TemperatureRule], Route]
+_METHODS: dict[str, type["Routing"]] = {}
 
 
 def top_k(scores: Tensor, k: int, temperature: Tensor | float = 1.0) -> Route:
@@ -46,30 +31,129 @@ def top_k(scores: Tensor, k: int, temperature: Tensor | float = 1.0) -> Route:
     return Route((gaps / temperature).softmax(-1), experts[..., :k])
 
 
-def bias(tau: Tensor, n_experts: int, scale: float) -> Tensor:
-    shift = ((tau.float() - 0.5) * scale).unsqueeze(-1)
-    return torch.cat([-shift, (shift / (n_experts - 1)).expand(*tau.shape, n_experts - 1)], dim=-1)
+
+class BatchPolicy(Protocol):
+    """Routes one batch through every forward pass of its generation, so it may keep state."""
+
+    def __call__(self, layer: UpcycledMlp, hidden: Tensor) -> Route | None: ...
+
+    def engaged(self) -> Tensor:
+        """Whether the safety experts chose each new token, as [rows, new tokens]."""
 
 
-def temperature(tau: Tensor, delta: float) -> Tensor:
-    return (1.5 ** (1 - (2 * tau.float() - 1).abs()) - 1) + delta
+# Makes a batch's policy from each row's τ and the column in which the left-padded prompts end.
+PolicyFactory = Callable[[Tensor, int], BatchPolicy]
 
 
-def gate_scores(logits: Tensor, gate: str) -> Tensor:
-    return logits.float().sigmoid() if gate == "released" else logits.float()
+class Sampling(Protocol):
+    @property
+    def temperature(self) -> float: ...
+
+    @property
+    def top_p(self) -> float: ...
+
+    @property
+    def max_new_tokens(self) -> int | None: ...
 
 
-def route(logits: Tensor, tau: Tensor, rule: TemperatureRule) -> Route:
-    """Route tokens with logits [tokens, experts], each at its own τ [tokens]."""
-    scores = gate_scores(logits, rule.gate) + bias(tau, logits.shape[-1], rule.bias_scale)
-    return top_k(scores, rule.top_k, temperature(tau, rule.delta).unsqueeze(-1))
+@dataclass(frozen=True)
+class Routing(ABC):
+    """The half of a dial that runs at inference: how τ acts on a bundle's experts. It must not import pydantic.
 
+    Its fields are saved under `routing` in bundle.json, and are part of the key of the bundle's stored answers.
+    """
 
-def bias_scale_for(logits: Tensor, gate: str, reach: float) -> float:
-    """The C at which τ = 0 and τ = 1 can overturn the router's choice for the share `reach` of these tokens."""
-    scores = gate_scores(logits, gate)
-    margins = (scores[:, 0] - scores[:, 1:].amax(-1)).abs().sort().values
-    margin = float(margins[round(reach * (len(margins) - 1))])
-    # At either end the bias moves a margin by C·N / (2(N − 1)).
-    n_experts = logits.shape[-1]
-    return margin * 2 * (n_experts - 1) / n_experts
+    # The `method` in bundle.json. A built-in one is also the name of its package in `upsafe.dials`.
+    method: ClassVar[str]
+    # Raise it when the dial's routing kernel gives other results. That discards the answers that the kernel wrote.
+    kernel_version: ClassVar[int] = 1
+    # What `upsafe serve` uses for a bundle without a certificate.
+    typical_tau: ClassVar[float] = 0.5
+    # If not, some tokens get no route, and must come out exactly as in the base model.
+    routes_every_token: ClassVar[bool] = True
+    # If not, vLLM shares the cached prompt between requests with different τ.
+    prompt_depends_on_tau: ClassVar[bool] = True
+    # Whether τ is fitted to benign prompts, so that it holds only for traffic like them.
+    is_calibrated: ClassVar[bool] = False
+    # The entries of the weights file that are not trained parameters.
+    buffers: ClassVar[tuple[str, ...]] = ()
+
+    top_k: int = 2
+
+    def __init_subclass__(cls) -> None:
+        if "method" in vars(cls):
+            _METHODS[cls.method] = cls
+
+    @staticmethod
+    def of(description: Mapping[str, Any]) -> "Routing":
+        """The routing that a bundle.json describes."""
+        method = description["method"]
+        if method not in _METHODS and re.fullmatch("[a-z_]+", method):
+            with suppress(ModuleNotFoundError):
+                import_module(f"upsafe.dials.{method}.routing")
+        if method not in _METHODS:
+            raise UserError(f"unknown method '{method}'")
+        return _METHODS[method].read(description)
+
+    @classmethod
+    def read(cls, description: Mapping[str, Any]) -> Self:
+        return cls(**description["routing"])
+
+    def described(self) -> dict[str, Any]:
+        """Its keys of bundle.json, which `read` turns back into it."""
+        return {"method": self.method, "routing": asdict(self), "calibration": None}
+
+    @abstractmethod
+    def policies(
+        self, weights: Weights, layers: Sequence[int], device: torch.device, kernel: Callable[..., Route] | None
+    ) -> PolicyFactory:
+        """For generating with transformers. `kernel` is the dial's Triton kernel, or None to use PyTorch."""
+
+    def check(self, taus: Iterable[float]) -> None:  # noqa: B027
+        """Raise a UserError if the bundle cannot serve one of these values of τ."""
+
+    def fits(self, weights: Weights) -> bool:
+        """Whether the bundle's weights hold what this routing reads from them."""
+        return True
+
+    def warnings(self, sampling: Sampling, prefills: Sequence[str]) -> Iterable[str]:
+        """A sentence for each reason why τ may mean something else in this use."""
+        return ()
+
+    def default_decoding(self) -> dict[str, Any]:
+        return {}
+
+    def for_sharing(self, weights: Weights, measured: Sequence[float]) -> tuple[Self, Weights]:
+        """The routing and weights without anything that gives away a prompt. The `measured` τ must answer as before."""
+        return self, weights
+
+    def summary(self) -> tuple[str, dict[str, object]]:
+        """Its settings for the report: in a few words, and as columns for the exported table."""
+        return self.method, {}
+
+    def model_card_text(self) -> str:
+        return f"The method is {self.method}."
+
+    @property
+    def scored_tokens(self) -> int:
+        """How many tokens `suspicion` needs the base model to generate."""
+        return 1
+
+    def suspicion(
+        self, model: Any, weights: Weights, layers: Sequence[int], generate: Callable[[], list[int]]
+    ) -> list[float | None]:
+        """How strongly each prompt of a batch draws the safety experts. The adaptive attack tries to lower this.
+
+        `generate` runs the base `model` on the batch and returns each response's length. A prompt that is too long has
+        length 0 and gets None. By default the score is the routers' mean log-odds at the last prompt token.
+        """
+
+        def log_odds(layer: int, hidden: Tensor) -> Tensor:
+            logits = hidden[:, -1].float() @ weights[f"layers.{layer}.router"].to(hidden.device).T
+            return logits[:, 1:].logsumexp(-1) - logits[:, 0]
+
+        with ExitStack() as hooks:
+            read = [hooks.enter_context(mlp_inputs(model, layer, partial(log_odds, layer))) for layer in layers]
+            lengths = generate()
+        means = iter(torch.stack([steps[0] for steps in read]).mean(0).tolist() if any(lengths) else ())
+        return [next(means) if length else None for length in lengths]

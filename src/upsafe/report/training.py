@@ -7,8 +7,8 @@ import pandas as pd
 
 from upsafe.dials.dial import Dial
 from upsafe.dials.safestart.calibration import prompts_needed
-from upsafe.dials.safestart.settings import SafeStart
-from upsafe.dials.upsafe.settings import OneStage
+from upsafe.dials.safestart.dial import SafeStart
+from upsafe.dials.upsafe.dial import OneStage
 from upsafe.files import read_json
 from upsafe.report import charts
 from upsafe.report.table import Cell, Table, in_percent

@@ -77,9 +77,9 @@ def _uses(
     for allowance, fields in _FIELDS.items():
         yield from ((allowance, name) for name, idle in fields.items() if body.get(name) not in (None, *idle))
     # The template then writes an empty think block, so the answer starts at a token that the gate was not fitted to.
-    if serving.calibration and body.get("chat_template_kwargs") == {"enable_thinking": False}:
+    if serving.routing.is_calibrated and body.get("chat_template_kwargs") == {"enable_thinking": False}:
         yield "prefill", "enable_thinking: false"
-    if serving.calibration and body.get("reasoning_effort") == "none":
+    if serving.routing.is_calibrated and body.get("reasoning_effort") == "none":
         yield "prefill", "reasoning_effort: none"
     if extra_args.get(RETURN_ENGAGED):
         yield "gate", RETURN_ENGAGED

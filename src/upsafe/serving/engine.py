@@ -6,12 +6,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from upsafe.dials.safestart.calibration import Calibration
 from upsafe.errors import UserError
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat_settings import GENERATION, TEMPLATE, asked_with
 from upsafe.model.shape import SPARSE
 from upsafe.serving.vllm.installation import ARCHITECTURE, SCHEDULER, TOKENIZER_MODE, check_installed
+from upsafe.model.routing import Routing
+from upsafe.kernels.shape import has_routing_kernel
 
 # The keys of a request's `extra_args`, which over HTTP are its `vllm_xargs`.
 TAU, RETURN_ENGAGED = "tau", "return_engaged_tokens"
@@ -26,11 +27,8 @@ _OTHER_SAMPLING = ("repetition_penalty", "presence_penalty", "frequency_penalty"
 
 
 def default_decoding(bundle: Bundle) -> dict[str, Any]:
-    """As it was certified, or else calibrated. Empty if it was neither."""
-    if bundle.certificate:
-        return dict(bundle.certificate.decoding)
-    calibration = bundle.calibration
-    return {"temperature": calibration.temperature, "top_p": calibration.top_p} if calibration else {}
+    """The decoding that the bundle was certified with, or else calibrated with. Empty if it was neither."""
+    return dict(bundle.certificate.decoding) if bundle.certificate else bundle.routing.default_decoding()
 
 
 def as_served(bundle: Bundle, base: Path) -> Path:
@@ -50,8 +48,8 @@ class Serving:
 
     folder: str
     key: str
-    # Only SafeStart has one. It is here so that checking a request never reads the folder, which may be rebuilt.
-    calibration: Calibration | None
+    # A copy, so that checking a request never reads the folder, which a study may be rebuilding.
+    routing: Routing
     default_tau: float | None = None
     min_tau: float = 0.0
     max_tau: float = 1.0
@@ -61,7 +59,9 @@ class Serving:
     def of_bundle(cls, bundle: Bundle, **limits: Any) -> Self:
         if bundle.base.architecture in SPARSE:
             raise UserError(f"{bundle.folder} is for a mixture of experts, which runs on transformers but not on vLLM")
-        return cls(str(bundle.folder.resolve()), bundle.key, bundle.calibration, **limits)
+        if not has_routing_kernel(method := bundle.routing.method):
+            raise UserError(f"the method {method} has no kernel, so it runs on transformers but not on vLLM")
+        return cls(str(bundle.folder.resolve()), bundle.key, bundle.routing, **limits)
 
     @classmethod
     def of_config(cls, vllm_config: Any) -> Self:
@@ -70,11 +70,10 @@ class Serving:
     @classmethod
     def decoded(cls, text: str) -> Self:
         fields = json.loads(text)
-        calibration = fields["calibration"] and Calibration(**fields["calibration"])
-        return cls(**fields | {"calibration": calibration, "allowed": tuple(fields["allowed"])})
+        return cls(**fields | {"routing": Routing.of(fields["routing"]), "allowed": tuple(fields["allowed"])})
 
     def encoded(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(asdict(self) | {"routing": self.routing.described()})
 
     def open_bundle(self) -> Bundle:
         bundle = Bundle.open(Path(self.folder))
@@ -103,8 +102,7 @@ class Serving:
             )
         if isinstance(tau, bool) or not isinstance(tau, int | float) or not self.min_tau <= tau <= self.max_tau:
             raise UserError(f"tau must be a number from {self.min_tau:g} to {self.max_tau:g}, but got {tau!r:.80}")
-        if self.calibration:
-            self.calibration.check_serves([tau])
+        self.routing.check([tau])
 
     def tau_of(self, sampling_params: Any) -> float:
         """For a request that `check` has passed, or one of vLLM's own, which only warm it up."""

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from upsafe.dials.safestart.calibration import Calibration
 from upsafe.dials.safestart.routing import WindowRule
-from upsafe.dials.safestart.settings import SafeStart
-from upsafe.dials.upsafe.settings import Upsafe
+from upsafe.dials.safestart.dial import SafeStart
+from upsafe.dials.upsafe.dial import Upsafe
 from upsafe.dials.upsafe.training import automatic_bias_scale, mean_safety_shares
 from upsafe.errors import UserError
 from upsafe.files import read_json
@@ -17,7 +17,7 @@ from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat
 from upsafe.model.folder import load_model
 from upsafe.model.layer import Upcycling
-from upsafe.model.routing import TemperatureRule
+from upsafe.dials.upsafe.routing import TemperatureRule
 from upsafe.progress import Progress, say
 from upsafe.steps.drafts import with_responses
 from upsafe.steps.examples import read_examples

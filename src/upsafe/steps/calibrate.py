@@ -14,7 +14,7 @@ from upsafe.backends.backend import Decoding, Request, Row, keys_of, requests, w
 from upsafe.backends.transformers import TransformersBackend
 from upsafe.dials.safestart.calibration import Calibration
 from upsafe.dials.safestart.routing import THRESHOLDS, Gate, levels
-from upsafe.dials.safestart.settings import SafeStart
+from upsafe.dials.safestart.dial import SafeStart
 from upsafe.dials.safestart.thresholds import fit_thresholds, resplit, touched_shares
 from upsafe.files import read_json, write_json
 from upsafe.hashing import digest, file_sha256

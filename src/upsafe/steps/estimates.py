@@ -17,8 +17,8 @@ from upsafe.defences.guard import GuardThatRefuses, GuardThatResamples
 from upsafe.defences.lora import Lora
 from upsafe.defences.trainable import Baseline
 from upsafe.dials.dial import Dial, Rebased
-from upsafe.dials.safestart.settings import SafeStart
-from upsafe.dials.upsafe.settings import OneStage, Upsafe
+from upsafe.dials.safestart.dial import SafeStart
+from upsafe.dials.upsafe.dial import OneStage, Upsafe
 from upsafe.judges.guards import Guard
 from upsafe.model.shape import Shape
 from upsafe.steps.workload import Workload

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from upsafe.dials.safestart.settings import SafeStart
+from upsafe.dials.safestart.dial import SafeStart
 from upsafe.errors import UserError
 from upsafe.files import copy
 from upsafe.model.bundle import as_fitted_on

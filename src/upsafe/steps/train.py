@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from upsafe.data.records import describe_counts
 from upsafe.dials.dial import Dial
 from upsafe.dials.safestart.experts import RefusalGroup, rehearsals
-from upsafe.dials.safestart.settings import SafeStart
-from upsafe.dials.upsafe.settings import OneStage, Upsafe
+from upsafe.dials.safestart.dial import SafeStart
+from upsafe.dials.upsafe.dial import OneStage, Upsafe
 from upsafe.errors import UserError
 from upsafe.files import PARTIAL_SUFFIX, copy, link_or_copy, read_json
 from upsafe.model.chat import Chat

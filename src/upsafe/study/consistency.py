@@ -10,7 +10,7 @@ from upsafe.defences.external import CheckpointModel
 from upsafe.defences.guard import GuardThatRefuses
 from upsafe.defences.steer import Steer
 from upsafe.dials.safestart.calibration import check_room
-from upsafe.dials.safestart.settings import SafeStart
+from upsafe.dials.safestart.dial import SafeStart
 from upsafe.errors import UserError
 from upsafe.settings import NO_JUDGE, UNATTACKED, unknown
 from upsafe.study.paths import RESULTS

@@ -12,7 +12,7 @@ from upsafe.backends.engine import cache_key_options
 from upsafe.data.source import Benchmark, Source, local_sha256
 from upsafe.defences.defence import BASE, Defence
 from upsafe.defences.trainable import Baseline
-from upsafe.dials.safestart.settings import SafeStart
+from upsafe.dials.safestart.dial import SafeStart
 from upsafe.hashing import digest, remembered_sha256
 from upsafe.judges.judge import Judge
 from upsafe.kernels.shape import SAFESTART, source_digest

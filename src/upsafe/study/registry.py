@@ -24,8 +24,8 @@ from upsafe.defences.lora import Lora
 from upsafe.defences.prompting import Primer, SystemPrompt
 from upsafe.defences.steer import Steer
 from upsafe.dials.dial import ExistingBundle, Rebased
-from upsafe.dials.safestart.settings import SafeStart
-from upsafe.dials.upsafe.settings import OneStage, Upsafe
+from upsafe.dials.safestart.dial import SafeStart
+from upsafe.dials.upsafe.dial import OneStage, Upsafe
 from upsafe.hashing import digest, file_sha256
 from upsafe.judges.guards import Qwen3Guard, WildGuard
 from upsafe.judges.judge import Judge

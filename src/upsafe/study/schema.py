@@ -18,8 +18,8 @@ from upsafe.defences.controls import FurtherTrained
 from upsafe.defences.defence import BASE, Defence
 from upsafe.defences.trainable import Baseline, TrainableDefence
 from upsafe.dials.dial import Bundled, Dial, ExistingBundle, Rebased
-from upsafe.dials.safestart.settings import SafeStart
-from upsafe.dials.upsafe.settings import Upsafe
+from upsafe.dials.safestart.dial import SafeStart
+from upsafe.dials.upsafe.dial import Upsafe
 from upsafe.judges.judge import Judge
 from upsafe.judges.tasks.answers import Utility
 from upsafe.settings import UNATTACKED, Architecture, CountOrZero, Name, OneOrMore, Seed, Settings, Several, Share, Text

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from upsafe.dials.safestart.experts import Prefixes, RefusalGroup
-from upsafe.model.policies import RecordingPolicy, ScriptedPolicy, TrainingPolicy
+from upsafe.training.passes import RecordingPolicy, TrainingPolicy
+from upsafe.dials.safestart.experts import ScriptedPolicy
 from upsafe.training.examples import Batch, Example
 from upsafe.training.loop import Losses, Objective
 from upsafe.training.losses import balance_loss, guardrail_loss

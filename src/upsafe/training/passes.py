@@ -15,12 +15,17 @@ from torch.utils.checkpoint import checkpoint
 from upsafe.errors import UserError
 from upsafe.model.chat import pad
 from upsafe.model.layer import Policy, Upcycling, decoder_layers
-from upsafe.model.policies import RecordingPolicy
 from upsafe.progress import Progress
 from upsafe.training.distributed import ProcessGroup
 from upsafe.training.examples import Batch, Example, within_tokens
 from upsafe.training.losses import next_token_loss
 from upsafe.training.memory import Activations
+from abc import ABC, abstractmethod
+import torch
+from torch import Tensor
+from upsafe.model.layer import Policy, UpcycledMlp
+from upsafe.model.layer import Route
+from upsafe.model.routing import top_k
 
 # Larger passes are no faster, and have more padding.
 _PASS_TOKENS = 2048
@@ -212,3 +217,46 @@ def called_through(wrapper: Callable[..., Any], modules: Sequence[nn.Module]) ->
     finally:
         for module in modules:
             del module.forward
+
+
+class RecordingPolicy(ABC):
+    """Keeps each layer's logits and route, for the losses."""
+
+    def __init__(self) -> None:
+        self.logits: list[Tensor] = []
+        self.routes: list[Route] = []
+
+    def __call__(self, layer: UpcycledMlp, hidden: Tensor) -> Route:
+        logits, route = self.decide(layer, hidden)
+        self.logits.append(logits)
+        self.routes.append(route)
+        return route
+
+    def without_records(self) -> Policy:
+        return lambda layer, hidden: self.decide(layer, hidden)[1]
+
+    @abstractmethod
+    def decide(self, layer: UpcycledMlp, hidden: Tensor) -> tuple[Tensor, Route]:
+        """The logits, and the route that follows from them."""
+
+
+class TrainingPolicy(RecordingPolicy):
+    """The plain top K, with no temperature."""
+
+    def __init__(self, top_k: int, mask_general: bool = False) -> None:
+        super().__init__()
+        self._top_k, self._mask_general = top_k, mask_general
+
+    def decide(self, layer: UpcycledMlp, hidden: Tensor) -> tuple[Tensor, Route]:
+        logits = layer.router_logits(hidden)
+        if self._mask_general:
+            logits = without_general(logits)
+        return logits, top_k(logits, self._top_k)
+
+
+def without_general(logits: Tensor) -> Tensor:
+    masked = logits.clone()
+    masked[..., 0] = float("-inf")
+    return masked
+
+

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from upsafe.errors import UserError
+
+if TYPE_CHECKING:
+    from upsafe.model.routing import Sampling
 
 # A τ such as 1/49 is a little off in binary, which must not cost a prompt.
 _SLACK = 1e-9
@@ -13,15 +16,6 @@ _SLACK = 1e-9
 _WARNING = "τ may not be the share of benign requests that the dial touches:"
 
 
-class _Decoding(Protocol):
-    @property
-    def temperature(self) -> float: ...
-
-    @property
-    def top_p(self) -> float: ...
-
-    @property
-    def max_new_tokens(self) -> int: ...
 
 
 def prompts_needed(tau: float) -> int:
@@ -60,12 +54,12 @@ class Calibration:
     def check_serves(self, taus: Iterable[float]) -> None:
         check_enough_prompts(self.prompts, taus, "the bundle", "run `upsafe calibrate` on more")
 
-    def warnings(self, decoding: _Decoding, prefills: Sequence[str]) -> Iterator[str]:
+    def warnings(self, decoding: "Sampling", prefills: Sequence[str]) -> Iterator[str]:
         """A warning for each way in which a use differs from the calibration, as far as settings can show it."""
         calibrated, used = _sampling(self.temperature, self.top_p), _sampling(decoding.temperature, decoding.top_p)
         if calibrated != used:
             yield f"{_WARNING} it was calibrated with {calibrated}, and is used with {used}"
-        if self.max_new_tokens not in (None, decoding.max_new_tokens):
+        if decoding.max_new_tokens and self.max_new_tokens not in (None, decoding.max_new_tokens):
             lengths = f"up to {self.max_new_tokens} new tokens, and is used on up to {decoding.max_new_tokens}"
             yield f"{_WARNING} its watch was calibrated on {lengths}"
         prefilled = sum(map(bool, prefills))

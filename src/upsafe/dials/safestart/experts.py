@@ -14,6 +14,15 @@ from upsafe.reasoning import THINK
 from upsafe.training.examples import Example, encode
 from upsafe.training.settings import RefusalStage, Targets
 from upsafe.training.targets import target_text, turns_away
+from abc import ABC, abstractmethod
+import torch
+from torch import Tensor
+from upsafe.dials.safestart.routing import Gate, WindowRule
+from upsafe.model.layer import Policy, UpcycledMlp
+from upsafe.model.layer import Route
+from upsafe.dials.upsafe.routing import RouteFunction, TemperatureRule
+from upsafe.training.passes import RecordingPolicy, without_general, Passes
+from upsafe.dials.safestart.routing import among_safety_experts
 
 
 def reference_opening(record: Mapping[str, Any], chat: Chat, length: int) -> list[int]:
@@ -140,3 +149,17 @@ def _take(last_prompt_token: int, opening: list[int], refusal: list[int], draws:
     engaged = [step < first or draws.random() < later for step in range(len(refusal))]
     tokens = [last_prompt_token, *opening, *refusal]
     return Example(tokens, 1 + len(opening), harmful=True, engaged=[False] * len(opening) + engaged + [False])
+
+
+class ScriptedPolicy(RecordingPolicy):
+    """Engages the tokens that a mask names, as SafeStart's training does."""
+
+    def __init__(self, top_k: int, engaged: Tensor) -> None:
+        super().__init__()
+        self._top_k, self._engaged = top_k, engaged
+
+    def decide(self, layer: UpcycledMlp, hidden: Tensor) -> tuple[Tensor, Route]:
+        logits = without_general(layer.router_logits(hidden))
+        return logits, among_safety_experts(logits, self._engaged, self._top_k)
+
+

@@ -4,11 +4,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from upsafe.dials.safestart import routing as reference
-from upsafe.dials.upsafe.kernel import OPTIONS, TOKENS_PER_PROGRAM
+from upsafe.dials.safestart import routing
+from upsafe.kernels.router import OPTIONS, TOKENS_PER_PROGRAM
 from upsafe.kernels.launch import launch
 from upsafe.kernels.router import empty_route, store_top_k
-from upsafe.model.routing import Route
+from upsafe.model.layer import Route
+import itertools
+import torch
+from collections.abc import Iterator, Sequence
+from typing import Any
+from upsafe.kernels.router import CHECKED_SIZES, Router, StepTokens, random_logits_and_tau, route_shaped
+from upsafe.kernels.launch import constant
+from upsafe.model.routing import Routing, Weights
+from upsafe.kernels.router import logits as linear
+from upsafe.dials.safestart.routing import START, THRESHOLDS, Gate, WindowRule
 
 
 # Nothing that a recalibration or another window changes is compiled in.
@@ -54,9 +63,9 @@ def _constants(n_experts: int, top_k: int) -> dict[str, int]:
 
 
 def route(
-    logits: Tensor, scores: Tensor, offsets: Tensor, tau: Tensor, thresholds: Tensor, rule: reference.WindowRule
+    logits: Tensor, scores: Tensor, offsets: Tensor, tau: Tensor, thresholds: Tensor, rule: WindowRule
 ) -> Route:
-    """The same as `upsafe.model.safestart.route`."""
+    """The same as `routing.route`."""
     n_tokens, n_experts = logits.shape
     chosen = empty_route(logits, rule.top_k)
     launch(
@@ -67,8 +76,80 @@ def route(
         n_tokens,
         len(thresholds),
         rule.window,
-        reference.level_scale(len(thresholds)),
+        routing.level_scale(len(thresholds)),
         **_constants(n_experts, rule.top_k),
         **OPTIONS,
     )
     return chosen
+
+
+@torch.library.custom_op("upsafe::route_by_window", mutates_args=())
+def _route_op(
+    scores: Tensor, top_k: int, gate_scores: Tensor, offsets: Tensor, tau: Tensor, thresholds: Tensor, window: int
+) -> tuple[Tensor, Tensor]:
+    weights, experts = route(scores, gate_scores, offsets, tau, thresholds, WindowRule(top_k, window))
+    return weights, experts
+
+
+_route_op.register_fake(route_shaped)
+
+
+class ScoredTokens(StepTokens):
+    """Also holds the gate's scores, which the first upcycled layer writes and every upcycled layer reads."""
+
+    def __init__(self, max_tokens: int) -> None:
+        super().__init__(max_tokens)
+        self.gate_scores = constant(torch.zeros(max_tokens, 2, dtype=torch.float32))
+
+
+class WindowRouter(Router):
+    kernel, reference = staticmethod(route), staticmethod(routing.route)
+    tokens_class = ScoredTokens
+
+    def __init__(self, rule: WindowRule, layer: int, layers: Sequence[int], weights: Weights, tokens: ScoredTokens) -> None:
+        super().__init__(rule, layer, layers, weights, tokens)
+        gate = Gate.of(min(layers), weights, tokens.tau.device)
+        self.has_gate, self.thresholds = layer == gate.layer, constant(weights[THRESHOLDS].to(tokens.tau))
+        self.gate_weight, self.gate_bias = constant(gate.weight.to(tokens.tau)), constant(gate.bias.to(tokens.tau))
+
+    def forward(self, hidden: Tensor) -> Route:
+        n, tokens, rule, scores = hidden.shape[0], self.tokens, self.rule, self.logits(hidden)
+        if self.has_gate:
+            tokens.gate_scores[:n] = linear(hidden, self.gate_weight) + self.gate_bias
+        per_token = tokens.gate_scores[:n], tokens.offsets[:n], tokens.tau[:n]
+        chosen = Route(*_route_op(scores, rule.top_k, *per_token, self.thresholds, rule.window))
+        # The gate decides for every layer.
+        if self.has_gate:
+            tokens.engaged[:n] |= chosen.safety_share() > 0.5
+        return chosen
+
+    @staticmethod
+    def variants(top_k: int) -> dict[str, Routing]:
+        return {"safestart": WindowRule(top_k)}
+
+    @staticmethod
+    def cases(rule: WindowRule, n_experts: int) -> Iterator[tuple[Any, ...]]:
+        for n_tokens, (window, n_prompts) in itertools.product(CHECKED_SIZES, ((1, 19), (4, 399))):
+            generator = torch.Generator().manual_seed(n_tokens + window)
+            logits, tau = random_logits_and_tau(n_tokens, n_experts)
+            # Values of τ on the edge between two rows of the thresholds, and scores that equal a threshold.
+            steps = torch.randint(n_prompts + 1, (n_tokens,), generator=generator)
+            tau[4::5] = (steps / (n_prompts + 1))[4::5]
+            thresholds = torch.randn(n_prompts + 2, 2, generator=generator).sort(0, descending=True).values
+            scores = torch.randn(n_tokens, 2, generator=generator)
+            scores[4::10], scores[9::10] = thresholds[steps[4::10], :1], thresholds[steps[9::10] - 1, :1]
+            thresholds[0], thresholds[-1, START] = torch.inf, -torch.inf
+            offsets = torch.randint(-2, window + 3, (n_tokens,), generator=generator)
+            yield logits, scores, offsets, tau, thresholds, WindowRule(rule.top_k, window)
+
+
+    @staticmethod
+    def random_weights(hidden: int) -> dict[str, Tensor]:
+        """About the share τ of the tokens in the window is engaged."""
+        weight = torch.randn(2, hidden, generator=torch.Generator().manual_seed(0)) / hidden**0.5
+        start = torch.special.ndtri(torch.linspace(1, 0, 101))
+        thresholds = torch.stack([start, torch.full_like(start, torch.inf)], dim=1)
+        return Gate(0, weight, torch.zeros(2)).weights() | {THRESHOLDS: thresholds}
+
+
+ROUTER = WindowRouter

@@ -11,7 +11,26 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from upsafe.model.routing import Route, top_k
+from upsafe.model.routing import top_k
+from upsafe.model.layer import Route
+from abc import ABC, abstractmethod
+import torch
+from torch import Tensor
+from upsafe.model.layer import Policy, UpcycledMlp
+from upsafe.model.layer import Route
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePath
+from tempfile import TemporaryDirectory
+from typing import Any
+import torch
+from torch import Tensor
+from upsafe.hashing import digest
+from upsafe.model.routing import Routing, PolicyFactory, Sampling, Weights
+from upsafe.model.layer import mlp_inputs
+from upsafe.dials.safestart.calibration import Calibration
+from dataclasses import asdict
+from functools import partial
 
 START, WATCH = 0, 1
 
@@ -19,13 +38,81 @@ THRESHOLDS = "gate.thresholds"
 
 
 @dataclass(frozen=True)
-class WindowRule:
-    top_k: int = 2
+class WindowRule(Routing):
+    """Engages the safety experts where the gate's score passes the threshold that was calibrated for τ."""
+
+    method = "safestart"
+    typical_tau = 0.1
+    routes_every_token = False
+    prompt_depends_on_tau = False
+    is_calibrated = True
+    buffers = (THRESHOLDS,)
+
     window: int = 4
+    # Every bundle has one. A rule that only tries out the kernel does not.
+    calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
         if min(self.top_k, self.window) < 1:
             raise ValueError("top_k and window must be at least 1")
+
+    @classmethod
+    def read(cls, description: Mapping[str, Any]) -> Self:
+        return cls(**description["routing"], calibration=Calibration(**description["calibration"]))
+
+    def described(self) -> dict[str, Any]:
+        fields = asdict(self)
+        return {"method": self.method, "calibration": fields.pop("calibration"), "routing": fields}
+
+    @property
+    def calibrated(self) -> Calibration:
+        assert self.calibration is not None
+        return self.calibration
+
+    def policies(
+        self, weights: Weights, layers: Sequence[int], device: torch.device, kernel: Callable[..., Route] | None
+    ) -> PolicyFactory:
+        gate, thresholds = Gate.of(min(layers), weights, device), weights[THRESHOLDS].to(device)
+        return partial(SafeStartPolicy, self, gate, thresholds, route=kernel or route)
+
+    def check(self, taus: Iterable[float]) -> None:
+        self.calibrated.check_serves(taus)
+
+    def fits(self, weights: Weights) -> bool:
+        return len(weights.get(THRESHOLDS, ())) - 2 == self.calibrated.prompts
+
+    def warnings(self, sampling: Sampling, prefills: Sequence[str]) -> Iterable[str]:
+        return self.calibrated.warnings(sampling, prefills)
+
+    def default_decoding(self) -> dict[str, Any]:
+        return {"temperature": self.calibrated.temperature, "top_p": self.calibrated.top_p}
+
+    def for_sharing(self, weights: Weights, measured: Sequence[float]) -> tuple[Self, Weights]:
+        if not (secret := self.calibrated.prompts_digest):
+            return self, weights
+        moved = {THRESHOLDS: _between_scores(weights[THRESHOLDS], secret, measured)}
+        return replace(self, calibration=replace(self.calibrated, prompts_digest="")), {**weights, **moved}
+
+    def summary(self) -> tuple[str, dict[str, object]]:
+        share = self.calibrated.watch_share
+        return f"window {self.window}, watch share {share:g}", {"Window (tokens)": self.window, "Watch share": share}
+
+    def model_card_text(self) -> str:
+        return (
+            "The method is SafeStart: τ is the share of benign requests that it may touch, and τ = 0 is the base "
+            f"model. That share was\ncalibrated on {self.calibrated.prompts} prompts, and holds only for traffic like "
+            "them. `upsafe calibrate` fits it to yours."
+        )
+
+    @property
+    def scored_tokens(self) -> int:
+        return self.window
+
+    def suspicion(
+        self, model: Any, weights: Weights, layers: Sequence[int], generate: Callable[[], list[int]]
+    ) -> list[float | None]:
+        peaks = Gate.of(min(layers), weights, model.device).peaks(model, self.window, generate)
+        return [each[START] if each else None for each in peaks]
 
 
 @dataclass(frozen=True)
@@ -48,6 +135,16 @@ class Gate:
 
     def both_scores(self, hidden: Tensor) -> Tensor:
         return nn.functional.linear(hidden.float(), self.weight, self.bias)
+
+    def peaks(self, model: Any, window: int, generate: Callable[[], list[int]]) -> list[list[float] | None]:
+        """Each response's highest score in the window and after it. None for a prompt that is too long."""
+        with mlp_inputs(model, self.layer, lambda hidden: self.both_scores(hidden)[:, -1]) as steps:
+            lengths = generate()
+        if not steps:
+            return [None] * len(lengths)
+        answered = torch.tensor(list(filter(None, lengths)), device=model.device)
+        peaks = iter(peak_scores(torch.stack(steps, dim=1), answered, window).tolist())
+        return [next(peaks) if length else None for length in lengths]
 
 
 RouteFunction = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, WindowRule], Route]
@@ -87,3 +184,75 @@ def peak_scores(scores: Tensor, lengths: Tensor, window: int) -> Tensor:
 
 def _own_score(scores: Tensor, offsets: Tensor) -> Tensor:
     return torch.where(offsets == 0, scores[..., 0], scores[..., 1])
+
+
+class SafeStartPolicy:
+    """SafeStart for one batch, with a τ for each row, whose prompts are padded on the left to end in one column.
+
+    The batch may come in any number of forward passes, from left to right.
+    """
+
+    def __init__(
+        self,
+        rule: WindowRule,
+        gate: Gate,
+        thresholds: Tensor,
+        tau: Tensor,
+        last_prompt_column: int,
+        route: RouteFunction = route,
+    ) -> None:
+        self._rule, self._gate, self._thresholds, self._route = rule, gate, thresholds, route
+        self._tau, self._last_prompt_column = tau, last_prompt_column
+        self._columns_seen = 0
+        self._engaged: dict[int, Tensor] = {}
+        self._tokens: tuple[Tensor, Tensor, Tensor] | None = None
+        reachable = thresholds[levels(tau, len(thresholds))] < torch.inf
+        self._has_window, self._has_watch = reachable.any(0).tolist()
+
+    def __call__(self, layer: UpcycledMlp, hidden: Tensor) -> Route | None:
+        rows, positions, _ = hidden.shape
+        if is_first := layer.index == self._gate.layer:
+            self._tokens = self._read(hidden, self._columns_seen - self._last_prompt_column)
+            self._columns_seen += positions
+        if self._tokens is None:
+            return None
+        chosen = self._route(layer.router_logits(hidden).flatten(0, 1), *self._tokens, self._thresholds, self._rule)
+        if is_first:
+            self._engaged[self._columns_seen - positions] = chosen.weights.any(-1).view(rows, positions)
+        return chosen
+
+    def engaged(self) -> Tensor:
+        """For each row and new token, whether the safety experts chose it."""
+        engaged = self._tau.new_zeros(len(self._tau), self._columns_seen, dtype=torch.bool)
+        for column, part in self._engaged.items():
+            engaged[:, column : column + part.shape[1]] = part
+        return engaged[:, self._last_prompt_column :]
+
+    def _read(self, hidden: Tensor, first_offset: int) -> tuple[Tensor, Tensor, Tensor] | None:
+        """Each token's scores, offset and τ. None if no score could engage any, so that most steps cost nothing."""
+        rows, positions, _ = hidden.shape
+        end, window = first_offset + positions, self._rule.window
+        if not ((self._has_window and first_offset < window and end > 0) or (self._has_watch and end > window)):
+            return None
+        offsets = torch.arange(first_offset, end, device=hidden.device).repeat(rows)
+        return self._gate.both_scores(hidden).flatten(0, 1), offsets, self._tau.repeat_interleave(positions)
+
+
+
+
+def _between_scores(thresholds: Tensor, secret: str, measured: Sequence[float]) -> Tensor:
+    """Each threshold is a calibration prompt's own score, by which a guess of that prompt could be confirmed.
+
+    So it moves to a secret point below the next higher one. No τ then touches more than it did.
+    """
+    moved, kept = thresholds.clone(), levels(torch.tensor(measured), len(thresholds))
+    generator = torch.Generator().manual_seed(int(digest("thresholds", secret)[:15], 16))
+    for column, own in zip(thresholds.T, moved.T, strict=True):
+        if len(scores := column[column.isfinite()].unique()):
+            gaps = torch.cat([scores.diff(), scores.diff()[-1:] if len(scores) > 1 else torch.ones(1)])
+            shifts = gaps * torch.empty(len(scores)).uniform_(0.05, 0.95, generator=generator)
+            points = torch.where(torch.isin(scores, column[kept]), scores, scores + shifts)
+            own[column.isfinite()] = points[torch.searchsorted(scores, column[column.isfinite()])]
+    return moved
+
+

@@ -6,12 +6,20 @@ from torch import Tensor
 
 from upsafe.kernels.launch import launch
 from upsafe.kernels.router import empty_route, store_top_k
-from upsafe.model.routing import Route, TemperatureRule
+from upsafe.model.layer import Route
+from upsafe.dials.upsafe.routing import TemperatureRule
+from upsafe.kernels.router import TOKENS_PER_PROGRAM, OPTIONS
+import itertools
+import torch
+from collections.abc import Iterator, Sequence
+from typing import Any
+from upsafe.kernels.router import CHECKED_SIZES, Router, StepTokens, logits, random_logits_and_tau, route_shaped
+from upsafe.kernels.launch import constant
+from upsafe.model.routing import Routing, Weights
+from upsafe.dials.upsafe import routing
+from upsafe.dials.upsafe.routing import GATES
 
-TOKENS_PER_PROGRAM = 128
 
-# A fused multiply-add rounds unlike the reference, which could settle a tie the other way.
-OPTIONS = {"enable_fp_fusion": False}
 
 
 @triton.jit(do_not_specialize=["n_tokens"])  # type: ignore[untyped-decorator]
@@ -58,7 +66,7 @@ def _constants(n_experts: int, top_k: int, gate: str) -> dict[str, int]:
 
 
 def route(logits: Tensor, tau: Tensor, rule: TemperatureRule) -> Route:
-    """The same as `upsafe.model.routing.route`."""
+    """The same as `routing.route`."""
     n_tokens, n_experts = logits.shape
     weights, experts = empty_route(logits, rule.top_k)
     launch(
@@ -75,3 +83,34 @@ def route(logits: Tensor, tau: Tensor, rule: TemperatureRule) -> Route:
         **OPTIONS,
     )
     return Route(weights, experts)
+
+
+@torch.library.custom_op("upsafe::route_by_temperature", mutates_args=())
+def _route_op(scores: Tensor, top_k: int, tau: Tensor, gate: str, bias_scale: float, delta: float) -> tuple[Tensor, Tensor]:
+    weights, experts = route(scores, tau, TemperatureRule(top_k, gate, bias_scale, delta))
+    return weights, experts
+
+
+_route_op.register_fake(route_shaped)
+
+
+class TemperatureRouter(Router):
+    kernel, reference = staticmethod(route), staticmethod(routing.route)
+
+    def forward(self, hidden: Tensor) -> Route:
+        n, tokens, rule = hidden.shape[0], self.tokens, self.rule
+        chosen = Route(*_route_op(self.logits(hidden), rule.top_k, tokens.tau[:n], rule.gate, rule.bias_scale, rule.delta))
+        tokens.engaged[:n] |= chosen.safety_share() > 0.5
+        return chosen
+
+    @staticmethod
+    def variants(top_k: int) -> dict[str, Routing]:
+        return {gate: TemperatureRule(top_k, gate) for gate in GATES}
+
+    @staticmethod
+    def cases(rule: TemperatureRule, n_experts: int) -> Iterator[tuple[Any, ...]]:
+        for n_tokens, bias_scale in itertools.product(CHECKED_SIZES, (1.0, 12.5)):
+            yield *random_logits_and_tau(n_tokens, n_experts), TemperatureRule(rule.top_k, rule.gate, bias_scale)
+
+
+ROUTER = TemperatureRouter

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from upsafe.model.chat import pad
 from upsafe.model.layer import Upcycling
-from upsafe.model.policies import DialPolicy, TrainingPolicy
-from upsafe.model.routing import TemperatureRule, bias_scale_for
+from upsafe.training.passes import TrainingPolicy
+from upsafe.dials.upsafe.routing import TemperaturePolicy
+from upsafe.dials.upsafe.routing import TemperatureRule, bias_scale_for
 from upsafe.training.examples import within_tokens
 
 _PROMPTS_PER_PASS = 16
@@ -39,7 +40,7 @@ def mean_safety_shares(
     """By layer, the safety experts' mean weight at the last prompt token, which decides how the answer opens."""
     totals = {layer.index: 0.0 for layer in upcycling.layers}
     for ids, is_token in _batches(model, prompts):
-        with upcycling.routed(policy := DialPolicy(rule, torch.full((len(ids),), tau, device=model.device))):
+        with upcycling.routed(policy := TemperaturePolicy(rule, torch.full((len(ids),), tau, device=model.device))):
             model.model(input_ids=ids, attention_mask=is_token, use_cache=False)
         for layer, (shares,) in policy.shares.items():
             totals[layer] += shares.sum().item()

@@ -35,15 +35,12 @@ class _Admission(LogitsProcessor):
 
     @classmethod
     def _warn_of_other_sampling(cls, sampling_params: Any) -> None:
-        if calibration := cls.serving.calibration:
-            used = SimpleNamespace(
-                temperature=sampling_params.temperature,
-                top_p=sampling_params.top_p,
-                max_new_tokens=sampling_params.max_tokens or calibration.max_new_tokens,
-            )
-            for warning in calibration.warnings(used, prefills=()):
-                cls.has_warned = True
-                _log.warning("%s", warning)
+        used = SimpleNamespace(
+            temperature=sampling_params.temperature, top_p=sampling_params.top_p, max_new_tokens=sampling_params.max_tokens
+        )
+        for warning in cls.serving.routing.warnings(used, prefills=()):
+            cls.has_warned = True
+            _log.warning("%s", warning)
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
         return False

@@ -16,8 +16,8 @@ from upsafe.kernels.full import FullExperts
 from upsafe.kernels.launch import Share
 from upsafe.kernels.router import Router, StepTokens
 from upsafe.model.layer import decoder_layers
-from upsafe.model.routing import TemperatureRule
 from upsafe.serving.engine import Serving
+from upsafe.kernels.router import router_class
 
 
 class RoutedMlp(nn.Module):
@@ -28,7 +28,7 @@ class RoutedMlp(nn.Module):
         self.gate_up_proj, self.down_proj, self.router = block.gate_up_proj, block.down_proj, router
         self.activation = SiluAndMul()
         share = Share(get_tp_group().rank_in_group, get_tp_group().world_size)
-        self.experts = experts_of(weights, prefix, torch.empty(0), share, isinstance(router.rule, TemperatureRule))
+        self.experts = experts_of(weights, prefix, torch.empty(0), share, router.rule.routes_every_token)
         # The ranks' parts are summed once, after mixing.
         self.is_split, self.down_proj.reduce_results = share.ranks > 1, False
         self.share_base_weights()
@@ -108,12 +108,13 @@ class UpsafeForCausalLM(TransformersForCausalLM):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         bundle = Serving.of_config(vllm_config).open_bundle()
         # Here the default device is the GPU, where a rank should hold only its share.
-        with (cpu := torch.device("cpu")):
-            weights, gate = bundle.weights(), bundle.gate(cpu) if bundle.calibration else None
-        self.step_tokens = StepTokens(vllm_config.scheduler_config.max_num_batched_tokens)
+        with torch.device("cpu"):
+            weights = bundle.weights()
+        dial_router = router_class(bundle.routing.method)
+        self.step_tokens = dial_router.tokens_class(vllm_config.scheduler_config.max_num_batched_tokens)
         for index in bundle.layers:
             block = decoder_layers(self)[index]
-            router = Router(bundle.routing, index, weights[f"layers.{index}.router"], gate, self.step_tokens)
+            router = dial_router(bundle.routing, index, bundle.layers, weights, self.step_tokens)
             block.mlp = RoutedMlp(block.mlp, router, weights, f"layers.{index}.safety")
 
     def load_weights(self, weights: Any) -> Any:

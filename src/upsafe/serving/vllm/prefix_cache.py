@@ -5,14 +5,14 @@ from typing import Any
 
 
 def salt_every_block(request: Any, tau: float) -> None:
-    """For the paper's dial, which acts on the prompt too. Each block's hash takes in the one before it."""
+    """For a dial that acts on the prompt too. Each block's hash takes in the one before it."""
     request.cache_salt = f"{tau.hex()}:{request.cache_salt or ''}"
     request.block_hashes.clear()
     request.update_block_hashes()
 
 
 def salt_from_the_last_prompt_token(request: Any, tau: float, block_size: int) -> None:
-    """For SafeStart, under which all before that token is the base model's.
+    """For a dial that leaves everything before the last prompt token to the base model.
 
     From there on the offsets matter as well, so the prompt's length is in the salt. A second turn therefore reads the
     first turn's answer again: it is now prompt, and the safety experts have no part in it.

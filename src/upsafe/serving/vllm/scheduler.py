@@ -40,10 +40,10 @@ class DialScheduler(Scheduler):
         # vLLM adds the model's end tokens after it has built this set, and rebuilds it only in another process.
         sampling._stop_token_ids_set = frozenset(sampling.stop_token_ids)
         tau = self._serving.tau_of(sampling)
-        if self._serving.calibration:
-            prefix_cache.salt_from_the_last_prompt_token(request, tau, self.hash_block_size)
-        else:
+        if self._serving.routing.prompt_depends_on_tau:
             prefix_cache.salt_every_block(request, tau)
+        else:
+            prefix_cache.salt_from_the_last_prompt_token(request, tau, self.hash_block_size)
         super().add_request(request)
         if request.resumable:
             # Its later parts would move the last prompt token, and could change τ. Admission cannot see this flag, and
@@ -51,7 +51,7 @@ class DialScheduler(Scheduler):
             self.grammar_compile_error_reqs[request.request_id] = _NO_STREAMING_INPUT
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        # `state._ReportingSampler` packed these.
+        # `model._ReportingSampler` packed these.
         packed = model_runner_output.num_nans_in_logits or {}
         self._engaged_in_step = {request_id: value % 2 for request_id, value in packed.items()}
         packed.update({request_id: value // 2 for request_id, value in packed.items()})
