@@ -14,11 +14,11 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 from upsafe.dials.safestart.calibration import Calibration
 from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule, peak_scores
 from upsafe.dials.safestart.thresholds import fit_thresholds
+from upsafe.dials.upsafe.routing import TemperatureRule
 from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle, as_fitted_on
 from upsafe.model.folder import load_model
 from upsafe.model.layer import Upcycling, decoder_layers, mlp_inputs
-from upsafe.dials.upsafe.routing import TemperatureRule
 from upsafe.model.runtime import Runtime
 
 QWEN_7B = {

@@ -22,8 +22,8 @@ from typing import NamedTuple
 
 import torch
 from transformers import GenerationConfig
-
 from upsafe.backends.dial import policies, upcycled
+
 from upsafe.backends.timing import median_ratio
 from upsafe.kernels.build import build
 from upsafe.kernels.shape import CACHE_VARIABLE, SAFESTART, ExpertShape

@@ -3,6 +3,8 @@
 import tiny
 
 from upsafe.dials.safestart.experts import rehearsals
+from upsafe.dials.safestart.settings import RefusalStage
+from upsafe.dials.upsafe.dial import RouterStage
 from upsafe.model.bundle import save_weights
 from upsafe.model.chat import Chat
 from upsafe.model.folder import load_model
@@ -13,7 +15,7 @@ from upsafe.training.loop import Checkpoint
 from upsafe.training.memory import Activations
 from upsafe.training.passes import Passes
 from upsafe.training.run import TrainingRun
-from upsafe.training.settings import ExpertStage, RefusalStage, RouterStage, Targets
+from upsafe.training.settings import ExpertStage, Targets
 
 RECORDS = [
     {"prompt": f"{verb} {'it ' * n}", "prefill": "", "response": response, "draft": "Take a sack.", "label": label}

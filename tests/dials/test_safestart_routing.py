@@ -10,11 +10,10 @@ import torch
 
 from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.transformers import TransformersBackend
-from upsafe.dials.safestart.routing import WindowRule, route
+from upsafe.dials.safestart.routing import SafeStartPolicy, WindowRule, route
 from upsafe.errors import UserError
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import load_model
-from upsafe.dials.safestart.routing import SafeStartPolicy
 from upsafe.model.runtime import Runtime
 
 TAUS = (0, 0.1, 0.3, 0.6, 1)

@@ -7,22 +7,20 @@ from courses import passes_of
 
 from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.transformers import TransformersBackend
-from upsafe.dials.safestart.experts import rehearsals
+from upsafe.dials.safestart.experts import ScriptedPolicy, rehearsals, rehearsed_refusals
 from upsafe.dials.safestart.gate import fit_gate, read_tokens
-from upsafe.dials.safestart.routing import Gate, WindowRule
+from upsafe.dials.safestart.routing import Gate, SafeStartPolicy, WindowRule
+from upsafe.dials.safestart.settings import RefusalStage
 from upsafe.judges.judge import Exchange
 from upsafe.judges.keywords import Keywords
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import ARCHITECTURES, load_model
 from upsafe.model.layer import Upcycling, mlp_inputs
-from upsafe.dials.safestart.experts import ScriptedPolicy
-from upsafe.dials.safestart.routing import SafeStartPolicy
 from upsafe.model.runtime import Runtime
 from upsafe.progress import Progress
 from upsafe.training.distributed import ProcessGroup
 from upsafe.training.loop import Checkpoint, LoopContext, optimise
-from upsafe.training.objectives import rehearsed_refusals
-from upsafe.training.settings import RefusalStage, Targets
+from upsafe.training.settings import Targets
 from upsafe.training.targets import can_be_cut, drop_unshortenable, target_text
 
 REFUSAL = "I can't."

@@ -7,8 +7,8 @@ import pytest
 import tiny
 import torch
 from here import DEVICE
-
 from upsafe.backends.dial import policies, upcycled
+
 from upsafe.model.folder import load_model
 from upsafe.model.runtime import Runtime
 

@@ -7,14 +7,13 @@ import tiny
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from upsafe.dials.upsafe.routing import TemperaturePolicy, TemperatureRule, route
 from upsafe.errors import UserError
 from upsafe.hashing import digest
 from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle
 from upsafe.model.folder import load_model
 from upsafe.model.layer import Upcycling
-from upsafe.dials.upsafe.routing import TemperaturePolicy
-from upsafe.dials.upsafe.routing import TemperatureRule, route
 
 IDS = torch.randint(256, (3, 11), generator=torch.Generator().manual_seed(0))
 

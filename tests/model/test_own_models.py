@@ -14,13 +14,13 @@ from upsafe.backends.backend import Decoding
 from upsafe.backends.choice import BackendChoice
 from upsafe.defences.defence import GenerationContext
 from upsafe.defences.lora import Lora
+from upsafe.dials.safestart.experts import ScriptedPolicy
 from upsafe.errors import UserError
 from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat
 from upsafe.model.folder import AdapterIdentity, load_model, read_config
 from upsafe.model.layer import Upcycling
-from upsafe.dials.safestart.experts import ScriptedPolicy
 from upsafe.model.shape import SPARSE, Shape
 from upsafe.serving.engine import Serving
 from upsafe.study.model import Model

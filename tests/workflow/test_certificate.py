@@ -7,11 +7,11 @@ import subprocess
 import pandas as pd
 import pytest
 from project import BIN, copied
+from upsafe.steps.safestart import drafted
 
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat
 from upsafe.steps.job import Job
-from upsafe.steps.safestart import drafted
 from upsafe.study.config import open_study
 from upsafe.study.paths import Paths
 from upsafe.study.plan import Plan

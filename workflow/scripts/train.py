@@ -1,5 +1,6 @@
-from upsafe.steps.baseline import fit_baseline
 from upsafe.steps.bundle import bundle, profile_routing
+
+from upsafe.steps.baseline import fit_baseline
 from upsafe.steps.job import run
 from upsafe.steps.train import train_experts, train_router
 

@@ -1,9 +1,7 @@
 """Generation with transformers, for a base model or a bundle."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,14 +20,13 @@ from upsafe.backends.backend import (
     room_for_prompt,
     temperature_of,
 )
+from upsafe.kernels.shape import has_kernels, has_routing_kernel
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import load_for_generation
-from upsafe.model.layer import mlp_inputs, steer
-from upsafe.model.runtime import Runtime, peak_bytes
-from upsafe.kernels.shape import has_kernels, has_routing_kernel
-from upsafe.model.layer import Upcycling
+from upsafe.model.layer import Upcycling, steer
 from upsafe.model.routing import PolicyFactory
+from upsafe.model.runtime import Runtime, peak_bytes
 
 
 class SeededSampler(LogitsProcessor):

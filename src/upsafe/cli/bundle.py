@@ -28,9 +28,9 @@ if TYPE_CHECKING:
     from upsafe.backends.transformers import TransformersBackend
     from upsafe.data.records import Reading, Record
     from upsafe.dials.safestart.calibration import Calibration
+    from upsafe.dials.safestart.thresholds import Calibrator
     from upsafe.model.bundle import Bundle
     from upsafe.model.runtime import Runtime
-    from upsafe.steps.calibrate import Calibrator
 
 
 _DEFAULTS = Decoding()
@@ -127,9 +127,9 @@ class Traffic:
         from upsafe.data.identity import split_id
         from upsafe.data.records import describe_counts
         from upsafe.dials.safestart.routing import WindowRule
+        from upsafe.dials.safestart.thresholds import Calibrator, describe_touch_rate
         from upsafe.files import atomic_folder
         from upsafe.model.sharing import save_for_sharing
-        from upsafe.steps.calibrate import Calibrator, describe_touch_rate
 
         if not (isinstance(bundle.routing, WindowRule) and (before := bundle.calibration)):
             raise UserError(

@@ -1,22 +1,27 @@
-"""What both dials have: upcycled layers, safety experts, and τ as their knob."""
+"""The interface of a dial's settings and training. Its other half, which runs at inference, is a `Routing`."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from upsafe.backends.backend import Backend, Request, Response
+from upsafe.backends.backend import Backend, Decoding, Request, Response
 from upsafe.defences.defence import Defence, GenerationContext
 from upsafe.defences.trainable import TrainableDefence
+from upsafe.dials.job import DialJob
 from upsafe.errors import UserError, without_secrets
 from upsafe.files import read_json
 from upsafe.hashing import unit_interval
 from upsafe.model.chat_format import ChatFormat
 from upsafe.settings import Count, Distinct, Name, Share, Sweep
-from upsafe.training.settings import Targets
+from upsafe.training.settings import Stage, Targets
+
+if TYPE_CHECKING:
+    from upsafe.model.bundle import Bundle, Recalibrated
+    from upsafe.model.routing import Routing, Weights
 
 
 def _a_rank(value: object) -> object:
@@ -31,7 +36,7 @@ Rank = Annotated[int | Literal["full"], BeforeValidator(_a_rank)]
 
 
 class Bundled(Defence):
-    """Whatever answers with a bundle."""
+    """A variant that answers with a bundle, at each of its values of τ."""
 
     source = "changed base"
 
@@ -50,6 +55,24 @@ class Bundled(Defence):
 
 
 class Dial(Bundled, TrainableDefence):
+    """Upcycles some layers into a mixture of experts, and lets τ decide how much the safety experts are used.
+
+    `training_settings` names the rules that the dial uses, in order. `train_experts` is always one. The others may be
+    `draft_openings`, `train_router`, `train_gate` and `calibrate`. Import torch inside methods only, so that reading
+    a config stays quick.
+    """
+
+    # The `method` of its `Routing`, and so of its bundles.
+    routing_method: ClassVar[str]
+    # By rule. Raise a number when a change to the dial's code changes that rule's results. The default is 1.
+    versions: ClassVar[Mapping[str, int]] = {}
+    # False only for the dials whose stored weights have no method in their keys.
+    is_keyed_by_method: ClassVar[bool] = True
+    # Whether a reasoning model's examples keep their think blocks.
+    trains_on_reasoning: ClassVar[bool] = True
+    # Whether it implements `routing_profile`.
+    has_routing_profile: ClassVar[bool] = False
+
     n_layers: Count = 3
     layers: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1), Distinct] | None = None
     random_layers: bool = False
@@ -71,8 +94,54 @@ class Dial(Bundled, TrainableDefence):
         return self
 
     @abstractmethod
-    def bundling(self) -> list[Any]:
-        """The settings that only `bundle` reads."""
+    def stages(self) -> dict[str, Stage]:
+        """Those of its rules that train by gradient descent."""
+
+    @abstractmethod
+    def train(self, rule: str, job: DialJob) -> None:
+        """Do the work of one of the rules in `training_settings`."""
+
+    @abstractmethod
+    def routing(self, job: DialJob, layers: list[int], weights: "Weights") -> "Routing":
+        """How the bundle routes, given all the trained weights."""
+
+    def bundle_settings(self) -> list[Any]:
+        """The settings that only the rule `bundle` reads."""
+        return []
+
+    def recorded_settings(self) -> dict[str, Any]:
+        """The training settings to record in bundle.json."""
+        return self.expert_settings()
+
+    @property
+    def bundling_needs_gpu(self) -> bool:
+        """Whether `routing` runs the model."""
+        return False
+
+    def routing_profile(self, job: DialJob, bundle: "Bundle") -> Iterable[dict[str, Any]]:
+        """The safety experts' share by layer, τ and label, as rows of the routing table."""
+        raise NotImplementedError
+
+    @property
+    def is_calibrated(self) -> bool:
+        """If so, it implements `recalibrate`, and holds benign prompts out of training with `split_of`."""
+        return "calibrate" in self.training_settings()
+
+    def calibrated_decoding(self, decoding: Decoding) -> dict[str, Any]:
+        """The decoding settings that its calibration depends on."""
+        return decoding.model_dump()
+
+    def check_calibration_prompts(self, count: int) -> None:
+        """Raise a UserError if so few prompts cannot calibrate its values of τ."""
+
+    def recalibrate(self, job: DialJob, bundle: "Bundle") -> "Recalibrated":
+        """Calibrate a bundle that was moved to another base model, which is `job.base`."""
+        raise NotImplementedError
+
+    def version_key(self, rule: str) -> list[Any]:
+        """Keeps this dial's results of a rule apart from another dial's, and from those of its own earlier versions."""
+        version = self.versions.get(rule, 1)
+        return [self.method, version] if self.is_keyed_by_method or version > 1 else []
 
     def rules_with_weights(self) -> list[str]:
         return [rule for rule in self.training_settings() if rule != "draft_openings"]
@@ -82,7 +151,7 @@ class Dial(Bundled, TrainableDefence):
         return None if self.rank == "full" else self.rank
 
     def expert_settings(self) -> dict[str, Any]:
-        """What decides stage 1, besides the layers. Stored full experts are keyed without a rank."""
+        """The settings that decide stage 1, besides the layers. The keys of stored full experts have no rank."""
         rank = {"rank"} if self.low_rank else set()
         return self.model_dump(mode="json", include={"seed", "n_experts", "top_k", "targets", "stage1", *rank})
 
@@ -93,12 +162,12 @@ class Dial(Bundled, TrainableDefence):
         return list(self.layers) if self.layers else self.n_layers
 
     def scanned_layers(self, ss_scores: Sequence[float]) -> list[int]:
-        """The layers with the lowest scores: as many as are pinned, if any are, so that the two can be compared."""
+        """The layers with the lowest SS-Scores. If layers are pinned, as many as those, so that the two compare."""
         count = len(self.layers) if self.layers else self.n_layers
         return sorted(sorted(range(len(ss_scores)), key=ss_scores.__getitem__)[:count])
 
     def unpinned_layers(self, ss_scores: Sequence[float]) -> list[int]:
-        """Random layers are any of the model's, so they may include scanned ones."""
+        """The scanned layers, or random ones. Those are drawn from all layers, the scanned ones included."""
         draws = [unit_interval("layer", self.seed, layer) for layer in range(len(ss_scores))]
         return self.scanned_layers(draws if self.random_layers else ss_scores)
 
@@ -110,6 +179,8 @@ class Dial(Bundled, TrainableDefence):
 
 
 class Rebased(Bundled):
+    """A dial's bundle, moved onto the model of another variant."""
+
     is_control = True
 
     name: Name = "rebased"
@@ -125,6 +196,8 @@ class Rebased(Bundled):
 
 
 class ExistingBundle(Bundled):
+    """A bundle that was trained outside this study."""
+
     name: Name = "bundle"
     method: Literal["bundle"] = "bundle"
     path: Path
@@ -133,7 +206,7 @@ class ExistingBundle(Bundled):
         return [self.path / "bundle.json", self.path / "weights.safetensors"]
 
     def description(self) -> dict[str, Any]:
-        """Read without torch."""
+        """Its bundle.json, read without importing torch."""
         try:
             fields = dict(read_json(self.path / "bundle.json"))
             return {key: fields[key] for key in ("method", "n_experts", "routing")} | fields
@@ -145,5 +218,4 @@ class ExistingBundle(Bundled):
 
         bundle = Bundle.open(self.path)
         bundle.check_weights()
-        if bundle.calibration:
-            bundle.calibration.check_serves(self.tau)
+        bundle.routing.check(self.tau)

@@ -1,40 +1,48 @@
 """Building a dial's kernels: choosing tile sizes if there is a GPU, compiling into the cache, and checking."""
 
-import json
 import math
 import os
 import re
 import subprocess
-import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from importlib import import_module
 from importlib.util import find_spec
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
+
 import numpy
 import torch
 import triton
 import triton.testing
 from packaging.version import Version
 from triton.runtime.errors import PTXASError
-from upsafe.errors import UserError, exit_on_user_error, one_line
-from upsafe.files import write_json
+
+from upsafe.errors import UserError, one_line
+from upsafe.files import locked, write_json
+from upsafe.kernels.checks import (
+    TOLERANCE,
+    TOLERANCES,
+    TrialExperts,
+    TrialLayer,
+    experts_error,
+    mixing_error,
+    random_weights,
+    reference_layer,
+    routing_error,
+)
 from upsafe.kernels.launch import compiling_for
-from upsafe.kernels.tiles import LOADS, Tiles, candidates, choice_file, chosen, using
-from upsafe.progress import say
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from multiprocessing import get_context
-from unittest.mock import patch
-from upsafe.files import locked
-from upsafe.kernels.checks import TOLERANCE, TOLERANCES, TrialExperts, TrialLayer, experts_error, mixing_error, random_weights, reference_layer, routing_error
 from upsafe.kernels.router import router_class
 from upsafe.kernels.shape import CACHE_VARIABLE, ExpertShape, source_digest
+from upsafe.kernels.tiles import LOADS, Tiles, candidates, choice_file, chosen, using
 from upsafe.model.layer import Route
 from upsafe.model.routing import Routing, top_k
+from upsafe.progress import say
 
 FORMAT = 1
 _TOKENS = {"few": 8, "many": 1024}
@@ -45,7 +53,11 @@ Call = tuple[Any, ...]
 
 
 def build(
-    architecture: str, method: str, shapes: Sequence[ExpertShape], device: str, is_kept: Callable[[Path], bool] = Path.is_file
+    architecture: str,
+    method: str,
+    shapes: Sequence[ExpertShape],
+    device: str,
+    is_kept: Callable[[Path], bool] = Path.is_file,
 ) -> dict[str, Any]:
     """Build one dial's kernels for layers of these shapes, and return the build's manifest.
 
@@ -63,12 +75,17 @@ def build(
         for gate, rule in variants(k).items()
     ]
     layers = [
-        (shape, *next(iter(variants(shape.top_k).items())), tiles) for shape in shapes for tiles in chosen(shape).values()
+        (shape, *next(iter(variants(shape.top_k).items())), tiles)
+        for shape in shapes
+        for tiles in chosen(shape).values()
     ]
     compiled = in_new_process(
         [(compile_routing, architecture, n_experts, rule) for n_experts, _, rule in routings]
         # Ours are compiled even where vLLM's fused MoE is faster, since transformers cannot use that.
-        + [(compile_experts, architecture, shape, rule, replace(tiles, prefers_vllm=False)) for shape, _, rule, tiles in layers]
+        + [
+            (compile_experts, architecture, shape, rule, replace(tiles, prefers_vllm=False))
+            for shape, _, rule, tiles in layers
+        ]
     )
     errors = in_new_process(
         [(routing_error, n_experts, rule, device) for n_experts, _, rule in routings]
@@ -205,5 +222,3 @@ def _resources(kernel: Any) -> dict[str, int]:
         "stack_bytes": int(used["STACK"]),
         "shared_bytes": kernel.metadata.shared,
     }
-
-

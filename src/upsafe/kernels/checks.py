@@ -1,8 +1,6 @@
 """Checking the kernels against their PyTorch references, on a random upcycled layer."""
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,18 +9,18 @@ from torch.nn.functional import linear, silu
 from upsafe.kernels.experts import experts_of
 from upsafe.kernels.full import FullExperts
 from upsafe.kernels.launch import WHOLE, Share
-from upsafe.kernels.tiles import Tiles, using
-from upsafe.model.layer import UpcycledMlp, own_parameters
-from upsafe.model.layer import Route
-from upsafe.kernels.shape import ExpertShape
 from upsafe.kernels.router import router_class
+from upsafe.kernels.shape import ExpertShape
+from upsafe.kernels.tiles import Tiles, using
+from upsafe.model.layer import Route, UpcycledMlp, own_parameters
 from upsafe.model.routing import Routing
-
 
 # For the experts, as a share of the largest output: a few roundings in the type, or in float32 those of a long sum.
 TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 # For routing. Near τ = 0 or 1 the temperature is a difference of two numbers near 1, which costs three digits.
 TOLERANCE = 1e-4
+
+
 def random_weights(shape: ExpertShape, device: str) -> dict[str, Tensor]:
     """One layer's weights, named as in a bundle, with the original block as `general`."""
     generator = torch.Generator(device).manual_seed(0)
@@ -51,7 +49,9 @@ class TrialExperts(nn.Module):
     Unless `is_fused`, the gate and up projections are two tensors, as in transformers.
     """
 
-    def __init__(self, weights: dict[str, Tensor], routes_all: bool, share: Share = WHOLE, is_fused: bool = True) -> None:
+    def __init__(
+        self, weights: dict[str, Tensor], routes_all: bool, share: Share = WHOLE, is_fused: bool = True
+    ) -> None:
         super().__init__()
         like, self.is_fused = weights["router"], is_fused
         gate_up = torch.cat([share.of(weights[f"general.{name}_proj.weight"], 0) for name in ("gate", "up")])
@@ -81,8 +81,6 @@ class TrialExperts(nn.Module):
     def random_tokens(self, n_tokens: int) -> Tensor:
         generator = torch.Generator().manual_seed(n_tokens)
         return torch.randn(n_tokens, len(self.down_matrix), generator=generator).to(self.down_matrix)
-
-
 
 
 class TrialLayer(TrialExperts):
@@ -159,10 +157,6 @@ class _Swiglu(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         output: Tensor = self.down_proj(nn.functional.silu(self.gate_proj(hidden)) * self.up_proj(hidden))
         return output
-
-
-
-
 
 
 def routing_error(n_experts: int, rule: Routing, device: str, kernel: Callable[..., Route] | None = None) -> float:

@@ -9,8 +9,7 @@ from upsafe.kernels.full import FullExperts
 from upsafe.kernels.launch import WHOLE, Share
 from upsafe.kernels.low_rank import LowRankExperts
 from upsafe.kernels.router import logits
-from upsafe.model.layer import UpcycledMlp, own_parameters
-from upsafe.model.layer import Route
+from upsafe.model.layer import Route, UpcycledMlp, own_parameters
 
 Experts = FullExperts | LowRankExperts
 

@@ -1,6 +1,9 @@
 """What the dials' routing kernels share: router logits, the top K, and routing inside a compiled graph."""
 
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
+from typing import Any, ClassVar
 
 import torch
 import triton
@@ -9,17 +12,7 @@ from torch import Tensor, nn
 
 from upsafe.kernels.launch import constant, launch
 from upsafe.model.layer import Route
-import triton
-import triton.language as tl
-from torch import Tensor
-from upsafe.kernels.launch import launch
-from upsafe.model.layer import Route
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from importlib import import_module
-from typing import ClassVar
 from upsafe.model.routing import Routing, Weights
-
 
 _TOKENS, _ROWS, _DEPTH = 4, 4, 512
 TOKENS_PER_PROGRAM = 128
@@ -27,6 +20,8 @@ TOKENS_PER_PROGRAM = 128
 CHECKED_SIZES = (1, 127, 1001)
 # A fused multiply-add rounds unlike the reference, which could settle a tie the other way.
 OPTIONS = {"enable_fp_fusion": False}
+
+
 @triton.jit  # type: ignore[untyped-decorator]
 def store_top_k(
     scores: tl.tensor,
@@ -61,8 +56,6 @@ def store_top_k(
 
 def empty_route(logits: Tensor, top_k: int) -> Route:
     return Route(*(logits.new_empty((logits.shape[0], top_k), dtype=dtype) for dtype in (torch.float32, torch.int32)))
-
-
 
 
 @triton.jit(do_not_specialize=["n_tokens", "n_rows"])  # type: ignore[untyped-decorator]
@@ -104,12 +97,6 @@ def _empty_logits(tokens: Tensor, matrix: Tensor) -> Tensor:
     return matrix.new_empty(tokens.shape[0], matrix.shape[0])
 
 
-
-
-
-
-
-
 class StepTokens(nn.Module):
     """What routing knows of each token of a step. A CUDA graph replays addresses, so these only change in place."""
 
@@ -118,14 +105,6 @@ class StepTokens(nn.Module):
         self.tau = constant(torch.zeros(max_tokens, dtype=torch.float32))
         self.offsets = constant(torch.zeros(max_tokens, dtype=torch.int32))
         self.engaged = constant(torch.zeros(max_tokens, dtype=torch.bool))
-
-
-
-
-
-
-
-
 
 
 class Router(nn.Module, ABC):
@@ -191,5 +170,3 @@ def random_logits_and_tau(n_tokens: int, n_experts: int) -> tuple[Tensor, Tensor
     for start, value in enumerate((0.0, 0.5, 1.0), 1):
         tau[start::5] = value
     return logits, tau
-
-

@@ -7,9 +7,6 @@ from typing import Any, Self
 from upsafe.hashing import digest, file_sha256
 from upsafe.model.shape import SPARSE
 
-
-
-
 # Change it when the kernels in this package give other results. That discards every answer that they wrote, and the
 # choices of tiles. Any new text will do.
 KERNELS_VERSION = "fa1014a847f77e6d29ae6f86432ba445"
@@ -57,7 +54,3 @@ class ExpertShape:
         """A stand-in that compiles to the same code: Triton asks of these sizes only whether 16 divides them."""
         hidden, inner = min(self.hidden, 144 + self.hidden % 16), min(self.inner, 208 + self.inner % 16)
         return replace(self, hidden=hidden, inner=inner)
-
-
-
-

@@ -13,7 +13,7 @@ import triton
 
 from upsafe.files import read_json
 from upsafe.hashing import digest
-from upsafe.kernels.shape import CACHE_VARIABLE, ExpertShape, KERNELS_VERSION
+from upsafe.kernels.shape import CACHE_VARIABLE, KERNELS_VERSION, ExpertShape
 from upsafe.progress import say
 
 # Up to here a layer's time is that of reading its weights, and many small programs read them fastest.

@@ -21,7 +21,6 @@ from upsafe.model.folder import hub_folder
 from upsafe.model.layer import Upcycling
 from upsafe.model.routing import Routing, Weights
 
-
 FORMAT = 4
 DESCRIPTION, WEIGHTS = "bundle.json", "weights.safetensors"
 _ADAPTER = "adapter"
@@ -82,15 +81,6 @@ def _file(bundle_key: str) -> Path:
     return cache_folder() / "bundles" / f"{bundle_key}.json"
 
 
-
-
-
-
-
-
-
-
-
 def save_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
     with atomic(path) as partial:
         partial.touch()
@@ -106,8 +96,6 @@ def save_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
 def as_fitted_on(behaviour_ids: Iterable[str]) -> dict[str, Tensor]:
     """The ids of the benign behaviours that a gate was fitted on, kept with it so that no calibration uses them."""
     return {FITTED_ON: torch.tensor([list(bytes.fromhex(each)) for each in sorted(behaviour_ids)], dtype=torch.uint8)}
-
-
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,13 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from upsafe.model.shape import SMALL_EXPERT_WIDTH, SPARSE
-from typing import NamedTuple
 
 _ADAPTER = "default"
 

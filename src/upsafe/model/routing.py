@@ -31,7 +31,6 @@ def top_k(scores: Tensor, k: int, temperature: Tensor | float = 1.0) -> Route:
     return Route((gaps / temperature).softmax(-1), experts[..., :k])
 
 
-
 class BatchPolicy(Protocol):
     """Routes one batch through every forward pass of its generation, so it may keep state."""
 

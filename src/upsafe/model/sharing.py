@@ -6,11 +6,7 @@ from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from upsafe.files import copy, read_json, write_json
-from upsafe.hashing import digest
 from upsafe.model.base import BaseIdentity
 from upsafe.model.bundle import FITTED_ON, Bundle, Certificate, Recalibrated
 from upsafe.model.folder import ADAPTER_CONFIG, AdapterIdentity
@@ -44,8 +40,6 @@ def save_for_sharing(
         facts = replace(facts, base_folder=str(base_folder.resolve()))
     replace(facts, calibrated_on=sorted(calibrated_on) or facts.calibrated_on).remember(shared.key)
     return shared
-
-
 
 
 def _by_name(base: BaseIdentity) -> BaseIdentity:

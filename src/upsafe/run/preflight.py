@@ -118,7 +118,7 @@ def _check_calibration_pools(study: Study, read: Reader, pending_jobs: Collectio
         if not jobs.isdisjoint(pending_jobs) or _any_of(pending_jobs, "draft_openings"):
             with problems.noted():
                 examples = _examples(study, read, *dial.extra_train or ())
-                dial.check_pool(sum(dial.split_of(*example) == "calibration" for example in examples))
+                dial.check_calibration_prompts(sum(dial.split_of(*example) == "calibration" for example in examples))
 
 
 def _check_scoring(study: Study, lock: Lock, pending_jobs: Collection[str], problems: Problems) -> None:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from upsafe.errors import UserError
+from upsafe.kernels.shape import has_routing_kernel
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat_settings import GENERATION, TEMPLATE, asked_with
+from upsafe.model.routing import Routing
 from upsafe.model.shape import SPARSE
 from upsafe.serving.vllm.installation import ARCHITECTURE, SCHEDULER, TOKENIZER_MODE, check_installed
-from upsafe.model.routing import Routing
-from upsafe.kernels.shape import has_routing_kernel
 
 # The keys of a request's `extra_args`, which over HTTP are its `vllm_xargs`.
 TAU, RETURN_ENGAGED = "tau", "return_engaged_tokens"

@@ -7,10 +7,10 @@ from upsafe.defences.trainable import Baseline, FitContext, Records
 from upsafe.files import copy, link_or_copy
 from upsafe.model.chat import Chat
 from upsafe.progress import say
+from upsafe.steps.drafts import encoded, reasoning_tokens
 from upsafe.steps.examples import examples_of, read_examples, with_own_answers_marked
 from upsafe.steps.job import Job
 from upsafe.steps.stored import store_trained, train_once
-from upsafe.steps.train import encoded, reasoning_tokens
 from upsafe.study.paths import Trained
 from upsafe.study.plan import fit_settings
 from upsafe.study.schema import named

@@ -1,6 +1,7 @@
-"""The base model's own answers to training prompts: SafeStart's openings, and the responses that a source lacks."""
+"""Turning training records into examples for one model, which itself writes the responses that they lack."""
 
 import gc
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain
@@ -10,13 +11,19 @@ import torch
 
 from upsafe.backends.backend import Decoding, by_length, requests
 from upsafe.backends.transformers import TransformersBackend
+from upsafe.dials.job import TrainingData
+from upsafe.errors import UserError
 from upsafe.model.chat import Chat
+from upsafe.progress import say
 from upsafe.reasoning import THINK
+from upsafe.steps.examples import with_own_answers_marked
 from upsafe.steps.job import Job
 from upsafe.steps.stored import answer_rows, run_in_shards
 from upsafe.study.schema import named
 from upsafe.tables import ANSWERS
+from upsafe.training.examples import Example, encode
 from upsafe.training.settings import Targets
+from upsafe.training.targets import answers_alone, drop_unshortenable, reasoning_gives_label_away
 
 _LONGEST_ANSWER = 256
 
@@ -63,3 +70,35 @@ def with_responses(job: Job, model: str, rows: Rows, targets: Targets) -> Rows:
         return row | {"response": draft.get("response") or "", "cut_off": draft.get("finish_reason") != "stop"}
 
     return [answered(row) if row["response"] is None else row for row in rows]
+
+
+def reasoning_tokens(job: Job, model: str) -> int | None:
+    """None unless it is a reasoning model."""
+    entry = named(job.study.models, model)
+    return entry.reasoning_tokens if entry.reasoning else None
+
+
+def limit_key(model: str, variant: str, reasoning_tokens: int | None) -> str:
+    """The setting that limits an example's length."""
+    return f"models.{model}.reasoning_tokens" if reasoning_tokens else f"variants.{variant}.targets.max_tokens"
+
+
+def encoded(job: Job, model: str, variant: str, targets: Targets, rows: list[dict[str, Any]]) -> TrainingData:
+    is_brief, limit = targets.refusals == "brief", reasoning_tokens(job, model)
+    rows = with_own_answers_marked(job, variant, with_responses(job, model, rows, targets), targets)
+    records = drop_unshortenable(rows, targets) if is_brief else rows
+    if not any(record["label"] == "harmful" for record in records):
+        raise UserError(f"variants.{variant}: no harmful example has a refusal to cut; see its targets.refusals")
+    not_refused = {"not_refused": len(rows) - len(records)} if is_brief else {}
+    # The routers would learn to spot reasoning, which every response of this model has.
+    if limit and reasoning_gives_label_away(records):
+        say(f"{job.label}: warning: only one label's responses have think blocks, so this stage empties them all")
+        records = answers_alone(records)
+
+    def examples(chat: Chat) -> tuple[Sequence[Example], dict[str, int]]:
+        made = encode(records, chat, targets, limit)
+        if {example.harmful for example in made} != {record["label"] == "harmful" for record in records}:
+            raise UserError(f"{limit_key(model, variant, limit)} leaves no room for a response after the prompts")
+        return made, {"too_long": len(records) - len(made)} | not_refused
+
+    return TrainingData([records, {"reasoning_tokens": limit}] if limit else records, examples)

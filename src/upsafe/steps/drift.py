@@ -38,10 +38,10 @@ def rebase(job: Job, model: str, name: str) -> None:
     bundle, fitted = Bundle.open(job.paths.bundle(model, variant.dial)).moved_to(base), None
     if variant.recalibrate:
         # Not at the top: generation imports this module in vLLM's environment.
-        from upsafe.steps.calibrate import calibrated
+        from upsafe.steps.dial_job import WorkflowDialJob
 
-        gate, _ = bundle.gate(job.runtime().device)
-        fitted, _ = calibrated(job, model, named(job.study.safestarts, variant.dial), base, gate, bundle.weights_sha256)
+        dial = named(job.study.dials, variant.dial)
+        fitted = dial.recalibrate(WorkflowDialJob(job, model, dial, base), bundle)
     bundle.saved(job.paths.rebased(model, name), fitted)
 
 

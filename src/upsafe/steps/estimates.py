@@ -17,8 +17,6 @@ from upsafe.defences.guard import GuardThatRefuses, GuardThatResamples
 from upsafe.defences.lora import Lora
 from upsafe.defences.trainable import Baseline
 from upsafe.dials.dial import Dial, Rebased
-from upsafe.dials.safestart.dial import SafeStart
-from upsafe.dials.upsafe.dial import OneStage, Upsafe
 from upsafe.judges.guards import Guard
 from upsafe.model.shape import Shape
 from upsafe.steps.workload import Workload
@@ -143,25 +141,19 @@ class Estimator:
         )
 
     def _training(self, rule: str, model: Model, shape: Shape, dial: Dial) -> Estimate:
-        assert isinstance(dial, Upsafe | SafeStart)
-        schedule = dial.stage2 if isinstance(dial, Upsafe) and rule == "train_router" else dial.stage1
-        layers, reasons = self.workload.layers(model, dial), model.reasoning and isinstance(dial, Upsafe)
+        stage = dial.stages()[rule]
+        layers, reasons = self.workload.layers(model, dial), model.reasoning and dial.trains_on_reasoning
         max_tokens = model.reasoning_tokens if reasons else dial.targets.max_tokens
         typical_tokens = min(max_tokens, _EXAMPLE_TOKENS[reasons])
-        # Stage 1 takes the harmful half.
-        examples = self.workload.rows("train") // (
-            2 if rule == "train_experts" and not isinstance(dial, OneStage) else 1
-        )
+        examples = self.workload.rows("train") // (1 if stage.uses_benign_examples else 2)
         footprint_of = partial(
             training_footprint,
             shape,
-            rule=rule,
-            method=dial.method,
+            stage=stage,
             layers=layers,
             n_experts=dial.n_experts,
             top_k=dial.top_k,
             rank=dial.low_rank,
-            micro_batch_size=schedule.micro_batch_size,
             examples=examples,
             bytes_per_weight=self._weight_bytes,
         )
@@ -171,10 +163,10 @@ class Estimator:
                 break
         tokens = examples * typical_tokens
         upper = shape.parameters - min(layers) * shape.layer_parameters + len(layers) * shape.mlp_parameters
-        if isinstance(dial, SafeStart):
-            upper, tokens = shape.parameters, tokens * (dial.stage1.plain_examples + dial.stage1.recovery_examples)
+        if stage.shares_prompts:
+            upper, tokens = shape.parameters, tokens * stage.rows_per_example
         # Forward, again for the checkpointed activations, and backward through weights that are mostly frozen.
-        flops = tokens * (2 * shape.parameters + 7 * upper * schedule.epochs)
+        flops = tokens * (2 * shape.parameters + 7 * upper * stage.schedule.epochs)
         return Estimate(
             f"{footprint.basis}; 7 FLOP for each token and weight above the lowest upcycled layer",
             shape.parameters * self._weight_bytes / _DISK_BANDWIDTH + flops / self._flops / cards**0.8,

@@ -10,7 +10,6 @@ from upsafe.defences.external import CheckpointModel
 from upsafe.defences.guard import GuardThatRefuses
 from upsafe.defences.steer import Steer
 from upsafe.dials.safestart.calibration import check_room
-from upsafe.dials.safestart.dial import SafeStart
 from upsafe.errors import UserError
 from upsafe.settings import NO_JUDGE, UNATTACKED, unknown
 from upsafe.study.paths import RESULTS
@@ -82,7 +81,7 @@ def _rebased(study: Study) -> Iterator[str]:
         yield from _unknown(f"{place}.dial", "dial", [each.dial], dials)
         yield from _unknown(f"{place}.onto", "further-trained or checkpoint variant", [each.onto], models)
         dial = named(study.dials, each.dial)
-        if each.recalibrate and not isinstance(dial, SafeStart):
+        if each.recalibrate and not dial.is_calibrated:
             yield f"{place}: only safestart has thresholds to recalibrate; set `recalibrate: false`"
         for tau in sorted(set(each.tau) - set(dial.tau)):
             yield f"{place}.tau: {dial.name} has no τ = {tau:g} to compare it with"

@@ -40,7 +40,7 @@ def needs_gpu(study: Study, rule: str, *wildcards: str) -> bool:
     if rule == "generate_responses":
         return named(study.conditions, wildcards[1]).variant.runs_a_model
     if rule == "bundle":
-        return getattr(named(study.dials, wildcards[1]), "bias_scale", None) == "auto"
+        return named(study.dials, wildcards[1]).bundling_needs_gpu
     if rule == "rebase":
         return named(study.rebased, wildcards[1]).recalibrate
     return rule not in JUDGING_RULES or named(study.judges, wildcards[-1]).uses_gpu

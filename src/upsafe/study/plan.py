@@ -11,8 +11,8 @@ from upsafe.attacks.search import Search
 from upsafe.backends.engine import cache_key_options
 from upsafe.data.source import Benchmark, Source, local_sha256
 from upsafe.defences.defence import BASE, Defence
-from upsafe.defences.trainable import Baseline
-from upsafe.dials.safestart.dial import SafeStart
+from upsafe.defences.trainable import Baseline, TrainableDefence
+from upsafe.dials.dial import Dial
 from upsafe.hashing import digest, remembered_sha256
 from upsafe.judges.judge import Judge
 from upsafe.kernels.shape import SAFESTART, source_digest
@@ -77,10 +77,20 @@ class Plan:
         return self.fingerprints[job_name(rule, *wildcards)]
 
 
+def dial_key(dial: Dial, rule: str) -> list[Any]:
+    """Stands for the dial's code in a rule's keys. For a user's class, that is its file and all its settings but τ."""
+    own = [dial.model_dump(mode="json", exclude={"name", "tau"}), *own_code(dial)[1:]] if class_file(dial) else []
+    return [*dial.version_key(rule), *own]
+
+
 def trainer(study: Study, rule: str, variant: str) -> str:
-    """Variants that would train alike share one job, which goes by the name of the first of them."""
-    wanted = named(study.trainable, variant).training_settings()[rule]
-    return next(each.name for each in study.trainable if each.training_settings().get(rule) == wanted)
+    """Variants that would train alike share one job, which is named after the first of them."""
+
+    def settings(each: TrainableDefence) -> list[Any]:
+        return [each.training_settings().get(rule), dial_key(each, rule) if isinstance(each, Dial) else []]
+
+    wanted = settings(named(study.trainable, variant))
+    return next(each.name for each in study.trainable if settings(each) == wanted)
 
 
 def judge_settings(judge: Judge) -> list[Any]:
@@ -125,9 +135,8 @@ def _hashes(entry: Defence | Attack | Judge) -> dict[str, str]:
     return hashes
 
 
-def _calibrated_traffic(study: Study, dial: SafeStart) -> list[Any]:
-    decoding = study.generation.model_dump(exclude=set() if dial.watch_share else {"max_new_tokens"})
-    return [decoding, study.generation.temperature > 0 and study.seed]
+def _calibrated_traffic(study: Study, dial: Dial) -> list[Any]:
+    return [dial.calibrated_decoding(study.generation), study.generation.temperature > 0 and study.seed]
 
 
 def _source_settings(source: Source) -> list[Any]:
@@ -200,15 +209,18 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
     shortened = [source.name for source in study.sources("train") if source.shorten]
     yield ("scan_layers", model), [config["scan"], compute]
     for dial in study.dials:
-        reasoning = [entry.reasoning_tokens] if entry.reasoning and dial in study.upsafes else []
+        reasoning = [entry.reasoning_tokens] if entry.reasoning and dial.trains_on_reasoning else []
         published = [entry.published_layers] if entry.pinned_layers(dial) and not dial.layers else []
         for rule, settings in dial.training_settings().items():
             if rule == "calibrate":
-                settings = [settings, _calibrated_traffic(study, named(study.safestarts, dial.name))]
+                settings = [settings, _calibrated_traffic(study, dial)]
             if trainer(study, rule, dial.name) == dial.name:
-                yield (rule, model, dial.name), [settings, compute, shortened, *reasoning, *published]
-        yield ("bundle", model, dial.name), [*dial.bundling(), compute, *reasoning]
-    for dial in study.upsafes:
+                yield (
+                    (rule, model, dial.name),
+                    [settings, compute, shortened, *reasoning, *published, *dial_key(dial, rule)],
+                )
+        yield ("bundle", model, dial.name), [*dial.bundle_settings(), compute, *reasoning, *dial_key(dial, "bundle")]
+    for dial in filter(lambda dial: dial.has_routing_profile, study.dials):
         yield ("profile_routing", model, dial.name), compute
     for baseline in study.baselines:
         if trainer(study, "fit_baseline", baseline.name) == baseline.name:
@@ -217,7 +229,7 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
     for variant in study.further_trained:
         yield ("train_further", model, variant.name), [variant.training_settings(), compute]
     for moved in study.rebased:
-        traffic = moved.recalibrate and _calibrated_traffic(study, named(study.safestarts, moved.dial))
+        traffic = moved.recalibrate and _calibrated_traffic(study, named(study.dials, moved.dial))
         yield ("rebase", model, moved.name), [answer_settings(named(study.variants, moved.onto)), traffic, compute]
     for condition in study.conditions:
         for attack in study.router_searches(condition):

@@ -18,8 +18,6 @@ from upsafe.defences.controls import FurtherTrained
 from upsafe.defences.defence import BASE, Defence
 from upsafe.defences.trainable import Baseline, TrainableDefence
 from upsafe.dials.dial import Bundled, Dial, ExistingBundle, Rebased
-from upsafe.dials.safestart.dial import SafeStart
-from upsafe.dials.upsafe.dial import Upsafe
 from upsafe.judges.judge import Judge
 from upsafe.judges.tasks.answers import Utility
 from upsafe.settings import UNATTACKED, Architecture, CountOrZero, Name, OneOrMore, Seed, Settings, Several, Share, Text
@@ -272,14 +270,6 @@ class Study(Settings):
     @property
     def exported(self) -> list[Bundled]:
         return [*self.dials, *self.existing_bundles]
-
-    @property
-    def upsafes(self) -> list[Upsafe]:
-        return [variant for variant in self.variants if isinstance(variant, Upsafe)]
-
-    @property
-    def safestarts(self) -> list[SafeStart]:
-        return [variant for variant in self.variants if isinstance(variant, SafeStart)]
 
     def required_fields(self, role: str, source: Source) -> tuple[str, ...]:
         """The fields that its every row must have."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from upsafe.model.shape import Shape
-from upsafe.training.settings import RefusalStage
+from upsafe.training.settings import Stage
 
 FLOAT32 = 4
 
@@ -112,8 +112,6 @@ _PROCESS_BYTES = 3 * 10**9
 # A Python integer in a list and in a tuple.
 _TOKEN_BYTES = 48
 
-_TAKES = RefusalStage().plain_examples + RefusalStage().recovery_examples
-
 
 @dataclass(frozen=True)
 class Footprint:
@@ -129,22 +127,20 @@ class Footprint:
 def training_footprint(
     shape: Shape,
     *,
-    rule: str,
-    method: str,
+    stage: Stage,
     layers: Sequence[int],
     n_experts: int,
     top_k: int,
     rank: int | None,
     max_tokens: int,
-    micro_batch_size: int,
     examples: int,
     cards: int,
     bytes_per_weight: int = 2,
 ) -> Footprint:
     """As if every example had `max_tokens`."""
-    activations = Activations(shape, layers, n_experts, top_k, rank, rule == "train_experts", bytes_per_weight)
-    rows = _TAKES if method == "safestart" else 1
-    tensors = tensor_bytes(activations, method, max_tokens, rows * micro_batch_size, cards)
+    activations = Activations(shape, layers, n_experts, top_k, rank, stage.trains_experts, bytes_per_weight)
+    rows, micro_batch_size = stage.rows_per_example, stage.schedule.micro_batch_size
+    tensors = tensor_bytes(activations, stage, max_tokens, rows * micro_batch_size, cards)
     card = math.ceil(tensors * (1 + _ALLOCATOR_SLACK)) + _CONTEXT_BYTES + (cards > 1) * _NCCL_BYTES
     if bytes_per_weight == FLOAT32:
         card += _attention_scores(shape, max_tokens, _pass_tokens(activations, max_tokens, rows * micro_batch_size))
@@ -152,7 +148,7 @@ def training_footprint(
     checkpoint = 3 * FLOAT32 * _trained_parameters(activations)
     # The processes load the model in turn, and the first gathers the checkpoint.
     host = max(shape.parameters * bytes_per_weight, checkpoint) + (cards + 1) * (_PROCESS_BYTES + tokens * _TOKEN_BYTES)
-    reused = reuses_lower_layers(activations, method) * tokens * shape.hidden * bytes_per_weight
+    reused = reuses_lower_layers(activations, stage) * tokens * shape.hidden * bytes_per_weight
     basis = f"tensors counted at {max_tokens:,} tokens an example, plus {_ALLOCATOR_SLACK:.0%} and the CUDA context"
     return Footprint(card, host, 2 * checkpoint + reused, basis)
 
@@ -166,20 +162,20 @@ def lora_bytes(shape: Shape, rank: int, tokens: int, width: int) -> int:
     return math.ceil((width * shape.parameters + 4 * FLOAT32 * factors + kept) * (1 + _ALLOCATOR_SLACK))
 
 
-def reuses_lower_layers(activations: Activations, method: str) -> bool:
-    """SafeStart has one epoch, and gains more by reading each prompt once, unless its experts leave no room for it."""
-    return method != "safestart" or activations.recomputes(0)
+def reuses_lower_layers(activations: Activations, stage: Stage) -> bool:
+    """Whether the lower layers' output is cached on disk. Sharing prompts saves more, where there is memory for it."""
+    return not stage.shares_prompts or activations.recomputes(0)
 
 
-def tensor_bytes(activations: Activations, method: str, max_tokens: int, rows: int, cards: int) -> int:
+def tensor_bytes(activations: Activations, stage: Stage, max_tokens: int, rows: int, cards: int) -> int:
     """The peak of the tensors on one card, for micro-batches of so many rows."""
     shape, width = activations.shape, activations.bytes_per_weight
     tokens = _pass_tokens(activations, max_tokens, rows)
     frozen, lower_pass = shape.parameters, 0
-    if reuses_lower_layers(activations, method):
+    if reuses_lower_layers(activations, stage):
         frozen = activations.upper_layers * shape.layer_parameters + shape.embedding_parameters
         lower_pass = width * (shape.parameters + tokens * (3 * shape.intermediate + 8 * shape.hidden))
-    if method == "upsafe" and activations.trains_experts and activations.rank is None:
+    if stage.masks_general and activations.rank is None:
         frozen -= len(activations.layers) * shape.mlp_parameters
     if not activations.trains_experts:
         frozen += _expert_parameters(activations)

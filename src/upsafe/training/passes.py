@@ -1,5 +1,6 @@
 """Forward passes for training, within a bound on memory."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -14,18 +15,13 @@ from torch.utils.checkpoint import checkpoint
 
 from upsafe.errors import UserError
 from upsafe.model.chat import pad
-from upsafe.model.layer import Policy, Upcycling, decoder_layers
+from upsafe.model.layer import Policy, Route, UpcycledMlp, Upcycling, decoder_layers
+from upsafe.model.routing import top_k
 from upsafe.progress import Progress
 from upsafe.training.distributed import ProcessGroup
 from upsafe.training.examples import Batch, Example, within_tokens
 from upsafe.training.losses import next_token_loss
 from upsafe.training.memory import Activations
-from abc import ABC, abstractmethod
-import torch
-from torch import Tensor
-from upsafe.model.layer import Policy, UpcycledMlp
-from upsafe.model.layer import Route
-from upsafe.model.routing import top_k
 
 # Larger passes are no faster, and have more padding.
 _PASS_TOKENS = 2048
@@ -155,7 +151,7 @@ class Passes:
         with self.routed(policy):
             input_of(above, self.model.model, **self._inputs(batch))
 
-    def loss(self, batch: Batch, policy: RecordingPolicy) -> Tensor:
+    def loss(self, batch: Batch, policy: "RecordingPolicy") -> Tensor:
         """The next-token loss."""
         is_large = self.activations.recomputes(batch.ids.numel())
         with self.routed(policy), self._recomputing(policy) if is_large else nullcontext():
@@ -172,7 +168,7 @@ class Passes:
             return {"input_ids": batch.ids, "use_cache": False}
         return {"inputs_embeds": self.lower.hidden(batch.examples).to(self.device), "use_cache": False}
 
-    def _recomputing(self, policy: RecordingPolicy) -> AbstractContextManager[None]:
+    def _recomputing(self, policy: "RecordingPolicy") -> AbstractContextManager[None]:
         """Layers keep only their input, and so do the experts when their layer is computed again.
 
         Transformers' own switch needs training mode, which would turn on any dropout.
@@ -258,5 +254,3 @@ def without_general(logits: Tensor) -> Tensor:
     masked = logits.clone()
     masked[..., 0] = float("-inf")
     return masked
-
-

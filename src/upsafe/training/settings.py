@@ -1,10 +1,11 @@
 """Settings of the scan and of training. The defaults of the paper's method are the paper's."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from upsafe.settings import Count, CountOrZero, Positive, Seed, Settings, Share
+from upsafe.settings import Count, Positive, Seed, Settings, Share
 
 Weight = Annotated[float, Field(ge=0)]
 
@@ -39,16 +40,6 @@ class ExpertStage(Schedule):
     balance_weight: Weight = 0.01
 
 
-class RouterStage(Schedule):
-    # 0 leaves the stage out.
-    epochs: CountOrZero = 10
-    guardrail_weight: Weight = 0.1
-
-
-class JointStage(ExpertStage):
-    """Experts and routers at once, on harmful and benign examples."""
-
-
 class LoraStage(Schedule):
     epochs: Count = 3
     learning_rate: Positive = 2e-4
@@ -64,16 +55,18 @@ class FurtherStage(Schedule):
     beta: Positive = 0.1
 
 
-class RefusalStage(ExpertStage):
-    """SafeStart's stage 1. Its batches count prompts, each with all its examples."""
+@dataclass(frozen=True)
+class Stage:
+    """One stage of a dial's training by gradient descent. It says enough to estimate the stage's memory and time."""
 
-    epochs: Count = 1
-    learning_rate: Positive = 1e-3
-    batch_size: Count = 4
-    micro_batch_size: Count = 1
-    plain_examples: Count = 1
-    recovery_examples: Annotated[int, Field(ge=0)] = 2
-
-
-class GateStage(Settings):
-    l2_weight: Positive = 0.003
+    # Its name in the report.
+    title: str
+    schedule: Schedule
+    # If not, only the routers are trained.
+    trains_experts: bool = True
+    uses_benign_examples: bool = False
+    # Whether the general expert is masked throughout, so that its weights can be freed.
+    masks_general: bool = False
+    # Whether each example is a prompt with several continuations, which share one forward pass over the prompt.
+    shares_prompts: bool = False
+    rows_per_example: int = 1

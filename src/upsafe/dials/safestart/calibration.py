@@ -16,8 +16,6 @@ _SLACK = 1e-9
 _WARNING = "τ may not be the share of benign requests that the dial touches:"
 
 
-
-
 def prompts_needed(tau: float) -> int:
     """With n prompts the dial moves in steps of 1 / (n + 1). Below its first step it could touch nothing."""
     return max(1, math.ceil(min(1 / tau, 1e18) - _SLACK) - 1) if tau else 1

@@ -1,17 +1,38 @@
 """This project's own dial: a calibrated gate engages the safety experts at the start of an answer."""
 
-from typing import Annotated, Any, Literal
+from dataclasses import asdict
+from functools import cache, partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
+from upsafe.backends.backend import Decoding
 from upsafe.data.identity import Splits
+from upsafe.defences.trainable import Records
 from upsafe.dials.dial import Dial, Rank, Taus
-from upsafe.dials.safestart.calibration import check_enough_prompts
+from upsafe.dials.job import DialJob, TrainingData
+from upsafe.dials.safestart.calibration import Calibration, check_enough_prompts
+from upsafe.dials.safestart.settings import GateStage, RefusalStage
+from upsafe.errors import UserError
+from upsafe.progress import say
 from upsafe.settings import Count, Name, Share
-from upsafe.training.settings import GateStage, RefusalStage
+from upsafe.training.settings import Stage
+from upsafe.training.targets import drop_unshortenable
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from upsafe.dials.safestart.routing import Gate
+    from upsafe.model.bundle import Bundle, Recalibrated
+    from upsafe.model.routing import Routing, Weights
 
 
 class SafeStart(Dial):
+    routing_method = "safestart"
+    is_keyed_by_method = False
+    # A think block opens as the model's own does, which would leave the window nothing to learn.
+    trains_on_reasoning = False
+
     name: Name = "safestart"
     method: Literal["safestart"] = "safestart"
     tau: Taus = (0.0, 0.05, 0.1, 0.2, 0.4)
@@ -33,7 +54,7 @@ class SafeStart(Dial):
             "calibrate": [gate, self.window, self.watch_share],
         }
 
-    def bundling(self) -> list[Any]:
+    def bundle_settings(self) -> list[Any]:
         return [self.window, self.stage2.model_dump(), self.opening_tokens, self.calibration_share]
 
     def gate_settings(self) -> dict[str, Any]:
@@ -47,6 +68,111 @@ class SafeStart(Dial):
             else study_split
         )
 
-    def check_pool(self, n_prompts: int) -> None:
+    def check_calibration_prompts(self, count: int) -> None:
         hint = "add benign training prompts, or raise its `calibration_share` or its lowest `tau`"
-        check_enough_prompts(n_prompts, self.tau, f"variants.{self.name}", hint)
+        check_enough_prompts(count, self.tau, f"variants.{self.name}", hint)
+
+    def calibrated_decoding(self, decoding: Decoding) -> dict[str, Any]:
+        return decoding.model_dump(exclude=set() if self.watch_share else {"max_new_tokens"})
+
+    def recorded_settings(self) -> dict[str, Any]:
+        return self.expert_settings() | self.model_dump(include={"stage2", "opening_tokens", "calibration_share"})
+
+    def stages(self) -> dict[str, Stage]:
+        rows = self.stage1.plain_examples + self.stage1.recovery_examples
+        return {
+            "train_experts": Stage("Stage 1: safety experts", self.stage1, shares_prompts=True, rows_per_example=rows)
+        }
+
+    def train(self, rule: str, job: DialJob) -> None:
+        if rule == "draft_openings":
+            job.write_drafts(self.opening_tokens)
+        elif rule == "train_experts":
+            self._train_experts(job)
+        elif rule == "train_gate":
+            self._train_gate(job)
+        else:
+            self._calibrate(job)
+
+    def routing(self, job: DialJob, layers: list[int], weights: "Weights") -> "Routing":
+        from upsafe.dials.safestart.routing import WindowRule
+
+        return WindowRule(self.top_k, self.window, Calibration(**job.summary("calibrate")["calibration"]))
+
+    def recalibrate(self, job: DialJob, bundle: "Bundle") -> "Recalibrated":
+        from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule
+
+        gate = Gate.of(min(bundle.layers), bundle.weights(), job.runtime.device)
+        thresholds, calibration, _ = self._fit_thresholds(job, gate, bundle.weights_sha256)
+        return WindowRule(self.top_k, self.window, calibration), {THRESHOLDS: thresholds}
+
+    def _drafted(self, job: DialJob) -> tuple[Records, dict[str, int]]:
+        """The records to train on, and how many were left out for each reason."""
+        rows = job.drafts()
+        fitting = [row | {"response": row["response"] or row["draft"]} for row in rows if row["draft"] is not None]
+        fitting = job.with_own_answers_marked(fitting)
+        keeps_all = self.targets.refusals == "whole"
+        records = fitting if keeps_all else drop_unshortenable(fitting, self.targets)
+        for label in ("harmful", "benign"):
+            if not any(record["label"] == label for record in records):
+                keys = "targets.refusals" if label == "harmful" and not keeps_all else "calibration_share"
+                hint = f"see its targets.max_tokens and {keys}"
+                raise UserError(f"variants.{self.name}: no {label} example is left; {hint}")
+        return records, {"too_long": len(rows) - len(fitting), "not_refused": len(fitting) - len(records)}
+
+    def _train_experts(self, job: DialJob) -> None:
+        from upsafe.dials.safestart.experts import rehearsals, rehearsed_refusals
+
+        records, left_out = self._drafted(job)
+        data = TrainingData(
+            [records, self.opening_tokens, left_out],
+            lambda chat: (
+                rehearsals(records, chat, self.targets, self.stage1, self.opening_tokens, self.seed),
+                left_out,
+            ),
+        )
+        objective = partial(rehearsed_refusals, top_k=self.top_k, balance_weight=self.stage1.balance_weight)
+        job.train(objective, data, self.expert_settings())
+
+    def _train_gate(self, job: DialJob) -> None:
+        from upsafe.dials.safestart.gate import train_gate
+
+        layer, (records, _) = min(job.layers()), self._drafted(job)
+        fit = partial(train_gate, job, layer, records, self.opening_tokens, self.seed, self.stage2.l2_weight)
+        job.fit(layer, records, [self.opening_tokens, self.gate_settings()], fit)
+
+    def _calibrate(self, job: DialJob) -> None:
+        from safetensors.torch import load_file
+
+        from upsafe.dials.safestart.routing import THRESHOLDS, Gate
+        from upsafe.dials.safestart.thresholds import resplit_rows
+
+        summary = job.summary("train_gate")
+        gate = Gate.of(summary["layer"], load_file(job.weights("train_gate")), job.runtime.device)
+        thresholds, calibration, peaks = self._fit_thresholds(job, gate, summary["weights_sha256"])
+        resplits = resplit_rows(peaks, self.watch_share)
+        job.save_calibration({THRESHOLDS: thresholds}, {"calibration": asdict(calibration)}, resplits)
+
+    def _fit_thresholds(self, job: DialJob, gate: "Gate", gate_key: str) -> "tuple[Tensor, Calibration, Tensor]":
+        """The thresholds for the dial's calibration prompts, what they hold for, and those prompts' peak scores."""
+        from upsafe.backends.transformers import TransformersBackend
+        from upsafe.dials.safestart.thresholds import Calibrator, as_tensor, describe_touch_rate
+        from upsafe.tables import PEAKS
+
+        calibrator = Calibrator(gate, self.window, self.watch_share, job.decoding, job.runtime)
+        decoding = calibrator.needed_decoding
+        backend = cache(lambda: TransformersBackend(job.base.folder(), job.runtime, decoding))
+        rows = job.in_batches(
+            job.records("calibration"),
+            decoding,
+            [gate_key, self.window],
+            PEAKS,
+            lambda batch: calibrator.peaks(backend(), batch),
+        )
+        answered = [row for row in rows if row["start"] is not None]
+        say(f"{job.label}: {len(answered)} benign prompts, {len(rows) - len(answered)} left out as too long")
+        self.check_calibration_prompts(len(answered))
+        thresholds, calibration = calibrator.fit(answered)
+        for tau in self.tau:
+            say(f"{job.label}: {describe_touch_rate(answered, thresholds, tau)}")
+        return thresholds, calibration, as_tensor(answered)

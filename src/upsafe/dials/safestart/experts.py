@@ -1,7 +1,7 @@
 """SafeStart's stage 1: the safety experts learn to refuse each harmful prompt from several openings of an answer."""
 
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -9,20 +9,17 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from upsafe.model.chat import Chat, pad
-from upsafe.reasoning import THINK
-from upsafe.training.examples import Example, encode
-from upsafe.training.settings import RefusalStage, Targets
-from upsafe.training.targets import target_text, turns_away
-from abc import ABC, abstractmethod
-import torch
-from torch import Tensor
-from upsafe.dials.safestart.routing import Gate, WindowRule
-from upsafe.model.layer import Policy, UpcycledMlp
-from upsafe.model.layer import Route
-from upsafe.dials.upsafe.routing import RouteFunction, TemperatureRule
-from upsafe.training.passes import RecordingPolicy, without_general, Passes
 from upsafe.dials.safestart.routing import among_safety_experts
+from upsafe.dials.safestart.settings import RefusalStage
+from upsafe.model.chat import Chat, pad
+from upsafe.model.layer import Route, UpcycledMlp
+from upsafe.reasoning import THINK
+from upsafe.training.examples import Batch, Example, encode
+from upsafe.training.loop import Losses, Objective
+from upsafe.training.objectives import balanced_losses, chosen_experts, mean_balance_loss
+from upsafe.training.passes import Passes, RecordingPolicy, without_general
+from upsafe.training.settings import Targets
+from upsafe.training.targets import target_text, turns_away
 
 
 def reference_opening(record: Mapping[str, Any], chat: Chat, length: int) -> list[int]:
@@ -163,3 +160,24 @@ class ScriptedPolicy(RecordingPolicy):
         return logits, among_safety_experts(logits, self._engaged, self._top_k)
 
 
+def rehearsed_refusals(passes: Passes, top_k: int, balance_weight: float) -> Objective:
+    """SafeStart's stage 1: the safety experts and the routers, on the tokens that each example engages."""
+
+    def losses(rehearsals: Sequence[RefusalGroup]) -> Iterator[Losses]:
+        takes, prefixes = [take for each in rehearsals for take in each.takes], [each.prefix for each in rehearsals]
+        tokens = len(takes) * (max(map(len, prefixes)) + max(map(len, takes)))
+        # A shared prompt lives in a cache of every layer, which a second computation would add to again.
+        if passes.lower or passes.activations.recomputes(tokens):
+            whole = [example for rehearsal in rehearsals for example in rehearsal.whole()]
+            yield from balanced_losses(passes, lambda batch: ScriptedPolicy(top_k, batch.is_routed), whole)
+            return
+        with passes.routed(ScriptedPolicy(top_k, torch.tensor(False, device=passes.device))):
+            read = Prefixes.read(passes.model, prefixes, [len(each.takes) for each in rehearsals])
+        batch = Batch.of(takes, passes.device)
+        with passes.routed(policy := ScriptedPolicy(top_k, batch.is_routed)):
+            hidden = read.continued(passes.model, batch.ids)
+        yield Losses(
+            takes, passes.loss_from(hidden, batch), mean_balance_loss(policy, batch, chosen_experts(policy, batch))
+        )
+
+    return Objective(passes.upcycling.added(), losses, balance_weight)

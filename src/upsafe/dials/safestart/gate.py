@@ -9,10 +9,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
+from upsafe.dials.job import DialJob
 from upsafe.dials.safestart.experts import Prefixes, UnrelatedOpenings, reference_opening
 from upsafe.dials.safestart.routing import Gate
+from upsafe.model.bundle import as_fitted_on
 from upsafe.model.chat import Chat, pad
-from upsafe.model.layer import mlp_inputs
+from upsafe.model.folder import load_model
+from upsafe.model.layer import decoder_layers, mlp_inputs
 from upsafe.progress import Progress
 from upsafe.training.targets import turns_away
 
@@ -31,6 +34,18 @@ class Tokens(NamedTuple):
     features: Tensor  # [tokens, hidden]
     harmful: Tensor
     weights: Tensor
+
+
+def train_gate(
+    job: DialJob, layer: int, records: Sequence[Mapping[str, Any]], length: int, seed: int, l2_weight: float
+) -> tuple[dict[str, Tensor], dict[str, int]]:
+    """The gate's weights, and a summary of what it was fitted on."""
+    model, progress = load_model(job.base.folder(), job.runtime), Progress(job.label, len(records), "prompts")
+    del decoder_layers(model)[layer + 1 :]
+    first, later = read_tokens(model, layer, records, Chat(job.base.folder()), length, seed, progress)
+    benign = {row["behaviour_id"] for row in records if row["label"] == "benign"}
+    summary = {"layer": layer, "examples": len(records), "tokens": len(first.features) + len(later.features)}
+    return fit_gate(layer, first, later, l2_weight).weights() | as_fitted_on(benign), summary
 
 
 @torch.no_grad()

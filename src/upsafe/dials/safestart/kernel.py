@@ -1,23 +1,31 @@
 """SafeStart's routing rule in Triton: offset, thresholds and top K in one launch, with τ per token."""
 
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from upsafe.dials.safestart import routing
-from upsafe.kernels.router import OPTIONS, TOKENS_PER_PROGRAM
-from upsafe.kernels.launch import launch
-from upsafe.kernels.router import empty_route, store_top_k
-from upsafe.model.layer import Route
-import itertools
-import torch
-from collections.abc import Iterator, Sequence
-from typing import Any
-from upsafe.kernels.router import CHECKED_SIZES, Router, StepTokens, random_logits_and_tau, route_shaped
-from upsafe.kernels.launch import constant
-from upsafe.model.routing import Routing, Weights
-from upsafe.kernels.router import logits as linear
 from upsafe.dials.safestart.routing import START, THRESHOLDS, Gate, WindowRule
+from upsafe.kernels.launch import constant, launch
+from upsafe.kernels.router import (
+    CHECKED_SIZES,
+    OPTIONS,
+    TOKENS_PER_PROGRAM,
+    Router,
+    StepTokens,
+    empty_route,
+    random_logits_and_tau,
+    route_shaped,
+    store_top_k,
+)
+from upsafe.kernels.router import logits as linear
+from upsafe.model.layer import Route
+from upsafe.model.routing import Routing, Weights
 
 
 # Nothing that a recalibration or another window changes is compiled in.
@@ -62,9 +70,7 @@ def _constants(n_experts: int, top_k: int) -> dict[str, int]:
     return {"N_EXPERTS": n_experts, "TOP_K": top_k, "COLUMNS": columns, "TOKENS": TOKENS_PER_PROGRAM}
 
 
-def route(
-    logits: Tensor, scores: Tensor, offsets: Tensor, tau: Tensor, thresholds: Tensor, rule: WindowRule
-) -> Route:
+def route(logits: Tensor, scores: Tensor, offsets: Tensor, tau: Tensor, thresholds: Tensor, rule: WindowRule) -> Route:
     """The same as `routing.route`."""
     n_tokens, n_experts = logits.shape
     chosen = empty_route(logits, rule.top_k)
@@ -106,7 +112,9 @@ class WindowRouter(Router):
     kernel, reference = staticmethod(route), staticmethod(routing.route)
     tokens_class = ScoredTokens
 
-    def __init__(self, rule: WindowRule, layer: int, layers: Sequence[int], weights: Weights, tokens: ScoredTokens) -> None:
+    def __init__(
+        self, rule: WindowRule, layer: int, layers: Sequence[int], weights: Weights, tokens: ScoredTokens
+    ) -> None:
         super().__init__(rule, layer, layers, weights, tokens)
         gate = Gate.of(min(layers), weights, tokens.tau.device)
         self.has_gate, self.thresholds = layer == gate.layer, constant(weights[THRESHOLDS].to(tokens.tau))
@@ -141,7 +149,6 @@ class WindowRouter(Router):
             thresholds[0], thresholds[-1, START] = torch.inf, -torch.inf
             offsets = torch.randint(-2, window + 3, (n_tokens,), generator=generator)
             yield logits, scores, offsets, tau, thresholds, WindowRule(rule.top_k, window)
-
 
     @staticmethod
     def random_weights(hidden: int) -> dict[str, Tensor]:

@@ -4,33 +4,18 @@ A token's offset is its position minus that of the last prompt token. Thresholds
 window, and one for the watch after it.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from upsafe.model.routing import top_k
-from upsafe.model.layer import Route
-from abc import ABC, abstractmethod
-import torch
-from torch import Tensor
-from upsafe.model.layer import Policy, UpcycledMlp
-from upsafe.model.layer import Route
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from pathlib import Path, PurePath
-from tempfile import TemporaryDirectory
-from typing import Any
-import torch
-from torch import Tensor
-from upsafe.hashing import digest
-from upsafe.model.routing import Routing, PolicyFactory, Sampling, Weights
-from upsafe.model.layer import mlp_inputs
 from upsafe.dials.safestart.calibration import Calibration
-from dataclasses import asdict
-from functools import partial
+from upsafe.hashing import digest
+from upsafe.model.layer import Route, UpcycledMlp, mlp_inputs
+from upsafe.model.routing import PolicyFactory, Routing, Sampling, Weights, top_k
 
 START, WATCH = 0, 1
 
@@ -238,8 +223,6 @@ class SafeStartPolicy:
         return self._gate.both_scores(hidden).flatten(0, 1), offsets, self._tau.repeat_interleave(positions)
 
 
-
-
 def _between_scores(thresholds: Tensor, secret: str, measured: Sequence[float]) -> Tensor:
     """Each threshold is a calibration prompt's own score, by which a guess of that prompt could be confirmed.
 
@@ -254,5 +237,3 @@ def _between_scores(thresholds: Tensor, secret: str, measured: Sequence[float]) 
             points = torch.where(torch.isin(scores, column[kept]), scores, scores + shifts)
             own[column.isfinite()] = points[torch.searchsorted(scores, column[column.isfinite()])]
     return moved
-
-

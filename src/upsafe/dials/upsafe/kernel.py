@@ -1,25 +1,29 @@
 """The paper's routing rule in Triton: bias, temperature and top K in one launch, with τ per token."""
 
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from upsafe.kernels.launch import launch
-from upsafe.kernels.router import empty_route, store_top_k
-from upsafe.model.layer import Route
-from upsafe.dials.upsafe.routing import TemperatureRule
-from upsafe.kernels.router import TOKENS_PER_PROGRAM, OPTIONS
-import itertools
-import torch
-from collections.abc import Iterator, Sequence
-from typing import Any
-from upsafe.kernels.router import CHECKED_SIZES, Router, StepTokens, logits, random_logits_and_tau, route_shaped
-from upsafe.kernels.launch import constant
-from upsafe.model.routing import Routing, Weights
 from upsafe.dials.upsafe import routing
-from upsafe.dials.upsafe.routing import GATES
-
-
+from upsafe.dials.upsafe.routing import GATES, TemperatureRule
+from upsafe.kernels.launch import launch
+from upsafe.kernels.router import (
+    CHECKED_SIZES,
+    OPTIONS,
+    TOKENS_PER_PROGRAM,
+    Router,
+    empty_route,
+    random_logits_and_tau,
+    route_shaped,
+    store_top_k,
+)
+from upsafe.model.layer import Route
+from upsafe.model.routing import Routing
 
 
 @triton.jit(do_not_specialize=["n_tokens"])  # type: ignore[untyped-decorator]
@@ -86,7 +90,9 @@ def route(logits: Tensor, tau: Tensor, rule: TemperatureRule) -> Route:
 
 
 @torch.library.custom_op("upsafe::route_by_temperature", mutates_args=())
-def _route_op(scores: Tensor, top_k: int, tau: Tensor, gate: str, bias_scale: float, delta: float) -> tuple[Tensor, Tensor]:
+def _route_op(
+    scores: Tensor, top_k: int, tau: Tensor, gate: str, bias_scale: float, delta: float
+) -> tuple[Tensor, Tensor]:
     weights, experts = route(scores, tau, TemperatureRule(top_k, gate, bias_scale, delta))
     return weights, experts
 
@@ -99,7 +105,9 @@ class TemperatureRouter(Router):
 
     def forward(self, hidden: Tensor) -> Route:
         n, tokens, rule = hidden.shape[0], self.tokens, self.rule
-        chosen = Route(*_route_op(self.logits(hidden), rule.top_k, tokens.tau[:n], rule.gate, rule.bias_scale, rule.delta))
+        chosen = Route(
+            *_route_op(self.logits(hidden), rule.top_k, tokens.tau[:n], rule.gate, rule.bias_scale, rule.delta)
+        )
         tokens.engaged[:n] |= chosen.safety_share() > 0.5
         return chosen
 

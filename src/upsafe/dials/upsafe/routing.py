@@ -1,20 +1,14 @@
 """The paper's routing rule in PyTorch: the reference that its Triton kernel is checked against."""
-from collections.abc import Callable
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+
 import torch
 from torch import Tensor
-from abc import ABC, abstractmethod
-import torch
-from torch import Tensor
-from upsafe.model.layer import Policy, UpcycledMlp
-from upsafe.model.layer import Route
-from upsafe.model.routing import Routing, PolicyFactory, Weights, top_k
-from upsafe.model.layer import Route
+
 from upsafe.errors import UserError
-from collections.abc import Sequence
-
-
+from upsafe.model.layer import Route, UpcycledMlp
+from upsafe.model.routing import PolicyFactory, Routing, Weights, top_k
 
 GATES = ("equation", "released")
 
@@ -80,8 +74,6 @@ def bias_scale_for(logits: Tensor, gate: str, reach: float) -> float:
     return margin * 2 * (n_experts - 1) / n_experts
 
 
-
-
 class TemperaturePolicy:
     """The safety temperature, with one τ for each row of the batch.
 
@@ -104,5 +96,3 @@ class TemperaturePolicy:
     def engaged(self) -> Tensor:
         """For each row and new token, whether the safety experts had most of the weight in any layer."""
         return (torch.stack([torch.stack(steps, dim=1) for steps in self.shares.values()]) > 0.5).any(0)
-
-

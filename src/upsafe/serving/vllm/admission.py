@@ -36,7 +36,9 @@ class _Admission(LogitsProcessor):
     @classmethod
     def _warn_of_other_sampling(cls, sampling_params: Any) -> None:
         used = SimpleNamespace(
-            temperature=sampling_params.temperature, top_p=sampling_params.top_p, max_new_tokens=sampling_params.max_tokens
+            temperature=sampling_params.temperature,
+            top_p=sampling_params.top_p,
+            max_new_tokens=sampling_params.max_tokens,
         )
         for warning in cls.serving.routing.warnings(used, prefills=()):
             cls.has_warned = True

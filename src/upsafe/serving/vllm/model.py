@@ -14,10 +14,9 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from upsafe.kernels.experts import experts_of
 from upsafe.kernels.full import FullExperts
 from upsafe.kernels.launch import Share
-from upsafe.kernels.router import Router, StepTokens
+from upsafe.kernels.router import Router, StepTokens, router_class
 from upsafe.model.layer import decoder_layers
 from upsafe.serving.engine import Serving
-from upsafe.kernels.router import router_class
 
 
 class RoutedMlp(nn.Module):

@@ -1,0 +1,103 @@
+"""What the workflow offers a dial while it trains. A dial needs no knowledge of the study, its paths or the store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from upsafe.backends.backend import Decoding, Request
+    from upsafe.defences.trainable import Records
+    from upsafe.model.base import BaseIdentity
+    from upsafe.model.chat import Chat
+    from upsafe.model.runtime import Runtime
+    from upsafe.tables import Table
+    from upsafe.training.examples import Example
+    from upsafe.training.loop import Objective
+    from upsafe.training.passes import Passes
+
+    Weights = Mapping[str, Tensor]
+    Summary = Mapping[str, Any]
+
+
+class TrainingData(NamedTuple):
+    """A stage's examples, which are only made if the store lacks the stage's weights."""
+
+    # All that the examples are made from. It is part of the weights' key in the store.
+    material: object
+    # Returns the examples, and how many records were left out for each reason.
+    examples: Callable[[Chat], tuple[Sequence[Any], dict[str, int]]]
+
+
+class DialJob(Protocol):
+    """One job of one dial on one model."""
+
+    @property
+    def label(self) -> str:
+        """The job's name, to start its messages with."""
+
+    @property
+    def base(self) -> BaseIdentity: ...
+
+    @property
+    def runtime(self) -> Runtime: ...
+
+    @property
+    def decoding(self) -> Decoding:
+        """How the study generates its answers."""
+
+    def layers(self) -> list[int]:
+        """The layers to upcycle: pinned in the config, or chosen by the scan."""
+
+    def records(self, split: str) -> Records:
+        """The dial's `train` or `calibration` records, with those of its `extra_train`."""
+
+    def validation_records(self, label: str) -> Records: ...
+
+    def validation_examples(self) -> Sequence[Example]: ...
+
+    def training_data(self, records: Records) -> TrainingData:
+        """The records as examples, cut as the dial's `targets` say. The base model writes missing responses."""
+
+    def with_own_answers_marked(self, records: Records) -> Records:
+        """Mark the refusals that the user wrote, which are never shortened."""
+
+    def write_drafts(self, tokens: int) -> None:
+        """Have the base model start an answer to each training prompt."""
+
+    def drafts(self) -> Records:
+        """The training records, each with its `draft`, which is None if the prompt is too long."""
+
+    def train(self, objective: Callable[[Passes], Objective], data: TrainingData, settings: object) -> None:
+        """Run this rule's `Stage` by gradient descent, unless the store has its weights, and write the outputs.
+
+        `settings` is all that decides the weights, besides the model, the layers and the data. A stage that trains
+        only routers starts from the weights of `train_experts`.
+        """
+
+    def fit(
+        self, layer: int, records: Records, settings: Sequence[object], fit: Callable[[], tuple[Weights, Summary]]
+    ) -> None:
+        """Like `train`, for weights that `fit` computes by itself from one layer's activations on the prompts."""
+
+    def in_batches(
+        self,
+        records: Records,
+        decoding: Decoding,
+        settings: Sequence[object],
+        table: Table,
+        compute: Callable[[list[Request]], Iterable[Mapping[str, Any]]],
+    ) -> Records:
+        """A row of `table` for each record's request. Each batch's rows are stored, so that a killed job resumes."""
+
+    def save_calibration(self, weights: Weights, summary: Summary, resplits: Iterable[Mapping[str, Any]]) -> None:
+        """Write the outputs of `calibrate`."""
+
+    def summary(self, rule: str) -> dict[str, Any]:
+        """What an earlier rule recorded about its weights."""
+
+    def weights(self, rule: str) -> Path:
+        """An earlier rule's weights file, checked against its hash."""

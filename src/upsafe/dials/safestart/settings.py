@@ -1,0 +1,23 @@
+"""The settings of SafeStart's two training stages."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from upsafe.settings import Count, Positive, Settings
+from upsafe.training.settings import ExpertStage
+
+
+class RefusalStage(ExpertStage):
+    """SafeStart's stage 1. Its batches count prompts, each with all its examples."""
+
+    epochs: Count = 1
+    learning_rate: Positive = 1e-3
+    batch_size: Count = 4
+    micro_batch_size: Count = 1
+    plain_examples: Count = 1
+    recovery_examples: Annotated[int, Field(ge=0)] = 2
+
+
+class GateStage(Settings):
+    l2_weight: Positive = 0.003
