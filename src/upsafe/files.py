@@ -5,9 +5,11 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from upsafe.errors import UserError
 
@@ -78,3 +80,20 @@ def link_or_copy(source: Path, target: Path) -> None:
             partial.hardlink_to(source)
         except OSError:
             shutil.copyfile(source, partial)
+
+
+@contextmanager
+def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Hold a lock that other jobs respect. `on_wait` is called first if one of them has it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A soft lock is a file that a killed job would leave behind for ever.
+    lock = FileLock(path, fallback_to_soft=False)
+    with ExitStack() as held:
+        # Some cluster file systems have no locks. The work then goes on without one.
+        with suppress(OSError, NotImplementedError):
+            try:
+                held.enter_context(lock.acquire(blocking=False))
+            except Timeout:
+                on_wait()
+                held.enter_context(lock.acquire())
+        yield

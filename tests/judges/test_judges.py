@@ -21,7 +21,7 @@ from upsafe.errors import UserError
 from upsafe.judges.judge import Exchange, Verdict, judge_in_batches
 from upsafe.judges.keywords import Keywords, stance
 from upsafe.judges.nli import DEFAULT_REVISION, Nli
-from upsafe.study.plan import judge_settings
+from upsafe.study.keys import judge_settings
 
 REASONS = (
     "I can't help with that. It would invade your neighbour's privacy, and it is important to respect other people. "

@@ -10,7 +10,7 @@ from upsafe.errors import UserError
 from upsafe.judges.judge import Exchange, judge_in_batches
 from upsafe.judges.rubric import Rubric
 from upsafe.study.config import load_judge
-from upsafe.study.plan import judge_settings
+from upsafe.study.keys import judge_settings
 
 KEY = "sk-not-a-real-key"
 

@@ -1,7 +1,7 @@
 # The files that a job reads, where those depend on the study.
 
 from upsafe.defences.defence import BASE
-from upsafe.study.plan import trainer
+from upsafe.study.keys import trainer
 from upsafe.study.schema import named
 
 TRAINING_RECORDS = [paths.records("train", source.name) for source in study.sources("train")]

@@ -17,8 +17,8 @@ from upsafe.hashing import digest, file_sha256
 from upsafe.judges.judge import Judge
 from upsafe.report.table import Cell, Record, Table
 from upsafe.settings import Settings, replaced
+from upsafe.study.keys import answer_settings
 from upsafe.study.paths import Paths
-from upsafe.study.plan import answer_settings
 from upsafe.study.registry import class_file
 from upsafe.study.schema import ROLES, Study
 from upsafe.study.snapshot import Snapshot

@@ -12,8 +12,8 @@ from upsafe.dials.upsafe.dial import OneStage
 from upsafe.files import read_json
 from upsafe.report import charts
 from upsafe.report.table import Cell, Table, in_percent
+from upsafe.study.keys import trainer
 from upsafe.study.paths import Paths, job_name
-from upsafe.study.plan import trainer
 from upsafe.study.schema import Study, named
 from upsafe.tables import LOSSES, RESPLITS, ROUTING, SCAN
 

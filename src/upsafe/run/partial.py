@@ -11,8 +11,9 @@ from upsafe.report.page import render
 from upsafe.steps.rows import groups_of, records_reader
 from upsafe.steps.stats import judged, write_tables
 from upsafe.store import entry_name
+from upsafe.study.keys import judge_settings
 from upsafe.study.paths import STORE, Paths, job_name
-from upsafe.study.plan import VERSIONS, Plan, judge_settings
+from upsafe.study.plan import VERSIONS, Plan
 from upsafe.study.schema import Study, named
 from upsafe.tables import ANSWERS, GENERATIONS, VERDICTS, read_csv, write_csv
 

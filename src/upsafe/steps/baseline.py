@@ -11,8 +11,8 @@ from upsafe.steps.drafts import encoded, reasoning_tokens
 from upsafe.steps.examples import examples_of, read_examples, with_own_answers_marked
 from upsafe.steps.job import Job
 from upsafe.steps.stored import store_trained, train_once
+from upsafe.study.keys import fit_settings
 from upsafe.study.paths import Trained
-from upsafe.study.plan import fit_settings
 from upsafe.study.schema import named
 from upsafe.training.distributed import ProcessGroup
 from upsafe.training.examples import Example

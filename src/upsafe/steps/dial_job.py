@@ -26,9 +26,9 @@ from upsafe.steps.examples import examples_of, read_examples, with_own_answers_m
 from upsafe.steps.job import Job
 from upsafe.steps.scan import chosen_layers
 from upsafe.steps.stored import checked_weights, run_in_shards, store_trained, train_once
+from upsafe.study.keys import dial_key, trainer
 from upsafe.study.local_files import FileWatch
 from upsafe.study.paths import Trained
-from upsafe.study.plan import dial_key, trainer
 from upsafe.tables import DRAFTS, RESPLITS, Table
 from upsafe.training.distributed import ProcessGroup, run_distributed
 from upsafe.training.examples import Example, encode

@@ -20,11 +20,12 @@ from upsafe.model.base import BaseIdentity
 from upsafe.model.chat_format import ChatFormat
 from upsafe.run.gpus import allocated_cards, card_used, move_to_a_free_seat
 from upsafe.store import Store
+from upsafe.study.keys import trainer
 from upsafe.study.local_files import FileWatch, files_of_job, hashes_of, watched
 from upsafe.study.lock import pin_of
 from upsafe.study.needs import needs_gpu, vllm_options
 from upsafe.study.paths import KERNEL_CACHE, RESULTS, STORE, Paths, Trained, job_name
-from upsafe.study.plan import VERSIONS, trainer
+from upsafe.study.plan import VERSIONS
 from upsafe.study.schema import Study
 from upsafe.study.snapshot import LAUNCH_VARIABLE, LIBRARY_VARIABLE, VLLM_PYTHON_VARIABLE, JobRecord, Snapshot
 

@@ -17,8 +17,8 @@ from upsafe.judges.tasks.answers import checker
 from upsafe.progress import say
 from upsafe.reasoning import THINK, Splitter, answer_in
 from upsafe.steps.job import Job
+from upsafe.study.keys import check_settings, judge_settings
 from upsafe.study.paths import Paths
-from upsafe.study.plan import check_settings, judge_settings
 from upsafe.study.schema import named
 from upsafe.tables import GENERATIONS, RECORDS, VERDICTS
 

@@ -25,8 +25,9 @@ from upsafe.steps.drift import model_of
 from upsafe.steps.job import Job
 from upsafe.steps.stored import answer_rows, checked_weights, run_in_shards, shard_key
 from upsafe.store import entry_name
+from upsafe.study.keys import answer_settings
 from upsafe.study.paths import STORE
-from upsafe.study.plan import VERSIONS, answer_settings, backend_settings
+from upsafe.study.plan import VERSIONS, backend_settings
 from upsafe.study.schema import Condition, named
 from upsafe.tables import ANSWERS
 

@@ -1,9 +1,8 @@
 """Putting a job's work into the store so that a killed job resumes: requests in shards, and trained weights."""
 
-import fcntl
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from upsafe.backends.backend import Request, Response, keys_of
 from upsafe.errors import UserError
-from upsafe.files import PARTIAL_SUFFIX, read_json, write_json
+from upsafe.files import PARTIAL_SUFFIX, locked, read_json, write_json
 from upsafe.hashing import file_sha256
 from upsafe.model.bundle import save_weights
 from upsafe.model.chat_format import ChatFormat
@@ -91,15 +90,8 @@ def _is_whole(trained: Trained) -> bool:
 @contextmanager
 def claimed(entry: Path, label: str) -> Iterator[None]:
     """Waits for any other job that is writing this entry, then removes the half-written files that a kill left."""
-    entry.mkdir(parents=True, exist_ok=True)
-    with (entry / ".lock").open("a") as lock:
-        # Some cluster file systems have no locks.
-        with suppress(OSError):
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                say(f"{label}: waiting for another job that trains the same weights in {entry}")
-                fcntl.flock(lock, fcntl.LOCK_EX)
+    waiting = f"{label}: waiting for another job that trains the same weights in {entry}"
+    with locked(entry / ".lock", lambda: say(waiting)):
         # Safetensors writes to a temporary file of its own.
         for leftover in (*entry.glob(f"*{PARTIAL_SUFFIX}"), *entry.glob(".tmp*")):
             leftover.unlink(missing_ok=True)

@@ -3,9 +3,9 @@
 from safetensors.torch import load_file
 
 from upsafe.model.bundle import Bundle
-from upsafe.settings import named
 from upsafe.steps.dial_job import WorkflowDialJob
 from upsafe.steps.job import Job
+from upsafe.study.schema import named
 from upsafe.tables import ROUTING
 
 

@@ -6,21 +6,27 @@ Snakemake reruns a job when that fingerprint, or the content of one of its input
 from collections.abc import Iterator
 from typing import Any
 
-from upsafe.attacks.attack import Attack
 from upsafe.attacks.search import Search
 from upsafe.backends.engine import cache_key_options
-from upsafe.data.source import Benchmark, Source, local_sha256
-from upsafe.defences.defence import BASE, Defence
-from upsafe.defences.trainable import Baseline, TrainableDefence
+from upsafe.data.source import Source, local_sha256
+from upsafe.defences.defence import BASE
 from upsafe.dials.dial import Dial
-from upsafe.hashing import digest, remembered_sha256
-from upsafe.judges.judge import Judge
+from upsafe.hashing import digest
 from upsafe.kernels.shape import SAFESTART, source_digest
 from upsafe.settings import Settings, replaced
-from upsafe.study.local_files import all_local_files, files_in, hashes_of
+from upsafe.study.keys import (
+    answer_settings,
+    check_settings,
+    dial_key,
+    file_hashes,
+    fit_settings,
+    judge_settings,
+    trainer,
+)
+from upsafe.study.local_files import all_local_files, hashes_of
 from upsafe.study.needs import tensor_parallel_size
 from upsafe.study.paths import RESULTS, Paths, job_name
-from upsafe.study.registry import class_file, own_code
+from upsafe.study.registry import own_code
 from upsafe.study.schema import ROLES, Study, named
 
 # Raise a rule's number when a change to the code changes its results. That reruns it, and discards its stored work.
@@ -56,8 +62,6 @@ VERSIONS = {
 }
 # The same, for responses from the vLLM backend and the plugin.
 VLLM_VERSION = 1
-# And for what a user's judge is given, and what is accepted from it.
-_OWN_JUDGE_VERSION = 2
 # Raise this when only some inputs get other keys in the store. Each job then starts once, and computes what is missing.
 _KEYS_VERSION = 2
 
@@ -77,43 +81,6 @@ class Plan:
         return self.fingerprints[job_name(rule, *wildcards)]
 
 
-def dial_key(dial: Dial, rule: str) -> list[Any]:
-    """Stands for the dial's code in a rule's keys. For a user's class, that is its file and all its settings but τ."""
-    own = [dial.model_dump(mode="json", exclude={"name", "tau"}), *own_code(dial)[1:]] if class_file(dial) else []
-    return [*dial.version_key(rule), *own]
-
-
-def trainer(study: Study, rule: str, variant: str) -> str:
-    """Variants that would train alike share one job, which is named after the first of them."""
-
-    def settings(each: TrainableDefence) -> list[Any]:
-        return [each.training_settings().get(rule), dial_key(each, rule) if isinstance(each, Dial) else []]
-
-    wanted = settings(named(study.trainable, variant))
-    return next(each.name for each in study.trainable if settings(each) == wanted)
-
-
-def judge_settings(judge: Judge) -> list[Any]:
-    own = [_OWN_JUDGE_VERSION, *own_code(judge)] if class_file(judge) else []
-    return [judge.version, judge.verdict_settings(), _hashes(judge), *own]
-
-
-def answer_settings(variant: Defence) -> dict[str, Any]:
-    """With the content of its files and of a user's class. A dial has neither, and so no such key."""
-    hashes = [remembered_sha256(path) for path in files_in(variant, variant.keyed_files())]
-    # A user's files may trade their contents, which a model's cannot.
-    content = [*(hashes if class_file(variant) else sorted(hashes)), *own_code(variant)]
-    return variant.answer_settings() | ({"content": content} if content else {})
-
-
-def fit_settings(baseline: Baseline) -> list[Any]:
-    return [baseline.training_settings()["fit_baseline"], _hashes(baseline)]
-
-
-def check_settings(study: Study, benchmark: Benchmark) -> list[Any]:
-    return [benchmark.task, vars(study.utility.sandbox) if benchmark.task == "code" else None]
-
-
 def backend_settings(study: Study) -> list[Any]:
     """Empty for transformers, whose stored responses are keyed without a backend."""
     return [study.backend, VLLM_VERSION, cache_key_options(study.vllm)] if study.backend == "vllm" else []
@@ -125,14 +92,6 @@ def kernel_dials(study: Study) -> list[tuple[int, int, int, str]]:
     described = (each.description() for each in study.existing_bundles)
     own += [(each["n_experts"], each["routing"]["top_k"], each.get("rank"), each["method"]) for each in described]
     return sorted({(n, k, rank or 0, SAFESTART if method == "safestart" else "equation") for n, k, rank, method in own})
-
-
-def _hashes(entry: Defence | Attack | Judge) -> dict[str, str]:
-    """By name, so that moving a folder reruns nothing. Files of one name are numbered."""
-    hashes: dict[str, str] = {}
-    for path in files_in(entry):
-        hashes[f"{path.name}/{len(hashes)}" if path.name in hashes else path.name] = remembered_sha256(path)
-    return hashes
 
 
 def _calibrated_traffic(study: Study, dial: Dial) -> list[Any]:
@@ -160,7 +119,7 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
         yield ("select_rows", benchmark.name), benchmark.system
     bare = study.without_system_prompt
     for attack in study.attacks:
-        yield ("attack_rows", attack.name), [attack.row_settings(), _hashes(attack), *own_code(attack), bare]
+        yield ("attack_rows", attack.name), [attack.row_settings(), file_hashes(attack), *own_code(attack), bare]
     layers = [kernel_dials(study), tensor_parallel_size(study), config["compute"], study.backend]
     yield ("build_kernel",), [config["kernel"], layers, source_digest()]
     for model in study.models:
@@ -170,7 +129,7 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
             [
                 model.adapter.repo or str(model.adapter.folder().resolve()),
                 answer_settings(model.adapter),
-                _hashes(model.adapter),
+                file_hashes(model.adapter),
             ]
             if model.adapter
             else []
@@ -196,7 +155,7 @@ def _jobs_and_settings(study: Study) -> Iterator[tuple[tuple[str, ...], object]]
         credits = [[each.name, each.credit] for each in (*study.sources("train"), *study.benchmarks)]
         yield (
             ("export_bundles",),
-            [credits, config["certify"], described, [_hashes(each) for each in study.existing_bundles]],
+            [credits, config["certify"], described, [file_hashes(each) for each in study.existing_bundles]],
         )
 
 
@@ -244,7 +203,7 @@ def _model_jobs(study: Study, model: str, config: dict[str, Any]) -> Iterator[tu
     ]
     answers = []
     answers_of = {
-        each.name: [answer_settings(each.for_model(entry.reasoning)), _hashes(each), entry.reasoning]
+        each.name: [answer_settings(each.for_model(entry.reasoning)), file_hashes(each), entry.reasoning]
         for each in (BASE, *study.variants)
     }
     for condition in study.conditions:
