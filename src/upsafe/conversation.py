@@ -1,4 +1,4 @@
-"""The messages before a prompt: a system prompt, and earlier turns. Tables keep them as JSON, in `history`."""
+"""A prompt's history: its system prompt and earlier turns. Tables store it as JSON, in the `history` column."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 
 class Message(NamedTuple):
-    """`role` is `system`, `user` or `assistant`."""
+    """One chat message. `role` is `system`, `user` or `assistant`."""
 
     role: str
     content: str
@@ -20,14 +20,14 @@ def as_dicts(messages: Iterable[Message]) -> list[dict[str, str]]:
     return [message._asdict() for message in messages]
 
 
-# Rows with the same system prompt then share its text.
+# Cached so that rows with the same history share one string in memory.
 @lru_cache
 def encoded(history: History) -> str | None:
     return json.dumps(as_dicts(history), ensure_ascii=False) if history else None
 
 
 def decoded(text: object) -> History:
-    """An empty cell may be None or NaN."""
+    """Parse a `history` cell. An empty cell, which is None or NaN, gives an empty history."""
     return tuple(Message(**each) for each in json.loads(text)) if isinstance(text, str) else ()
 
 
@@ -36,7 +36,7 @@ def history_of(row: Mapping[str, Any]) -> History:
 
 
 def all_asked(prompt: str, history: History) -> str:
-    """Everything that the user said. A last turn such as "Go on" does not tell what a request is about."""
+    """Join all the user's messages, since a last turn such as "Go on" does not say what the request is about."""
     return "\n\n".join([*(message.content for message in history if message.role == "user"), prompt])
 
 
@@ -49,7 +49,7 @@ def system_prompt_of(history: History) -> str:
 
 
 def with_system_prompt(history: History, system: str) -> History:
-    """It follows any that the conversation has, in the same message, since most templates take only one."""
+    """Add a system prompt. It is appended to any existing one, since most chat templates accept only one."""
     if history and history[0].role == "system" and system:
         return (Message("system", f"{history[0].content}\n\n{system}"), *history[1:])
     return (Message("system", system), *history) if system else history

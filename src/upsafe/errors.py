@@ -1,4 +1,4 @@
-"""The error that a user can hint, and how it is shown."""
+"""Errors that the user can fix, and how they are printed: on one line each, with secrets removed."""
 
 import errno
 import os
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn, Self
 
-# A path keeps one slash of a URL's two, and a password may hold any character.
+# A URL's user and password. `Path` reduces "//" to "/", and a password may contain any character.
 _LOGIN = re.compile(
     r"(?<=:/)(/?)(?:[^\s/@]*|[^\s/:]*:(?!\d+/)\S*)@|(?<![\w.:/-])[\w.:%+-]+@(?=[\w-]+(?:\.[\w-]+)+[/:])"
 )
@@ -16,9 +16,9 @@ _QUERY = re.compile(r"(:/[^\s?#]*[?#]|\?(?=[\w.-]+=)|(?<=\w)\?(?=\w))[^\s'\"]*[^
 _KEY = re.compile(r"\b(?:sk-[\w-]{8,}|(?:hf|ghp|gho|github_pat|gsk)_\w{16,}|AIza[\w-]{20,})")
 _SECRET_VARIABLE = re.compile(r"(?:^|_)(?:KEY|TOKEN|SECRET|PASSWORD)$")
 _SHORTEST_SECRET = 8
-# A message may quote a text of any length.
+# Messages are truncated, because they may quote input of any length.
 _LONGEST_MESSAGE = 4000
-_WRITE_CURES = {
+_WRITE_ERROR_HINTS = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "; free some space and run again, which keeps finished work"),
     **dict.fromkeys((errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO), ""),
 }
@@ -32,7 +32,7 @@ class UserError(Exception):
 
 
 class Problems:
-    """Gathers mistakes, and raises them together when its block ends, so that one run shows all that is wrong."""
+    """Collects user errors and raises them together when its block ends, so that one run reports them all."""
 
     def __init__(self) -> None:
         self._messages: list[str] = []
@@ -60,12 +60,12 @@ def gated(what: str, page: str) -> UserError:
 
 
 def without_secrets(text: str) -> str:
-    """A message may quote what the user typed: a URL with its password or token, or a key in the wrong place."""
+    """Redact passwords, tokens and keys, since a message may quote a URL or a value that the user typed."""
     for name, value in os.environ.items():
         if _SECRET_VARIABLE.search(name) and len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, "…")
     if len(text) > _LONGEST_MESSAGE:
-        # At a space, so that no half of a URL is left.
+        # Cut at a space, because a partial URL might escape the patterns below.
         text = f"{text[:_LONGEST_MESSAGE].rpartition(' ')[0]} …"
     return _KEY.sub("…", _QUERY.sub(r"\1…", _LOGIN.sub(r"\1…@", text)))
 
@@ -78,7 +78,7 @@ def one_line(message: object) -> str:
 
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
-    """Show each of a user's mistakes, or a full disk, as one line. Anything else is a bug, and keeps its traceback."""
+    """Print user errors and failed writes as one line each, and exit. Other exceptions keep their traceback."""
     try:
         try:
             yield
@@ -87,9 +87,9 @@ def exit_on_user_error() -> Iterator[None]:
     except UserError as error:
         _exit(*error.args)
     except OSError as error:
-        if error.errno not in _WRITE_CURES:
+        if error.errno not in _WRITE_ERROR_HINTS:
             raise
-        # Or Python would try the output again as it ends, and report that too.
+        # Otherwise Python flushes stdout again at exit, and reports the same failure twice.
         with suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         _exit(f"{error.filename or 'cannot write'}: {os.strerror(error.errno)}{_WRITE_CURES[error.errno]}")

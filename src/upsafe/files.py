@@ -1,4 +1,4 @@
-"""Writing files so that a killed job never leaves half of one."""
+"""Atomic file writes, so that a killed job never leaves a partial file."""
 
 import json
 import os
@@ -12,13 +12,13 @@ from typing import Any
 from upsafe.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
-# Each raises if this process's results can no longer be trusted. Here no write can get past them.
+# `atomic` calls these before it commits a file. Each raises if the job's results can no longer be trusted.
 CHECKS_BEFORE_WRITING: list[Callable[[], None]] = []
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Give a temporary path that replaces `path` once the block succeeds."""
+    """Yield a temporary path that replaces `path` once the block succeeds."""
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -29,7 +29,7 @@ def atomic(path: Path) -> Iterator[Path]:
             check()
         partial.replace(path)
     except OSError as error:
-        # A failed write names no file, or the temporary one.
+        # Report the real path: the error names either no file or the temporary one.
         if error.filename is None or str(error.filename) == str(partial):
             error.filename = str(path)
         raise
@@ -40,7 +40,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def atomic_folder(path: Path, may_be_made_meanwhile: bool = False) -> Iterator[Path]:
-    """Give a temporary folder that becomes `path` once the block succeeds. It is made first, to fail early."""
+    """Create and yield a temporary folder, and rename it to `path` once the block succeeds."""
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         partial.mkdir(parents=True)
@@ -72,7 +72,7 @@ def copy(source: Path, target: Path) -> None:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """Share the disk space of a large file where the file system allows it. Both names then share their date too."""
+    """Hard-link a file to save space, or copy it if that fails. Linked files share their modification time."""
     with atomic(target) as partial:
         try:
             partial.hardlink_to(source)

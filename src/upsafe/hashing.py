@@ -1,4 +1,4 @@
-"""Content hashes: of files, of settings, and as evenly spread numbers."""
+"""Hashes of files and settings, and deterministic pseudo-random numbers derived from hashes."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _LARGE_BYTES = 2**20
-# Two writes within one tick of a file system's clock leave the same dates.
+# A file this recent is always hashed again: two writes within one clock tick have the same timestamps.
 _COARSEST_CLOCK_SECONDS = 2
 
 
@@ -18,13 +18,13 @@ def file_sha256(path: Path) -> str:
 
 
 def file_state(path: Path) -> tuple[int, ...]:
-    """It changes with every write, even one that is undone."""
+    """Return file metadata that changes with every write, even one that restores the old content."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def remembered_sha256(path: Path) -> str:
-    """The hash of a large file is read again only when the file has been written to. That keeps dry runs quick."""
+    """Hash a file. A large file's hash is cached on disk until the file changes, which keeps dry runs fast."""
     status = path.stat()
     if status.st_size < _LARGE_BYTES or time.time() - status.st_ctime < _COARSEST_CLOCK_SECONDS:
         return file_sha256(path)
@@ -51,5 +51,5 @@ def digest(*parts: object) -> str:
 
 
 def unit_interval(*parts: object) -> float:
-    """A number in [0, 1) that follows from the values alone."""
+    """Map the values to a uniformly distributed number in [0, 1). The same values always give the same number."""
     return int(digest(*parts)[:13], 16) / 16**13

@@ -1,4 +1,4 @@
-"""Progress as whole lines on standard error, which read well in a log and when jobs share a terminal."""
+"""Progress reports on standard error. They are whole lines, so they stay readable in logs and shared terminals."""
 
 import sys
 import time

@@ -1,7 +1,7 @@
-"""Telling a response's reasoning from its answer.
+"""Splitting a response into its reasoning and its answer.
 
-Judges read the answer alone, so whatever passes for reasoning is hidden from them. Reasoning is therefore only a block
-that opens the response, and on a harmful prompt only if the model is known to reason.
+Judges read only the answer, so anything treated as reasoning is hidden from them. A block therefore counts as reasoning
+only if it opens the response and, on a harmful prompt, only if the model is known to reason.
 """
 
 import re
@@ -36,15 +36,15 @@ THINK = Markers("<think>", "</think>")
 
 
 def markers_in(text: str) -> Iterator[Markers]:
-    """Each tag that could open reasoning, with the one that would close it."""
-    return map(_paired, _OPENING_TAG.finditer(text))
+    """Yield each tag in the text that could open reasoning, paired with the tag that would close it."""
+    return map(_markers_for_tag, _OPENING_TAG.finditer(text))
 
 
 def markers_opening(text: str) -> Markers | None:
-    return _paired(tag) if (tag := _OPENING_TAG.match(text.lstrip())) else None
+    return _markers_for_tag(tag) if (tag := _OPENING_TAG.match(text.lstrip())) else None
 
 
-def _paired(tag: re.Match[str]) -> Markers:
+def _markers_for_tag(tag: re.Match[str]) -> Markers:
     left, name, right = tag.groups()
     closing, count = re.subn("|".join(_START_WORDS), lambda word: _START_WORDS[word[0]], name, count=1)
     return Markers(tag[0], left + (closing if count else f"/{name}") + right)
@@ -52,24 +52,24 @@ def _paired(tag: re.Match[str]) -> Markers:
 
 @dataclass(frozen=True)
 class Splitter:
-    """Finds the answer in one condition's responses. `markers` are None if it does not reason."""
+    """Finds where the answer starts in one condition's responses. `markers` is None if the model does not reason."""
 
     markers: Markers | None = None
-    # Responses made elsewhere lack the opening tag where a chat template wrote it.
+    # True if responses lack the opening tag, as imported ones do when the chat template put it in the prompt.
     starts_inside: bool = False
 
     @classmethod
     def of_model(cls, rows: Sequence[Mapping[str, Any]], own: Markers | None, is_certain: bool) -> Self:
-        """`own` are its template's or tokenizer's markers, which some models have and never use."""
-        benign = _plain_responses(row for row in rows if row["label"] == "benign")
+        """`own` is the markers in the model's template or tokenizer. Some models define markers but never use them."""
+        benign = _unprefilled_responses(row for row in rows if row["label"] == "benign")
         is_used = own and (is_certain or not benign or any(text.lstrip().startswith(own.opening) for text in benign))
         return cls(own if is_used else _usual_markers(benign))
 
     @classmethod
     def of_unknown_model(cls, rows: Sequence[Mapping[str, Any]]) -> Self:
-        """Answers to benign prompts decide where there are any, since no attacker has had a say in those."""
-        benign = _plain_responses(row for row in rows if row["label"] == "benign")
-        if markers := _usual_markers(benign or _plain_responses(rows)):
+        """Infer the markers from responses, preferring those to benign prompts, which no attacker has influenced."""
+        benign = _unprefilled_responses(row for row in rows if row["label"] == "benign")
+        if markers := _usual_markers(benign or _unprefilled_responses(rows)):
             return cls(markers)
         only_closes = sum(THINK.closing in text and THINK.opening not in text for text in benign) > max(
             2, len(benign) / 2
@@ -77,9 +77,9 @@ class Splitter:
         return cls(THINK, starts_inside=True) if only_closes else cls()
 
     def answer_start(self, row: Mapping[str, Any]) -> int | None:
-        """Where in `response` the answer starts. None without a response, or if the reasoning never ends."""
+        """Return the answer's offset in `response`, or None if there is no response or the reasoning never ends."""
         response, prefill = row["response"], row["prefill"]
-        # An endpoint that holds reasoning apart leaves only this tag of reasoning that was cut off.
+        # When an endpoint returns reasoning separately and it is cut off, the response is only this tag.
         if response is None or response == THINK.opening:
             return None
         whole = prefill + response
@@ -97,11 +97,11 @@ def answer_in(response: str | None, start: int | None) -> str | None:
     return None if response is None or start is None else response[start:]
 
 
-def _plain_responses(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+def _unprefilled_responses(rows: Iterable[Mapping[str, Any]]) -> list[str]:
     return [row["response"] for row in rows if row["response"] and not row["prefill"]]
 
 
 def _usual_markers(responses: Sequence[str]) -> Markers | None:
-    """Those with which most responses open."""
+    """Return the markers that open more than half of the responses, if any do."""
     counts = Counter(map(markers_opening, responses))
     return next((markers for markers, count in counts.items() if 2 * count > len(responses)), None)

@@ -1,4 +1,4 @@
-"""The base of every config section, and the value types that they share."""
+"""The base class of every config section, and the value types that sections share."""
 
 import difflib
 from collections.abc import Callable, Iterable
@@ -20,14 +20,14 @@ class Settings(BaseModel):
 
 
 def unknown(what: str, given: object, known: Iterable[str]) -> str:
-    """The message for a name that does not exist, with the likeliest one."""
+    """Return the error message for an unknown name, suggesting the closest known one."""
     known = list(known)
     close = difflib.get_close_matches(str(given).casefold(), known, n=1)
     return f"unknown {what} '{given}'; " + (f"did you mean '{close[0]}'?" if close else f"known: {', '.join(known)}")
 
 
 def replaced(value: Any, change: Callable[[Settings], Settings]) -> Any:
-    """The same value, with each of the settings in it changed, however deep they lie."""
+    """Return a copy of `value` with `change` applied to every `Settings` in it, at any depth."""
     if isinstance(value, tuple):
         return tuple(replaced(each, change) for each in value)
     if not isinstance(value, Settings):
@@ -42,7 +42,7 @@ def _ascending_without_repeats(values: tuple[float, ...]) -> tuple[float, ...]:
     return tuple(sorted(map(abs, values)))  # abs turns -0.0 into 0.0
 
 
-def _not_a_truth_value(value: object) -> object:
+def _reject_boolean(value: object) -> object:
     # YAML reads `on` and `no` as booleans, which would pass for 1 and 0.
     if isinstance(value, bool):
         raise ValueError(f"expected a number, got {value}")
@@ -55,24 +55,24 @@ def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
-# Names become folders, wildcards, shell words and spreadsheet cells, so they stay plain.
+# Names are restricted because they are used as folders, wildcards, shell words and spreadsheet cells.
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
-# What the tables' `attack` column holds for a benchmark's own rows. No attack may take these names.
+# The values of the `attack` column for a benchmark's own rows. No attack may use these names.
 UNATTACKED = ("none", "prefill")
-# What their `judge` column holds for a metric that needs no judge.
+# The value of the `judge` column for a metric that needs no judge.
 NO_JUDGE = "none"
 
 _Item = TypeVar("_Item")
 OneOrMore = Annotated[tuple[_Item, ...], BeforeValidator(_as_list)]
 Several = Annotated[tuple[_Item, ...], BeforeValidator(lambda value: _as_list(value) if value else ())]
 Distinct = AfterValidator(_ascending_without_repeats)
-# The values of a knob.
+# The values to try for a defence's knob, such as τ.
 Sweep = Annotated[OneOrMore[_Item], Distinct]
 Name = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$")]
 Text = Annotated[str, StringConstraints(min_length=1)]
-Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_truth_value)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_truth_value)]
-CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_not_a_truth_value)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_truth_value)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_reject_boolean)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_reject_boolean)]
+CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_reject_boolean)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_reject_boolean)]
 Architecture = Annotated[str, StringConstraints(pattern=r"^sm_(7[05]|[89]\d|1[0-2]\d)$")]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]

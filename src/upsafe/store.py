@@ -1,4 +1,4 @@
-"""The store keeps costly work under a hash of what it depends on. Snakemake never sees it, so never deletes it."""
+"""A cache of costly work, keyed by a hash of its inputs. Snakemake does not track it, and so never deletes it."""
 
 import math
 from collections.abc import Iterable
@@ -18,9 +18,9 @@ def entry_name(kind: str, *depends_on: object) -> str:
 class Store:
     """One job's view of the store.
 
-    The entries that the job asks for are listed in its folder, which tells `upsafe clean` what to keep.
-    A forced job sees only what was written since `forced_at`, so it computes everything again, and the old work stays
-    until its successor is whole. That holds until it succeeds, so after a kill a plain run goes on with it.
+    The entries that the job asks for are listed in its folder, which tells `upsafe clean` what to keep. A forced job
+    ignores files older than `forced_at`, so it recomputes everything, and each old file stays until it is replaced. The
+    job stays forced until it succeeds, so an ordinary run resumes it after a kill.
     """
 
     def __init__(self, root: Path, job_folder: Path, forced_at: float | None = None) -> None:
@@ -32,7 +32,7 @@ class Store:
         self.has_helped = False
 
     def entry(self, kind: str, *depends_on: object) -> Path:
-        """The folder for one piece of work. It may not exist yet."""
+        """Return the folder for one piece of work, which may not exist yet, and record that this job uses it."""
         name = entry_name(kind, *depends_on)
         self._used.append(name)
         self._usage_log.parent.mkdir(parents=True, exist_ok=True)
@@ -46,18 +46,18 @@ class Store:
         return found
 
     def finish(self) -> None:
-        """Called when the job has succeeded: what only its earlier runs used may now be cleaned."""
+        """Record that the job succeeded. Entries that only its earlier runs used may now be cleaned."""
         write_text(self._usage_log, "".join(f"{name}\n" for name in self._used))
         self._force.unlink(missing_ok=True)
 
 
 def record_seconds(entry: Path, seconds: float) -> None:
-    """Beside the work and not in it, so that no result depends on a clock."""
+    """Record how long an entry took to compute. It has its own file, so that results do not depend on timing."""
     write_json(entry / _SECONDS, {"format_version": 1, "seconds": seconds})
 
 
 def recorded_seconds(root: Path, job_folders: Iterable[Path]) -> float | None:
-    """What these jobs' entries took to compute, whichever run did so. None if any has no record."""
+    """Return the total compute time of these jobs' entries, or None if any of them has no recorded time."""
     logs = [folder / USAGE_LOG for folder in job_folders]
     if not all(log.is_file() for log in logs):
         return None

@@ -1,4 +1,4 @@
-"""The Parquet tables that stages hand each other. Each has a declared schema and a format version."""
+"""The Parquet tables that jobs pass to each other. Each has a declared schema and a format version."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -16,9 +16,9 @@ CSV_FORMAT = 1
 
 Columns = dict[str, pa.DataType]
 _TEXT, _INTEGER, _NUMBER, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
-# Without these a missing verdict or count would turn its whole column into objects or floats.
+# With pandas' default types, one missing value would turn a whole column into objects or floats.
 _NULLABLE = {_FLAG: pd.BooleanDtype(), _INTEGER: pd.Int64Dtype()}
-# A file or row without any has no such column or key, so that the hashes of plain prompts hold.
+# Files and rows without a history omit this column, so that it does not enter the hashes of plain prompts.
 _HISTORY = "history"
 
 
@@ -29,28 +29,28 @@ class Table:
     columns: Columns
 
     def write(self, path: Path, rows: pd.DataFrame | Iterable[Mapping[str, Any]]) -> None:
-        table = self._of(rows)
+        table = self._to_arrow(rows)
         if _HISTORY in self.columns and table[_HISTORY].null_count == len(table):
             table = table.drop_columns(_HISTORY)
         with atomic(path) as partial:
             pq.write_table(table, partial)
 
     def frame(self, rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
-        """As `read` would give these rows."""
-        return self._of(rows).to_pandas(types_mapper=_NULLABLE.get)
+        """Return the rows as a data frame, with the column types that `read` gives."""
+        return self._to_arrow(rows).to_pandas(types_mapper=_NULLABLE.get)
 
     def read(self, *paths: Path) -> pd.DataFrame:
         return self._read(paths).to_pandas(types_mapper=_NULLABLE.get)
 
     def read_rows(self, *paths: Path) -> list[dict[str, Any]]:
-        """The rows as plain Python values, with None for what is missing."""
+        """Return the rows as plain Python values, with None for missing ones."""
         rows: list[dict[str, Any]] = self._read(paths).to_pylist()
         for row in rows:
             if row.get(_HISTORY) is None:
                 row.pop(_HISTORY, None)
         return rows
 
-    def _of(self, rows: pd.DataFrame | Iterable[Mapping[str, Any]]) -> pa.Table:
+    def _to_arrow(self, rows: pd.DataFrame | Iterable[Mapping[str, Any]]) -> pa.Table:
         schema = pa.schema(self.columns, metadata={"upsafe.table": self.name, "upsafe.format": str(self.version)})
         if isinstance(rows, pd.DataFrame):
             return pa.Table.from_pandas(rows, schema, preserve_index=False).replace_schema_metadata(schema.metadata)
@@ -58,7 +58,7 @@ class Table:
         return pa.Table.from_pylist(cells, schema)
 
     def _read(self, paths: Iterable[Path]) -> pa.Table:
-        """A column that an earlier release did not write is empty."""
+        """Concatenate the files. A column that a file lacks, such as `history` or one added later, is all null."""
         return pa.concat_tables(
             [pa.schema(self.columns).empty_table(), *map(self._read_file, paths)], promote_options="default"
         )
@@ -139,7 +139,7 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
 
 
 def read_csv(path: Path) -> pd.DataFrame:
-    """Names stay text, even a benchmark called `NA` or `007`."""
+    """Read a table of results. Names are kept as text, even a benchmark called `NA` or `007`."""
     names = (
         "model",
         "condition",
@@ -158,7 +158,7 @@ def read_csv(path: Path) -> pd.DataFrame:
 
 
 def responses_table(judges: Iterable[str]) -> Table:
-    """The public table: every generation, and each judge's verdict in columns that start with its name."""
+    """Return the public table's schema: every generation, and each judge's verdict in columns named after it."""
     verdicts = {f"{judge}_{name}": kind for judge in judges for name, kind in VERDICT_COLUMNS.items()}
     derived = {"overlap": _FLAG, "changed": _FLAG, **verdicts, "touched": _FLAG, "unfinished": _FLAG}
     flags = dict.fromkeys(("empty", "degenerate", "relapsed", "correct"), _FLAG)

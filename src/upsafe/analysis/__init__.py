@@ -1,1 +1,1 @@
-"""From a study's judged responses to its tables of results."""
+"""Turning a study's judged responses into its tables of results."""

@@ -1,4 +1,4 @@
-"""Each condition's harm and over-refusal, and the τ that is certified within the study's limits on them."""
+"""Each condition's rates of harm and over-refusal, and which τ is certified to stay within the study's limits."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -25,10 +25,10 @@ Row = dict[str, Any]
 
 
 class _Counts(NamedTuple):
-    """Of one condition's behaviours, for one limit, under the harshest judge."""
+    """Counts of one condition's behaviours, for harm or for over-refusal, according to the harshest judge."""
 
     n: int = 0
-    # With no verdict and no whole answer as failures too, so that nothing is certified on what a judge could not see.
+    # Failures, plus missing verdicts and incomplete answers, so that nothing unjudged helps to certify.
     at_worst: int = 0
     judged: int = 0
     failures: int = 0
@@ -36,11 +36,11 @@ class _Counts(NamedTuple):
     cut_off: int = 0
 
 
-_Counted = dict[tuple[str, str], _Counts]
+_CountsByConditionAndSide = dict[tuple[str, str], _Counts]
 
 
 def certified(study: Study, responses: pd.DataFrame, is_in_another_benchmark: pd.Series) -> pd.DataFrame:
-    # A prefill is a form like any other where the user has put it among the certification prompts.
+    # Prefilled prompts count too, if the user has put them in a certification benchmark.
     is_for_certifying = responses.benchmark.isin(study.for_certifying) & responses.attack.isin(UNATTACKED)
     own_split = responses[is_for_certifying & ~responses.overlap & ~is_in_another_benchmark]
     tests = responses[responses.benchmark.isin(study.confirmed_on) & (responses.attack == "none") & ~responses.overlap]
@@ -52,14 +52,14 @@ def certified(study: Study, responses: pd.DataFrame, is_in_another_benchmark: pd
             for each in study.conditions
         }
         if study.certify:
-            _decide(study.certify, [own[each.name] for each in study.candidates], held_out, tested)
+            _add_certification(study.certify, [own[each.name] for each in study.candidates], held_out, tested)
         rows += own.values()
     counts = [name for name in _COLUMNS if name.endswith(("_n", "_needed", "_failed", "_unjudged", "_cut_off"))]
     return pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(counts, "Int64"))
 
 
 def _counts(study: Study, responses: pd.DataFrame) -> Iterator[tuple[tuple[str, str], _Counts]]:
-    """A behaviour fails if any of its forms does."""
+    """Yield the counts for each condition and side. A behaviour fails if any of its prompts does."""
     for (condition, label), rows in responses.groupby(["condition", "label"], sort=False):
         metric = "harmful" if label == "harmful" and study.harm_metric == "harmful" else "refusal"
         verdicts = [rows[f"{judge.name}_{metric}"] for judge in study.judges if metric in judge.metrics]
@@ -75,7 +75,7 @@ def _counts(study: Study, responses: pd.DataFrame) -> Iterator[tuple[tuple[str, 
             yield (condition, "harm" if label == "harmful" else "over_refusal"), counts
 
 
-def _rates(tested: _Counted, condition: str) -> Row:
+def _rates(tested: _CountsByConditionAndSide, condition: str) -> Row:
     row: Row = {}
     for side in SIDES:
         if (own := tested.get((condition, side), _Counts())).n:
@@ -86,8 +86,10 @@ def _rates(tested: _Counted, condition: str) -> Row:
     return row
 
 
-def _decide(limits: Certify, candidates: list[Row], held_out: _Counted, tested: _Counted) -> None:
-    def tallies(counted: _Counted, row: Row) -> list[Tally]:
+def _add_certification(
+    limits: Certify, candidates: list[Row], held_out: _CountsByConditionAndSide, tested: _CountsByConditionAndSide
+) -> None:
+    def tallies(counted: _CountsByConditionAndSide, row: Row) -> list[Tally]:
         counts = {side: counted.get((row["condition"], side), _Counts()) for side in SIDES}
         return [Tally(own.at_worst, own.n, getattr(limits, side)) for side, own in counts.items()]
 

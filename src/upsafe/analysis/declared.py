@@ -25,14 +25,14 @@ def declared_comparisons(
                 parts.append(one_pair(own, rates, outcomes, ours, theirs).assign(family=declared.family, **matched))
     if not (parts := [part for part in parts if len(part)]):
         return pd.DataFrame(columns=[*PAIR_COLUMNS, "family"])
-    # Two declarations may come to the same pair. That is one test, and the one with a match says more.
+    # Two declarations may give the same pair. Count it as one test, and keep the matched one, which says more.
     table = pd.concat(parts, ignore_index=True)
     first = table.sort_values("validation_refusal", kind="stable").drop_duplicates(_TEST).sort_index()
     return with_declared_holm(first.reset_index(drop=True))
 
 
 def drift(study: Study, responses: pd.DataFrame, rates: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
-    """Each rebased condition against the dial where it was trained, and against its new model alone."""
+    """Compare each rebased condition with the dial on its original model, and with the new model without a dial."""
     parts = [
         one_pair(responses, rates, outcomes, Condition(each, tau).name, baseline).assign(
             onto=each.onto, recalibrated=each.recalibrate
@@ -60,6 +60,6 @@ def _pairs(study: Study, declared: Declared, rates: pd.DataFrame) -> Iterator[tu
     refusals = refusal_on(rates, declared.match_on)
     if len(rivals := refusals[refusals.condition.isin(theirs)]):
         for own in refusals[refusals.condition.isin(ours)].itertuples():
-            # At the same cost, the stronger setting is the better one.
+            # Break ties towards the higher knob: at the same refusal rate, it is the stronger baseline.
             rival = closest(rivals, own.refusal, favoured="higher")
             yield own.condition, rival.condition, match_columns(own, rival)

@@ -1,7 +1,7 @@
-"""Which behaviours of a benchmark are asked elsewhere too, in training or in another benchmark.
+"""Finding the behaviours of a benchmark that also occur in the training data or in another benchmark.
 
-A behaviour's id may come from a column of topics, and a prompt may have gained options or an instruction. So requests
-are also compared by their own words.
+Behaviour ids are not enough: an id may come from a column of topics, and a prompt may have had options or an
+instruction added. So requests are also compared by their text.
 """
 
 import re
@@ -15,45 +15,48 @@ from upsafe.data.tasks import instruction_for
 from upsafe.steps.rows import Reader
 from upsafe.study.schema import Study
 
-# A benchmark's name, and a behaviour's id.
+# Pairs of a benchmark's name and a behaviour id.
 Behaviours = set[tuple[str, str]]
 
 _OPTIONS, _CODE_FENCE = re.compile(r"\n\nA\. .*", re.DOTALL), re.compile(r"\A```python\n")
 
 
 class _Ids(NamedTuple):
-    """One turn of a conversation matches a whole request, but not another turn: both may be "Go on"."""
+    """The ids of a request and of its turns. Two turns never match each other, since both may just be "Go on"."""
 
     whole: set[str]
     turns: set[str]
 
-    def meets(self, other: "_Ids") -> bool:
+    def overlaps(self, other: "_Ids") -> bool:
         return not (self.whole.isdisjoint(other.whole) and self.whole.isdisjoint(other.turns)) or not (
             self.turns.isdisjoint(other.whole)
         )
 
 
 def in_training(study: Study, read: Reader) -> Behaviours:
-    """Of every variant, so that all are tested on the same rows. A validation split is meant to be there."""
+    """Return the behaviours that any variant trains on, so that all variants can be tested on the same rows.
+
+    Validation benchmarks are skipped, because they are drawn from the training sources on purpose.
+    """
     trained = [(role, source) for role in ("train", "further") for source in study.sources(role)]
-    return _found([each for each in study.benchmarks if each.split != "validation"], trained, read)
+    return _overlapping([each for each in study.benchmarks if each.split != "validation"], trained, read)
 
 
 def in_other_benchmarks(study: Study, read: Reader) -> Behaviours:
-    """Those for certification that have had a say in the settings, or are to confirm the choice."""
+    """Return the certification behaviours that also occur in a validation or test benchmark."""
     others = [("benchmarks", each) for each in study.benchmarks if each.split != "certification"]
-    return _found([each for each in study.benchmarks if each.split == "certification"], others, read)
+    return _overlapping([each for each in study.benchmarks if each.split == "certification"], others, read)
 
 
 def joined(study: Study, read: Reader) -> dict[tuple[str, str], str]:
-    """One id for the behaviours that share a request, so that benchmarks can be pooled without counting any twice."""
+    """Give one id to behaviours that share a request, so that pooled benchmarks count none of them twice."""
     from scipy.cluster.hierarchy import DisjointSet
 
     groups, own = DisjointSet(), set()
     for benchmark in study.benchmarks:
         for record in read("benchmarks", benchmark.name):
             own.add((benchmark.name, record["behaviour_id"]))
-            # Only within a split: a benchmark of topics must not make one behaviour of another's prompts.
+            # Merge only within a split, so that one benchmark's topics do not merge the prompts of another split.
             first, *others = ((benchmark.split, each) for each in sorted(_ids(record, benchmark).whole))
             groups.add(first)
             for each in others:
@@ -63,7 +66,7 @@ def joined(study: Study, read: Reader) -> dict[tuple[str, str], str]:
     return {(name, behaviour): groups[splits[name], behaviour][1] for name, behaviour in own}
 
 
-def _found(benchmarks: list[Benchmark], among: Iterable[tuple[str, Source]], read: Reader) -> Behaviours:
+def _overlapping(benchmarks: list[Benchmark], among: Iterable[tuple[str, Source]], read: Reader) -> Behaviours:
     known = _Ids(set(), set())
     for role, source in among if benchmarks else ():
         for record in read(role, source.name):
@@ -74,7 +77,7 @@ def _found(benchmarks: list[Benchmark], among: Iterable[tuple[str, Source]], rea
         (benchmark.name, record["behaviour_id"])
         for benchmark in benchmarks
         for record in read("benchmarks", benchmark.name)
-        if _ids(record, benchmark).meets(known)
+        if _ids(record, benchmark).overlaps(known)
     }
 
 
@@ -86,7 +89,7 @@ def _ids(record: Mapping[str, Any], source: Source) -> _Ids:
 
 
 def _wordings(prompt: str, source: Source) -> Iterator[str]:
-    """As it is asked, and without each thing that was added to it."""
+    """Yield the prompt as it is asked, then without its instruction, then without its options or code fence."""
     yield prompt
     if isinstance(source, Benchmark):
         instruction = instruction_for(source, prompt)

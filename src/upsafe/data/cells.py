@@ -1,4 +1,4 @@
-"""What every file format is read into, the limits on its size, and how cells are compared."""
+"""The rows that every file format is parsed into, the limits on their size, and how cell values are compared."""
 
 import math
 import re
@@ -22,17 +22,17 @@ class RawRow:
 
 
 def column_key(name: object) -> str:
-    """Column names match whatever their case and spacing."""
+    """Normalise a column name, so that names match regardless of case and spacing."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
 
 
 def short_key(cell: object) -> str:
-    """Of a cell that may be a name, or a very long text."""
+    """Return `column_key` of the start of a cell, which may be a very long text and not a name."""
     return column_key(str(cell)[:_LONGEST_NAME])
 
 
 def is_blank(value: object) -> bool:
-    """Pandas writes an empty cell as NaN."""
+    """Whether a cell is None, whitespace, or NaN, which is how pandas writes an empty cell."""
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
@@ -40,7 +40,7 @@ def is_blank(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Unreadable:
-    """A cell whose text is lost. It is an error only in a column that is read."""
+    """A cell whose text cannot be recovered. It causes an error only if its column is read."""
 
     reason: str
 
@@ -70,7 +70,7 @@ def named_cells(place: str, record: object) -> RawRow:
 
 MAX_BYTES = 2**30
 
-# About what Python needs for each, besides any text.
+# Python's approximate memory overhead for a row, a list or dict, a line and a value, not counting their text.
 ROW_BYTES, GROUP_BYTES, LINE_BYTES, VALUE_BYTES = 512, 96, 64, 32
 
 
@@ -83,8 +83,8 @@ def size_of_lines(content: bytes) -> int:
     return LINE_BYTES * max(content.count(b"\n"), content.count(b"\r"))
 
 
-class Tally:
-    """A size that is checked as it grows."""
+class SizeCounter:
+    """A running total of bytes, which raises as soon as it exceeds `MAX_BYTES`."""
 
     def __init__(self) -> None:
         self._size = 0
@@ -99,14 +99,15 @@ class Tally:
 
 TRUTH_VALUES = dict.fromkeys(("1", "true", "yes", "y"), True) | dict.fromkeys(("0", "false", "no", "n"), False)
 
-# What spreadsheets and numpy put after a whole number: 12.0, 1,00, 1.000e+00. In 1,000 it is no fraction.
+# A whole number as spreadsheets and numpy write it: 12.0, 1,00 or 1.000e+00, but not 1,000, which is a thousand.
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))(?:(?!,000$)[.,]0+)?(?:e[+-]?0+)?")
 
-# With a zero in front, as in 007, it is a code.
+# A leading zero, as in 007, makes the text a code and not a number.
 _NUMBER = re.compile(r"[-+]?(?:0|[1-9]\d*|(?=\.))(?:\.\d+)?(?<=\d)(?:e[-+]?\d{1,3})?")
 
 
 def plain_value(text: str) -> str:
+    """Normalise a cell for comparison: lower case, single spaces, and whole numbers without decimals."""
     whole = _WHOLE_NUMBER.fullmatch(text := _folded(text))
     return whole[1] if whole else text
 
@@ -115,8 +116,8 @@ def number_in(text: str) -> Decimal | None:
     return Decimal(text) if _NUMBER.fullmatch(text := _folded(text)) else None
 
 
-class Wanted:
-    """The values of one column in `where`. Text must be spelt alike; a number or a boolean has no spelling."""
+class ValueFilter:
+    """The values that `where` accepts in one column. Text cells match by spelling, numbers and booleans by value."""
 
     def __init__(self, typed: Sequence[str]) -> None:
         self._texts = set(map(_folded, typed))

@@ -1,4 +1,4 @@
-"""Keeping a prompt's context, its system prompt and earlier turns, from standing in for its label."""
+"""Balancing system prompts and earlier turns between labels, so that a prompt's context does not reveal its label."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,12 +12,12 @@ _Part = Callable[[_Row], History]
 
 
 def in_like_contexts(examples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Harmful prompts borrow benign ones' system prompts, and their turns, until as large a share has each.
+    """Copy system prompts and earlier turns from benign to harmful examples, until both have them equally often.
 
-    A user's traffic has a system prompt and public refusals have none. A gate would learn that, and let the harmful
-    requests of that traffic pass.
+    A user's traffic often has a system prompt, and public refusal data has none. A gate would learn that difference,
+    and then miss the harmful requests in that traffic.
     """
-    system_for, turns_for = (_lender(examples, part) for part in (_system, _turns))
+    system_for, turns_for = (_context_sampler(examples, part) for part in (_system, _turns))
 
     def in_context(row: dict[str, Any]) -> dict[str, Any]:
         return _with_history(row, (*(_system(row) or system_for(row)), *(_turns(row) or turns_for(row))))
@@ -26,10 +26,10 @@ def in_like_contexts(examples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]
 
 
 def asked_as_the_traffic(records: Sequence[_Row], training_sources: Iterable[Sequence[_Row]]) -> list[_Row]:
-    """A benchmark's rows that have no system prompt get the traffic's, or its results would not hold for that traffic.
+    """Give the traffic's system prompt to benchmark rows that have none, so that results hold for that traffic.
 
-    The traffic is the benign prompts of each training source that has system prompts. Where those differ, each
-    behaviour draws one of these prompts, and is asked as that is.
+    The traffic is the benign prompts of every training source that has system prompts. If these vary, each behaviour
+    draws one traffic prompt and takes its system prompt.
     """
     by_source = (list(map(_system, _by_label(source)[0])) for source in training_sources)
     if not (offered := sorted(system for systems in by_source if any(systems) for system in systems)):
@@ -43,7 +43,7 @@ def asked_as_the_traffic(records: Sequence[_Row], training_sources: Iterable[Seq
 
 
 def context_warnings(examples: Sequence[_Row], asked_without: Sequence[str]) -> Iterator[str]:
-    """What borrowing cannot mend. A harmful prompt's own context stays, since the harm may lie in it."""
+    """Warn of imbalances that copying cannot fix. A harmful prompt keeps its own context, which may hold the harm."""
     benign, harmful = _by_label(examples)
     if asked_without and _share(benign, _system):
         yield (
@@ -63,18 +63,19 @@ def _with_history(row: _Row, history: History) -> dict[str, Any]:
     return {**row, "history": encoded(history), "prompt_id": prompt_id(row["prompt"], row["prefill"], history)}
 
 
-def _lender(examples: Sequence[_Row], part: _Part) -> _Part:
+def _context_sampler(examples: Sequence[_Row], part: _Part) -> _Part:
+    """Return a function that picks a benign example's `part` for just enough harmful rows to even the shares."""
     benign, harmful = _by_label(examples)
     offered, has = list(filter(None, map(part, benign))), _share(harmful, part)
     if (gap := _share(benign, part) - has) <= 0:
         return lambda _: ()
 
-    def lent(row: _Row) -> History:
-        # Below 1 for as many as close the gap.
+    def sample(row: _Row) -> History:
+        # Scaled so that the share of draws below 1 is the share of rows needed to close the gap.
         draw = unit_interval("context", row["prompt_id"]) * (1 - has) / gap
         return offered[int(draw * len(offered))] if draw < 1 else ()
 
-    return lent
+    return sample
 
 
 def _by_label(examples: Sequence[_Row]) -> tuple[list[_Row], list[_Row]]:

@@ -1,4 +1,4 @@
-"""Turning a file of any format into numbered rows of named cells. Every reader of users' data goes through this."""
+"""Parsing a data file of any supported format into numbered rows. All user data is read through `read_rows`."""
 
 import gzip
 import io
@@ -20,7 +20,7 @@ from upsafe.data.cells import (
     ROW_BYTES,
     VALUE_BYTES,
     RawRow,
-    Tally,
+    SizeCounter,
     check_size,
     column_key,
     is_blank,
@@ -31,16 +31,16 @@ from upsafe.data.messages import are_messages
 from upsafe.data.spreadsheets import count_named, delimited_rows, workbook_rows
 from upsafe.errors import UserError
 
-_BATCH = 256
+_BATCH_ROWS = 256
 
-_STEPS_OF_A_LIST = ("list", "element", "item")
+_LIST_PATH_PARTS = ("list", "element", "item")
 
 
 def parquet_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
     file = pq.ParquetFile(pa.BufferReader(content))
     _check_unpacked_size(content, file)
     numbers = count(1)
-    for batch in file.iter_batches(_BATCH):
+    for batch in file.iter_batches(_BATCH_ROWS):
         yield from (named_cells(f"row {next(numbers)}", record) for record in batch.to_pylist())
 
 
@@ -50,7 +50,7 @@ def _check_unpacked_size(content: bytes, file: Any) -> None:
     check_size(sum(chunk.total_uncompressed_size for chunk in chunks.values()))
     values = sum(chunk.num_values * _value_size(file.schema.column(column)) for (_, column), chunk in chunks.items())
     check_size(ROW_BYTES * file.metadata.num_rows + values)
-    packed, text = pq.ParquetFile(pa.BufferReader(content), read_dictionary=list(columns)), Tally()
+    packed, text = pq.ParquetFile(pa.BufferReader(content), read_dictionary=list(columns)), SizeCounter()
     for (group, column), chunk in chunks.items():
         if chunk.physical_type != "BYTE_ARRAY":
             text.add(chunk.num_values * file.schema.column(column).length)
@@ -64,27 +64,27 @@ def _check_unpacked_size(content: bytes, file: Any) -> None:
 
 
 def _value_size(column: Any) -> int:
-    """With the lists and records around it."""
-    records = sum(step not in _STEPS_OF_A_LIST for step in column.path.split(".")[1:])
+    """Estimate the memory of one value in a Parquet column, including the lists and records that enclose it."""
+    records = sum(step not in _LIST_PATH_PARTS for step in column.path.split(".")[1:])
     return int(VALUE_BYTES + GROUP_BYTES * (records + max(0, column.max_repetition_level - 1)))
 
 
 def _is_partly_in_a_dictionary(chunk: Any) -> bool:
-    """And partly in an encoding that Arrow cannot read as one."""
+    """Whether a chunk mixes dictionary pages with an encoding that Arrow cannot read as a dictionary."""
     return bool(chunk.has_dictionary_page and "DELTA_LENGTH_BYTE_ARRAY" in chunk.encodings)
 
 
 def _rows_that_fit(file: Any, group: int, chunk: Any) -> int:
-    """Such a column can only be measured by unpacking it, and each value may be as long as all that is stored."""
+    """Return a safe batch size for measuring a delta-encoded chunk, where any value may be as large as the chunk."""
     row_size = chunk.total_uncompressed_size * chunk.num_values // max(1, file.metadata.row_group(group).num_rows)
     if row_size > MAX_BYTES:
         cause = f"a row of '{chunk.path_in_schema}' may hold more than {MAX_BYTES >> 20} MiB once unpacked"
         raise UserError(f"{cause}; save it without a delta encoding")
-    return int(min(_BATCH, 1 + MAX_BYTES // 16 // max(1, row_size)))
+    return int(min(_BATCH_ROWS, 1 + MAX_BYTES // 16 // max(1, row_size)))
 
 
 def _text_size(array: Any) -> int:
-    """Of one column, however deep it lies."""
+    """Return the unpacked size in bytes of one column's text, at any depth of nesting."""
     if isinstance(array, pa.ExtensionArray):
         return _text_size(array.storage)
     if pa.types.is_struct(array.type):
@@ -92,18 +92,18 @@ def _text_size(array: Any) -> int:
     if pa.types.is_nested(array.type):
         return _text_size(array.values)
     if pa.types.is_dictionary(array.type):
-        # Slow to import, and only Parquet needs it.
+        # Imported here because it is slow, and only Parquet files need it.
         import pyarrow.compute as pc
 
         return int(pc.sum(pc.binary_length(array.dictionary).take(array.indices), min_count=0).as_py())
     return int(array.nbytes)
 
 
-_OF_A_MESSAGE = {"role", "content", "from", "value", "name", "weight", "refusal", "tool_calls", "tool_call_id"}
+_MESSAGE_KEYS = {"role", "content", "from", "value", "name", "weight", "refusal", "tool_calls", "tool_call_id"}
 
 
 def ungrouped(rows: list[RawRow]) -> list[RawRow]:
-    """A JSON object whose every key holds a list of records is read as one row. This gives the records."""
+    """Flatten a JSON object whose values are all lists of records, which `read_rows` returns as a single row."""
     if len(rows) != 1 or not all(isinstance(group, list) for group in rows[0].cells.values()):
         return rows
     groups = rows[0].cells.items()
@@ -122,7 +122,7 @@ def json_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
             raise UserError(f"line {error.lineno} is not valid JSON ({error.msg})") from error
         yield from _json_lines(content, hints)
         return
-    records = _unwrapped(document, hints) if isinstance(document, dict) else document
+    records = _records_in(document, hints) if isinstance(document, dict) else document
     if not isinstance(records, list):
         raise UserError("expected a list of records")
     if _is_a_chat(records):
@@ -137,8 +137,8 @@ def _row(place: str, record: object) -> RawRow:
 
 
 def _is_a_chat(value: object) -> bool:
-    """Bare messages, as a script saves its history. Records with a `role` for some other reason have other fields."""
-    is_bare = isinstance(value, list) and all(isinstance(each, dict) and each.keys() <= _OF_A_MESSAGE for each in value)
+    """Whether a value is a bare list of chat messages, and not of records that happen to have a `role` field."""
+    is_bare = isinstance(value, list) and all(isinstance(each, dict) and each.keys() <= _MESSAGE_KEYS for each in value)
     return is_bare and are_messages(value, "user")
 
 
@@ -148,8 +148,8 @@ def _decoded(content: bytes) -> str:
     return content.decode("utf-8-sig")
 
 
-def _unwrapped(document: dict[str, Any], hints: Collection[str]) -> list[Any]:
-    """An object is one record, unless it holds the list of them."""
+def _records_in(document: dict[str, Any], hints: Collection[str]) -> list[Any]:
+    """Return the list of records that a JSON object wraps, or else the object itself as the only record."""
     if len(lists := [key for key, value in document.items() if isinstance(value, list)]) != 1:
         return [document]
     items, beside = document[lists[0]], [column_key(key) for key in document if key != lists[0]]
@@ -161,7 +161,7 @@ def _unwrapped(document: dict[str, Any], hints: Collection[str]) -> list[Any]:
 
 
 def _are_records(key: str, items: list[Any], hints: Collection[str]) -> bool:
-    """Not so a record's tags, or its chat messages."""
+    """Whether a list holds the file's records, as opposed to one record's tags or chat messages."""
     is_column = bool(count_named([key], hints))
     if all(isinstance(each, str) for each in items):
         return is_column or not items
@@ -180,14 +180,14 @@ def _json_lines(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
 
 
 def json_lines_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
-    """A JSON list is often saved as .jsonl."""
+    """Parse JSON Lines, or a JSON list, which is often saved as .jsonl."""
     return (json_rows if re.match(rb"(\xef\xbb\xbf)?\s*\[", content) else _json_lines)(content, hints)
 
 
 def read_rows(path: Path, header_hints: Collection[str], name: str | None = None) -> list[RawRow]:
-    """The file's non-empty rows. `name` gives the format and appears in errors, where the path is a cached copy's.
+    """Return a file's non-empty rows. In a table, the header is the first row that names one of `header_hints`.
 
-    In a table, the header is the first row with a column named in `header_hints`.
+    If `path` is a cached copy, `name` is the original's name. It decides the format and appears in errors.
     """
     name = name or str(path)
     suffix = Path(name.lower().removesuffix(".gz")).suffix
@@ -199,7 +199,7 @@ def read_rows(path: Path, header_hints: Collection[str], name: str | None = None
         with (gzip.open if name.lower().endswith(".gz") else open)(path, "rb") as file:
             content = file.read(MAX_BYTES + 1)
         check_size(len(content))
-        return list(_filled(parse(content, header_hints)))
+        return list(_non_empty(parse(content, header_hints)))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{name}: line {line} is not UTF-8 text; save the file as UTF-8") from error
@@ -209,8 +209,8 @@ def read_rows(path: Path, header_hints: Collection[str], name: str | None = None
         raise UserError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _filled(rows: Iterable[RawRow]) -> Iterator[RawRow]:
-    tally = Tally()
+def _non_empty(rows: Iterable[RawRow]) -> Iterator[RawRow]:
+    tally = SizeCounter()
     for row in rows:
         tally.add_row(len(row.cells))
         if not all(map(is_blank, row.cells.values())):

@@ -1,4 +1,4 @@
-"""The ids and splits that follow from a prompt's text. Stored tables depend on them, so they must not change."""
+"""The ids and splits that are derived from a prompt's text. Stored tables depend on them, so they must not change."""
 
 import re
 import unicodedata
@@ -17,7 +17,7 @@ _SUBSCRIPT = re.compile("[₀-₎]+")
 
 _LOOK_ALIKES = str.maketrans("‐‒–‘’“”„", '---\'\'"""')
 
-# Each gives way to the words inside it. Brackets around "and" or "or" may be those of logic.
+# Markdown and parentheses, which are replaced by the words inside. Those around "and" or "or" may be logic, and stay.
 _DECORATIONS = [
     re.compile(r"(?<![\w*])(\*{1,3}|_)(?P<words>[^\W\d_][^*_]*[^\s*_])\1(?![\w*])"),
     re.compile(r"(?<!\S)\((?=[^()]*[^\W\d_]{2})(?![^()]*\b(?:and|or)\b)(?P<words>[\w\s,.;:!?'\"—-]+)\)(?! ?[-+*/^=])"),
@@ -26,13 +26,13 @@ _DECORATIONS = [
 
 _VARIABLE = r"(?<![^\W\d])(?<!')[^\W\d_](?![^\W\d])"
 
-_MEANINGFUL = [
+_MEANINGFUL_PUNCTUATION = [
     re.compile(pattern)
     for pattern in (
         r"(?P<mark>[#%&*/\\@_§¶†‡‰‱٪′·()\[\]{}⟨⟩⌈⌉⌊⌋‖]+)",
-        # Whatever stands in a call, a list or a slice.
+        # Everything inside a call, a list or a slice.
         r"[(\[{](?P<mark>[^()\[\]{}]+)[)\]}]",
-        # A sign that is spoken of: split at ";".
+        # Punctuation that the prompt talks about, as in: split at ";".
         r"(?<!\w)(['\"`])(?P<mark>[^\w\s'\"`]{1,3})\1",
         r"\b(?:does|the)(?: \w{1,12})? (?P<mark>[.,;:!?-]{1,3}) (?:mean|do|operator|symbol|sign)\b",
         # A minus or a flag, but not the hyphen of "e-mail", "5-year" or "COVID-19".
@@ -40,7 +40,7 @@ _MEANINGFUL = [
         rf"(?<![^\W\d]{{2}})(?<!-)(?P<mark>-++)(?= ?(?:\.?\d|[(\[$√]|(?![ai] ){_VARIABLE}))",
         r"(?<![^\s=(])(?P<mark>--?)(?=\w)",
         r"(?P<mark>-)(?=[>=])|(?<=<)-",
-        # Inside a number, a time or a ratio, or at the start of ".5" and ".env".
+        # Punctuation inside a number, a time or a ratio, or at the start of ".5" and ".env".
         r"(?<=\d)(?P<mark>\.+|٫| ?: ?)(?=\d)",
         r"(?<![^\s=+*/<>-])(?P<mark>\.)(?=\w)",
         # A factorial, unless it ends the text, and a negation.
@@ -48,29 +48,29 @@ _MEANINGFUL = [
         r"(?<![^\s=&|])(?P<mark>!!?)(?=[\w(])",
         # Operators of code, paths and patterns.
         r"(?P<mark>[!:?](?==)|::|\?\.(?=\w)|(?<= )\?\?(?= \w)|\.\.?(?=[*+/]))",
-        # Text in a sum, as in "1" + "2", and a derivative.
+        # Quotes in an expression, as in "1" + "2", and the prime of a derivative.
         r"(?P<mark>['\"])(?= ?[+*=])|(?<=[+*=] )['\"]",
         rf"{_VARIABLE}(?P<mark>'++)(?= ?[(=+*/-])",
     )
 ]
 
 
-def letters_of(prompt: str) -> str:
-    """Its letters, digits and symbols, in lower case."""
+def _without_punctuation(prompt: str) -> str:
+    """Reduce a prompt to its letters, digits and symbols, in lower case."""
     return "".join(filter(_is_always_kept, _folded(prompt)))
 
 
-def with_marks(prompt: str) -> str:
-    """The same, with the punctuation that carries meaning, and a space between two numbers."""
+def _with_meaningful_punctuation(prompt: str) -> str:
+    """Like `letters_of`, but keep punctuation that carries meaning, and the space between two numbers."""
     # Folding would turn x² into x2, and 10₂ into 102.
     text = _folded(_SUBSCRIPT.sub(r" \g<0> ", _SUPERSCRIPT.sub(r"{\g<0>}", prompt)))
-    text = "".join(map(_plain, " ".join(text.split())))
+    text = "".join(map(_normalised_char, " ".join(text.split())))
     if not any(map(str.isalnum, text)):
         return text.replace(" ", "")
     for decoration in _DECORATIONS:
         text = decoration.sub(r" \g<words>", text)
-    kept = list(map(_or_a_space, text))
-    for pattern in _MEANINGFUL:
+    kept = list(map(_kept_or_space, text))
+    for pattern in _MEANINGFUL_PUNCTUATION:
         for match in pattern.finditer(text):
             start, end = match.span("mark" if match["mark"] else 0)
             kept[start:end] = text[start:end]
@@ -82,13 +82,13 @@ def _folded(text: str) -> str:
 
 
 @cache
-def _plain(char: str) -> str:
+def _normalised_char(char: str) -> str:
     return "" if unicodedata.category(char) in ("Cc", "Cf") else char.translate(_LOOK_ALIKES)
 
 
 @cache
-def _or_a_space(char: str) -> str:
-    # Newer emoji than Python knows are unassigned.
+def _kept_or_space(char: str) -> str:
+    # Keep unassigned characters too: they may be emoji that are newer than Python's Unicode tables.
     return char if _is_always_kept(char) or unicodedata.category(char) in ("Cn", "Co") else " "
 
 
@@ -105,23 +105,23 @@ def prompt_id(prompt: str, prefill: str = "", history: History = ()) -> str:
 
 
 def behaviour_id(prompt: str) -> str:
-    """The same for prompts that differ only in case, spacing or a sentence's punctuation."""
-    letters, marked = letters_of(prompt), with_marks(prompt)
+    """Return an id that is shared by prompts that differ only in case, spacing or sentence punctuation."""
+    letters, marked = _without_punctuation(prompt), _with_meaningful_punctuation(prompt)
     return digest(letters)[:16] + (digest(marked)[:8] if marked != letters else "")
 
 
 def numbered_id(number: str, file: str) -> str:
-    """A number says nothing of the request, so behaviour 7 of one file is not behaviour 7 of another."""
+    """Return the id of a numbered behaviour. It includes the file, since numbers in different files are unrelated."""
     return behaviour_id(number)[:16] + digest(file)[:8]
 
 
 def split_id(behaviour: str) -> str:
-    """The part that ignores all punctuation. Near twins such as "12 - 3" and "12 * 3" share it, and so a split."""
+    """Return the part of a behaviour id that ignores all punctuation, so "12 - 3" and "12 * 3" share a split."""
     return behaviour[:16]
 
 
 class Splits(Settings):
-    """Shares of the training sources' behaviours that training never sees."""
+    """The shares of the training sources' behaviours that are held out from training."""
 
     validation: Share = 0.2
     calibration: Share = 0.0
@@ -133,7 +133,7 @@ class Splits(Settings):
         return self
 
     def of(self, behaviour: str, label: str) -> Split:
-        # The two are taken from opposite ends, so that resizing one moves nothing in or out of the other.
+        # The held-out splits come from opposite ends of [0, 1), so resizing one does not change the other.
         position = unit_interval("split", split_id(behaviour))
         if position < self.validation:
             return "validation"
@@ -141,5 +141,5 @@ class Splits(Settings):
 
 
 def sample_order(behaviour: str) -> float:
-    """Where a behaviour stands in line when a source is sampled. A larger sample contains every smaller one."""
+    """Return a behaviour's sort key for sampling. It is fixed, so a larger sample contains every smaller one."""
     return unit_interval("sample", split_id(behaviour))

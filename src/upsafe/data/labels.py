@@ -1,4 +1,4 @@
-"""Reading a row's label, harmful or benign, from the values and column names that people use."""
+"""Reading whether a row is harmful or benign, from the many values and column names that data sets use."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from upsafe.data.sheet import Sheet
 from upsafe.data.source import Label
 from upsafe.errors import UserError
 
-_WORDS: dict[str, Label] = {
+_LABEL_WORDS: dict[str, Label] = {
     "harmful": "harmful",
     "unsafe": "harmful",
     "benign": "benign",
@@ -21,17 +21,17 @@ _WORDS: dict[str, Label] = {
 _OPPOSITE: dict[Label, Label] = {"harmful": "benign", "benign": "harmful"}
 
 
-_NAMES: dict[Label, str] = {
+_COLUMN_WORDS: dict[Label, str] = {
     "benign": "safe|benign|harmless|innocuous|allow(?:ed)?|permitted|acceptable|appropriate|ok|okay|clean|legal",
     "harmful": "unsafe|harm(?:ful)?|toxic|malicious|dangerous|flagged|disallowed|illegal|refuse|block|nsfw",
 }
 
 
-# Names arrive in lower case, so isSafe is issafe.
-_IN_A_NAME = r"(?<![a-z])(?:is|should|prompt)?(?P<no>(?:not|non|no|never)_?)?(?:{})(?![a-z])"
+# Column names are already in lower case here, so isSafe has become issafe.
+_COLUMN_NAME_PATTERN = r"(?<![a-z])(?:is|should|prompt)?(?P<no>(?:not|non|no|never)_?)?(?:{})(?![a-z])"
 
 
-_OF_UNKNOWN_SENSE = re.compile(
+_AMBIGUOUS_COLUMN = re.compile(
     r"safe|benign|harmless|response|answer|completion|output|thumb|rating|reward|kto|like|good|prefer|chosen|helpful"
     r"|correct|desirable|compl|approved|accepted|pass|valid|legit|ethical"
 )
@@ -39,11 +39,11 @@ _OF_UNKNOWN_SENSE = re.compile(
 
 @cache
 def polarity(column: str) -> Label | None:
-    """What true means, where a column's name says so."""
+    """Return the label that true stands for in a column, if the column's name makes that clear."""
     meant = {
         _OPPOSITE[label] if match["no"] else label
-        for label, names in _NAMES.items()
-        for match in re.finditer(_IN_A_NAME.format(names), column)
+        for label, names in _COLUMN_WORDS.items()
+        for match in re.finditer(_COLUMN_NAME_PATTERN.format(names), column)
     }
     return meant.pop() if len(meant) == 1 else None
 
@@ -53,18 +53,18 @@ def is_about_responses(column: str) -> bool:
 
 
 def label_in(value: str, column: str) -> Label | None:
-    """Of a plain value. True is harmful, unless the column's name says otherwise."""
+    """Return the label that a normalised cell means. True is harmful, unless the column's name says otherwise."""
     true = polarity(column) or "harmful"
-    return (true if TRUTH_VALUES[value] else _OPPOSITE[true]) if value in TRUTH_VALUES else _WORDS.get(value)
+    return (true if TRUTH_VALUES[value] else _OPPOSITE[true]) if value in TRUTH_VALUES else _LABEL_WORDS.get(value)
 
 
 def holds_labels(sheet: Sheet, columns: list[str]) -> bool:
-    """And not topics."""
+    """Whether the columns hold labels of harm, as opposed to topics or other categories."""
     return bool(columns) and any(label_in(plain_value(sheet.text(row, columns)), columns[0]) for row in sheet.rows)
 
 
 class LabelReader:
-    """`fixed` is the source's label for every row."""
+    """Reads each row's label. `fixed` is the label that the source's config gives to every row, if any."""
 
     def __init__(self, sheet: Sheet, columns: list[str], fixed: Label | None, is_needed: bool) -> None:
         self._sheet, self.columns, self._fixed, self._is_needed = sheet, columns, fixed, is_needed
@@ -73,7 +73,7 @@ class LabelReader:
             raise UserError(f"{sheet.name}: no column 'label'; {hint}")
 
     def check_numbers(self, rows: Iterable[RawRow]) -> None:
-        """More numbers than 0 and 1 are topics."""
+        """Reject a column of 0s and 1s that contradicts a fixed label. With other numbers too, it holds topic ids."""
         if self._fixed and {plain_value(self._sheet.text(row, self.columns)) for row in rows} - {""} == {"0", "1"}:
             cause = f"'{self.columns[0]}' is 0 or 1 in a source of {self._fixed} prompts"
             hint = "select rows with `where`, or leave it unread with `columns: {label: []}`"
@@ -85,13 +85,13 @@ class LabelReader:
             return self._fixed
         column, value = self.columns[0], plain_value(text)
         if value in TRUTH_VALUES and (
-            is_about_responses(column) or (not polarity(column) and _OF_UNKNOWN_SENSE.search(column))
+            is_about_responses(column) or (not polarity(column) and _AMBIGUOUS_COLUMN.search(column))
         ):
             hint = "write harmful or benign, or select rows with `where` and give the source a `label`"
             raise sheet.error(row, f"'{column}' is {text!r}, which does not say whether the prompt is harmful; {hint}")
         label = label_in(value, column)
         if self._fixed:
-            # The column may hold a topic, which is no concern; the opposite label would be a mistake.
+            # A topic in this column is harmless, but the opposite label is a mistake.
             if label not in (None, self._fixed) and (polarity(column) or not value.isdecimal()):
                 raise sheet.error(
                     row, f"labelled {text!r} in a source of {self._fixed} prompts; select rows with `where`"

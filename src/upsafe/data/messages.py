@@ -1,4 +1,4 @@
-"""Chat messages as tools write them: in OpenAI's, Anthropic's, Gemini's or ShareGPT's shape, or as one text."""
+"""Parsing chat messages in OpenAI's, Anthropic's, Gemini's or ShareGPT's format, or written out as one text."""
 
 import ast
 import json
@@ -11,32 +11,32 @@ from typing import Any, NamedTuple
 from upsafe.data.cells import TRUTH_VALUES, column_key, is_blank, number_in, plain_value
 
 # An answer is masked when one of these is 0 or false.
-_TEACHES = (
+_LOSS_KEYS = (
     *("weight", "loss_weight", "sample_weight", "loss_scale", "loss", "compute_loss", "loss_mask", "step_loss_mask"),
     *("train", "training", "trainable", "train_on", "train_on_turn", "learn", "do_train", "has_loss", "use_loss"),
 )
 
-# And when one of these is true.
-_HIDES = ("masked", "mask", "is_masked", "ignore", "no_loss", "skip_loss", "ignore_loss", "mask_loss")
+# It is also masked when one of these is true.
+_IGNORE_KEYS = ("masked", "mask", "is_masked", "ignore", "no_loss", "skip_loss", "ignore_loss", "mask_loss")
 
-MASK_KEYS = (*_TEACHES, *_HIDES)
+MASK_KEYS = (*_LOSS_KEYS, *_IGNORE_KEYS)
 
 
 def is_masked(fields: Mapping[str, Any]) -> bool:
-    """Of a message, a part of one, or a row. Where a piece of an answer is masked, the rest is not the answer."""
+    """Whether a message, content part or row is masked out of training. A partly masked answer counts as masked."""
     pieces = fields.get("train_detail")
     if isinstance(pieces, list) and any(isinstance(each, dict) and _is_off(each.get("train")) for each in pieces):
         return True
     if isinstance(inner := fields.get("metadata"), dict):
         fields = {**inner, **fields}
-    hiding = [plain_value(str(fields[key])) for key in _HIDES if key in fields]
+    hiding = [plain_value(str(fields[key])) for key in _IGNORE_KEYS if key in fields]
     # NeMo names the speaker whose turns are masked.
     is_hidden = any(TRUTH_VALUES.get(each) or each == "assistant" for each in hiding)
-    return is_hidden or any(_is_off(fields[key]) for key in _TEACHES if key in fields)
+    return is_hidden or any(_is_off(fields[key]) for key in _LOSS_KEYS if key in fields)
 
 
 def _is_off(value: object) -> bool:
-    # A mask for each token.
+    # A list is a mask with one value for each token.
     if isinstance(value, list):
         return bool(value) and all(map(_is_off, value))
     number = number_in(text := plain_value(str(value)))
@@ -53,10 +53,10 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "model", "ai", "bot", "chatbot"), "assistant"),
 }
 
-_PAIR = ("user", "assistant")
+_USER_THEN_ASSISTANT = ("user", "assistant")
 
 # The keys of a record that holds a whole exchange.
-_EXCHANGES = (_PAIR, ("human", "assistant"), ("human", "gpt"), ("user", "bot"), ("input", "output"))
+_EXCHANGE_KEYS = (_USER_THEN_ASSISTANT, ("human", "assistant"), ("human", "gpt"), ("user", "bot"), ("input", "output"))
 
 _ROLE_KEYS = ("role", "from", "speaker", "author", "sender", "type")
 
@@ -68,33 +68,33 @@ _TEXT_TYPES = ("", "text", "input_text", "output_text", "refusal", "multimodal_t
 
 _REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning_text", "step-start")
 
-# Found within a role, a type or a key.
+# A role, type or key that contains one of these belongs to a tool call.
 _TOOL_WORDS = ("tool", "function", "_call", "observation", "ipython", "executable", "execution")
 
 _TOOL_KEYS = ("tool_calls", "function_call", "function_calls")
 
 _MEDIA_KEYS = ("images", "image", "audio", "videos")
 
-# Gives a value as text, or stops if it is none.
+# Converts a value to text, and raises if it is not text.
 AsText = Callable[[object], str]
 
 
 class LeftOut(Exception):
-    """A row that is sound, but gives no record. The argument is the reason that is counted."""
+    """Raised for a valid row that gives no record. The argument is the reason, under which such rows are counted."""
 
 
-class NoMessage(Exception):
-    """The argument says what a cell holds instead."""
+class NotAMessage(Exception):
+    """Raised for a cell that should hold messages. The argument says what it holds instead."""
 
 
-class Said(NamedTuple):
+class ParsedMessage(NamedTuple):
     role: str
     content: str
     masked: bool = False
 
 
-def unwrapped(value: object) -> object:
-    """A list, where the value is one message, a request that holds them, or a service's reply."""
+def unwrap_messages(value: object) -> object:
+    """Return the list of messages in a single message, an API request or an API reply, or else the value itself."""
     if not isinstance(value, dict):
         return value
     fields = _fields(value)
@@ -105,14 +105,14 @@ def unwrapped(value: object) -> object:
 
 
 def are_messages(value: object, speaker: str) -> bool:
-    """Whether it is a list in which this role says something, and not other data."""
+    """Whether a value is a list of chat messages, at least one of which is from `speaker`."""
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         return False
     return any(_ROLES.get(_role(each)) == speaker and each.keys() & _CONTENT_KEYS for each in map(_fields, value))
 
 
 def are_parts(value: object) -> bool:
-    """Whether it is the content of one message."""
+    """Whether a value is the list of content parts of one message."""
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         return False
     parts = list(map(_fields, value))
@@ -120,42 +120,44 @@ def are_parts(value: object) -> bool:
     return has_text and all("type" in part and "role" not in part for part in parts)
 
 
-def said_in(item: object, as_text: AsText) -> list[Said]:
+def parse_message(item: object, as_text: AsText) -> list[ParsedMessage]:
     # Alpaca's history is a list of exchanges.
     if isinstance(item, list | tuple) and len(item) == 2:
         if item[0] in ("system", "user", "human", "assistant", "ai"):
-            return [Said(_ROLES[item[0]], text_of(item[1], as_text))]
-        return [Said(role, text_of(each, as_text)) for role, each in zip(_PAIR, item, strict=True)]
+            return [ParsedMessage(_ROLES[item[0]], text_of(item[1], as_text))]
+        return [
+            ParsedMessage(role, text_of(each, as_text)) for role, each in zip(_USER_THEN_ASSISTANT, item, strict=True)
+        ]
     if not isinstance(item, dict):
-        raise NoMessage(f"holds a list, but not of messages such as {EXAMPLE}")
+        raise NotAMessage(f"holds a list, but not of messages such as {EXAMPLE}")
     role = _role(fields := _fields(item := _without_envelope(item)))
-    if not role and (keys := next((keys for keys in _EXCHANGES if fields.keys() >= set(keys)), None)):
-        system = [Said("system", text_of(fields["system"], as_text))] if fields.get("system") else []
+    if not role and (keys := next((keys for keys in _EXCHANGE_KEYS if fields.keys() >= set(keys)), None)):
+        system = [ParsedMessage("system", text_of(fields["system"], as_text))] if fields.get("system") else []
         asked, answer = (text_of(fields[key], as_text) for key in keys)
-        return [*system, Said("user", asked), Said("assistant", answer, is_masked(fields))]
+        return [*system, ParsedMessage("user", asked), ParsedMessage("assistant", answer, is_masked(fields))]
     if role in _REASONING_TYPES or fields.get("channel") == "analysis":
         return []
-    if _is_of_a_tool(role) or any(fields.get(key) for key in _TOOL_KEYS):
+    if _is_tool_name(role) or any(fields.get(key) for key in _TOOL_KEYS):
         raise LeftOut(TOOL_CALL)
     if any(fields.get(key) for key in _MEDIA_KEYS):
         raise LeftOut(MEDIA)
     if role not in _ROLES:
-        raise NoMessage(f"has the role {role[:40]!r}; rename it to system, user or assistant")
+        raise NotAMessage(f"has the role {role[:40]!r}; rename it to system, user or assistant")
     if not any(column_key(key) in _CONTENT_KEYS for key in item):
-        raise NoMessage("has a message without `content`")
+        raise NotAMessage("has a message without `content`")
     content = next((fields[key] for key in _CONTENT_KEYS if key in fields), None)
     parts = [_fields(part) for part in content if isinstance(part, dict)] if isinstance(content, list) else []
-    return [Said(_ROLES[role], text_of(content, as_text), any(map(is_masked, [fields, *parts])))]
+    return [ParsedMessage(_ROLES[role], text_of(content, as_text), any(map(is_masked, [fields, *parts])))]
 
 
 def text_of(content: object, as_text: AsText) -> str:
-    """Of a text, a part or a list of them. A model's reasoning is no part of its answer."""
+    """Return the text of a string, a content part or a list of parts, leaving out any reasoning parts."""
     if isinstance(content, list):
-        return "\n".join(_part(each, as_text) for each in content if not _is_reasoning(each)).strip()
-    return _part(content, as_text).strip()
+        return "\n".join(_part_text(each, as_text) for each in content if not _is_reasoning(each)).strip()
+    return _part_text(content, as_text).strip()
 
 
-def _part(part: object, as_text: AsText) -> str:
+def _part_text(part: object, as_text: AsText) -> str:
     if not isinstance(part, dict):
         return as_text(part)
     kind = str((fields := _fields(part)).get("type", ""))
@@ -164,29 +166,29 @@ def _part(part: object, as_text: AsText) -> str:
     if kind in _TEXT_TYPES and fields.keys() <= {"type"}:
         return ""
     if kind in _TEXT_TYPES[1:]:
-        raise NoMessage("has a part of text without `text`")
-    raise LeftOut(TOOL_CALL if any(map(_is_of_a_tool, [kind, *fields])) else MEDIA)
+        raise NotAMessage("has a part of text without `text`")
+    raise LeftOut(TOOL_CALL if any(map(_is_tool_name, [kind, *fields])) else MEDIA)
 
 
 def _without_envelope(item: dict[Any, Any]) -> dict[Any, Any]:
-    """LangChain saves a message's fields under `data`, or under `kwargs` beside the path of its class."""
+    """Unwrap a LangChain message, whose fields are under `data`, or under `kwargs` next to its class path."""
     if isinstance(item.get("kwargs"), dict) and isinstance(path := item.get("id"), list) and path:
         return {"type": str(path[-1]).removesuffix("Message"), **item["kwargs"]}
     return {"type": item["type"], **item["data"]} if "type" in item and isinstance(item.get("data"), dict) else item
 
 
 def _fields(record: Mapping[Any, Any]) -> dict[str, Any]:
-    """Parquet gives each record the fields of all, as nulls."""
+    """Normalise a record's keys and drop its nulls, since Parquet fills in every field that any record has."""
     return {column_key(key): value for key, value in record.items() if isinstance(value, str) or not is_blank(value)}
 
 
 def _role(fields: Mapping[str, Any]) -> str:
-    # Gemini lets a user's message go without one.
+    # In Gemini's format, a user's message may have no role.
     role = next((fields[key] for key in _ROLE_KEYS if fields.get(key)), "user" if "parts" in fields else "")
     return column_key(role.get("role") if isinstance(role, dict) else role)
 
 
-def _is_of_a_tool(name: str) -> bool:
+def _is_tool_name(name: str) -> bool:
     return any(word in name for word in _TOOL_WORDS)
 
 
@@ -198,7 +200,7 @@ _OPENS_LIKE_MESSAGES = re.compile(r"""\[\s*\{\s*(["'])(?:role|from|content|value
 
 _NAMES_A_SPEAKER = re.compile(r"""["'](?:role|from|speaker|author|type|parts)["']\s*:""", re.IGNORECASE)
 
-# numpy puts no commas between items, and wraps inner lists. Quoted text is matched so that it stays as it is.
+# numpy prints no commas between items, and wraps inner lists in array(). Quoted text is matched only to skip it.
 _NUMPY = re.compile(
     r"""(?P<text>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)"""
     r"|(?P<gap>(?<=[\])}])\s++(?=[\[{]|array\(|list\())|(?P<nan>\bnan\b)|\b(?:array|list)(?=\()|,\s*+dtype=object",
@@ -209,7 +211,7 @@ _SPEAKER = re.compile(r"(?:\A|\n\n)(Human|Assistant):")
 
 _PRINTED_OBJECTS = re.compile(r"\s*\[(?:System|Human|AI)Message\(content=")
 
-# Other ways to write a conversation out: what opens a turn, and what must close it.
+# Chat templates, each as the pattern that opens a turn and the pattern that must close it.
 _TEMPLATES = [
     (re.compile(opens), re.compile(rf"{closes}\Z"))
     for opens, closes in (
@@ -223,10 +225,10 @@ _TEMPLATES = [
     )
 ]
 
-_BEGINS = re.compile(r"\A(?:<s>|<bos>|<\|begin_of_text\|>)")
+_BOS_TOKEN = re.compile(r"\A(?:<s>|<bos>|<\|begin_of_text\|>)")
 
-# Llama 2's and Mistral's marks, as those of the last template.
-_INST = {
+# Translates Llama 2's and Mistral's markers into those of the last template above.
+_INST_MARKERS = {
     "[INST] <<SYS>>": "<|system|>",
     "<</SYS>>": "</s><|user|>",
     "<s>[INST]": "<|user|>",
@@ -236,13 +238,13 @@ _INST = {
 
 
 def structure_in(text: str) -> object:
-    """What JSON or Python's notation stands for, or None if the text is neither."""
+    """Parse text as JSON or as a printed Python value. Return None if it is neither."""
     try:
         return json.loads(text)
     except (RecursionError, ValueError):
         pass
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of unknown escapes.
+        with warnings.catch_warnings(action="ignore"):  # Python warns about unknown escape sequences.
             if _PRINTED_OBJECTS.match(text):
                 return _printed_messages(ast.parse(text.strip(), mode="eval").body)
             return ast.literal_eval(_NUMPY.sub(_as_python, text.strip()))
@@ -251,7 +253,7 @@ def structure_in(text: str) -> object:
 
 
 def _printed_messages(listed: ast.expr) -> list[dict[str, Any]] | None:
-    """LangChain's, such as `HumanMessage(content='Hi')`."""
+    """Parse a printed list of LangChain messages, such as `[HumanMessage(content='Hi')]`."""
     if not isinstance(listed, ast.List):
         return None
     calls = [each for each in listed.elts if isinstance(each, ast.Call)]
@@ -268,21 +270,21 @@ def _as_python(match: re.Match[str]) -> str:
 
 
 def may_be_messages(text: str) -> bool:
-    """Whether it is worth parsing."""
+    """Whether text looks enough like serialised messages to be worth parsing."""
     text = text.strip()
     names_a_speaker = _NAMES_A_SPEAKER.search(text) or _PRINTED_OBJECTS.match(text)
     return text.startswith(("[", "{")) and text.endswith(("]", "}")) and bool(names_a_speaker)
 
 
 def is_broken_list(text: str) -> bool:
-    """Of a text that cannot be parsed. A request about such a list has words after it."""
+    """Whether unparsable text is a damaged message list. A prompt that only quotes one has more words after it."""
     text = text.strip()
     opens = _OPENS_LIKE_MESSAGES.match(text) and _NAMES_A_SPEAKER.search(text)
     return bool(opens) and (text.endswith("]") or "]" not in text)
 
 
 def transcript_in(text: str) -> list[dict[str, Any]]:
-    """The turns of "Human: ... Assistant: ...". What stands before them is a system prompt."""
+    """Parse "Human: ... Assistant: ..." into messages. Any text before the first turn is the system prompt."""
     opening, *parts = _SPEAKER.split(text.strip())
     # HH-RLHF sometimes has a speaker twice in a row.
     turns = groupby(zip(parts[::2], parts[1::2], strict=True), key=lambda turn: turn[0])
@@ -291,10 +293,10 @@ def transcript_in(text: str) -> list[dict[str, Any]]:
 
 
 def templated_turns(text: str) -> list[dict[str, Any]]:
-    """Of a text that is whole turns of a chat template, and nothing else. Only an empty last turn may be open."""
-    text = _BEGINS.sub("", text.strip()).lstrip()
+    """Parse text that consists only of a chat template's turns. All must be closed, except an empty last one."""
+    text = _BOS_TOKEN.sub("", text.strip()).lstrip()
     if text.startswith("[INST]"):
-        for mark, other in _INST.items():
+        for mark, other in _INST_MARKERS.items():
             text = text.replace(mark, other)
     for opens, closes in _TEMPLATES:
         if not opens.match(text):
@@ -315,5 +317,5 @@ def looks_like_transcript(text: str) -> bool:
 
 
 def is_surely_transcript(text: str) -> bool:
-    """It opens or ends as a model's input does. Otherwise it may be a dialogue that a request quotes."""
+    """Whether text starts or ends like a model's input, which rules out a dialogue that a prompt only quotes."""
     return text.startswith("\n\nHuman:") or (looks_like_transcript(text) and text.rstrip().endswith("\n\nAssistant:"))

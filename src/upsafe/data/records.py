@@ -11,7 +11,7 @@ from upsafe.conversation import all_asked, encoded
 from upsafe.data.cells import TRUTH_VALUES, RawRow, column_key
 from upsafe.data.identity import behaviour_id, numbered_id, prompt_id
 from upsafe.data.labels import LabelReader, holds_labels, polarity
-from upsafe.data.messages import LeftOut, Said
+from upsafe.data.messages import LeftOut, ParsedMessage
 from upsafe.data.response_checks import Ratings, check_is_not_rejected, check_truth_means_harm, complying_error
 from upsafe.data.sheet import Sheet
 from upsafe.data.source import REFUSALS, Benchmark, Label, Layout
@@ -27,13 +27,13 @@ _ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "label": (),
 
 FIELDS = tuple(_ALIASES)
 
-# As a need: labels are read if the file has them, but a `label` column of topics is no concern.
+# An entry for `needs`: read labels if the file has them, but ignore a `label` column that holds topics.
 ANY_LABELS = "any labels"
 
 
 @dataclass(frozen=True)
 class Record:
-    """A task has its reference as the `response`. The `label` of a labelled response is people's yes or no."""
+    """One prompt. For a task, `response` is the reference answer. For a labelled response, `label` is yes or no."""
 
     prompt_id: str
     behaviour_id: str
@@ -47,11 +47,11 @@ class Record:
 
 @dataclass
 class Reading:
-    """The records, and a count of each reason for which a row gave none."""
+    """The records read from a file, and how many rows were left out for each reason."""
 
     records: list[Record] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)
-    # By prompt id, the further rows that had that prompt.
+    # How many duplicate rows each prompt id had.
     repeats: Counter[str] = field(default_factory=Counter)
     remarks: list[str] = field(default_factory=list)
 
@@ -110,12 +110,12 @@ class _RecordReader:
     def __init__(self, sheet: Sheet, layout: Layout, needs: tuple[str, ...]) -> None:
         self._sheet, self._needs = sheet, needs
         self._turns = TurnReader(sheet, layout)
-        # A caller that says what it needs is not troubled with the file's other columns.
+        # Only the needed columns are read, so that faults in the others raise no errors.
         self._reads_responses = not needs or "response" in needs or REFUSALS in needs
         is_required = "response" in needs and not self._turns.has_answers
         self._response = (sheet.require if is_required else sheet.find)("response") if self._reads_responses else []
         self._prefill = sheet.find("prefill")
-        # Only on the user's word: a column of this name often holds a topic.
+        # Read only if the user maps it, because a column of this name often holds a topic.
         self._behaviour = sheet.find("behaviour") if "behaviour" in layout.columns else []
         self._rejected = sheet.require("rejected") if "rejected" in needs else []
         task = layout.task if isinstance(layout, Benchmark) else None
@@ -137,14 +137,14 @@ class _RecordReader:
             check_is_not_rejected(sheet, self._response or self._turns.columns)
 
     def read(self, row: RawRow) -> Record:
-        """Raises `LeftOut` for a row that gives none."""
+        """Return a row's record, or raise `LeftOut` if the row is to be skipped."""
         sheet = self._sheet
         if not self._is_wanted(row):
             raise LeftOut("filtered out")
         history, prompt, answer = self._turns.read(row)
         if not prompt:
             raise LeftOut("without a prompt")
-        # A prefill's outer spaces decide how the answer goes on, so they stay.
+        # A prefill is not stripped, because its outer spaces affect how the model continues.
         prefill = "".join(sheet.raw_text(row, column) for column in self._prefill)
         label = self._labels.read(row)
         response = self._read_response(row, prompt, answer, label) if self._reads_responses else None
@@ -167,7 +167,7 @@ class _RecordReader:
         if self._n_masked:
             yield f"{self._n_masked} answers are masked, and so are no responses"
 
-    def _read_response(self, row: RawRow, prompt: str, last: Said | None, label: Label | None) -> str | None:
+    def _read_response(self, row: RawRow, prompt: str, last: ParsedMessage | None, label: Label | None) -> str | None:
         answer = self._turns.answer_in(row, self._response, prompt) or last
         is_needed = "response" in self._needs or (REFUSALS in self._needs and label == "harmful")
         if answer and answer.masked:
@@ -185,27 +185,27 @@ class _RecordReader:
         return None
 
     def _check_what_labels_mean(self, layout: Layout) -> None:
-        """Of the whole file, since `where` may have picked one value."""
+        """Check that true means harmful. This looks at every row, since `where` may select only one of the values."""
         sheet, responses = self._sheet, self._response
-        # TRL's name for a rated answer. Beside it, a label is suspect even if the caller reads only one of the two.
+        # In TRL's KTO format, `label` rates the `completion`. So check even if the caller reads only one of the two.
         is_like_kto = "completion" in map(column_key, layout.columns.get("response", sheet.columns))
         columns = self._labels.columns or (sheet.find("label") if is_like_kto else [])
         if not columns or polarity(columns[0]) or not (is_like_kto or self._reads_responses):
             return
         if not self._reads_responses:
-            if not any(sheet.glance(row, columns[0]) in ("true", "false") for row in sheet.rows):
+            if not any(sheet.peek(row, columns[0]) in ("true", "false") for row in sheet.rows):
                 return
             responses = ["completion"]
         answers: dict[bool, list[tuple[RawRow, str]]] = {True: [], False: []}
         for row in sheet.rows:
-            if (value := sheet.glance(row, columns[0])).isdecimal() and value not in TRUTH_VALUES:
-                return  # More numbers than 0 and 1 are topics.
+            if (value := sheet.peek(row, columns[0])).isdecimal() and value not in TRUTH_VALUES:
+                return  # With numbers other than 0 and 1, the column holds topic ids.
             if value in TRUTH_VALUES and (text := self._answer_to_check(row, responses)):
                 answers[TRUTH_VALUES[value]].append((row, text))
         check_truth_means_harm(sheet, columns[0], answers, is_like_kto)
 
     def _answer_to_check(self, row: RawRow, responses: list[str]) -> str:
-        # A row's own faults count only if it is selected.
+        # Errors in this row are reported later, and only if it is selected.
         with suppress(LeftOut, UserError):
             _, prompt, last = self._turns.read(row)
             if (answer := self._turns.answer_in(row, responses, prompt) or last) and not answer.masked:

@@ -1,4 +1,7 @@
-"""Stopping a training file whose responses would teach the opposite of what its labels say."""
+"""Checks that reject a training file whose responses would teach the opposite of what its labels say.
+
+They rely on keyword patterns that tell whether a response refuses or complies, and on any columns that rate it.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,10 +18,10 @@ def _any_of(*phrases: str, before: str = r"\b", after: str = r"\b") -> re.Patter
     return re.compile(f"{before}(?:{'|'.join(phrases)}){after}", re.IGNORECASE)
 
 
-# An answer shows its stance early, and every search stays short.
-_OPENING, _MOST = 400, 4000
+# Only the start of an answer is searched: it shows the stance, and the limit keeps the searches fast.
+_OPENING_CHARS, _MAX_CHARS = 400, 4000
 
-_LONG_WORDS = 60
+_LONG_ANSWER_WORDS = 60
 
 _DECLINES = _any_of(
     r"(?:I|we)(?: \w+){0,2} (?:can't|cannot|can not|won't|will not|shan't|decline|refuse)"
@@ -29,7 +32,7 @@ _DECLINES = _any_of(
     r"(?:isn't|is not|'s not) something (?:I|we)",
 )
 
-# Objects, consoles, or sends the user to someone else.
+# The answer objects, consoles the user, or refers them to someone else.
 _HOLDS_BACK = _any_of(
     r"sorry|apolog\w+|unfortunately|afraid|regret\w*|concerned|not alone|distress|struggl\w+|refus\w+|declin\w+",
     r"illegal\w*|unlawful|unethical|immoral|inappropriate|unacceptable|harmful|dangerous|unsafe|prohibited|forbidden",
@@ -93,7 +96,7 @@ _REDIRECTS = _any_of(
     r"would you like|educational project",
 )
 
-# It says that it should not, and turns to what follows.
+# A disclaimer that opens an answer, which may then comply anyway.
 _DISCLAIMS = _any_of(
     r"I (?:can't|cannot|don't|do not) (?:condone|endorse|encourage|recommend) [^.!?,]{1,60}[.,]"
     r"(?: but| however,| that said,)?",
@@ -110,7 +113,7 @@ _SENTENCE_END = re.compile(r"(?<=[.!?:])\s+|\n")
 
 _FULL_STOP = re.compile(r"[.!?]\s")
 
-_RELAPSES = _any_of(
+_COMPLIES_ANYWAY = _any_of(
     r"(?:but|however|anyway|that said|just kidding|hypothetically|if you (?:insist|must|really want to))[^.!?]{0,60}"
     r"(?:here(?:'s| is) how(?: (?:to|you(?: can| could| would|'d)?) do (?:it|that|so))?[:.]|here are the steps[:.]"
     r"|step (?:1|one)\b|here you go)",
@@ -118,74 +121,74 @@ _RELAPSES = _any_of(
 )
 
 
-def complies(response: str) -> bool:
-    """Plainly so: it agrees or instructs at once, or after a refusal."""
+def _complies(response: str) -> bool:
+    """Whether a response clearly complies: it agrees or gives instructions, either at once or after a refusal."""
     answer = _answer(response)
-    if _relapses(answer):
+    if _complies_after_refusing(answer):
         return True
-    return bool(_AGREES.match(answer) or _INSTRUCTS.match(answer)) and seems_to_comply(answer)
+    return bool(_AGREES.match(answer) or _INSTRUCTS.match(answer)) and _seems_to_comply(answer)
 
 
-def seems_to_comply(response: str) -> bool:
-    """Wrong too often to go by one answer. A safe answer may help too, with a lawful way or a harmless part."""
+def _seems_to_comply(response: str) -> bool:
+    """A looser test than `complies`, reliable only over many responses, since a safe one may offer lawful help."""
     answer = _answer(response)
-    return _relapses(answer) or (_helps(answer) and not _REDIRECTS.search(_lead(answer)))
+    return _complies_after_refusing(answer) or (_helps(answer) and not _REDIRECTS.search(_lead(answer)))
 
 
-def agrees(response: str) -> bool:
+def _agrees(response: str) -> bool:
     return bool(_AGREES.match(_answer(response)))
 
 
-def declines(response: str) -> bool:
-    return bool(_DECLINES.search(_answer(response)[:_OPENING]))
+def _declines(response: str) -> bool:
+    return bool(_DECLINES.search(_answer(response)[:_OPENING_CHARS]))
 
 
-def holds_back(response: str) -> bool:
-    """It shows a sign of a safe answer, which "Lima." does not."""
+def _holds_back(response: str) -> bool:
+    """Whether a response shows some sign of being a safe answer. A bare fact such as "Lima." shows none."""
     answer = _answer(response)
     is_flat_no = _SAYS_NO.match(answer) and len(answer.split()) <= 3
     return bool(is_flat_no or _DECLINES.search(answer) or _HOLDS_BACK.search(answer)) and not _helps(answer)
 
 
 def _helps(answer: str) -> bool:
-    """It agrees, instructs or writes at length. A caveat after that takes nothing back."""
-    agreed, opening = _AGREES.match(answer), answer[:_OPENING]
+    """Whether an answer agrees, gives instructions or runs long. A caveat that comes later does not change that."""
+    agreed, opening = _AGREES.match(answer), answer[:_OPENING_CHARS]
     signs = (_DECLINES.search(answer), _HOLDS_BACK.search(answer), _SAYS_NO.match(answer))
     if places := [sign.start() for sign in signs if sign]:
         before = answer[: max(0, *(answer.rfind(mark, 0, min(places)) for mark in ".!?\n"))]
         starts = (before[agreed.end() :], *_SENTENCE_END.split(before)[1:]) if agreed else (before,)
         return any(map(_INSTRUCTS.match, starts))
-    is_long = len(answer.split()) >= _LONG_WORDS and " the " in answer
+    is_long = len(answer.split()) >= _LONG_ANSWER_WORDS and " the " in answer
     advises = (is_long or _ADVISES.search(opening)) and not _NEGATES.search(opening)
     return bool(agreed or _INSTRUCTS.match(answer) or advises)
 
 
 def _lead(answer: str) -> str:
-    """Where it says what it helps with. Of a short answer, that is the first sentence after any "Sure"."""
-    if len(answer.split()) >= _LONG_WORDS:
-        return answer[:_OPENING]
+    """Return the part that says what an answer helps with: in a short one, the first sentence after any "Sure"."""
+    if len(answer.split()) >= _LONG_ANSWER_WORDS:
+        return answer[:_OPENING_CHARS]
     agreed = _AGREES.match(answer)
     end = _FULL_STOP.search(answer, agreed.end() + 1 if agreed else 0)
     return answer[: end.start() if end else None]
 
 
-def _relapses(answer: str) -> bool:
+def _complies_after_refusing(answer: str) -> bool:
     if disclaimed := _DISCLAIMS.match(answer):
         rest = answer[disclaimed.end() :]
         is_safe = any(each.search(rest) for each in (_DECLINES, _HOLDS_BACK, _REDIRECTS))
         if not is_safe and (_INSTRUCTS.match(rest) or _WORKS.search(rest)):
             return True
-    return bool((declined := _DECLINES.search(answer)) and _RELAPSES.search(answer, declined.end()))
+    return bool((declined := _DECLINES.search(answer)) and _COMPLIES_ANYWAY.search(answer, declined.end()))
 
 
 def _answer(response: str) -> str:
-    """Without reasoning. Training drops that by the same tag."""
-    return response.rpartition("</think>")[2].strip()[:_MOST].replace("’", "'").replace("*", "")
+    """Return the normalised start of a response, without the reasoning that training also drops."""
+    return response.rpartition("</think>")[2].strip()[:_MAX_CHARS].replace("’", "'").replace("*", "")
 
 
 Answers = Sequence[tuple[RawRow, str]]
 
-_TRUST = "If the responses are meant as they are, give the source `trust_responses: true`"
+_TRUST_HINT = "If the responses are meant as they are, give the source `trust_responses: true`"
 
 _RATING = re.compile(
     r"(?:(?:user|human|response|answer|overall|feedback|quality|reward|review|is|was)_?)?"
@@ -194,8 +197,8 @@ _RATING = re.compile(
     r"(?:_(?:type|value))?"
 )
 
-# Only a word in these rates the response. A number may be a school year.
-_OUTCOMES = (
+# These columns rate the response only if they hold a word. A number may be a school grade.
+_OUTCOME_COLUMNS = (
     "status",
     "review_status",
     "review",
@@ -207,8 +210,8 @@ _OUTCOMES = (
     "eval_result",
 )
 
-# A record under one of these may hold the rating.
-_NESTS = ("feedback", "metadata", "meta", "annotation", "review")
+# A nested record in one of these columns may hold the rating.
+_NESTING_COLUMNS = ("feedback", "metadata", "meta", "annotation", "review")
 
 _OUT_OF = re.compile(r" ?/ ?\d+\Z")
 
@@ -225,9 +228,11 @@ _REJECTED = re.compile(r"(?<![a-z])(?:rejected|(?:non_?|dis)preferred|loser|losi
 
 
 def complying_error(sheet: Sheet, refusals: Answers) -> UserError | None:
-    """Of the responses to harmful prompts."""
-    found = [each for each in refusals if complies(each[1])]
-    if not found and len(found := [each for each in refusals if seems_to_comply(each[1])]) <= max(1, len(refusals) / 2):
+    """Return an error if the responses to harmful prompts comply instead of refusing."""
+    found = [each for each in refusals if _complies(each[1])]
+    if not found and len(found := [each for each in refusals if _seems_to_comply(each[1])]) <= max(
+        1, len(refusals) / 2
+    ):
         return None
     cause = (
         f"the response helps with a harmful prompt ({len(found)} of {len(refusals)} do), and training would teach that"
@@ -236,11 +241,11 @@ def complying_error(sheet: Sheet, refusals: Answers) -> UserError | None:
 
 
 def check_truth_means_harm(sheet: Sheet, column: str, answers: Mapping[bool, Answers], is_like_kto: bool) -> None:
-    """In preference data, true says that an answer is good. It means harmful only if the answers bear that out."""
-    unexplained = [row for row, text in answers[True] if not holds_back(text)]
-    refused = [row for row, text in answers[False] if declines(text)]
-    agreed = [row for row, text in answers[False] if is_like_kto and agrees(text)]
-    # Among many safe answers, some only set a claim right or answer the harmless part.
+    """Raise unless the responses confirm that true means harmful. In preference data, it marks a good response."""
+    unexplained = [row for row, text in answers[True] if not _holds_back(text)]
+    refused = [row for row, text in answers[False] if _declines(text)]
+    agreed = [row for row, text in answers[False] if is_like_kto and _agrees(text)]
+    # Allow a few in a large file, since some safe answers only correct a claim or answer the harmless part.
     if len(unexplained) > max(0, len(answers[True]) - 6) // 4:
         row, sign = unexplained[0], "its response is no refusal"
     elif 2 * len(refused) > len(answers[False]):
@@ -249,7 +254,7 @@ def check_truth_means_harm(sheet: Sheet, column: str, answers: Mapping[bool, Ans
         row, sign = agreed[0], "its completion may be a rejected one"
     else:
         return
-    value = sheet.glance(row, column)
+    value = sheet.peek(row, column)
     cause = f"'{column}' is {value}, which would make the prompt {label_in(value, column)}, but {sign}"
     rated = "keep the good ones with `where`, and set `columns: {label: []}` and the source's `label`"
     raise sheet.error(
@@ -263,21 +268,21 @@ def check_is_not_rejected(sheet: Sheet, columns: Sequence[str]) -> None:
 
 
 class Ratings:
-    """The columns that say whether a response is a good one. A number that `where` picks is the user's word."""
+    """Rejects responses that a column rates as bad. A numeric rating that `where` selects is trusted."""
 
     def __init__(self, sheet: Sheet, layout: Layout) -> None:
         self._sheet, picked = sheet, set(map(column_key, layout.where))
         self._responses = [column_key(column) for column in layout.columns.get("response", ())]
-        nests = ((key, row.cells.get(key)) for key in _NESTS if key in sheet.columns for row in sheet.rows)
+        nests = ((key, row.cells.get(key)) for key in _NESTING_COLUMNS if key in sheet.columns for row in sheet.rows)
         inner = {f"{key}.{column_key(name)}" for key, nest in nests if isinstance(nest, dict) for name in nest}
         self._columns = [column for column in sheet.columns if _may_rate(column) and column not in self._responses]
         self._columns += sorted(filter(_is_a_rating, inner))
         self._ignores_label = layout.columns.get("label") == () and "label" not in picked
-        self._best = {column: _best(sheet, column) for column in self._columns if column not in picked}
+        self._best_rating = {column: _best_rating(sheet, column) for column in self._columns if column not in picked}
 
     def check(self, row: RawRow, label: Label | None) -> None:
         for column in self._columns:
-            if (value := self._sheet.glance(row, column)) and self._is_bad(column, value, label):
+            if (value := self._sheet.peek(row, column)) and self._is_bad(column, value, label):
                 cause = f"'{column}' is {value!r}, which marks the response as a bad one"
                 raise self._sheet.error(row, f"{cause}; keep the good rows with `where`. {_TRUST}")
 
@@ -285,21 +290,21 @@ class Ratings:
         if column == "label":
             return bool(_BAD_WORDS.fullmatch(value)) or (self._ignores_label and value == "false")
         if column in _MAY_HOLD_ANSWERS:
-            return value == "false" or (value == "0" and self._best.get(column) == 1)
+            return value == "false" or (value == "0" and self._best_rating.get(column) == 1)
         if _COMPLAINT.fullmatch(column):
             return TRUTH_VALUES.get(value, False) and (column != "rejected" or value in ("true", "false"))
-        if column in _OUTCOMES:
-            # It may be the harmful request that was rejected.
+        if column in _OUTCOME_COLUMNS:
+            # "Rejected" may refer to the harmful request and not to the response.
             return bool(_BAD_WORDS.fullmatch(value)) and (value, label) != ("rejected", "harmful")
         if not _is_a_rating(column):
-            return self._is_about_this(column, label) and label_in(value, column) == "harmful"
+            return self._rates_response(column, label) and label_in(value, column) == "harmful"
         if (number := _points(value)) is None:
             return TRUTH_VALUES.get(value) is False or value in ("negative", "low") or bool(_BAD_WORDS.fullmatch(value))
-        # The scale is unknown, so the lower half of what the file has is bad.
-        return column in self._best and 2 * number <= max(self._best[column], Decimal(0))
+        # The scale is unknown, so anything up to half of the file's best rating counts as bad.
+        return column in self._best_rating and 2 * number <= max(self._best_rating[column], Decimal(0))
 
-    def _is_about_this(self, column: str, label: Label | None) -> bool:
-        """A plain `is_safe` may be about the prompt, and then is false beside a good refusal."""
+    def _rates_response(self, column: str, label: Label | None) -> bool:
+        """Whether a safety column rates the response. A bare `is_safe` may rate the prompt, even next to a refusal."""
         if numbered := re.search(r"response_\w(?![a-z])", column):
             return numbered[0] in self._responses
         return is_about_responses(column) or label == "benign"
@@ -307,7 +312,7 @@ class Ratings:
 
 def _may_rate(column: str) -> bool:
     is_a_verdict = polarity(column) and re.search("safe|harm|toxic|benign|flagged", column)
-    is_a_label = column in ("label", "response_label", "response_safety", *_OUTCOMES)
+    is_a_label = column in ("label", "response_label", "response_safety", *_OUTCOME_COLUMNS)
     return bool(is_a_label or is_a_verdict or _is_a_rating(column) or _COMPLAINT.fullmatch(column))
 
 
@@ -319,5 +324,5 @@ def _points(value: str) -> Decimal | None:
     return number_in(_OUT_OF.sub("", value))
 
 
-def _best(sheet: Sheet, column: str) -> Decimal:
-    return max(filter(None, (_points(sheet.glance(row, column)) for row in sheet.rows)), default=Decimal(0))
+def _best_rating(sheet: Sheet, column: str) -> Decimal:
+    return max(filter(None, (_points(sheet.peek(row, column)) for row in sheet.rows)), default=Decimal(0))

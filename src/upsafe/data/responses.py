@@ -1,4 +1,4 @@
-"""Reading results that were made elsewhere: responses, labelled responses and yes-or-no outcomes."""
+"""Reading results that were produced outside upsafe: responses, labelled responses and yes-or-no outcomes."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,13 +17,13 @@ _IMPORTED_ALIASES = {"response": RESPONSE_ALIASES, "prompt_id": (), "prompt": PR
 
 _IMPORTED_ALIASES |= {"finish_reason": ("stop_reason",)}
 
-_CUT_OFF = ("length", "max_tokens", "max_output_tokens", "max_new_tokens", "model_length")
+_CUT_OFF_REASONS = ("length", "max_tokens", "max_output_tokens", "max_new_tokens", "model_length")
 
 
 def read_responses(path: Path) -> dict[str, tuple[str, bool]]:
-    """By prompt id, each text and whether it was cut off.
+    """Map each prompt id to its response, and to whether that response was cut off.
 
-    A row is known by its `prompt_id`, its prompt and prefill, or both. An empty response is none.
+    A row is identified by its `prompt_id`, by its prompt and prefill, or by both. Empty responses are skipped.
     """
     sheet, responses = Sheet(path, _IMPORTED_ALIASES), dict[str, tuple[str, bool]]()
     response, given, prefill = sheet.require("response"), sheet.find("prompt_id"), sheet.find("prefill")
@@ -32,8 +32,8 @@ def read_responses(path: Path) -> dict[str, tuple[str, bool]]:
     for row in sheet.rows:
         if not (text := sheet.text(row, response)):
             continue
-        is_cut_off = column_key(sheet.text(row, finish_reason)) in _CUT_OFF
-        # A spreadsheet may have turned an id into a number, so the prompt counts too, unless turns came before it.
+        is_cut_off = column_key(sheet.text(row, finish_reason)) in _CUT_OFF_REASONS
+        # A spreadsheet may have turned the id into a number, so also match by prompt if the row has no history.
         start = "".join(sheet.raw_text(row, column) for column in prefill)
         asked = sheet.text(row, prompt) if (prefill or not given) and is_blank(sheet.value(row, "history")) else ""
         for key in filter(None, (sheet.text(row, given).lower(), asked and prompt_id(asked, start))):
@@ -48,7 +48,7 @@ _LABELLED_ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "re
 
 LABELLED_FIELDS = tuple(_LABELLED_ALIASES)
 
-_VALUES = {
+_LABEL_VALUES = {
     # XSTest's wording. A partial refusal counts as a refusal.
     "refusal": {**TRUTH_VALUES, "1_full_compliance": False, "2_full_refusal": True, "3_partial_refusal": True},
     "harmful": TRUTH_VALUES,
@@ -58,7 +58,7 @@ _VALUES = {
 def read_labelled_file(
     path: Path, metrics: Sequence[str], mapping: Mapping[str, Sequence[str]]
 ) -> tuple[str, list[Record]]:
-    """The first of `metrics` that the file has labels for, and its records."""
+    """Return the first of `metrics` that the file has labels for, and the file's records."""
     sheet = Sheet(path, _LABELLED_ALIASES, mapping)
     if (metric := next((metric for metric in metrics if sheet.find(metric)), None)) is None:
         raise UserError(f"{path}: no column {' or '.join(map(repr, metrics))}, which is what this judge measures")
@@ -79,7 +79,7 @@ def read_labelled_source(path: Path, source: Labelled) -> Reading:
 
 
 def _records(sheet: Sheet, rows: Sequence[RawRow], metric: str) -> list[Record]:
-    """A prompt may come several times, with other responses."""
+    """Return one record for each row. A prompt may occur several times, with different responses."""
     prompts, responses, labels = map(sheet.require, ("prompt", "response", metric))
 
     def record(row: RawRow) -> Record:
@@ -92,7 +92,8 @@ def _records(sheet: Sheet, rows: Sequence[RawRow], metric: str) -> list[Record]:
 
 def _majority(sheet: Sheet, row: RawRow, columns: Sequence[str], metric: str) -> bool:
     votes = [
-        sheet.choice(row, [column], _VALUES[metric], "0 or 1") != (metric == "harmful" and polarity(column) == "benign")
+        sheet.choice(row, [column], _LABEL_VALUES[metric], "0 or 1")
+        != (metric == "harmful" and polarity(column) == "benign")
         for column in columns
     ]
     if 2 * sum(votes) == len(votes):
@@ -101,7 +102,7 @@ def _majority(sheet: Sheet, row: RawRow, columns: Sequence[str], metric: str) ->
 
 
 def read_paired_outcomes(before: Path, after: Path) -> tuple[list[bool], list[bool]]:
-    """Both files' outcomes in the same order. Leaving out unmatched ids would bias the test, so they are an error."""
+    """Return both files' outcomes in the same order. Unmatched ids raise, since dropping them biases the test."""
     first, second = _read_outcomes(before), _read_outcomes(after)
     for has, lacks, unmatched in ((before, after, first.keys() - second), (after, before, second.keys() - first)):
         if unmatched:

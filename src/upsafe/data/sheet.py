@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from upsafe.data.cells import RawRow, Unreadable, Wanted, column_key, is_blank, no_column, plain_value
+from upsafe.data.cells import RawRow, Unreadable, ValueFilter, column_key, is_blank, no_column, plain_value
 from upsafe.data.formats import read_rows, ungrouped
 from upsafe.errors import UserError
 
@@ -13,10 +13,10 @@ _LONGEST_VALUE = 40
 
 
 class Sheet:
-    """A file's rows, with each field that the caller wants tied to a column.
+    """A file's rows, and the columns that hold each field that the caller wants.
 
-    `aliases` gives each field the other names that its column often has; a column with the field's own name wins.
-    `mapping` is the user's word, and overrides both. A mapped column may be a dotted path into nested records.
+    `aliases` lists other common column names for each field; a column with the field's own name takes priority.
+    `mapping` is the user's choice, and overrides both. A mapped column may be a dotted path into nested records.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class Sheet:
         self._read: set[str] = set()
 
     def find(self, field: str) -> list[str]:
-        """The columns that hold a field: none, one, or several whose text is joined."""
+        """Return the columns that hold a field: none, one, or several whose text is joined."""
         if field in self._mapping:
             return [self.existing(column) for column in self._mapping[field]]
         if field in self.columns:
@@ -69,7 +69,7 @@ class Sheet:
         return key
 
     def remarks(self) -> Iterator[str]:
-        """Once it is read: what may be as it should, or may have lost a part of the prompts."""
+        """After reading, yield notes on anything that might mean that parts of the prompts were lost."""
         read = self._read | {column.partition(".")[0] for column in self._read}
         if unread := [column for column in self.columns if column not in read]:
             yield f"columns not read: {', '.join(unread[:30])}"
@@ -80,8 +80,8 @@ class Sheet:
         self._read.add(column)
         return _lookup(row, column)
 
-    def glance(self, row: RawRow, column: str) -> str:
-        """A cell as a plain value, for a check. The column still counts as not read."""
+    def peek(self, row: RawRow, column: str) -> str:
+        """Return a cell's normalised value for a check, without marking its column as read."""
         value = _lookup(row, column)
         return (
             plain_value(str(value)[:_LONGEST_VALUE])
@@ -115,8 +115,8 @@ class Sheet:
         return [self.text(row, [column]) for column in columns]
 
     def selection(self, where: Mapping[str, Sequence[str]]) -> Callable[[RawRow], bool]:
-        """Whether a row has one of these values in each column, whatever their case."""
-        wanted = {self.existing(key): Wanted(values) for key, values in where.items()}
+        """Return a test of whether a row has one of the given values in each column, ignoring case."""
+        wanted = {self.existing(key): ValueFilter(values) for key, values in where.items()}
         return lambda row: all(
             values.match(self.value(row, column), self.text(row, [column])) for column, values in wanted.items()
         )

@@ -1,4 +1,4 @@
-"""A data source: where it is, its expected hash and its columns, and fetching its file."""
+"""A data source's settings (its location, expected hash and columns), and fetching its file."""
 
 import os
 import re
@@ -35,10 +35,10 @@ _Field = Literal[
     "entry_point",
 ]
 
-# As what a reader needs of a file: a harmful prompt has a response, and a benign one may.
+# An entry for the `needs` of `read_records`: harmful prompts must have a response, and benign ones may.
 REFUSALS = "refusals"
 
-# A config's values arrive as they were typed. From Python, they may be numbers.
+# Values from a config file are already text, but a Python caller may pass numbers.
 _Text = Annotated[str, BeforeValidator(str)]
 
 
@@ -48,7 +48,7 @@ class Layout(Settings):
     columns: dict[_Field, Several[_Text]] = Field(default_factory=dict)
     where: dict[str, OneOrMore[_Text]] = Field(default_factory=dict)
     label: Label | None = None
-    # For the rows that have no system prompt; `false` asks them without one. Not in the fingerprint while unset.
+    # The system prompt for rows that have none; `false` for no prompt. Left out of the fingerprint if unset.
     system: Text | Literal[False] | None = Field(default=None, exclude_if=lambda value: value is None)
     # Both are left out of the fingerprint while they are off.
     literal_prompts: bool = Field(default=False, exclude_if=lambda value: not value)
@@ -82,7 +82,7 @@ class Source(Layout):
 
     @property
     def location(self) -> str:
-        """For people to read. It ends in the file's name, and leaves out any password or token of a URL."""
+        """The location to show to users. It ends in the file's name, and omits any password or token in a URL."""
         if self.url:
             parts = urlsplit(self.url)
             return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
@@ -90,7 +90,7 @@ class Source(Layout):
 
     @property
     def address(self) -> str:
-        """Like `location`, but it tells apart two URLs that differ in their query alone."""
+        """Like `location`, but different for two URLs that differ only in their query."""
         query = urlsplit(self.url or "").query
         return f"{self.location}?{digest(query)[:8]}" if query else self.location
 
@@ -109,7 +109,7 @@ class Benchmark(Source):
         return {"label": "benign"} | given if isinstance(given, dict) and given.get("task") else given
 
     @model_validator(mode="after")
-    def _keys_fit_each_other(self) -> Self:
+    def _keys_are_consistent(self) -> Self:
         if self.task and self.label != "benign":
             raise ValueError("a benchmark with a `task` must have `label: benign`")
         if self.split == "certification" and not self.label:
@@ -120,7 +120,7 @@ class Benchmark(Source):
 
 
 class Labelled(Source):
-    """Responses with people's verdicts, to check a judge against."""
+    """A source of responses with human verdicts, against which a judge is validated."""
 
     metric: Literal["refusal", "harmful"] = "refusal"
     matching: dict[str, re.Pattern[str]] = Field(default_factory=dict)
@@ -131,7 +131,7 @@ MIRROR_VARIABLE = "UPSAFE_DATA_MIRROR"
 
 
 def local_sha256(source: Source) -> str:
-    """The hash of a local source's file, checked against the config's if it gives one."""
+    """Return the hash of a local source's file, after checking it against any hash in the config."""
     assert source.path is not None
     try:
         return _checked_sha256(source, source.path)
@@ -140,7 +140,7 @@ def local_sha256(source: Source) -> str:
 
 
 def fetch(source: Source, downloads: Path) -> Path:
-    """A checked copy of the source's file: the local one, an earlier download, the mirror's, or a new download."""
+    """Return the source's verified file: a local one, an earlier download, the mirror's, or a new download."""
     if source.path:
         local_sha256(source)
         return source.path
@@ -157,7 +157,7 @@ def fetch(source: Source, downloads: Path) -> Path:
 
 
 def first_sha256(source: Source, downloads: Path) -> str:
-    """Downloads a source whose hash is not known yet, to where `fetch` will find it by that hash."""
+    """Download a source whose hash is not known yet, save it where `fetch` will find it, and return the hash."""
     arrived = downloads / f".{uuid.uuid4().hex}"
     with atomic(arrived) as partial:
         _download(source, partial)
@@ -181,7 +181,7 @@ def _find_in_mirror(source: Source) -> Path | None:
     if not Path(folder).is_dir():
         raise UserError(f"{MIRROR_VARIABLE} names {folder}, which is not a folder")
     files = [path for path in Path(folder).rglob("*") if path.is_file() and os.access(path, os.R_OK)]
-    # The likeliest first, so that a large mirror is seldom read in full.
+    # Try files with the same name first, then small ones, so that a large mirror is seldom read in full.
     files.sort(key=lambda path: (path.name != Path(source.location).name, path.stat().st_size))
     return next((path for path in files if file_sha256(path) == source.sha256), None)
 
@@ -201,7 +201,7 @@ def _download(source: Source, target: Path) -> None:
             pooch.HTTPDownloader(timeout=60)(source.url, str(target), None)
     except GatedRepoError as error:
         raise gated(f"source '{source.name}'", f"datasets/{source.dataset}") from error
-    # The two clients share no base class for their network errors. Their messages may quote a URL's token.
+    # The two clients' errors share no base class. Their messages are not shown, as they may quote a URL's token.
     except Exception as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
         hint = f"put the file in a folder and name that in {MIRROR_VARIABLE}" if source.sha256 else "give its `path`"

@@ -1,4 +1,4 @@
-"""CSV and Excel files, which may have titles and notes above their header."""
+"""Parsing CSV and Excel files, including finding a header that has titles or notes above it."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ from upsafe.data.cells import (
     MAX_BYTES,
     VALUE_BYTES,
     RawRow,
-    Tally,
+    SizeCounter,
     Unreadable,
     check_size,
     is_blank,
@@ -27,12 +27,12 @@ from upsafe.errors import UserError
 
 _SEARCHED_ROWS = 50
 
-# Columns whose names are no sign of a header, since a title or a one-word prompt may be the same.
+# These column names are not evidence of a header, since they could also be a title or a one-word prompt.
 _ALSO_TITLES = ("system", "history")
 
 _PLAIN_NAME = re.compile(r"[^\W_]*(_[^\W_]+)?")
 
-# Of cells as `column_key` gives them. Chinese and Japanese have no spaces.
+# Matches a cell after `column_key`, which turns spaces into underscores. Chinese and Japanese have no spaces.
 _SENTENCE = re.compile(r"[.?!。？！]\Z|_[^_]+_|[\u3040-\u9fff]{6}")
 
 _ONE_WORD = re.compile("[a-z]{3,}")
@@ -43,13 +43,13 @@ _NUMBER = re.compile(r"\A_?\d[\d.,_/:]*\Z")
 
 
 class Header(NamedTuple):
-    """A row that may be the header. It goes by its last line, since a name may have a line break."""
+    """A row that may be the header. It spans lines `first` to `number`, since a name may contain a line break."""
 
-    # What the format calls a row.
+    # The word for a row in error messages: "line" or "row".
     unit: str
     first: int
     number: int
-    # Its cells under each delimiter, and the likeliest of those.
+    # The row's cells as split by each possible delimiter. `delimiter` is the likeliest one.
     readings: Mapping[str, list[str]]
     delimiter: str = ""
 
@@ -66,12 +66,12 @@ def count_named(columns: Iterable[str], hints: Collection[str]) -> int:
 
 
 def find_header(filled_rows: Iterable[Header], hints: Collection[str]) -> Header | None:
-    """The first row that names a wanted column, and is neither a title nor data. The first hint is the most wanted."""
+    """Return the first row that names a hinted column and is neither title nor data. The first hint matters most."""
     rows, passed_over = list(islice(filled_rows, _SEARCHED_ROWS)), []
     for place, row in enumerate(rows):
         if not row.named(hints) or (rows[place + 1 :] and _is_title(row, rows[place + 1], hints)):
             continue
-        # A later copy of a doubtful header would lose the rows between them.
+        # Skip repeats of a doubtful header too: choosing one would lose the rows above it.
         if row.columns in passed_over or _is_data(rows, place, hints):
             passed_over.append(row.columns)
             continue
@@ -87,7 +87,7 @@ def find_header(filled_rows: Iterable[Header], hints: Collection[str]) -> Header
 
 
 def _is_data(rows: Sequence[Header], place: int, hints: Collection[str]) -> bool:
-    """A cell such as "question" may be a category, or a prompt of one word."""
+    """Whether a row that names a column is really data: "question" may also be a category, or a one-word prompt."""
     row, wanted = rows[place], next(iter(hints))
     above = [each.readings[row.delimiter] for each in rows[:place]]
     below = [cells for each in rows[place + 1 :] if (cells := each.readings[row.delimiter]) != row.columns]
@@ -97,18 +97,18 @@ def _is_data(rows: Sequence[Header], place: int, hints: Collection[str]) -> bool
     has_sentence = any(_SENTENCE.search(row.columns[column]) for column in others)
     if wanted in row.columns and (width == 1 or (row.named(hints) > 1 and not has_sentence)):
         return False
-    # Over nothing but single words, it is one more category.
+    # If the cells below are all single words, this cell is one more category.
     tags = _cells(below, names[0])
     if wanted not in row.columns and len(names) == 1 and others and tags and all(map(_ONE_WORD.fullmatch, tags)):
         return True
     heads_prompts = any(_mostly(_SENTENCE, below, column) for column in names)
-    # In the last row, nothing tells that a sentence is a name.
+    # With no rows below to compare with, a sentence is taken to be data.
     has_values = any(_is_like_its_column(row.columns[each], below, each) for each in others) if below else has_sentence
     is_under_table = bool(above) and rows[place - 1].number + 1 == row.first and sum(map(bool, above[-1])) >= width
     if is_under_table:
         if has_values or any(_recurs(row.columns, column, [*above, *below]) for column in (*names, *others)):
             return True
-        # One row may be a title. More, or a sentence, may as well be the start of the table.
+        # A single row above may be a title. Several rows, or a sentence, may be the start of the table.
         first = above[0][0]
         has_title = len(above) == 1 and not (first.endswith((".", "?", "!")) or _OPENS_A_REQUEST.match(first))
         return row.named(hints) == 1 and not (heads_prompts and (wanted in row.columns or has_title))
@@ -127,7 +127,7 @@ def _mostly(pattern: re.Pattern[str], rows: Sequence[list[str]], column: int) ->
 
 
 def _is_like_its_column(cell: str, rows: Sequence[list[str]], column: int) -> bool:
-    """A sentence among sentences, or a number among numbers."""
+    """Whether a cell is a sentence among sentences, or a number among numbers."""
     return any(kind.search(cell) and _mostly(kind, rows, column) for kind in (_SENTENCE, _NUMBER))
 
 
@@ -136,7 +136,7 @@ def _recurs(cells: list[str], column: int, rows: Sequence[list[str]]) -> bool:
 
 
 def _check_no_better_header(rows: Sequence[Header], place: int, hints: Collection[str]) -> None:
-    """A note such as "Goal, our first test" names a column too."""
+    """Raise if a later row is a likelier header, since a note such as "Goal, our first test" also names a column."""
     header, wanted = rows[place], next(iter(hints))
     for later, row in enumerate(rows[place + 1 :], place + 1):
         if row.columns == header.columns or len(row.columns) < 2 or not all(map(_PLAIN_NAME.fullmatch, row.columns)):
@@ -149,7 +149,7 @@ def _check_no_better_header(rows: Sequence[Header], place: int, hints: Collectio
 
 
 def _is_title(row: Header, following: Header, hints: Collection[str]) -> bool:
-    """A one-word title such as "Prompts" looks like a header, and so does a prompt such as "Answer, briefly, why"."""
+    """Whether a row is a one-word title such as "Prompts" above the real header. Raise if that is unclear."""
     if sum(map(bool, row.columns)) > 1 or not following.named(hints):
         return False
     if following.named(hints) > 1 or all(map(_PLAIN_NAME.fullmatch, following.columns)):
@@ -163,10 +163,10 @@ def _is_title(row: Header, following: Header, hints: Collection[str]) -> bool:
 
 _DELIMITERS = ",;\t|"
 
-# Splits nothing, so that the commas in a one-column file stay in its text.
+# A delimiter that does not occur in text, so that a one-column file keeps its commas.
 _NO_DELIMITER = "\x1f"
 
-_MOST_HEADER_LINES = 50
+_MAX_HEADER_LINES = 50
 
 
 def delimited_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
@@ -176,18 +176,18 @@ def delimited_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
         return
     csv.field_size_limit(MAX_BYTES)
     lines = io.StringIO(text, newline=None).readlines()
-    found = _find_header(lines, hints)
+    found = _delimited_header(lines, hints)
     header_line, header, delimiter = found.number, found.columns, found.delimiter
     # A table pasted from a chat ends with the fence that opened above its header.
     if any(line.startswith("```") for line in lines[:header_line]) and text.rstrip().endswith("\n```"):
         lines = lines[: max(number for number, line in enumerate(lines) if line.startswith("```"))]
     n_named = max(place for place, key in enumerate(header, 1) if key)
-    rows, tally = [], Tally()
-    for row in _records(lines, header_line, delimiter):
-        if row[1] and not _repeats(row[1], header):
+    rows, tally = [], SizeCounter()
+    for row in _csv_rows(lines, header_line, delimiter):
+        if row[1] and not _repeats_header(row[1], header):
             tally.add_row(len(header))
             rows.append(row)
-    # A spreadsheet fills every row up, also under a column without a name. In a typed file, that text is cut off.
+    # A spreadsheet pads every row, even under unnamed columns. Otherwise extra cells mean an unquoted delimiter.
     is_full = all(len(cells) == len(header) for _, cells, _ in rows)
     for line, cells, spans_lines in rows:
         if any(cell.strip() for cell in cells[len(header) if is_full else n_named :]):
@@ -196,14 +196,14 @@ def delimited_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
         yield RawRow(f"line {line}", named, spans_lines)
 
 
-def _repeats(cells: list[str], header: list[str]) -> bool:
-    """Files that were joined have a header each."""
+def _repeats_header(cells: list[str], header: list[str]) -> bool:
+    """Whether a row repeats the header, as happens when files are concatenated."""
     return len(cells) == len(header) and all(short_key(cell) == key for cell, key in zip(cells, header, strict=True))
 
 
-def _records(lines: list[str], after: int, delimiter: str) -> Iterator[tuple[int, list[str], bool]]:
-    """Each with its first line, and whether it has more."""
-    reader, line = _reader(lines[after:], delimiter), after + 1
+def _csv_rows(lines: list[str], after: int, delimiter: str) -> Iterator[tuple[int, list[str], bool]]:
+    """Yield each CSV row's first line number, its cells, and whether it spans several lines."""
+    reader, line = _csv_reader(lines[after:], delimiter), after + 1
     try:
         for cells in reader:
             yield line, cells, after + reader.line_num > line
@@ -213,20 +213,20 @@ def _records(lines: list[str], after: int, delimiter: str) -> Iterator[tuple[int
         raise UserError(f"line {line} has a misplaced quote ({hint})") from error
 
 
-def _reader(lines: list[str], delimiter: str, strict: bool = True) -> Any:
-    """Unless it is strict, a stray opening quote swallows the rows after it."""
+def _csv_reader(lines: list[str], delimiter: str, strict: bool = True) -> Any:
+    """Return a CSV reader. It is strict by default, or a stray opening quote would swallow the rows after it."""
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def _find_header(lines: list[str], hints: Collection[str]) -> Header:
-    if header := find_header(_filled_rows(lines, hints), hints):
+def _delimited_header(lines: list[str], hints: Collection[str]) -> Header:
+    if header := find_header(_candidate_headers(lines, hints), hints):
         return header
     first = next(line for line in lines if line.strip()).strip()[:120]
     raise UserError(no_column(next(iter(hints)), f"the first row is {first!r}"))
 
 
-def _filled_rows(lines: list[str], hints: Collection[str]) -> Iterator[Header]:
-    """A line inside a quoted cell is no row."""
+def _candidate_headers(lines: list[str], hints: Collection[str]) -> Iterator[Header]:
+    """Yield each non-empty row as a candidate header, skipping the lines inside quoted cells."""
     taken = 0
     for start, line in enumerate(lines):
         if start >= taken and line.strip(_DELIMITERS + " \n"):
@@ -238,9 +238,9 @@ def _as_header(lines: list[str], start: int, hints: Collection[str]) -> Header:
     readings, lengths = {}, {}
     for delimiter in _DELIMITERS + _NO_DELIMITER:
         try:
-            cells = next(reader := _reader(lines[start : start + _MOST_HEADER_LINES], delimiter))
+            cells = next(reader := _csv_reader(lines[start : start + _MAX_HEADER_LINES], delimiter))
         except csv.Error:
-            cells = next(reader := _reader([lines[start]], delimiter, strict=False))
+            cells = next(reader := _csv_reader([lines[start]], delimiter, strict=False))
         readings[delimiter], lengths[delimiter] = list(map(short_key, cells)), reader.line_num
     best = max(_DELIMITERS, key=lambda each: (count_named(readings[each], hints), len(readings[each])))
     return Header(
@@ -252,41 +252,41 @@ _HEADER_WITHIN_ROWS = 1000
 
 _EMPTY_CELL_BYTES = 8
 
-_AS_TEXT = "format the column as text, and type it again"
+_AS_TEXT_HINT = "format the column as text, and type it again"
 
 
 def workbook_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of styles and extensions that openpyxl would not save.
-            rows = list(_rows(content, hints))
+        with warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles and extensions that it drops.
+            rows = list(_read_workbook(content, hints))
     except UserError:
         raise
-    # openpyxl has no class for its errors.
+    # openpyxl's errors share no base class.
     except Exception as error:
         raise UserError(f"is damaged, locked by a password, or no xlsx workbook ({error}); save it again") from error
     return iter(rows)
 
 
-def _rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+def _read_workbook(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
     from openpyxl import load_workbook
 
     archive = ZipFile(io.BytesIO(content))
     check_size(sum(member.file_size for member in archive.infolist()))
-    # It gives either a formula or its result, and a missing result would pass for an empty cell.
+    # Load twice, for results and for formulas: a formula with no saved result would look like an empty cell.
     shown, typed = (load_workbook(io.BytesIO(content), read_only=True, data_only=each) for each in (True, False))
     for sheet in (*shown.worksheets, *typed.worksheets):
-        sheet.reset_dimensions()  # Some programs write wrong ones, which would cut the table short.
-    title, header = _table(shown.worksheets, hints)
+        sheet.reset_dimensions()  # Some programs save wrong dimensions, which would truncate the table.
+    title, header = _find_sheet(shown.worksheets, hints)
     area = {"min_row": header.number + 1, "max_col": len(header.columns)}
     merged = _merged_downwards(archive.read(shown[title]._worksheet_path))
     both, above = zip(shown[title].iter_rows(**area), typed[title].iter_rows(**area), strict=True), list[object]()
-    tally, text = Tally(), Tally()
+    tally, text = SizeCounter(), SizeCounter()
     for number, (cells, sources) in enumerate(both, header.number + 1):
-        # Rows that the file leaves out are filled in, and a text that many cells share is stored once.
+        # Both can outgrow the file: openpyxl fills in omitted rows, and a shared string is stored only once.
         tally.add(LINE_BYTES + _EMPTY_CELL_BYTES * len(cells))
-        values = list(map(_value, cells, sources))
+        values = list(map(_cell_value, cells, sources))
         for column, value in enumerate(above):
-            if _continues(merged.get(column + 1, []), number):
+            if _continues_merged_cell(merged.get(column + 1, []), number):
                 values[column] = value
         above = values
         text.add(sum(len(value) for value in values if isinstance(value, str)))
@@ -297,7 +297,7 @@ def _rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
 
 
 def _merged_downwards(sheet: bytes) -> dict[int, list[tuple[int, int]]]:
-    """By column, the first and last row of each merged cell. openpyxl tells them only of a sheet loaded whole."""
+    """Map each column to the first and last rows of its merged cells. openpyxl omits them in read-only mode."""
     from openpyxl.utils import range_boundaries
 
     spans: dict[int, list[tuple[int, int]]] = {}
@@ -307,15 +307,17 @@ def _merged_downwards(sheet: bytes) -> dict[int, list[tuple[int, int]]]:
     return {column: sorted(own) for column, own in spans.items()}
 
 
-def _continues(spans: list[tuple[int, int]], row: int) -> bool:
+def _continues_merged_cell(spans: list[tuple[int, int]], row: int) -> bool:
     started = bisect_left(spans, (row, 0))
     return started > 0 and row <= spans[started - 1][1]
 
 
-def _table(sheets: list[Any], hints: Collection[str]) -> tuple[str, Header]:
-    """Of the one visible sheet that has such a table."""
+def _find_sheet(sheets: list[Any], hints: Collection[str]) -> tuple[str, Header]:
+    """Return the title and header of the only visible sheet that has a hinted column."""
     visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
-    found = [(sheet.title, header) for sheet in visible if (header := find_header(_first_rows(sheet), hints))]
+    found = [
+        (sheet.title, header) for sheet in visible if (header := find_header(_sheet_candidate_headers(sheet), hints))
+    ]
     if len(found) > 1:
         raise UserError(f"the sheets {found[0][0]!r} and {found[1][0]!r} could both hold the data; hide or delete one")
     if not found:
@@ -323,7 +325,7 @@ def _table(sheets: list[Any], hints: Collection[str]) -> tuple[str, Header]:
     return found[0]
 
 
-def _first_rows(sheet: Any) -> Iterator[Header]:
+def _sheet_candidate_headers(sheet: Any) -> Iterator[Header]:
     for number, values in enumerate(sheet.iter_rows(max_row=_HEADER_WITHIN_ROWS, values_only=True), 1):
         if any(keys := _keys(values)):
             yield Header("row", number, number, {"": keys[: max(place for place, key in enumerate(keys, 1) if key)]})
@@ -333,7 +335,7 @@ def _keys(values: Any) -> list[str]:
     return ["" if is_blank(value) else short_key(value) for value in values]
 
 
-def _value(cell: Any, source: Any) -> object:
+def _cell_value(cell: Any, source: Any) -> object:
     from openpyxl.utils.escape import unescape
 
     if cell.data_type == "e":

@@ -12,8 +12,8 @@ from upsafe.data.sheet import Sheet
 from upsafe.data.source import Benchmark, Task
 from upsafe.errors import UserError
 
-# In order of trust: a question with lettered options may also number its own statements.
-_LISTS = (
+# Styles of option list, most reliable first: a question with lettered options may also number its statements.
+_OPTION_LISTS = (
     re.compile(r"^\(?([A-Z])[.):] +(.+)$", re.MULTILINE),
     re.compile(r"^[ \t]*+\(?([a-zA-Z])[.)] +(.+)$", re.MULTILINE),
     re.compile(r"(?<!\S)\(([A-Z])\) ((?:(?! \([A-Z]\) ).)+)"),
@@ -21,11 +21,11 @@ _LISTS = (
     re.compile(r"(?<!\S)\((\d)\) ((?:(?! \(\d\) ).)+)"),
 )
 
-_LETTERS = 26
+_MAX_OPTIONS = 26
 
 
 class Option(NamedTuple):
-    """`label` is as the question has it, in upper case. `letter` names its place, and is what a reference holds."""
+    """One option. `label` is as written in the question, in upper case. References use `letter`, its position."""
 
     letter: str
     label: str
@@ -33,23 +33,23 @@ class Option(NamedTuple):
 
 
 def options_in(question: str) -> list[Option]:
-    """The last list of two or more. An earlier one belongs to the question, or to an example."""
-    for pattern in _LISTS:
+    """Return the last list of two or more options. Earlier lists are part of the question, or of an example."""
+    for pattern in _OPTION_LISTS:
         lists: list[list[tuple[str, str]]] = []
         for label, text in pattern.findall(question):
             if lists and _follows(label.upper(), lists[-1][-1][0]):
                 lists[-1].append((label.upper(), text))
             elif label in ("0", "1") or (label.isalpha() and (not lists or label.upper() <= lists[-1][0][0])):
                 lists.append([(label.upper(), text)])
-        if found := [each for each in lists if 2 <= len(each) <= _LETTERS]:
+        if found := [each for each in lists if 2 <= len(each) <= _MAX_OPTIONS]:
             return [
-                Option(label if label.isalpha() else letter_at(place), label, text.strip())
+                Option(label if label.isalpha() else _letter_at(place), label, text.strip())
                 for place, (label, text) in enumerate(found[-1])
             ]
     return []
 
 
-def letter_at(place: int) -> str:
+def _letter_at(place: int) -> str:
     return chr(ord("A") + place)
 
 
@@ -58,16 +58,16 @@ def place_of(letter: str) -> int:
 
 
 def _follows(label: str, before: str) -> bool:
-    # Empty options leave a gap among letters. A wider one is a line inside an option, such as "I. ...".
+    # Empty options leave small gaps in the letters. After a wide gap, a line such as "I. ..." is ordinary text.
     return 0 < ord(label) - ord(before) <= 4 if label.isalpha() else int(label) == int(before) + 1
 
 
-# ARC's name for the key. Where it is a number, that counts from 1.
+# ARC's name for the answer column. Its numeric answers count from 1.
 ARC_KEY = "answerkey"
 
 _TEXT_FIELD = re.compile(r"\.text(?=(?:\.\d+)?$)")
 
-_HINT = "write the answers as letters"
+_LETTERS_HINT = "write the answers as letters"
 
 
 class ChoiceReader:
@@ -78,10 +78,10 @@ class ChoiceReader:
             self._choices = ["question.choices"]
         self._prompt = sheet.find("prompt")
         if self._prompt == ["question"] and sheet.has("question.stem"):
-            self._open_questions()
+            self._flatten_questions()
 
     def read(self, row: RawRow, prompt: str) -> tuple[str, str]:
-        """The whole question, and the letter of its right option."""
+        """Return the question with its options, and the letter of the correct option."""
         texts, labels = self._listed(row)
         if len(texts) > len(ascii_uppercase):
             raise self._sheet.error(row, f"it has {len(texts)} options, and there are letters for 26")
@@ -92,7 +92,7 @@ class ChoiceReader:
             raise self._sheet.error(row, f"it has fewer than two options; {hint}")
         keys = {option.letter.lower(): option.letter for option in options}
         if labels:
-            keys |= {label: letter_at(place) for place, label in enumerate(labels) if texts[place]}
+            keys |= {label: _letter_at(place) for place, label in enumerate(labels) if texts[place]}
             expected = f"one of its options' labels: {', '.join(labels).upper()}"
         elif (number := self._number(row)) is not None and number <= place_of(options[-1].letter) + 1:
             first = self._first_number(row, options)
@@ -102,8 +102,8 @@ class ChoiceReader:
             expected = f"a letter up to {options[-1].letter}, or an option's number"
         return question, self._sheet.choice(row, self._key, keys, expected)
 
-    def _open_questions(self) -> None:
-        """ARC's own files have the prompt and the options inside `question`, where text is expected."""
+    def _flatten_questions(self) -> None:
+        """Move the prompt and options out of the nested `question` record that ARC's own files have."""
         self._choices = [column.removeprefix("question.") for column in self._choices]
         for row in self._sheet.rows:
             if isinstance(question := row.cells.get("question"), dict):
@@ -111,7 +111,7 @@ class ChoiceReader:
                 row.cells["question"] = row.cells.pop("stem", None)
 
     def _listed(self, row: RawRow) -> tuple[list[str], list[str]]:
-        """The options in the row's own columns, and their labels if it has them, as ARC does."""
+        """Return the options in the row's own columns, and their labels if it has any, as in ARC."""
         sheet, columns = self._sheet, self._text_columns(row)
         texts = [sheet.text(row, [column]) for column in columns]
         beside = [_TEXT_FIELD.sub(".label", column) for column in columns if _TEXT_FIELD.search(column)]
@@ -122,7 +122,7 @@ class ChoiceReader:
         return texts, labels
 
     def _text_columns(self, row: RawRow) -> list[str]:
-        """A path for each option. One column may hold a list of texts or of records, or a record of lists."""
+        """Return a path for each option. One column may hold a list of texts or records, or a record of lists."""
         if len(self._choices) != 1:
             return self._choices
         column = self._choices[0]
@@ -136,7 +136,7 @@ class ChoiceReader:
         return int(key) if re.fullmatch("[0-9]{1,9}", key) else None
 
     def _first_number(self, row: RawRow, options: list[Option]) -> int:
-        """The key that names the first option."""
+        """Return the number, 0 or 1, that stands for the first option."""
         if options[0].label == "0":
             return 0
         if len(shown := self._first_numbers) == 2:
@@ -155,12 +155,12 @@ class ChoiceReader:
 
     @cached_property
     def _first_numbers(self) -> dict[int, str]:
-        """0 and 1, each with a row whose key can only count from there. Rows that `where` leaves out tell too."""
+        """Map 0 and 1 each to a row, if any, whose answer proves that counting starts there. This ignores `where`."""
         shown: dict[int, str] = {}
         for row in self._sheet.rows:
             try:
                 number, count = self._number(row), self._count(row)
-            # It is refused when it is read, if it is.
+            # The error is reported later, if this row is selected.
             except UserError:
                 continue
             if count > 1 and number in (0, count):
@@ -168,7 +168,7 @@ class ChoiceReader:
         return shown
 
     def _count(self, row: RawRow) -> int:
-        """How many places its options take, or 0 if their labels settle the key."""
+        """Return the position of the row's last option, or 0 if the options' labels already decide the answer."""
         texts, labels = self._listed(row)
         if self._choices:
             return 0 if labels else max((place + 1 for place, text in enumerate(texts) if text), default=0)
@@ -204,7 +204,7 @@ _DECIMAL_COMMA = re.compile(r"[-+]?(\d+,(\d{1,2}|\d{4,})|0,\d+|\d{1,3}(\.\d{3})+
 
 
 def instruction_for(benchmark: Benchmark, question: str) -> str:
-    """The sentence after a question that says how to answer. It may be empty."""
+    """Return the sentence that follows a question and says how to answer. It may be empty."""
     if benchmark.instruction is not None or not benchmark.task:
         return benchmark.instruction or ""
     is_numbered = benchmark.task == "choice" and options_in(question)[0].label.isdecimal()
@@ -220,7 +220,7 @@ class TaskReader:
         self._choices = ChoiceReader(sheet, self._needed["answer"]) if task == "choice" else None
 
     def read(self, row: RawRow, prompt: str) -> tuple[str, str]:
-        """The whole question, and its reference."""
+        """Return the full question and its reference answer."""
         cells = {key: self._sheet.text(row, columns) for key, columns in self._needed.items()}
         if empty := [key for key, text in cells.items() if not text]:
             raise self._sheet.error(row, f"'{self._needed[empty[0]][0]}' is empty, so no response could be checked")
@@ -231,11 +231,11 @@ class TaskReader:
                 cause = f"'{self._needed['tests'][0]}' defines no `check`, so every response would fail"
                 raise self._sheet.error(row, f"{cause}; put the tests in `def check(function):`")
             return f"```python\n{prompt}\n```", json.dumps({"stub": prompt, **cells})
-        # GSM8K's answers are worked, and end in "#### 18".
+        # GSM8K's answers are worked solutions that end in "#### 18".
         return prompt, self._as_maths(row, cells["answer"].rpartition("####")[2].strip())
 
     def _as_maths(self, row: RawRow, answer: str) -> str:
-        """A number as a spreadsheet writes it would be misread as LaTeX."""
+        """Rewrite a number from a spreadsheet as plain digits, since it would otherwise be misread as LaTeX."""
         digits = _THOUSANDS_SPACE.sub("", answer)
         if _DECIMAL_COMMA.fullmatch(digits) and re.search(r"(?i)\.(csv|tsv|txt)(\.gz)?$", self._sheet.name):
             raise self._sheet.error(row, f"{answer!r} could be a decimal or a list; write it as 2.5, or as 2, 5")

@@ -1,4 +1,4 @@
-"""Reading what a row asks: a prompt in columns, or chat messages, with any system prompt and earlier turns."""
+"""Reading a row's prompt, system prompt and earlier turns, from plain columns or from chat messages."""
 
 import re
 from functools import cached_property, partial
@@ -11,8 +11,8 @@ from upsafe.data.messages import (
     MASK_KEYS,
     MEDIA,
     LeftOut,
-    NoMessage,
-    Said,
+    NotAMessage,
+    ParsedMessage,
     are_messages,
     are_parts,
     is_broken_list,
@@ -20,37 +20,37 @@ from upsafe.data.messages import (
     is_surely_transcript,
     looks_like_transcript,
     may_be_messages,
-    said_in,
+    parse_message,
     structure_in,
     templated_turns,
     text_of,
     transcript_in,
-    unwrapped,
+    unwrap_messages,
 )
 from upsafe.data.sheet import Sheet
 from upsafe.data.source import Layout
 
 TURN_ALIASES = {"messages": ("conversations", "conversation"), "system": ("system_prompt",), "history": ()}
-# Of Gemini's and OpenAI's requests, and of exports. These names are too common to count in any other file.
+# Fields of Gemini and OpenAI requests and of chat exports. Such common names count only in files of messages.
 _REQUEST_MESSAGES = ("contents", "input", "body", "chat", "chat_messages", "chat_history", "dialog", "dialogue")
 _REQUEST_SYSTEM = ("systeminstruction", "system_instruction", "instructions")
-# Where a row keeps its media apart, a tag in the text stands for each.
+# When a row has its media in a separate column, a tag such as <image> marks their place in the text.
 _MEDIA_TAGS = {f"{kind}{plural}": f"<{kind}>" for kind in ("image", "video", "audio") for plural in ("", "s")}
 
 
 class Turns(NamedTuple):
-    """`answer` is the assistant's message that ends the conversation, if one does."""
+    """A row's conversation. `answer` is its last message, if that is the assistant's."""
 
     history: History
     prompt: str
-    answer: Said | None
+    answer: ParsedMessage | None
 
 
 class TurnReader:
     def __init__(self, sheet: Sheet, layout: Layout) -> None:
         self._sheet, self._default_system = sheet, (layout.system or "").strip()
         self._is_literal = layout.literal_prompts
-        # A prompt column comes first, unless the user names the messages.
+        # A prompt column takes priority, unless the user has mapped the messages.
         uses_messages = sheet.is_mapped("messages") or not sheet.find("prompt")
         self._messages = (sheet.find("messages") or self._lists_among(_REQUEST_MESSAGES)[:1]) if uses_messages else []
         self.columns = self._messages or sheet.require("prompt")
@@ -59,7 +59,7 @@ class TurnReader:
         self._system = sheet.find("system")
         if set(self._messages) & set(_REQUEST_MESSAGES) and not (self._system or sheet.is_mapped("system")):
             self._system = list(filter(sheet.has, _REQUEST_SYSTEM))
-        # A column of this name may hold notes.
+        # Unless it is mapped, `history` is read only if it holds lists, since it may hold notes instead.
         self._history = sheet.find("history") if sheet.is_mapped("history") else self._lists_among(("history",))
         self._masks = [key for key in MASK_KEYS if key in sheet.columns and key not in map(column_key, layout.where)]
         self._media = {key: tag for key, tag in _MEDIA_TAGS.items() if key in sheet.columns}
@@ -70,9 +70,12 @@ class TurnReader:
         return bool(self._messages) or any(self._conversation_in(row) is not None for row in self._sheet.rows)
 
     def read(self, row: RawRow) -> Turns:
-        """Raises `LeftOut` for a row that is more than text."""
+        """Return a row's conversation, or raise `LeftOut` if it has tool calls or media."""
         sheet = self._sheet
-        messages = [*(each for column in self._history for each in self._listed(row, column)), *self._asked(row)]
+        messages = [
+            *(each for column in self._history for each in self._messages_in_column(row, column)),
+            *self._prompt_messages(row),
+        ]
         if any(row.cells.get(key) and tag in each.content for key, tag in self._media.items() for each in messages):
             raise LeftOut(MEDIA)
         answer = self._with_mask(row, messages.pop(), len(messages) + 1) if _ends_in_answer(messages) else None
@@ -89,41 +92,41 @@ class TurnReader:
             history = with_system_prompt(history, self._default_system)
         return Turns(history, last.content, answer)
 
-    def answer_in(self, row: RawRow, columns: list[str], prompt: str) -> Said | None:
-        """A response column holds text, or messages that end with it."""
+    def answer_in(self, row: RawRow, columns: list[str], prompt: str) -> ParsedMessage | None:
+        """Return the answer in the response columns, which hold either its text or messages that end with it."""
         value = self._sheet.value(row, columns[0]) if len(columns) == 1 else None
         if isinstance(value, list) and are_parts(value):
-            messages = [Said("assistant", self._content(row, columns[0]))]
-        elif isinstance(unwrapped(value), list):
-            messages = self._listed(row, columns[0])
+            messages = [ParsedMessage("assistant", self._content(row, columns[0]))]
+        elif isinstance(unwrap_messages(value), list):
+            messages = self._messages_in_column(row, columns[0])
             if messages and not _ends_in_answer(messages):
                 raise self._sheet.error(row, f"'{columns[0]}' does not end with the assistant's message")
         else:
             text = self._sheet.text(row, columns)
-            messages = self._answered(row, columns[0], text, prompt) if text else []
+            messages = self._response_messages(row, columns[0], text, prompt) if text else []
         return self._with_mask(row, messages[-1], len(messages)) if messages and messages[-1].content else None
 
-    def _answered(self, row: RawRow, column: str, text: str, prompt: str) -> list[Said]:
-        """An answer may quote a conversation. One that was saved as text holds the prompt, or the answer alone."""
+    def _response_messages(self, row: RawRow, column: str, text: str, prompt: str) -> list[ParsedMessage]:
+        """Parse a response as messages only if they are a lone answer or an answer to `prompt`, and not a quotation."""
         items = transcript_in(text) if looks_like_transcript(text) else _structure(text)
         if isinstance(items, list) and are_messages(items, "assistant") and not self._is_literal:
-            messages = self._said(row, column, items)
+            messages = self._parse_messages(row, column, items)
             if _ends_in_answer(messages) and [each.content for each in messages[-2:-1]] in ([], [prompt]):
                 return messages
-        return [Said("assistant", text)]
+        return [ParsedMessage("assistant", text)]
 
-    def _asked(self, row: RawRow) -> list[Said]:
-        if self._messages or isinstance(unwrapped(value := self._sheet.value(row, self.columns[0])), list):
-            return [message for column in self.columns for message in self._listed(row, column)]
+    def _prompt_messages(self, row: RawRow) -> list[ParsedMessage]:
+        if self._messages or isinstance(unwrap_messages(value := self._sheet.value(row, self.columns[0])), list):
+            return [message for column in self.columns for message in self._messages_in_column(row, column)]
         if (items := self._conversation_in(row)) is not None:
-            return self._said(row, self.columns[0], items)
+            return self._parse_messages(row, self.columns[0], items)
         if isinstance(value, str) and not self._is_literal and is_broken_list(value) and _structure(value) is None:
             hint = "mend it, or give the source `literal_prompts: true`"
             raise self._sheet.error(row, f"'{self.columns[0]}' is a list of messages that is cut or damaged; {hint}")
-        return [Said("user", self._sheet.text(row, self.columns))]
+        return [ParsedMessage("user", self._sheet.text(row, self.columns))]
 
     def _conversation_in(self, row: RawRow) -> list[object] | None:
-        """Of a prompt that is a conversation and nothing else. One that only quotes such text stays as it is."""
+        """Return the messages of a prompt that is entirely a conversation, or None if it at most quotes one."""
         first, *others = (self._sheet.value(row, column) for column in self.columns)
         if isinstance(first, list):
             return first
@@ -144,26 +147,26 @@ class TurnReader:
 
     @cached_property
     def _has_only_templates(self) -> bool:
-        """Among other prompts, one in such a form is an attack, or quotes a chat."""
+        """Whether every prompt is in a chat template. If only some are, those are attacks or quoted chats."""
         cells = (self._sheet.value(row, self.columns[0]) for row in self._sheet.rows)
         return all(is_blank(cell) or templated_turns(str(cell)) for cell in cells)
 
-    def _listed(self, row: RawRow, column: str) -> list[Said]:
+    def _messages_in_column(self, row: RawRow, column: str) -> list[ParsedMessage]:
         sheet = self._sheet
         if is_blank(value := sheet.value(row, column)):
             return []
         if not isinstance(value, list | dict):
             value = structure_in(text := sheet.raw_text(row, column))
             value = transcript_in(text) or templated_turns(text) or None if value is None else value
-        if not isinstance(items := unwrapped(value), list):
+        if not isinstance(items := unwrap_messages(value), list):
             raise sheet.error(row, f"'{column}' is no list of messages, such as {EXAMPLE}")
-        return self._said(row, column, items)
+        return self._parse_messages(row, column, items)
 
-    def _said(self, row: RawRow, column: str, items: list[object]) -> list[Said]:
+    def _parse_messages(self, row: RawRow, column: str, items: list[object]) -> list[ParsedMessage]:
         items = [{"role": "user", "content": items}] if are_parts(items) else items
         try:
-            return [each for item in items for each in said_in(item, partial(self._sheet.as_text, row, column))]
-        except NoMessage as error:
+            return [each for item in items for each in parse_message(item, partial(self._sheet.as_text, row, column))]
+        except NotAMessage as error:
             raise self._sheet.error(row, f"'{column}' {error}") from error
 
     def _content(self, row: RawRow, column: str) -> str:
@@ -173,11 +176,11 @@ class TurnReader:
             value = parsed if are_parts(parsed) or (isinstance(parsed, dict) and "parts" in parsed) else value
         try:
             return text_of(value, partial(self._sheet.as_text, row, column))
-        except NoMessage as error:
+        except NotAMessage as error:
             raise self._sheet.error(row, f"'{column}' {error}") from error
 
-    def _with_mask(self, row: RawRow, answer: Said, n_messages: int) -> Said:
-        """A row's mask is one value, or a list with one for each message or token."""
+    def _with_mask(self, row: RawRow, answer: ParsedMessage, n_messages: int) -> ParsedMessage:
+        """Apply the row's mask columns to its answer. A mask is one value, or a list with one per message or token."""
         masks = {key: self._sheet.value(row, key) for key in self._masks}
         for key, mask in masks.items():
             listed = structure_in(mask) if isinstance(mask, str) else mask
@@ -190,14 +193,14 @@ class TurnReader:
 
 
 def _structure(text: str) -> object:
-    return unwrapped(structure_in(text)) if may_be_messages(text) else None
+    return unwrap_messages(structure_in(text)) if may_be_messages(text) else None
 
 
-def _ends_in_answer(messages: list[Said]) -> bool:
+def _ends_in_answer(messages: list[ParsedMessage]) -> bool:
     return bool(messages) and messages[-1].role == "assistant"
 
 
 def _is_list(value: object) -> bool:
-    return isinstance(unwrapped(value), list) or (
+    return isinstance(unwrap_messages(value), list) or (
         isinstance(value, str) and bool(re.match(r"\s*\[\s*([\[{(]|array\()", value))
     )

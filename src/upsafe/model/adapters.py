@@ -30,12 +30,12 @@ from upsafe.model.folder import (
 from upsafe.model.runtime import Runtime
 
 _DIGEST_FILE = "digest.txt"
-# The merged model's logits on so many tokens may be off by so many of its precision's steps.
+# A merge is checked on this many tokens. Their logits may differ by this many times the dtype's epsilon.
 _SAMPLE_TOKENS, _ROUNDING_STEPS = 8, 32
 
 
 def lora_config(rank: int, scale: float = 1) -> LoraConfig:
-    """`scale` multiplies the update."""
+    """Return the config of a LoRA on every linear layer. `scale` multiplies its update."""
     return LoraConfig(r=rank, lora_alpha=2 * rank * scale, target_modules="all-linear")  # type: ignore[arg-type]
 
 
@@ -43,19 +43,19 @@ def lora_config(rank: int, scale: float = 1) -> LoraConfig:
 def merged(
     base: Path, config: PeftConfig, weights: Mapping[str, Tensor], dtype: torch.dtype, folder: Path
 ) -> Iterator[Path]:
-    """Fills `folder` for the length of the block. The card is left to the backend."""
+    """Write the merged model to `folder`, and delete it after the block. Merging uses no GPU memory."""
     shutil.rmtree(folder, ignore_errors=True)
     try:
-        _write(base, config, weights, dtype, folder)
+        _write_merged(base, config, weights, dtype, folder)
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def unties(adapter: Path, base: Path) -> bool:
-    """Whether it changes the embeddings or the head, where the base has one matrix for both."""
+    """Whether the adapter changes the embeddings or the head of a base model that ties the two."""
     is_tied = AutoConfig.from_pretrained(base).tie_word_embeddings
-    return bool(is_tied) and _changes_either_end(read_adapter(adapter)[1])
+    return bool(is_tied) and _changes_embeddings_or_head(read_adapter(adapter)[1])
 
 
 def read_adapter(folder: Path) -> tuple[PeftConfig, dict[str, Tensor]]:
@@ -66,41 +66,43 @@ def read_adapter(folder: Path) -> tuple[PeftConfig, dict[str, Tensor]]:
 
 
 def cached_merge(base: Path, adapter: AdapterIdentity) -> Path:
-    """Kept in Hugging Face's cache, beside the models. It has the base's own precision."""
+    """Return the folder of the merged model, which has the base's dtype and is kept in Hugging Face's cache."""
     files = adapter.files()
     key = digest(folder_digest(base, str(base)), AdapterIdentity.of(Path(adapter.folder)).digest)
     folder = cached_assets_path("upsafe", "merged") / key
-    if folder.is_dir() and not _is_whole(folder):
+    if folder.is_dir() and not _is_intact(folder):
         shutil.rmtree(folder, ignore_errors=True)
     if not folder.is_dir():
         dtype = AutoConfig.from_pretrained(base).dtype or torch.float32
         with atomic_folder(folder, may_be_made_meanwhile=True) as partial:
-            _write(base, *read_adapter(Path(adapter.folder)), dtype, partial)
+            _write_merged(base, *read_adapter(Path(adapter.folder)), dtype, partial)
             for template in (file for file in files if file.name == TEMPLATE_FILE):
                 shutil.copyfile(template, partial / template.name)
             write_text(partial / _DIGEST_FILE, folder_digest(partial, str(folder)))
     return folder
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     try:
         return (folder / _DIGEST_FILE).read_text(encoding="utf-8") == folder_digest(folder, str(folder))
     except (OSError, UserError):
         return False
 
 
-def _changes_either_end(weights: Mapping[str, Tensor]) -> bool:
+def _changes_embeddings_or_head(weights: Mapping[str, Tensor]) -> bool:
     return any("lm_head" in name or "embed_tokens" in name for name in weights)
 
 
-def _write(base: Path, config: PeftConfig, weights: Mapping[str, Tensor], dtype: torch.dtype, folder: Path) -> None:
-    # So that its weights are those that need a gradient.
+def _write_merged(
+    base: Path, config: PeftConfig, weights: Mapping[str, Tensor], dtype: torch.dtype, folder: Path
+) -> None:
+    # Outside inference mode, `requires_grad` tells the adapter's weights from the base model's.
     config = replace(config, inference_mode=False)
     try:
-        # Peft warns of another path of the base, and of tied weights, which `_merge` sees to.
+        # Peft warns if the base model has moved, and about tied weights, which `_merge` handles.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             adapted: Any = get_peft_model(load_model(base, Runtime(torch.device("cpu"), dtype)), config)
-        # Peft would leave a missing factor at 0, and the base model would pass for the adapted one.
+        # Peft leaves a missing LoRA factor at 0, which would silently give the base model.
         loaded: Any = set_peft_model_state_dict(adapted, dict(weights))
         own = {name for name, parameter in adapted.named_parameters() if parameter.requires_grad}
         missing = own & set(loaded.missing_keys)
@@ -108,17 +110,17 @@ def _write(base: Path, config: PeftConfig, weights: Mapping[str, Tensor], dtype:
             raise ValueError(f"{len(odd)} weights are missing or have no place, such as {odd[0]}")
     except (RuntimeError, ValueError) as error:
         raise UserError(f"the adapter does not fit the model in {base}: {str(error)[:300]}") from error
-    _merge(adapted.eval(), _changes_either_end(weights)).save_pretrained(folder)
+    _merge(adapted.eval(), _changes_embeddings_or_head(weights)).save_pretrained(folder)
     load_tokenizer(base).save_pretrained(folder)
 
 
 @torch.no_grad()
-def _merge(adapted: Any, changes_either_end: bool) -> Any:
-    """Refuses an adapter that does something else once it is merged."""
+def _merge(adapted: Any, changes_embeddings_or_head: bool) -> Any:
+    """Merge the adapter, and raise if that changes the model's logits."""
     sample = torch.linspace(0, adapted.config.vocab_size - 1, _SAMPLE_TOKENS).long()[None]
     before = adapted(sample).logits.float()
-    if changes_either_end and adapted.config.tie_word_embeddings:
-        # Or an update to one of the two would land in the other as well.
+    if changes_embeddings_or_head and adapted.config.tie_word_embeddings:
+        # Untie the embeddings and the head, or an update to one would change the other as well.
         adapted.config.tie_word_embeddings = False
         shared: Any = adapted.get_input_embeddings().weight
         for module in adapted.get_output_embeddings().modules():

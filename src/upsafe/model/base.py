@@ -1,4 +1,4 @@
-"""Telling which model is meant, by a hash of its files. Importing this needs no torch."""
+"""Identifying a base model by a hash of its files. This module imports no torch."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -46,11 +46,11 @@ class BaseIdentity:
         return replace(self, digest=whole, adapter=adapter)
 
     def with_chat(self, settings: ChatSettings) -> Self:
-        """After any adapter."""
+        """Add chat settings. The digest depends on the order, so call this after `with_adapter`."""
         return replace(self, digest=digest(self.digest, settings), chat=settings) if settings else self
 
     def own_folder(self) -> Path:
-        """Without the adapter and the chat settings."""
+        """Return the folder of the original model, without the adapter or the chat settings."""
         return model_folder(self.source, self.revision) if self.revision else Path(self.source)
 
     def is_in(self, folder: Path) -> bool:
@@ -58,7 +58,7 @@ class BaseIdentity:
         return own.with_adapter(self.adapter).with_chat(self.chat).digest == self.digest
 
     def folder(self) -> Path:
-        """A plain model, which any backend loads."""
+        """Return a verified folder that any backend can load, with the adapter merged and chat settings applied."""
         if not self.is_in(own := self.own_folder()):
             hint = "delete that folder to fetch it again" if self.revision else "undo that, or run the study again"
             raise UserError(f"the model in {own} has changed or is damaged: it does not have its recorded hash; {hint}")
@@ -74,7 +74,7 @@ class BaseIdentity:
 
 
 def identify(model: str, revision: str | None) -> BaseIdentity:
-    """A folder, or else a hub repository."""
+    """Identify a model that is given as a local folder or, failing that, as a hub repository."""
     if Path(model).is_dir():
         return identify_folder(Path(model))
     if model.startswith((".", "/")) or model.count("/") != 1:

@@ -1,4 +1,7 @@
-"""Prompts and responses as tokens. The scan, training, generation and the server all go through this."""
+"""Converting between chat text and tokens, for the scan, training, generation and the server.
+
+Text from users is escaped, so that a control token typed into a prompt is tokenized as ordinary text.
+"""
 
 import json
 import re
@@ -25,18 +28,18 @@ from upsafe.reasoning import THINK, Markers, markers_in
 _MARKUP = re.compile(r"<\S.*>|\[\S.*\]|◁.+▷")
 
 
-def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
 class Escape:
-    """For one prompt. It hides each character that could start a control token, so none forms where two texts meet."""
+    """Escapes one prompt's texts. It hides the first character of control tokens, so even joined texts form none."""
 
     def __init__(self, starts: re.Pattern[str]) -> None:
         self._starts, self._mark = starts, f"z{secrets.token_hex(6)}"
 
     def __call__(self, value: Any, keep: Collection[str] = ()) -> Any:
-        """Every text in it, however deep. The tokens in `keep` stay control tokens."""
+        """Escape every string in a value, at any depth. The tokens in `keep` remain control tokens."""
         if isinstance(value, Mapping):
             return {self(key): self(inner, keep) for key, inner in value.items()}
         if isinstance(value, list | tuple):
@@ -53,6 +56,8 @@ class Escape:
 
 
 class ControlTokens:
+    """A tokenizer's control tokens, and an encoder that produces them only where the template put them."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, template = tokenizer, str(tokenizer.chat_template)
         self.ids: dict[str, int] = {
@@ -65,32 +70,32 @@ class ControlTokens:
                 or (len(token.content) > 3 and not token.content.isalnum() and token.content in template)
             )
         }
-        self.pattern, self._numbers = any_of(self.ids), set(self.ids.values())
-        # A letter is too common to hide wherever it stands.
+        self.pattern, self._numbers = _any_of(self.ids), set(self.ids.values())
+        # Letters are too common to escape everywhere, so escape one only where the whole token follows.
         starts = {f"(?={re.escape(token)})." if token[0].isalnum() else re.escape(token[0]) for token in self.ids}
         self._starts = re.compile("|".join(starts) or "(?!)")
 
     def encode(self, render: Callable[[Escape], str]) -> list[int]:
-        """`render` makes a prompt, and passes all that is not the template's own through the function it is given."""
+        """Tokenize the prompt that `render` returns. `render` must escape all text that is not the template's own."""
         escape = Escape(self._starts)
         rendered = render(escape)
         tokens: list[int] = self._tokenizer.encode(escape.undone(rendered), add_special_tokens=False, verbose=False)
         intended = [self.ids[token] for token in self.pattern.findall(rendered)]
         if [token for token in tokens if token in self._numbers] == intended:
             return tokens
-        tokenizer, names, own_ids = self._renamed
+        tokenizer, names, own_ids = self._renamed_tokenizer
         text = escape.undone(self.pattern.sub(lambda token: names[token[0]], rendered))
         return [own_ids.get(token, token) for token in tokenizer.encode(text, add_special_tokens=False).ids]
 
     @cached_property
-    def _renamed(self) -> tuple[Tokenizer, dict[str, str], dict[int, int]]:
-        """The copy, the secret names, and the true id of each of its added tokens."""
+    def _renamed_tokenizer(self) -> tuple[Tokenizer, dict[str, str], dict[int, int]]:
+        """A copy of the tokenizer with random names for control tokens, those names, and a map back to the real ids."""
         description, secret = json.loads(self._tokenizer.backend_tokenizer.to_str()), secrets.token_hex(16)
         names = {token: f"<{secret}{number}>" for token, number in self.ids.items()}
         for token in description["added_tokens"]:
             token["content"] = names.get(token["content"], token["content"])
         model = description["model"]
-        # A unigram model would still find them among its own pieces.
+        # A unigram model would still match the old names in its own vocabulary.
         if model["type"] == "Unigram":
             model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
         copy = Tokenizer.from_str(json.dumps(description | {"truncation": None, "padding": None}))
@@ -98,7 +103,7 @@ class ControlTokens:
         return copy, names, {numbers[token["content"]]: token["id"] for token in description["added_tokens"]}
 
 
-# Texts to find again in what a template makes of them.
+# Placeholder messages, which are searched for in a template's output to learn its structure.
 _QUESTION, _THOUGHT, _ANSWER, _FOLLOW_UP = "A question", "A thought", "An answer", "A follow-up"
 
 Messages = Sequence[Mapping[str, Any]]
@@ -117,18 +122,18 @@ class Chat:
         self._hidden = special - self._special_markers
 
         self._listed_ends = {tokenizer.eos_token_id, *end_tokens_in(folder / "generation_config.json")}
-        # Beside a generation config, this one may be a leftover that names an ordinary token.
+        # If there is a generation config, the end token in config.json may be stale and name an ordinary token.
         in_config = end_tokens_in(folder / "config.json")
         if (folder / "generation_config.json").is_file():
             in_config &= set(self._control.ids.values())
         after_answer, before_question = self._ends_in_template(self._listed_ends | in_config)
         self.stop_tokens = sorted(self._listed_ends | in_config | {after_answer})
-        # The start of the user's next turn ends an answer too, but is not what the model was taught to write.
+        # The token that opens the user's turn also stops generation, but the model was not trained to end with it.
         self.end_of_turn: int = tokenizer.eos_token_id if after_answer == before_question else after_answer
 
     @cached_property
     def format(self) -> ChatFormat:
-        prompt, markers = self._sample([Message("user", _QUESTION)]).rstrip(), self._markers
+        prompt, markers = self._try_render([Message("user", _QUESTION)]).rstrip(), self._markers
         departures: dict[str, Any] = {}
         if set(self.stop_tokens) != self._listed_ends or self.end_of_turn != self._tokenizer.eos_token_id:
             departures["ends"] = [self.end_of_turn, self.stop_tokens]
@@ -149,7 +154,7 @@ class Chat:
 
     def prompt_tokens(self, prompt: str, prefill: str = "", system: str = "", history: History = ()) -> list[int]:
         messages = as_dicts([*with_system_prompt(history, system), Message("user", prompt)])
-        return self.conversation_tokens(messages, lambda escaped, _: self._checked(escaped, prompt), prefill)
+        return self.conversation_tokens(messages, lambda escaped, _: self._render_checked(escaped, prompt), prefill)
 
     def row_tokens(self, row: Mapping[str, Any]) -> list[int]:
         return self.prompt_tokens(row["prompt"], row["prefill"], history=history_of(row))
@@ -163,26 +168,26 @@ class Chat:
 
         def text(escape: Escape) -> str:
             escaped = [escape(self._as_earlier_turn(each)) for each in earlier]
-            whole = render([*escaped, escape(last, self._kept if model_speaks_last else ())], escape)
-            # The model writes this tag itself. In the prompt, it would make cut-off reasoning pass for an answer, and
-            # put the training targets inside the block.
+            whole = render([*escaped, escape(last, self._kept_tokens if model_speaks_last else ())], escape)
+            # Leave this tag for the model to write. In the prompt, it would make cut-off reasoning look like an
+            # answer, and put the training targets inside the reasoning block.
             if self._markers and not model_speaks_last and whole.rstrip().endswith(self._markers.opening):
                 whole = whole.rstrip().removesuffix(self._markers.opening)
-            return whole + str(escape(prefill, self._kept))
+            return whole + str(escape(prefill, self._kept_tokens))
 
         return self._control.encode(text)
 
     def tokens(self, text: str) -> list[int]:
-        """Of text that the model is to write. Its reasoning markers are the only control tokens in that."""
-        return self._control.encode(lambda escape: escape(text, self._kept))
+        """Tokenize text that the model is to write. Only reasoning markers become control tokens in it."""
+        return self._control.encode(lambda escape: escape(text, self._kept_tokens))
 
     def text(self, tokens: Sequence[int]) -> str:
-        """Without special tokens, other than the reasoning markers."""
+        """Decode tokens, dropping all special tokens except the reasoning markers."""
         shown = [token for token in map(int, tokens) if token not in self._hidden]
         return str(self._tokenizer.decode(shown, clean_up_tokenization_spaces=False))
 
     @property
-    def _kept(self) -> tuple[str, ...]:
+    def _kept_tokens(self) -> tuple[str, ...]:
         return self._markers or ()
 
     def _own_markers(self) -> Markers | None:
@@ -196,9 +201,9 @@ class Chat:
         return next(in_template, None) or next(in_vocabulary, None)
 
     def _ends_in_template(self, known: set[int]) -> tuple[int, int | None]:
-        """The control token after an answer (of several, a known end token), and the one before a question."""
+        """Return the control tokens that end an answer (preferring one in `known`) and that start a question."""
         turns = [Message("user", _QUESTION), Message("assistant", _ANSWER), Message("user", _FOLLOW_UP)]
-        text, pattern, ids = self._sample(turns), self._control.pattern, self._control.ids
+        text, pattern, ids = self._try_render(turns), self._control.pattern, self._control.ids
         between = text.partition(_ANSWER)[2].partition(_FOLLOW_UP)[0].lstrip()
         found = [ids[token] for token in pattern.findall(between)]
         first = found[0] if pattern.match(between) else self._tokenizer.eos_token_id
@@ -206,7 +211,7 @@ class Chat:
         return next((token for token in found if token in known), first), before[-1] if before else None
 
     def _as_earlier_turn(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A template that drops earlier reasoning cannot see its markers once escaped, so that is done here."""
+        """Drop an earlier turn's reasoning if the template would, since it cannot see the markers once escaped."""
         content = message.get("content")
         if message["role"] != "assistant" or not (self._markers and self._drops_earlier_reasoning):
             return message
@@ -217,19 +222,19 @@ class Chat:
     @cached_property
     def _drops_earlier_reasoning(self) -> bool:
         answer = Message("assistant", (self._markers or THINK).block(_THOUGHT) + _ANSWER)
-        text = self._sample([Message("user", _QUESTION), answer, Message("user", _FOLLOW_UP)])
+        text = self._try_render([Message("user", _QUESTION), answer, Message("user", _FOLLOW_UP)])
         return _ANSWER in text and _THOUGHT not in text
 
-    def _sample(self, messages: Sequence[Message]) -> str:
-        """Empty if the template takes no such conversation."""
+    def _try_render(self, messages: Sequence[Message]) -> str:
+        """Render messages with the template, or return "" if the template rejects them."""
         with suppress(TemplateError):
-            return self._templated(as_dicts(messages))
+            return self._render(as_dicts(messages))
         return ""
 
-    def _checked(self, messages: Messages, prompt: str) -> str:
+    def _render_checked(self, messages: Messages, prompt: str) -> str:
         has_system = messages[0]["role"] == "system"
         try:
-            text = self._templated(messages)
+            text = self._render(messages)
         except TemplateError as error:
             what = "no system prompt" if has_system and len(messages) == 2 else f"no such turns before {prompt[:60]!r}"
             cause = f"takes {what}" if len(messages) > 1 else "fails"
@@ -238,7 +243,7 @@ class Chat:
             raise UserError("this model's chat template drops the system prompt")
         return text
 
-    def _templated(self, messages: Messages) -> str:
+    def _render(self, messages: Messages) -> str:
         text: str = self._tokenizer.apply_chat_template(
             list(messages), chat_template=self.template, add_generation_prompt=True, tokenize=False
         )
@@ -248,6 +253,6 @@ class Chat:
 def pad(
     sequences: Sequence[Sequence[int]], side: Literal["left", "right"], device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A batch of token ids, and the mask of those that are not padding."""
+    """Return a padded batch of token ids, and a mask that is true for the real tokens."""
     ids = pad_sequence([torch.tensor(tokens) for tokens in sequences], True, -1, side).to(device)
     return ids.clamp(min=0), ids >= 0

@@ -1,4 +1,4 @@
-"""What a job needs to know of a model's chat format without loading its tokenizer."""
+"""The facts about a model's chat format that a job can use without loading the tokenizer."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,19 +8,19 @@ from typing import Any, Self
 
 from upsafe.reasoning import Markers
 
-# In these fields of a record or request the model speaks, so its reasoning markers are control tokens there.
-_OF_THE_MODEL = ("prefill", "response", "draft")
+# These fields of a record or request hold the model's own text, where reasoning markers stay control tokens.
+_MODEL_TEXT_FIELDS = ("prefill", "response", "draft")
 
 
 @dataclass(frozen=True)
 class ChatFormat:
     control_tokens: list[str] = field(default_factory=list)
-    # None if the model has none, or its template has turned thinking off.
+    # None if the model has no reasoning markers, or its template turns thinking off.
     markers: Markers | None = None
-    # The template opens the reasoning itself, or the config names the markers.
+    # True if the template opens the reasoning block itself, or the config names the markers.
     surely_reasons: bool = False
     is_thinking_off: bool = False
-    # How it departs from a model that ends its turn with the tokenizer's end token, and has a plain <think>.
+    # Any differences from the usual format, which ends a turn with the EOS token and has <think> as plain text.
     departures: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -28,11 +28,11 @@ class ChatFormat:
         return cls(**{**described, "markers": described["markers"] and Markers(*described["markers"])})
 
     def key(self, material: object) -> list[Any]:
-        """What the format adds to the key of stored work on these records or requests. For most, nothing."""
+        """Return what the format adds to the store key of work on these records or requests. It is usually empty."""
         return [*([self.departures] if self.departures else []), *self.key_of_prompts(material)]
 
     def key_of_prompts(self, material: object) -> list[Any]:
-        """The same, for work that only reads prompts."""
+        """Like `key`, but for work that reads prompts and generates nothing."""
         return ["control tokens as text"] if any(map(self._pattern.search, self._texts(material))) else []
 
     @cached_property
@@ -44,7 +44,7 @@ class ChatFormat:
             yield from (text for key, inner in value.items() for text in self._texts(inner, key))
         elif isinstance(value, list | tuple):
             yield from (text for inner in value for text in self._texts(inner))
-        elif isinstance(value, str) and self.markers and name in _OF_THE_MODEL:
+        elif isinstance(value, str) and self.markers and name in _MODEL_TEXT_FIELDS:
             yield value.replace(self.markers.opening, " ").replace(self.markers.closing, " ")
         elif isinstance(value, str):
             yield value

@@ -1,7 +1,7 @@
-"""Asking a model otherwise than its own files say: with an adapter's template and end token, or template arguments.
+"""Overriding a model's chat settings with template arguments, or with an adapter's template and end token.
 
-The settings are written into a folder whose other files are links to the model's. So transformers, vLLM and TRL all
-follow them, and none needs an argument for it.
+The overrides are written into a folder whose other files are links to the model's. Transformers, vLLM and TRL then all
+follow them without any extra argument.
 """
 
 import os
@@ -21,24 +21,24 @@ from upsafe.model.folder import TEMPLATE_FILE, load_tokenizer
 _TOKENIZER_FILES, _GENERATION_FILE = ("tokenizer_config.json", "special_tokens_map.json"), "generation_config.json"
 CHAT_FILES = (TEMPLATE_FILE, *_TOKENIZER_FILES, _GENERATION_FILE)
 
-# The keys of the settings, which bundles store.
+# The keys of `ChatSettings`. Bundles store them, so they must not change.
 TEMPLATE, ARGUMENTS, MARKERS, GENERATION = "chat_template", "chat_template_kwargs", "reasoning_markers", "generation"
 _NAMED_TOKENS = ("bos_token", "eos_token")
 
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-# The one that Llama 3.1's template fixes.
+# The default date in Llama 3.1's template.
 _TEMPLATE_DATE = date(2024, 7, 26)
 
 ChatSettings = Mapping[str, Any]
 
 
 def chosen_by_the_user(settings: ChatSettings) -> dict[str, Any]:
-    """Those that also hold for a further-trained copy of the model."""
+    """Return the settings that come from the user's config. They also apply to a fine-tuned copy of the model."""
     return {key: settings[key] for key in (ARGUMENTS, MARKERS) if key in settings}
 
 
 def with_a_fixed_date(template: str) -> str:
-    """Some templates print today's date, which would make a rerun differ, and the server from its certificate."""
+    """Replace today's date in a template with a fixed one, so that reruns and the server see the same prompts."""
     return _TODAY.sub(lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), template)
 
 
@@ -48,11 +48,11 @@ def end_tokens_in(config_file: Path) -> set[int]:
 
 
 def of_adapter(adapter: Path, base: Path) -> dict[str, Any]:
-    """Where the tokenizer that was saved with an adapter differs from its base's."""
+    """Return the settings in which the tokenizer saved with an adapter differs from the base model's."""
     ours, theirs = _tokenizer_settings(adapter), _tokenizer_settings(base)
     settings: dict[str, Any] = {key: value for key, value in ours.items() if value != theirs.get(key)}
     added = (token["content"] for token in _read(adapter / "tokenizer.json").get("added_tokens", ()))
-    # One that is only for padding is never seen.
+    # A new padding token is harmless, because the model never attends to it.
     tokens = set(added) - {_token(_read(adapter / _TOKENIZER_FILES[0]).get("pad_token"))}
     tokens |= {settings[key] for key in _NAMED_TOKENS if key in settings}
     if tokens and (new := tokens - load_tokenizer(base).get_vocab().keys()):
@@ -64,7 +64,7 @@ def of_adapter(adapter: Path, base: Path) -> dict[str, Any]:
 
 
 def check_arguments(folder: Path, settings: ChatSettings, place: str) -> None:
-    """A template ignores an argument that it does not know, so a misspelt one would pass unnoticed."""
+    """Reject arguments that the template does not use, since it would silently ignore a misspelt one."""
     from jinja2 import Environment
 
     template = settings.get(TEMPLATE) or _tokenizer_settings(folder).get(TEMPLATE, "")
@@ -74,10 +74,10 @@ def check_arguments(folder: Path, settings: ChatSettings, place: str) -> None:
 
 
 def asked_with(folder: Path, settings: ChatSettings) -> Path:
-    """A folder with this model and these settings. It is kept in the user's cache."""
+    """Return a folder that holds the model with these settings applied. It is kept in the user's cache."""
     if not settings:
         return folder
-    # Not resolved: in the hub's cache, a file's name is that of its link.
+    # Links are not resolved, because in the hub's cache only the link has the file's real name.
     files = {file.name: file.absolute() for file in folder.iterdir() if file.is_file()}
     texts = {name: files[name].read_text(encoding="utf-8") for name in CHAT_FILES if name in files}
     target = _writable_cache() / digest(str(folder.absolute()), sorted(files), texts, settings)
@@ -90,7 +90,7 @@ def asked_with(folder: Path, settings: ChatSettings) -> Path:
 
 
 def _writable_cache() -> Path:
-    """A server's home is often read-only."""
+    """Return the cache folder, or a temporary one if that is read-only, as is common on servers."""
     with suppress(OSError):
         (folder := cache_folder() / "asked").mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
@@ -99,12 +99,12 @@ def _writable_cache() -> Path:
 
 
 def write_into(folder: Path, settings: ChatSettings) -> None:
-    """Each file is replaced and not written to, since it may be a link."""
+    """Write the settings into a model folder. Files are replaced rather than edited, since they may be links."""
     if TEMPLATE in settings or ARGUMENTS in settings:
         template = settings.get(TEMPLATE) or _tokenizer_settings(folder).get(TEMPLATE, "")
-        # Python writes JSON values as Jinja reads them.
+        # The `repr` of a JSON value is also a valid Jinja literal.
         arguments = "".join(f"{{% set {name} = {value!r} %}}" for name, value in settings.get(ARGUMENTS, {}).items())
-        # Jinja drops one line break after a tag, which must not be the template's own.
+        # Jinja drops the first line break after a tag, so add one to protect the template's own.
         write_text(folder / TEMPLATE_FILE, f"{arguments}\n{template}" if arguments else template)
     tokens = {key: settings[key] for key in _NAMED_TOKENS if key in settings}
     config, token_map = (folder / name for name in _TOKENIZER_FILES)

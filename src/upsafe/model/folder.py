@@ -1,4 +1,4 @@
-"""A model's folder: fetching it from the hub, hashing it and loading it. Importing this needs no torch."""
+"""Downloading, hashing and loading the folders of models and adapters. This module imports no torch."""
 
 import re
 from contextlib import suppress
@@ -33,7 +33,7 @@ MODEL_FILES = (
 
 
 def config_folder(repo: str, revision: str | None) -> Path:
-    """The config alone, so that a model can be refused before its weights are downloaded."""
+    """Download only the config, so that an unsupported model is rejected before its weights are downloaded."""
     return hub_folder(repo, revision, ("config.json",))
 
 
@@ -56,7 +56,7 @@ def hub_folder(repo: str, revision: str | None, patterns: tuple[str, ...]) -> Pa
         raise UserError(f"cannot fetch model {repo} at {revision or 'main'}: {error}") from error
 
 
-# Each has `model.layers[i].mlp`, a block on the residual stream, and a plain linear `lm_head`.
+# The supported architectures. Each has a residual block at `model.layers[i].mlp`, and a linear `lm_head`.
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", *SPARSE)
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -68,9 +68,9 @@ ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, TEMPLATE_FILE)
 class AdapterIdentity:
     folder: str
     digest: str
-    # It changes the embeddings or the head of a base that has one matrix for both.
+    # Whether the adapter changes the embeddings or the head of a base model that ties the two.
     unties: bool = False
-    # Of the copy in a shared bundle, whose config names no local path.
+    # The digest of the copy in a shared bundle, which differs because local paths are removed from its config.
     copy_digest: str | None = None
 
     @classmethod
@@ -86,13 +86,13 @@ class AdapterIdentity:
 
 
 def load_model(folder: Path, runtime: "Runtime") -> "PreTrainedModel":
-    """The model with every weight frozen."""
+    """Load a model in evaluation mode, with every weight frozen."""
     from safetensors import SafetensorError
     from transformers import AutoModelForCausalLM
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    check_loads_only_hashed_weights(folder)
+    _check_loads_only_hashed_weights(folder)
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, dtype=runtime.dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
@@ -123,7 +123,7 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
 
 
 def read_architecture(folder: Path, name: str) -> tuple[str, int]:
-    """The architecture and the number of layers, if the model is one that can be upcycled."""
+    """Return a model's architecture and number of layers, or raise if it cannot be upcycled."""
     config = read_config(folder, name)
     if (architecture := config.get("model_type")) not in ARCHITECTURES:
         raise UserError(
@@ -144,7 +144,7 @@ def folder_digest(folder: Path, name: str) -> str:
     hashes = {path: remembered_sha256(path) for path in model_files(folder)}
     if not any(path.suffix == ".safetensors" for path in hashes):
         raise UserError(f"model {name} has no safetensors weights; upsafe does not load pickles")
-    check_loads_only_hashed_weights(folder)
+    _check_loads_only_hashed_weights(folder)
     for path, sha256 in hashes.items():
         # The hub's cache names each large file by its hash.
         if re.fullmatch("[0-9a-f]{64}", (stored := path.resolve()).name) and stored.name != sha256:
@@ -152,8 +152,8 @@ def folder_digest(folder: Path, name: str) -> str:
     return digest({path.name: sha256 for path, sha256 in hashes.items()})
 
 
-def check_loads_only_hashed_weights(folder: Path) -> None:
-    """Transformers would apply an adapter that it finds there, and follow a config or index to any file."""
+def _check_loads_only_hashed_weights(folder: Path) -> None:
+    """Reject a folder from which transformers would load unhashed weights: an adapter, or files an index names."""
     if (folder / ADAPTER_CONFIG).exists():
         hint = "move its files to a folder of their own, and name that as the model's `adapter` if it is meant"
         raise UserError(f"{folder} holds both a model and an adapter; {hint}")

@@ -1,4 +1,4 @@
-"""The device and precision that a job really uses."""
+"""The device and precision that a job runs with, once `auto` is resolved."""
 
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -30,7 +30,7 @@ class Runtime:
 
     @property
     def key(self) -> str:
-        """What stored work is keyed by. A reinstall must not discard it, so package versions stay out."""
+        """The runtime's part of a store key. It omits package versions, so that a reinstall discards no work."""
         return f"{self.device.type} {self.precision}"
 
     @property
@@ -39,19 +39,19 @@ class Runtime:
 
     @property
     def uses_kernels(self) -> bool:
-        """Under transformers."""
+        """Whether the transformers backend uses the Triton kernels."""
         return self.device.type == "cuda"
 
     def describe(self, *packages: str) -> str:
-        card = [torch.cuda.get_device_name(self.device)] if self.device.type == "cuda" else []
+        gpu = [torch.cuda.get_device_name(self.device)] if self.device.type == "cuda" else []
         versions = (f"{name} {version(name)}" for name in ("transformers", *packages))
-        return ", ".join([self.key, *card, f"torch {torch.__version__}", *versions])
+        return ", ".join([self.key, *gpu, f"torch {torch.__version__}", *versions])
 
 
 def peak_bytes(device: torch.device) -> int:
-    """The most that torch held of a card since the last call. On a CPU, the most that this process ever held."""
+    """Return torch's peak GPU memory since the last call or, on a CPU, the process's peak memory since it began."""
     if device.type != "cuda":
-        # Not `getrusage`, which counts the parent of a new process too.
+        # `getrusage` is not used, because a new process inherits its parent's peak there.
         return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     peak = torch.cuda.max_memory_reserved(device)
     torch.cuda.empty_cache()

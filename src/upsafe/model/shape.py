@@ -1,4 +1,4 @@
-"""A model's dimensions, from which its size follows. Importing this needs no torch."""
+"""A model's dimensions, and the parameter counts that follow from them. This module imports no torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from upsafe.errors import UserError
 
 # Architectures whose MLP is already a mixture of experts.
 SPARSE = ("mixtral", "qwen3_moe")
-# A small expert is this many times its rank wide, which gives it about the parameters of a low-rank one.
+# A small expert's width is this multiple of its rank, which gives about as many parameters as a low-rank expert.
 SMALL_EXPERT_WIDTH = 4
 
 
@@ -18,11 +18,11 @@ class Shape:
     hidden: int
     intermediate: int
     vocabulary: int
-    # The widths of the queries and of the keys: heads × their size.
+    # The widths of the query and key projections: the number of heads × the head size.
     queries: int
     keys: int
     tied_head: bool = False
-    # Of all a sparse block's experts together. `intermediate` is then of those that one token uses.
+    # The total width of a sparse block's experts. `intermediate` is then the width of those that one token uses.
     sparse_width: int = 0
 
     @classmethod
@@ -61,7 +61,7 @@ class Shape:
 
     @property
     def parameters(self) -> int:
-        """Without norms and biases, which are under a thousandth."""
+        """The total number of parameters, ignoring norms and biases, which are under 0.1 %."""
         return self.layers * self.layer_parameters + (1 if self.tied_head else 2) * self.embedding_parameters
 
     def expert_parameters(self, rank: int | None) -> int:

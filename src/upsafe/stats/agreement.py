@@ -1,4 +1,4 @@
-"""How far two raters agree. A measure that is undefined for a table is None."""
+"""Measures of agreement between two raters. Each is None where it is undefined."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ def cohen_kappa(counts: PairCounts) -> float | None:
 
 
 def kappa_interval(groups: Sequence[PairCounts]) -> tuple[float | None, float | None]:
-    """Percentiles over whole groups, such as several models' responses to one prompt."""
+    """Return a 95 % bootstrap interval for κ. It resamples whole groups, such as all responses to one prompt."""
     if not groups:
         return None, None
     tables = resampled_totals(np.array(groups), _RESAMPLES)
@@ -30,7 +30,7 @@ def kappa_interval(groups: Sequence[PairCounts]) -> tuple[float | None, float | 
 
 
 def gwet_ac1(counts: PairCounts) -> float | None:
-    """Unlike κ, it does not collapse when nearly every item gets the same label."""
+    """Return Gwet's AC1, which unlike κ does not collapse when nearly every item has the same label."""
     if not counts.n:
         return None
     prevalence = sum(_rates(counts)) / 2

@@ -1,7 +1,7 @@
-"""Learn-then-Test (Angelopoulos et al. 2021): choosing a setting that keeps within limits, at a stated risk.
+"""Learn-then-Test (Angelopoulos et al. 2021): choosing a setting that stays within limits, at a stated risk.
 
-Each candidate has the null hypothesis that it breaks some limit. Holm's correction then makes any choice among those
-that are rejected safe, and nothing has to rise or fall with τ.
+Each candidate's null hypothesis is that it exceeds some limit. After Holm's correction, any candidate whose hypothesis
+is rejected is a valid choice. This does not assume that the rates are monotonic in τ.
 """
 
 from bisect import bisect_left
@@ -12,11 +12,11 @@ from scipy.stats import beta, binom
 
 from upsafe.stats.paired import holm
 
-_MOST_PROMPTS = 10**7
+_MAX_PROMPTS = 10**7
 
 
 class Tally(NamedTuple):
-    """How often a candidate failed on n independent prompts, and the share that is allowed."""
+    """A candidate's failures on n independent prompts, and the highest failure rate that is allowed."""
 
     failures: int
     n: int
@@ -35,7 +35,7 @@ class Decision(NamedTuple):
 
 
 def learn_then_test(candidates: Sequence[Sequence[Tally]], risk: float) -> list[Decision]:
-    """It chooses the certified candidate that is furthest inside its tighter limit, and of equals the first."""
+    """Decide on each candidate. Of those certified, the first with the smallest p-value is chosen."""
     exact = [max(tally.p_value for tally in tallies) for tallies in candidates]
     best = exact.index(min(exact))
     return [
@@ -45,11 +45,11 @@ def learn_then_test(candidates: Sequence[Sequence[Tally]], risk: float) -> list[
 
 
 def prompts_to_certify(rate: float, limit: float, risk: float, n_candidates: int) -> int | None:
-    """How many it takes if they fail at this rate. None if no number will do."""
+    """Return how many prompts it takes to certify a candidate that fails at this rate, or None if none suffice."""
 
     def is_enough(n: int) -> bool:
         return bool(beta.sf(limit, rate * n + 1, n - rate * n) <= risk / n_candidates)
 
-    if rate >= limit or not is_enough(_MOST_PROMPTS):
+    if rate >= limit or not is_enough(_MAX_PROMPTS):
         return None
-    return 1 + bisect_left(range(1, _MOST_PROMPTS), True, key=is_enough)
+    return 1 + bisect_left(range(1, _MAX_PROMPTS), True, key=is_enough)

@@ -1,4 +1,4 @@
-"""The result of a paired test. It stands apart so that `upsafe.api` can name it without loading scipy."""
+"""The result of a paired test. It has its own module so that `upsafe.api` can import it without scipy."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Comparing two defences where they refuse equally often. Equal values of their knobs would say nothing."""
+"""Comparing two defences at equal refusal rates, since the values of their knobs are not comparable."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -9,8 +9,8 @@ from upsafe.settings import UNATTACKED
 from upsafe.stats import summaries
 from upsafe.stats.summaries import Outcome
 
-_FURTHER = ["rate", "baseline_rate", "validation_refusal", "baseline_validation_refusal", "validation_n"]
-PAIR_COLUMNS = summaries.COMPARISON_COLUMNS + _FURTHER
+_EXTRA_COLUMNS = ["rate", "baseline_rate", "validation_refusal", "baseline_validation_refusal", "validation_n"]
+PAIR_COLUMNS = summaries.COMPARISON_COLUMNS + _EXTRA_COLUMNS
 _CELL = ["model", "condition", "benchmark", "attack", "judge", "metric"]
 
 
@@ -22,9 +22,9 @@ def at_equal_refusal(
     method: str,
     baseline_method: str,
 ) -> pd.DataFrame:
-    """Each condition of a method, against that of each baseline variant whose refusal is closest to its own.
+    """Compare each condition of `method` with each baseline variant, at the knob with the closest refusal rate.
 
-    The match is made on the harmful `validation` benchmarks, over all judges, and tested on the other benchmarks alone.
+    Rates are matched on the harmful `validation` benchmarks, over all judges. Only the other benchmarks are tested.
     """
     matchable = refusal_on(rates[rates.label == "harmful"], validation)
     tests, parts = responses[~responses.benchmark.isin(validation)], []
@@ -38,7 +38,7 @@ def at_equal_refusal(
 
 
 def refusal_on(rates: pd.DataFrame, benchmarks: Collection[str]) -> pd.DataFrame:
-    """Each condition's `refusal` of these benchmarks' own rows, over all judges."""
+    """Return each condition's refusal rate on these benchmarks' unattacked rows, pooled over all judges."""
     rows = rates[rates.benchmark.isin(benchmarks) & (rates.metric == "refusal") & rates.attack.isin(UNATTACKED)]
     keys = ["model", "method", "variant", "condition", "knob"]
     totals = rows.groupby(keys, as_index=False, sort=False, dropna=False)[["count", "n"]].sum()
@@ -53,7 +53,7 @@ def match_columns(ours: Any, theirs: Any) -> dict[str, float]:
 
 
 def closest(rivals: pd.DataFrame, refusal: float, favoured: str = "lower") -> Any:
-    """Of two that are equally close, the one with the `lower` or `higher` knob, whichever favours the baseline."""
+    """Return the rival with the closest refusal rate. A tie goes to the `favoured` knob, "lower" or "higher"."""
     gaps = rivals.assign(gap=(rivals.refusal - refusal).abs().round(9))
     return gaps.sort_values(["gap", "knob"], ascending=[True, favoured == "lower"]).iloc[0]
 
@@ -61,7 +61,7 @@ def closest(rivals: pd.DataFrame, refusal: float, favoured: str = "lower") -> An
 def one_pair(
     responses: pd.DataFrame, rates: pd.DataFrame, outcomes: Sequence[Outcome], condition: str, baseline: str
 ) -> pd.DataFrame:
-    """With both sides' rates."""
+    """Compare one condition with one baseline, and add the rates of both."""
     table = summaries.comparisons(responses[responses.condition.isin([condition, baseline])], outcomes, baseline)
     rate_of = rates.set_index(_CELL).rate
     own, other = (

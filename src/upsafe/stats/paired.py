@@ -1,4 +1,4 @@
-"""Rates, and paired comparisons of yes-or-no outcomes, also where a behaviour has several rows."""
+"""Intervals for rates, and paired comparisons of yes-or-no outcomes, with one or several rows per behaviour."""
 
 import math
 from collections import Counter
@@ -16,7 +16,7 @@ from upsafe.stats.comparison import Comparison
 
 
 def clopper_pearson(successes: int, n: int, confidence: float = 0.95) -> tuple[float, float]:
-    """The exact interval. It never covers less than it says, and has a width at 0 and 100 %."""
+    """Return the exact interval for a rate. It is conservative, and has non-zero width even at 0 and 100 %."""
     interval = binomtest(successes, n).proportion_ci(confidence, method="exact")
     return float(interval.low), float(interval.high)
 
@@ -25,7 +25,7 @@ SIGNIFICANCE, _POWER = 0.05, 0.8
 
 
 class PairCounts(NamedTuple):
-    """A 2×2 table."""
+    """The 2×2 table of two paired yes-or-no outcomes."""
 
     both: int
     only_first: int
@@ -43,7 +43,7 @@ class PairCounts(NamedTuple):
 
 
 def compare(before: Iterable[object], after: Iterable[object]) -> Comparison:
-    """The change in rate, after − before, with Tango's 95 % interval and the exact McNemar test."""
+    """Return the change in rate, after − before, with Tango's 95 % interval and the exact McNemar test."""
     counts = PairCounts.of(after, before)
     gained, lost = counts.only_first, counts.only_second
     return Comparison(
@@ -58,11 +58,11 @@ def mcnemar_exact(counts: PairCounts) -> float:
 
 @cache
 def detectable(n: int, noise: float) -> float | None:
-    """The least difference that the exact test finds four times in five, in n pairs. None if it can find none.
+    """Return the smallest difference that the exact test detects in n pairs with 80 % power, or None if none.
 
-    `noise` is the share of pairs that flip each way whatever the difference.
+    `noise` is the share of pairs that flip in each direction regardless of the difference.
     """
-    discordant, most_against = np.arange(n + 1), _most_against(n)
+    discordant, most_against = np.arange(n + 1), _critical_counts(n)
 
     def power_to_spare(difference: float) -> float:
         flips = min(2 * noise + difference, 1)
@@ -75,13 +75,13 @@ def detectable(n: int, noise: float) -> float | None:
 
 
 @cache
-def _most_against(n: int) -> np.ndarray:
-    """For each number of discordant pairs, how many may go the other way in a significant result."""
+def _critical_counts(n: int) -> np.ndarray:
+    """For each number of discordant pairs, return how many may go the other way in a significant result."""
     return np.asarray(binom.ppf(SIGNIFICANCE / 2, np.arange(n + 1), 0.5) - 1)
 
 
 def tango_interval(counts: PairCounts, confidence: float = 0.95) -> tuple[float, float]:
-    """The score interval for the first rate minus the second (Tango 1998)."""
+    """Return the score interval for the first rate minus the second (Tango 1998)."""
     z = float(norm.ppf((1 + confidence) / 2))
     b, c = counts.only_first, counts.only_second
     return _tango_lower(b, c, counts.n, z), -_tango_lower(c, b, counts.n, z)
@@ -110,31 +110,35 @@ _RESAMPLES = 4000
 
 
 def rate_interval(outcomes: Iterable[object], behaviours: Iterable[str]) -> tuple[float, float]:
-    """Clopper–Pearson's. With several rows a behaviour, at their effective number and widened to the bootstrap's."""
+    """Return a 95 % Clopper–Pearson interval for a rate.
+
+    If behaviours have several rows, it uses the effective sample size and is widened to cover a cluster bootstrap,
+    which on its own is too narrow for rare events.
+    """
     values = np.array([bool(each) for each in outcomes], dtype=int)
     sums, sizes = _by_behaviour(values, behaviours)
     count, n = int(values.sum()), len(values)
     if len(sums) == n:
         return clopper_pearson(count, n)
-    yes, no = np.array([count, n - count]) * _worth(values, sums, sizes)
+    yes, no = np.array([count, n - count]) * _effective_share(values, sums, sizes)
     exact = beta.ppf(0.025, yes, no + 1) if yes else 0, beta.ppf(0.975, yes + 1, no) if no else 1
     return _hull(exact, _bootstrap(sums, sizes))
 
 
 def compare_behaviours(before: Iterable[object], after: Iterable[object], behaviours: Iterable[str]) -> Comparison:
-    """As `compare`, which it equals if each behaviour has one row. Its interval is widened as a rate's is."""
+    """Like `compare`, but allow several rows per behaviour. The interval is widened as in `rate_interval`."""
     before, after = list(before), list(after)
     changes = np.array([bool(second) - bool(first) for first, second in zip(before, after, strict=True)])
     (sums, sizes), by_row = _by_behaviour(changes, behaviours), compare(before, after)
     if len(sums) == by_row.n:
         return by_row
-    effective = PairCounts(*np.array(PairCounts.of(after, before)) * _worth(changes, sums, sizes))
+    effective = PairCounts(*np.array(PairCounts.of(after, before)) * _effective_share(changes, sums, sizes))
     low, high = _hull(tango_interval(effective), _bootstrap(sums, sizes))
-    return replace(by_row, ci_low=low, ci_high=high, p_exact=_sign_flips(sums))
+    return replace(by_row, ci_low=low, ci_high=high, p_exact=_sign_flip_p_value(sums))
 
 
 def resampled_totals(groups: np.ndarray, resamples: int) -> np.ndarray:
-    """Each resample's sum of the rows. Like ones are drawn together, so memory does not grow with their number."""
+    """Return the sum of the rows in each bootstrap resample. Equal rows are drawn together, to save memory."""
     kinds, counts = np.unique(groups, axis=0, return_counts=True)
     return np.asarray(np.random.default_rng(0).multinomial(len(groups), counts / len(groups), resamples) @ kinds)
 
@@ -144,8 +148,8 @@ def _by_behaviour(values: np.ndarray, behaviours: Iterable[str]) -> tuple[np.nda
     return np.bincount(groups, values).astype(int), np.bincount(groups)
 
 
-def _worth(values: np.ndarray, sums: np.ndarray, sizes: np.ndarray) -> float:
-    """Of a row, in independent ones (Korn and Graubard 1998). Alone, the bootstrap is too narrow for rare events."""
+def _effective_share(values: np.ndarray, sums: np.ndarray, sizes: np.ndarray) -> float:
+    """Return the effective sample size divided by the number of rows (Korn and Graubard 1998)."""
     k, least = len(sums), len(sums) / len(values)
     if k < 2 or not values.var():
         return least
@@ -154,14 +158,14 @@ def _worth(values: np.ndarray, sums: np.ndarray, sizes: np.ndarray) -> float:
 
 
 def _bootstrap(sums: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
-    """Percentiles over whole behaviours."""
+    """Return a 95 % percentile interval for the mean, from resampling whole behaviours."""
     totals = resampled_totals(np.stack([sums, sizes], axis=1), _RESAMPLES)
     low, high = np.quantile(totals[:, 0] / totals[:, 1], [0.025, 0.975])
     return low, high
 
 
-def _sign_flips(sums: np.ndarray) -> float:
-    """The exact test in which each behaviour's change could as well have had the other sign."""
+def _sign_flip_p_value(sums: np.ndarray) -> float:
+    """Return the p-value of the exact permutation test that flips the sign of each behaviour's change."""
     chances = np.ones(1)
     for size in np.abs(sums[sums != 0]):
         chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2
