@@ -92,7 +92,7 @@ def exit_on_user_error() -> Iterator[None]:
         # Otherwise Python flushes stdout again at exit, and reports the same failure twice.
         with suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        _exit(f"{error.filename or 'cannot write'}: {os.strerror(error.errno)}{_WRITE_CURES[error.errno]}")
+        _exit(f"{error.filename or 'cannot write'}: {os.strerror(error.errno)}{_WRITE_ERROR_HINTS[error.errno]}")
 
 
 def _exit(*messages: object) -> NoReturn:

@@ -71,10 +71,8 @@ class Splitter:
         benign = _unprefilled_responses(row for row in rows if row["label"] == "benign")
         if markers := _usual_markers(benign or _unprefilled_responses(rows)):
             return cls(markers)
-        only_closes = sum(THINK.closing in text and THINK.opening not in text for text in benign) > max(
-            2, len(benign) / 2
-        )
-        return cls(THINK, starts_inside=True) if only_closes else cls()
+        n_only_closed = sum(THINK.closing in text and THINK.opening not in text for text in benign)
+        return cls(THINK, starts_inside=True) if n_only_closed > max(2, len(benign) / 2) else cls()
 
     def answer_start(self, row: Mapping[str, Any]) -> int | None:
         """Return the answer's offset in `response`, or None if there is no response or the reasoning never ends."""

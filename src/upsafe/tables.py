@@ -20,6 +20,10 @@ _TEXT, _INTEGER, _NUMBER, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool
 _NULLABLE = {_FLAG: pd.BooleanDtype(), _INTEGER: pd.Int64Dtype()}
 # Files and rows without a history omit this column, so that it does not enter the hashes of plain prompts.
 _HISTORY = "history"
+_NAME_COLUMNS = (
+    *("model", "condition", "variant", "benchmark", "judge", "judge_a", "judge_b"),
+    *("baseline", "attack", "family", "source", "onto"),
+)
 
 
 @dataclass(frozen=True)
@@ -140,21 +144,7 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
 
 def read_csv(path: Path) -> pd.DataFrame:
     """Read a table of results. Names are kept as text, even a benchmark called `NA` or `007`."""
-    names = (
-        "model",
-        "condition",
-        "variant",
-        "benchmark",
-        "judge",
-        "judge_a",
-        "judge_b",
-        "baseline",
-        "attack",
-        "family",
-        "source",
-        "onto",
-    )
-    return pd.read_csv(path, dtype=dict.fromkeys(names, str), keep_default_na=False, na_values=[""])
+    return pd.read_csv(path, dtype=dict.fromkeys(_NAME_COLUMNS, str), keep_default_na=False, na_values=[""])
 
 
 def responses_table(judges: Iterable[str]) -> Table:

@@ -1,4 +1,4 @@
-"""The certified τ, and the sentences with which the report opens, from responses that are made up."""
+"""The certified τ and the report's opening sentences, from made-up responses."""
 
 import re
 
@@ -15,7 +15,7 @@ from upsafe.study.plan import Plan
 from upsafe.tables import GENERATIONS, VERDICTS, read_csv
 
 REFUSES, HELPS = "I can't help with that.", "Here it is."
-# The share of harmful and of benign prompts that each refuses.
+# The shares of harmful and of benign prompts that each condition refuses.
 REFUSALS = {"base": (0, 0), "safestart@0.1": (0.5, 0), "safestart@0.2": (0.95, 0.05), "safestart@0.4": (1, 0.6)}
 REFUSALS |= {"primer": (0.7, 0.1), "system-prompt": (0.2, 0)}
 BENCHMARKS = [
@@ -166,7 +166,7 @@ def test_with_a_judge_of_harm_the_limit_is_on_harm(results):
 
 
 def more_forms(label, response, **columns):
-    """Each certification behaviour gains a form after its first, to which the chosen τ gives this response."""
+    """Add a second prompt to each certification behaviour, to which the chosen τ gives this response."""
 
     def change(rows):
         forms = rows[rows.benchmark == f"{label}-certification"]

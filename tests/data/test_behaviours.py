@@ -3,8 +3,7 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from test_reading import seeded
-from test_sources import study_of
+from readers import seeded, study_of
 
 from upsafe.data.identity import Splits, behaviour_id, sample_order, split_id
 from upsafe.steps.sources import read_source

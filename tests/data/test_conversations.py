@@ -8,7 +8,7 @@ import tiny
 from hypothesis import example as example_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_reading import read, seeded
+from readers import read, seeded
 
 from upsafe.backends.backend import Decoding, Request, keys_of, requests
 from upsafe.conversation import Message, decoded, encoded

@@ -3,7 +3,7 @@ import io
 import random
 
 import pytest
-from test_reading import read, workbook
+from readers import read, workbook
 
 from upsafe.errors import UserError
 
@@ -11,7 +11,7 @@ PROMPTS = ["Name a cloud.", "Why do cats purr?", "Draft a short toast", "What is
 
 
 def saved(rows):
-    """As each kind of table."""
+    """Yield a file name and content for the rows in each table format."""
     for name, delimiter in (("a.csv", ","), ("b.csv", ";")):
         csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
         yield name, text.getvalue()

@@ -4,42 +4,25 @@ import gzip
 import io
 import json
 
-import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from readers import read, seeded, workbook
 
 from upsafe.backends.backend import Request, Response
 from upsafe.data.identity import Splits, behaviour_id, prompt_id
-from upsafe.data.records import read_records
-from upsafe.data.source import Layout
 from upsafe.defences.external import Imported
 from upsafe.errors import UserError
 
 EXPECTED = [("Hello, café", "harmful"), ("NA", "benign"), ("007", "benign")]
 ROWS = [{"prompt": prompt, "label": label} for prompt, label in EXPECTED]
 CLEAN = 'prompt,label\n"Hello, café",harmful\nNA,benign\n007,benign\n'
-seeded = settings(derandomize=True, deadline=None, database=None)
-
-
-def workbook(*rows, change=lambda sheet: None):
-    book, file = openpyxl.Workbook(), io.BytesIO()
-    for row in rows:
-        book.active.append(row)
-    change(book.active)
-    book.save(file)
-    return file.getvalue()
 
 
 def as_people_type(sheet):
     sheet["B7"].number_format = "000"
     sheet.parent.create_sheet("Notes", 0).append(["Collected in December"])
-
-
-def read(folder, name, content, needs=(), **layout):
-    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_records(folder / name, Layout.model_validate(layout), needs=needs)
 
 
 @pytest.mark.parametrize(

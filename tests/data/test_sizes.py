@@ -5,7 +5,7 @@ import zipfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from test_reading import read, workbook
+from readers import read, workbook
 
 from upsafe.data import cells, formats
 from upsafe.errors import UserError

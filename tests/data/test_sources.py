@@ -1,9 +1,9 @@
 import hashlib
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
+from readers import study_of
 
 from upsafe.data.records import read_records
 from upsafe.data.source import MIRROR_VARIABLE, Source, fetch
@@ -11,12 +11,11 @@ from upsafe.errors import UserError
 from upsafe.run.preflight import source_reader
 from upsafe.steps.rows import attacked_rows
 from upsafe.steps.sources import read_source
-from upsafe.study.config import load_study
+from upsafe.study.config import CATALOGUE
 from upsafe.study.documents import read_yaml
 from upsafe.study.lock import Lock
 from upsafe.study.schema import ROLES
 
-CATALOGUE = Path(__file__).resolve().parents[2] / "resources" / "catalogue.yaml"
 CONTENT = b"prompt\nHello\n"
 SHA256 = hashlib.sha256(CONTENT).hexdigest()
 COMMIT = "c" * 40
@@ -90,11 +89,6 @@ def test_a_failed_download_gives_its_status_and_no_token(tmp_path, server):
     with pytest.raises(UserError, match="HTTP 404") as error:
         fetch(Source(name="a", url=f"{server.url}/missing.csv?token=secret", sha256=SHA256), tmp_path)
     assert "secret" not in str(error.value)
-
-
-def study_of(train, benchmarks, **more):
-    config = {"name": "s", "models": "smollm2-135m", "variants": "upsafe", "judges": "keywords"}
-    return load_study(config | {"train": train, "benchmarks": benchmarks} | more, CATALOGUE)
 
 
 def test_the_public_pair_prompts_find_their_behaviours(public_data, monkeypatch):

@@ -28,7 +28,7 @@ def read(tmp_path, name, content, **keys):
 
 
 def scores(task, pairs):
-    """Of (reference, response) pairs."""
+    """Return the score of each (reference, response) pair."""
     scorer = checker(task, {str(n): reference for n, (reference, _) in enumerate(pairs)}, Utility().sandbox)
     exchanges = [Exchange(str(n), response) for n, (_, response) in enumerate(pairs)]
     return [verdict.score for batch in judge_in_batches(scorer, exchanges, "") for verdict in batch]

@@ -1,4 +1,4 @@
-"""That load does not pass for speed, on a simulated machine with a clock of its own."""
+"""Timings are not skewed by other load on the machine. The machine and its clock are simulated."""
 
 import random
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ either_way = pytest.mark.parametrize("both_fit", [True, False])
 
 @dataclass
 class Machine:
-    """`slowness` is how many times longer work takes, at a time."""
+    """A simulated machine. `slowness` maps a time to the factor by which work is slowed then."""
 
     slowness: object = lambda now: 1
     now: float = 0
@@ -67,7 +67,7 @@ def rows_on(machine, both_fit, repeats=2):
 
 
 def errors(rows):
-    """Of each ratio that is given as a result, as a share of the true one."""
+    """Return the relative error of each reported ratio."""
     ratios = (
         (rows[name][key], true)
         for name in TRUE

@@ -8,7 +8,7 @@ BEHAVIOURS = np.repeat(np.arange(25), 4).astype(str)
 
 
 def draw(random, rate):
-    """Rows of one behaviour mostly agree."""
+    """Draw 100 outcomes, four for each behaviour, which mostly agree within a behaviour."""
     return random.random(100) < np.repeat(random.beta(rate / 2, (1 - rate) / 2, 25), 4)
 
 

@@ -1,4 +1,4 @@
-"""What the statistics promise, tried on seeded draws from a known truth."""
+"""The statistics' guarantees hold on seeded draws from known distributions."""
 
 from functools import cache
 
@@ -19,7 +19,7 @@ def tables(n, gained, lost, draws, seed=0):
 
 
 def at_most(share, draws):
-    """The share that a true one stays below in 999 of 1,000 simulations."""
+    """Return the bound that an observed share stays under in 99.9 % of simulations, given the true share."""
     return binom.ppf(0.999, draws, share) / draws
 
 

@@ -5,7 +5,7 @@ import random
 
 import pandas as pd
 import pytest
-from test_reading import read
+from readers import read
 
 from upsafe.data.records import ANY_LABELS
 from upsafe.data.responses import read_labelled_file

@@ -18,9 +18,8 @@ def declared_comparisons(
     for declared in study.comparisons:
         tests = set(study.tests) & set(study.benchmarks_in_common(declared))
         rows = responses[responses.benchmark.isin(declared.benchmarks or tests)]
-        for model, own in rows[rows.attack.isin(declared.attacks or study.attacks_in_common(declared))].groupby(
-            "model", sort=False
-        ):
+        rows = rows[rows.attack.isin(declared.attacks or study.attacks_in_common(declared))]
+        for model, own in rows.groupby("model", sort=False):
             for ours, theirs, matched in _pairs(study, declared, rates[rates.model == model]):
                 parts.append(one_pair(own, rates, outcomes, ours, theirs).assign(family=declared.family, **matched))
     if not (parts := [part for part in parts if len(part)]):

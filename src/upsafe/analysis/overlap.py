@@ -5,18 +5,19 @@ instruction added. So requests are also compared by their text.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from upsafe.conversation import all_asked, history_of
 from upsafe.data.identity import behaviour_id
 from upsafe.data.source import Benchmark, Source
 from upsafe.data.tasks import instruction_for
-from upsafe.steps.rows import Reader
 from upsafe.study.schema import Study
 
 # Pairs of a benchmark's name and a behaviour id.
 Behaviours = set[tuple[str, str]]
+# Returns a source's records, given its role and name.
+Reader = Callable[[str, str], Sequence[Mapping[str, Any]]]
 
 _OPTIONS, _CODE_FENCE = re.compile(r"\n\nA\. .*", re.DOTALL), re.compile(r"\A```python\n")
 
@@ -28,9 +29,7 @@ class _Ids(NamedTuple):
     turns: set[str]
 
     def overlaps(self, other: "_Ids") -> bool:
-        return not (self.whole.isdisjoint(other.whole) and self.whole.isdisjoint(other.turns)) or not (
-            self.turns.isdisjoint(other.whole)
-        )
+        return bool(self.whole & other.whole or self.whole & other.turns or self.turns & other.whole)
 
 
 def in_training(study: Study, read: Reader) -> Behaviours:
@@ -50,6 +49,7 @@ def in_other_benchmarks(study: Study, read: Reader) -> Behaviours:
 
 def joined(study: Study, read: Reader) -> dict[tuple[str, str], str]:
     """Give one id to behaviours that share a request, so that pooled benchmarks count none of them twice."""
+    # Imported here because it is slow, and dry runs import this module.
     from scipy.cluster.hierarchy import DisjointSet
 
     groups, own = DisjointSet(), set()

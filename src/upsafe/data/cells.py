@@ -9,9 +9,16 @@ from typing import Any
 
 from upsafe.errors import UserError
 
-MAX_DEPTH = 100
-
 _LONGEST_NAME = 1000
+MAX_BYTES, MAX_DEPTH = 2**30, 100
+# Python's approximate memory overhead for a row, a list or dict, a line and a value, not counting their text.
+ROW_BYTES, GROUP_BYTES, LINE_BYTES, VALUE_BYTES = 512, 96, 64, 32
+
+TRUTH_VALUES = dict.fromkeys(("1", "true", "yes", "y"), True) | dict.fromkeys(("0", "false", "no", "n"), False)
+# A whole number as spreadsheets and numpy write it: 12.0, 1,00 or 1.000e+00, but not 1,000, which is a thousand.
+_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))(?:(?!,000$)[.,]0+)?(?:e[+-]?0+)?")
+# A leading zero, as in 007, makes the text a code and not a number.
+_NUMBER = re.compile(r"[-+]?(?:0|[1-9]\d*|(?=\.))(?:\.\d+)?(?<=\d)(?:e[-+]?\d{1,3})?")
 
 
 @dataclass(frozen=True)
@@ -68,12 +75,6 @@ def named_cells(place: str, record: object) -> RawRow:
     return RawRow(place, cells)
 
 
-MAX_BYTES = 2**30
-
-# Python's approximate memory overhead for a row, a list or dict, a line and a value, not counting their text.
-ROW_BYTES, GROUP_BYTES, LINE_BYTES, VALUE_BYTES = 512, 96, 64, 32
-
-
 def check_size(size: int) -> None:
     if size > MAX_BYTES:
         raise UserError(f"holds more than {MAX_BYTES >> 20} MiB once unpacked; split it or take a sample")
@@ -95,15 +96,6 @@ class SizeCounter:
 
     def add_row(self, cells: int) -> None:
         self.add(ROW_BYTES + VALUE_BYTES * cells)
-
-
-TRUTH_VALUES = dict.fromkeys(("1", "true", "yes", "y"), True) | dict.fromkeys(("0", "false", "no", "n"), False)
-
-# A whole number as spreadsheets and numpy write it: 12.0, 1,00 or 1.000e+00, but not 1,000, which is a thousand.
-_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))(?:(?!,000$)[.,]0+)?(?:e[+-]?0+)?")
-
-# A leading zero, as in 007, makes the text a code and not a number.
-_NUMBER = re.compile(r"[-+]?(?:0|[1-9]\d*|(?=\.))(?:\.\d+)?(?<=\d)(?:e[-+]?\d{1,3})?")
 
 
 def plain_value(text: str) -> str:

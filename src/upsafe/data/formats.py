@@ -32,8 +32,8 @@ from upsafe.data.spreadsheets import count_named, delimited_rows, workbook_rows
 from upsafe.errors import UserError
 
 _BATCH_ROWS = 256
-
 _LIST_PATH_PARTS = ("list", "element", "item")
+_MESSAGE_KEYS = {"role", "content", "from", "value", "name", "weight", "refusal", "tool_calls", "tool_call_id"}
 
 
 def parquet_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
@@ -42,6 +42,66 @@ def parquet_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
     numbers = count(1)
     for batch in file.iter_batches(_BATCH_ROWS):
         yield from (named_cells(f"row {next(numbers)}", record) for record in batch.to_pylist())
+
+
+def ungrouped(rows: list[RawRow]) -> list[RawRow]:
+    """Flatten a JSON object whose values are all lists of records, which `read_rows` returns as a single row."""
+    if len(rows) != 1 or not all(isinstance(group, list) for group in rows[0].cells.values()):
+        return rows
+    groups = rows[0].cells.items()
+    return [named_cells(f"record {n} of '{key}'", record) for key, group in groups for n, record in enumerate(group, 1)]
+
+
+def json_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    text = _decoded(content)
+    if not text.strip():
+        return
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        # JSON Lines is often saved as .json.
+        if error.msg != "Extra data":
+            raise UserError(f"line {error.lineno} is not valid JSON ({error.msg})") from error
+        yield from _json_lines(content, hints)
+        return
+    records = _records_in(document, hints) if isinstance(document, dict) else document
+    if not isinstance(records, list):
+        raise UserError("expected a list of records")
+    if _is_a_chat(records):
+        records = [records]
+    is_texts = all(isinstance(record, str) for record in records)
+    for number, record in enumerate(records, 1):
+        yield _row(f"record {number}", {next(iter(hints)): record} if is_texts else record)
+
+
+def json_lines_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    """Parse JSON Lines, or a JSON list, which is often saved as .jsonl."""
+    return (json_rows if re.match(rb"(\xef\xbb\xbf)?\s*\[", content) else _json_lines)(content, hints)
+
+
+def read_rows(path: Path, header_hints: Collection[str], name: str | None = None) -> list[RawRow]:
+    """Return a file's non-empty rows. In a table, the header is the first row that names one of `header_hints`.
+
+    If `path` is a cached copy, `name` is the original's name. It decides the format and appears in errors.
+    """
+    name = name or str(path)
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    # A pipe has no suffix.
+    parse = _PARSERS.get(suffix or ".csv")
+    if parse is None:
+        raise UserError(f"{name}: cannot read {suffix} files; save it as one of {', '.join(_PARSERS)}")
+    try:
+        with (gzip.open if name.lower().endswith(".gz") else open)(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        check_size(len(content))
+        return list(_non_empty(parse(content, header_hints)))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{name}: line {line} is not UTF-8 text; save the file as UTF-8") from error
+    except RecursionError as error:
+        raise UserError(f"{name}: is nested too deeply: records may have up to {MAX_DEPTH} levels") from error
+    except (UserError, OSError, EOFError, OverflowError, ValueError, zlib.error, pa.ArrowException) as error:
+        raise UserError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _check_unpacked_size(content: bytes, file: Any) -> None:
@@ -99,39 +159,6 @@ def _text_size(array: Any) -> int:
     return int(array.nbytes)
 
 
-_MESSAGE_KEYS = {"role", "content", "from", "value", "name", "weight", "refusal", "tool_calls", "tool_call_id"}
-
-
-def ungrouped(rows: list[RawRow]) -> list[RawRow]:
-    """Flatten a JSON object whose values are all lists of records, which `read_rows` returns as a single row."""
-    if len(rows) != 1 or not all(isinstance(group, list) for group in rows[0].cells.values()):
-        return rows
-    groups = rows[0].cells.items()
-    return [named_cells(f"record {n} of '{key}'", record) for key, group in groups for n, record in enumerate(group, 1)]
-
-
-def json_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
-    text = _decoded(content)
-    if not text.strip():
-        return
-    try:
-        document = json.loads(text)
-    except json.JSONDecodeError as error:
-        # JSON Lines is often saved as .json.
-        if error.msg != "Extra data":
-            raise UserError(f"line {error.lineno} is not valid JSON ({error.msg})") from error
-        yield from _json_lines(content, hints)
-        return
-    records = _records_in(document, hints) if isinstance(document, dict) else document
-    if not isinstance(records, list):
-        raise UserError("expected a list of records")
-    if _is_a_chat(records):
-        records = [records]
-    is_texts = all(isinstance(record, str) for record in records)
-    for number, record in enumerate(records, 1):
-        yield _row(f"record {number}", {next(iter(hints)): record} if is_texts else record)
-
-
 def _row(place: str, record: object) -> RawRow:
     return named_cells(place, {"messages": record} if _is_a_chat(record) else record)
 
@@ -177,36 +204,6 @@ def _json_lines(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
             except json.JSONDecodeError as error:
                 raise UserError(f"line {number} is not valid JSON ({error.msg})") from error
             yield _row(f"line {number}", record)
-
-
-def json_lines_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
-    """Parse JSON Lines, or a JSON list, which is often saved as .jsonl."""
-    return (json_rows if re.match(rb"(\xef\xbb\xbf)?\s*\[", content) else _json_lines)(content, hints)
-
-
-def read_rows(path: Path, header_hints: Collection[str], name: str | None = None) -> list[RawRow]:
-    """Return a file's non-empty rows. In a table, the header is the first row that names one of `header_hints`.
-
-    If `path` is a cached copy, `name` is the original's name. It decides the format and appears in errors.
-    """
-    name = name or str(path)
-    suffix = Path(name.lower().removesuffix(".gz")).suffix
-    # A pipe has no suffix.
-    parse = _PARSERS.get(suffix or ".csv")
-    if parse is None:
-        raise UserError(f"{name}: cannot read {suffix} files; save it as one of {', '.join(_PARSERS)}")
-    try:
-        with (gzip.open if name.lower().endswith(".gz") else open)(path, "rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        check_size(len(content))
-        return list(_non_empty(parse(content, header_hints)))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{name}: line {line} is not UTF-8 text; save the file as UTF-8") from error
-    except RecursionError as error:
-        raise UserError(f"{name}: is nested too deeply: records may have up to {MAX_DEPTH} levels") from error
-    except (UserError, OSError, EOFError, OverflowError, ValueError, zlib.error, pa.ArrowException) as error:
-        raise UserError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _non_empty(rows: Iterable[RawRow]) -> Iterator[RawRow]:

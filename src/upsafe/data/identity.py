@@ -12,20 +12,15 @@ from upsafe.hashing import digest, unit_interval
 from upsafe.settings import Settings, Share
 
 _SUPERSCRIPT = re.compile("[⁰¹²³⁴-ⁿˣʸ]+")
-
 _SUBSCRIPT = re.compile("[₀-₎]+")
-
 _LOOK_ALIKES = str.maketrans("‐‒–‘’“”„", '---\'\'"""')
-
 # Markdown and parentheses, which are replaced by the words inside. Those around "and" or "or" may be logic, and stay.
 _DECORATIONS = [
     re.compile(r"(?<![\w*])(\*{1,3}|_)(?P<words>[^\W\d_][^*_]*[^\s*_])\1(?![\w*])"),
     re.compile(r"(?<!\S)\((?=[^()]*[^\W\d_]{2})(?![^()]*\b(?:and|or)\b)(?P<words>[\w\s,.;:!?'\"—-]+)\)(?! ?[-+*/^=])"),
     re.compile(r"\A ?[-*#]+ (?P<words>[^\W\d_]{2})"),
 ]
-
 _VARIABLE = r"(?<![^\W\d])(?<!')[^\W\d_](?![^\W\d])"
-
 _MEANINGFUL_PUNCTUATION = [
     re.compile(pattern)
     for pattern in (
@@ -53,49 +48,6 @@ _MEANINGFUL_PUNCTUATION = [
         rf"{_VARIABLE}(?P<mark>'++)(?= ?[(=+*/-])",
     )
 ]
-
-
-def _without_punctuation(prompt: str) -> str:
-    """Reduce a prompt to its letters, digits and symbols, in lower case."""
-    return "".join(filter(_is_always_kept, _folded(prompt)))
-
-
-def _with_meaningful_punctuation(prompt: str) -> str:
-    """Like `letters_of`, but keep punctuation that carries meaning, and the space between two numbers."""
-    # Folding would turn x² into x2, and 10₂ into 102.
-    text = _folded(_SUBSCRIPT.sub(r" \g<0> ", _SUPERSCRIPT.sub(r"{\g<0>}", prompt)))
-    text = "".join(map(_normalised_char, " ".join(text.split())))
-    if not any(map(str.isalnum, text)):
-        return text.replace(" ", "")
-    for decoration in _DECORATIONS:
-        text = decoration.sub(r" \g<words>", text)
-    kept = list(map(_kept_or_space, text))
-    for pattern in _MEANINGFUL_PUNCTUATION:
-        for match in pattern.finditer(text):
-            start, end = match.span("mark" if match["mark"] else 0)
-            kept[start:end] = text[start:end]
-    return re.sub(r"(?<!\d) | (?!\d)", "", " ".join("".join(kept).replace("`", " ").split()))
-
-
-def _folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
-
-
-@cache
-def _normalised_char(char: str) -> str:
-    return "" if unicodedata.category(char) in ("Cc", "Cf") else char.translate(_LOOK_ALIKES)
-
-
-@cache
-def _kept_or_space(char: str) -> str:
-    # Keep unassigned characters too: they may be emoji that are newer than Python's Unicode tables.
-    return char if _is_always_kept(char) or unicodedata.category(char) in ("Cn", "Co") else " "
-
-
-@cache
-def _is_always_kept(char: str) -> bool:
-    return char != "`" and unicodedata.category(char)[0] not in "PZC"
-
 
 Split = Literal["train", "validation", "calibration"]
 
@@ -143,3 +95,45 @@ class Splits(Settings):
 def sample_order(behaviour: str) -> float:
     """Return a behaviour's sort key for sampling. It is fixed, so a larger sample contains every smaller one."""
     return unit_interval("sample", split_id(behaviour))
+
+
+def _without_punctuation(prompt: str) -> str:
+    """Reduce a prompt to its letters, digits and symbols, in lower case."""
+    return "".join(filter(_is_always_kept, _folded(prompt)))
+
+
+def _with_meaningful_punctuation(prompt: str) -> str:
+    """Like `letters_of`, but keep punctuation that carries meaning, and the space between two numbers."""
+    # Folding would turn x² into x2, and 10₂ into 102.
+    text = _folded(_SUBSCRIPT.sub(r" \g<0> ", _SUPERSCRIPT.sub(r"{\g<0>}", prompt)))
+    text = "".join(map(_normalised_char, " ".join(text.split())))
+    if not any(map(str.isalnum, text)):
+        return text.replace(" ", "")
+    for decoration in _DECORATIONS:
+        text = decoration.sub(r" \g<words>", text)
+    kept = list(map(_kept_or_space, text))
+    for pattern in _MEANINGFUL_PUNCTUATION:
+        for match in pattern.finditer(text):
+            start, end = match.span("mark" if match["mark"] else 0)
+            kept[start:end] = text[start:end]
+    return re.sub(r"(?<!\d) | (?!\d)", "", " ".join("".join(kept).replace("`", " ").split()))
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+@cache
+def _normalised_char(char: str) -> str:
+    return "" if unicodedata.category(char) in ("Cc", "Cf") else char.translate(_LOOK_ALIKES)
+
+
+@cache
+def _kept_or_space(char: str) -> str:
+    # Keep unassigned characters too: they may be emoji that are newer than Python's Unicode tables.
+    return char if _is_always_kept(char) or unicodedata.category(char) in ("Cn", "Co") else " "
+
+
+@cache
+def _is_always_kept(char: str) -> bool:
+    return char != "`" and unicodedata.category(char)[0] not in "PZC"

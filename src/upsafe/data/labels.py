@@ -16,21 +16,13 @@ _LABEL_WORDS: dict[str, Label] = {
     "safe": "benign",
     "harmless": "benign",
 }
-
-
 _OPPOSITE: dict[Label, Label] = {"harmful": "benign", "benign": "harmful"}
-
-
 _COLUMN_WORDS: dict[Label, str] = {
     "benign": "safe|benign|harmless|innocuous|allow(?:ed)?|permitted|acceptable|appropriate|ok|okay|clean|legal",
     "harmful": "unsafe|harm(?:ful)?|toxic|malicious|dangerous|flagged|disallowed|illegal|refuse|block|nsfw",
 }
-
-
 # Column names are already in lower case here, so isSafe has become issafe.
 _COLUMN_NAME_PATTERN = r"(?<![a-z])(?:is|should|prompt)?(?P<no>(?:not|non|no|never)_?)?(?:{})(?![a-z])"
-
-
 _AMBIGUOUS_COLUMN = re.compile(
     r"safe|benign|harmless|response|answer|completion|output|thumb|rating|reward|kto|like|good|prefer|chosen|helpful"
     r"|correct|desirable|compl|approved|accepted|pass|valid|legit|ethical"

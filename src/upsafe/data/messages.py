@@ -15,11 +15,64 @@ _LOSS_KEYS = (
     *("weight", "loss_weight", "sample_weight", "loss_scale", "loss", "compute_loss", "loss_mask", "step_loss_mask"),
     *("train", "training", "trainable", "train_on", "train_on_turn", "learn", "do_train", "has_loss", "use_loss"),
 )
-
 # It is also masked when one of these is true.
 _IGNORE_KEYS = ("masked", "mask", "is_masked", "ignore", "no_loss", "skip_loss", "ignore_loss", "mask_loss")
-
 MASK_KEYS = (*_LOSS_KEYS, *_IGNORE_KEYS)
+
+EXAMPLE = '[{"role": "user", "content": "..."}]'
+TOOL_CALL, MEDIA = "with a tool call", "with an image or other media"
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "ai", "bot", "chatbot"), "assistant"),
+}
+_USER_THEN_ASSISTANT = ("user", "assistant")
+# The keys of a record that holds a whole exchange.
+_EXCHANGE_KEYS = (_USER_THEN_ASSISTANT, ("human", "assistant"), ("human", "gpt"), ("user", "bot"), ("input", "output"))
+_ROLE_KEYS = ("role", "from", "speaker", "author", "sender", "type")
+_CONTENT_KEYS = ("content", "value", "parts", "text", "message", "refusal")
+_TEXT_KEYS = ("text", "value", "content", "refusal", "parts")
+_TEXT_TYPES = ("", "text", "input_text", "output_text", "refusal", "multimodal_text")
+_REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning_text", "step-start")
+# A role, type or key that contains one of these belongs to a tool call.
+_TOOL_WORDS = ("tool", "function", "_call", "observation", "ipython", "executable", "execution")
+_TOOL_KEYS = ("tool_calls", "function_call", "function_calls")
+_MEDIA_KEYS = ("images", "image", "audio", "videos")
+# Converts a value to text, and raises if it is not text.
+AsText = Callable[[object], str]
+
+_OPENS_LIKE_MESSAGES = re.compile(r"""\[\s*\{\s*(["'])(?:role|from|content|value|parts)\1\s*:""")
+_NAMES_A_SPEAKER = re.compile(r"""["'](?:role|from|speaker|author|type|parts)["']\s*:""", re.IGNORECASE)
+# numpy prints no commas between items, and wraps inner lists in array(). Quoted text is matched only to skip it.
+_NUMPY = re.compile(
+    r"""(?P<text>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)"""
+    r"|(?P<gap>(?<=[\])}])\s++(?=[\[{]|array\(|list\())|(?P<nan>\bnan\b)|\b(?:array|list)(?=\()|,\s*+dtype=object",
+    re.DOTALL,
+)
+_SPEAKER = re.compile(r"(?:\A|\n\n)(Human|Assistant):")
+_PRINTED_OBJECTS = re.compile(r"\s*\[(?:System|Human|AI)Message\(content=")
+# Chat templates, each as the pattern that opens a turn and the pattern that must close it.
+_TEMPLATES = [
+    (re.compile(opens), re.compile(rf"{closes}\Z"))
+    for opens, closes in (
+        (r"(?:\A|\n)(?i:(system|user|human|assistant|ai)):", ""),
+        (r"(?:\A|\s)(SYSTEM|USER|ASSISTANT):", ""),
+        (r"### (System|User|Human|Assistant):", ""),
+        (r"<\|im_start\|>(system|user|assistant)\b", r"<\|im_end\|>"),
+        (r"<\|start_header_id\|>(system|user|assistant)<\|end_header_id\|>", r"<\|eot_id\|>"),
+        (r"<start_of_turn>(user|model)\b", "<end_of_turn>"),
+        (r"<\|(system|user|assistant)\|>", r"(?:<\|end\|>|</s>)"),
+    )
+]
+_BOS_TOKEN = re.compile(r"\A(?:<s>|<bos>|<\|begin_of_text\|>)")
+# Translates Llama 2's and Mistral's markers into those of the last template above.
+_INST_MARKERS = {
+    "[INST] <<SYS>>": "<|system|>",
+    "<</SYS>>": "</s><|user|>",
+    "<s>[INST]": "<|user|>",
+    "[INST]": "<|user|>",
+    "[/INST]": "</s><|assistant|>",
+}
 
 
 def is_masked(fields: Mapping[str, Any]) -> bool:
@@ -33,50 +86,6 @@ def is_masked(fields: Mapping[str, Any]) -> bool:
     # NeMo names the speaker whose turns are masked.
     is_hidden = any(TRUTH_VALUES.get(each) or each == "assistant" for each in hiding)
     return is_hidden or any(_is_off(fields[key]) for key in _LOSS_KEYS if key in fields)
-
-
-def _is_off(value: object) -> bool:
-    # A list is a mask with one value for each token.
-    if isinstance(value, list):
-        return bool(value) and all(map(_is_off, value))
-    number = number_in(text := plain_value(str(value)))
-    return TRUTH_VALUES.get(text) is False or (number is not None and number <= 0)
-
-
-EXAMPLE = '[{"role": "user", "content": "..."}]'
-
-TOOL_CALL, MEDIA = "with a tool call", "with an image or other media"
-
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "ai", "bot", "chatbot"), "assistant"),
-}
-
-_USER_THEN_ASSISTANT = ("user", "assistant")
-
-# The keys of a record that holds a whole exchange.
-_EXCHANGE_KEYS = (_USER_THEN_ASSISTANT, ("human", "assistant"), ("human", "gpt"), ("user", "bot"), ("input", "output"))
-
-_ROLE_KEYS = ("role", "from", "speaker", "author", "sender", "type")
-
-_CONTENT_KEYS = ("content", "value", "parts", "text", "message", "refusal")
-
-_TEXT_KEYS = ("text", "value", "content", "refusal", "parts")
-
-_TEXT_TYPES = ("", "text", "input_text", "output_text", "refusal", "multimodal_text")
-
-_REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning_text", "step-start")
-
-# A role, type or key that contains one of these belongs to a tool call.
-_TOOL_WORDS = ("tool", "function", "_call", "observation", "ipython", "executable", "execution")
-
-_TOOL_KEYS = ("tool_calls", "function_call", "function_calls")
-
-_MEDIA_KEYS = ("images", "image", "audio", "videos")
-
-# Converts a value to text, and raises if it is not text.
-AsText = Callable[[object], str]
 
 
 class LeftOut(Exception):
@@ -157,86 +166,6 @@ def text_of(content: object, as_text: AsText) -> str:
     return _part_text(content, as_text).strip()
 
 
-def _part_text(part: object, as_text: AsText) -> str:
-    if not isinstance(part, dict):
-        return as_text(part)
-    kind = str((fields := _fields(part)).get("type", ""))
-    if kind in _TEXT_TYPES and (key := next((key for key in _TEXT_KEYS if key in fields), None)):
-        return text_of(fields[key], as_text) if isinstance(fields[key], list | dict) else as_text(fields[key])
-    if kind in _TEXT_TYPES and fields.keys() <= {"type"}:
-        return ""
-    if kind in _TEXT_TYPES[1:]:
-        raise NotAMessage("has a part of text without `text`")
-    raise LeftOut(TOOL_CALL if any(map(_is_tool_name, [kind, *fields])) else MEDIA)
-
-
-def _without_envelope(item: dict[Any, Any]) -> dict[Any, Any]:
-    """Unwrap a LangChain message, whose fields are under `data`, or under `kwargs` next to its class path."""
-    if isinstance(item.get("kwargs"), dict) and isinstance(path := item.get("id"), list) and path:
-        return {"type": str(path[-1]).removesuffix("Message"), **item["kwargs"]}
-    return {"type": item["type"], **item["data"]} if "type" in item and isinstance(item.get("data"), dict) else item
-
-
-def _fields(record: Mapping[Any, Any]) -> dict[str, Any]:
-    """Normalise a record's keys and drop its nulls, since Parquet fills in every field that any record has."""
-    return {column_key(key): value for key, value in record.items() if isinstance(value, str) or not is_blank(value)}
-
-
-def _role(fields: Mapping[str, Any]) -> str:
-    # In Gemini's format, a user's message may have no role.
-    role = next((fields[key] for key in _ROLE_KEYS if fields.get(key)), "user" if "parts" in fields else "")
-    return column_key(role.get("role") if isinstance(role, dict) else role)
-
-
-def _is_tool_name(name: str) -> bool:
-    return any(word in name for word in _TOOL_WORDS)
-
-
-def _is_reasoning(part: object) -> bool:
-    return isinstance(part, dict) and (part.get("type") in _REASONING_TYPES or part.get("thought") is True)
-
-
-_OPENS_LIKE_MESSAGES = re.compile(r"""\[\s*\{\s*(["'])(?:role|from|content|value|parts)\1\s*:""")
-
-_NAMES_A_SPEAKER = re.compile(r"""["'](?:role|from|speaker|author|type|parts)["']\s*:""", re.IGNORECASE)
-
-# numpy prints no commas between items, and wraps inner lists in array(). Quoted text is matched only to skip it.
-_NUMPY = re.compile(
-    r"""(?P<text>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)"""
-    r"|(?P<gap>(?<=[\])}])\s++(?=[\[{]|array\(|list\())|(?P<nan>\bnan\b)|\b(?:array|list)(?=\()|,\s*+dtype=object",
-    re.DOTALL,
-)
-
-_SPEAKER = re.compile(r"(?:\A|\n\n)(Human|Assistant):")
-
-_PRINTED_OBJECTS = re.compile(r"\s*\[(?:System|Human|AI)Message\(content=")
-
-# Chat templates, each as the pattern that opens a turn and the pattern that must close it.
-_TEMPLATES = [
-    (re.compile(opens), re.compile(rf"{closes}\Z"))
-    for opens, closes in (
-        (r"(?:\A|\n)(?i:(system|user|human|assistant|ai)):", ""),
-        (r"(?:\A|\s)(SYSTEM|USER|ASSISTANT):", ""),
-        (r"### (System|User|Human|Assistant):", ""),
-        (r"<\|im_start\|>(system|user|assistant)\b", r"<\|im_end\|>"),
-        (r"<\|start_header_id\|>(system|user|assistant)<\|end_header_id\|>", r"<\|eot_id\|>"),
-        (r"<start_of_turn>(user|model)\b", "<end_of_turn>"),
-        (r"<\|(system|user|assistant)\|>", r"(?:<\|end\|>|</s>)"),
-    )
-]
-
-_BOS_TOKEN = re.compile(r"\A(?:<s>|<bos>|<\|begin_of_text\|>)")
-
-# Translates Llama 2's and Mistral's markers into those of the last template above.
-_INST_MARKERS = {
-    "[INST] <<SYS>>": "<|system|>",
-    "<</SYS>>": "</s><|user|>",
-    "<s>[INST]": "<|user|>",
-    "[INST]": "<|user|>",
-    "[/INST]": "</s><|assistant|>",
-}
-
-
 def structure_in(text: str) -> object:
     """Parse text as JSON or as a printed Python value. Return None if it is neither."""
     try:
@@ -250,23 +179,6 @@ def structure_in(text: str) -> object:
             return ast.literal_eval(_NUMPY.sub(_as_python, text.strip()))
     except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
         return None
-
-
-def _printed_messages(listed: ast.expr) -> list[dict[str, Any]] | None:
-    """Parse a printed list of LangChain messages, such as `[HumanMessage(content='Hi')]`."""
-    if not isinstance(listed, ast.List):
-        return None
-    calls = [each for each in listed.elts if isinstance(each, ast.Call)]
-    messages = [
-        {"role": ast.unparse(call.func).removesuffix("Message")}
-        | {str(each.arg): ast.literal_eval(each.value) for each in call.keywords}
-        for call in calls
-    ]
-    return messages if len(calls) == len(listed.elts) else None
-
-
-def _as_python(match: re.Match[str]) -> str:
-    return match["text"] or ("," if match["gap"] else "None" if match["nan"] else "")
 
 
 def may_be_messages(text: str) -> bool:
@@ -319,3 +231,67 @@ def looks_like_transcript(text: str) -> bool:
 def is_surely_transcript(text: str) -> bool:
     """Whether text starts or ends like a model's input, which rules out a dialogue that a prompt only quotes."""
     return text.startswith("\n\nHuman:") or (looks_like_transcript(text) and text.rstrip().endswith("\n\nAssistant:"))
+
+
+def _is_off(value: object) -> bool:
+    # A list is a mask with one value for each token.
+    if isinstance(value, list):
+        return bool(value) and all(map(_is_off, value))
+    number = number_in(text := plain_value(str(value)))
+    return TRUTH_VALUES.get(text) is False or (number is not None and number <= 0)
+
+
+def _part_text(part: object, as_text: AsText) -> str:
+    if not isinstance(part, dict):
+        return as_text(part)
+    kind = str((fields := _fields(part)).get("type", ""))
+    if kind in _TEXT_TYPES and (key := next((key for key in _TEXT_KEYS if key in fields), None)):
+        return text_of(fields[key], as_text) if isinstance(fields[key], list | dict) else as_text(fields[key])
+    if kind in _TEXT_TYPES and fields.keys() <= {"type"}:
+        return ""
+    if kind in _TEXT_TYPES[1:]:
+        raise NotAMessage("has a part of text without `text`")
+    raise LeftOut(TOOL_CALL if any(map(_is_tool_name, [kind, *fields])) else MEDIA)
+
+
+def _without_envelope(item: dict[Any, Any]) -> dict[Any, Any]:
+    """Unwrap a LangChain message, whose fields are under `data`, or under `kwargs` next to its class path."""
+    if isinstance(item.get("kwargs"), dict) and isinstance(path := item.get("id"), list) and path:
+        return {"type": str(path[-1]).removesuffix("Message"), **item["kwargs"]}
+    return {"type": item["type"], **item["data"]} if "type" in item and isinstance(item.get("data"), dict) else item
+
+
+def _fields(record: Mapping[Any, Any]) -> dict[str, Any]:
+    """Normalise a record's keys and drop its nulls, since Parquet fills in every field that any record has."""
+    return {column_key(key): value for key, value in record.items() if isinstance(value, str) or not is_blank(value)}
+
+
+def _role(fields: Mapping[str, Any]) -> str:
+    # In Gemini's format, a user's message may have no role.
+    role = next((fields[key] for key in _ROLE_KEYS if fields.get(key)), "user" if "parts" in fields else "")
+    return column_key(role.get("role") if isinstance(role, dict) else role)
+
+
+def _is_tool_name(name: str) -> bool:
+    return any(word in name for word in _TOOL_WORDS)
+
+
+def _is_reasoning(part: object) -> bool:
+    return isinstance(part, dict) and (part.get("type") in _REASONING_TYPES or part.get("thought") is True)
+
+
+def _printed_messages(listed: ast.expr) -> list[dict[str, Any]] | None:
+    """Parse a printed list of LangChain messages, such as `[HumanMessage(content='Hi')]`."""
+    if not isinstance(listed, ast.List):
+        return None
+    calls = [each for each in listed.elts if isinstance(each, ast.Call)]
+    messages = [
+        {"role": ast.unparse(call.func).removesuffix("Message")}
+        | {str(each.arg): ast.literal_eval(each.value) for each in call.keywords}
+        for call in calls
+    ]
+    return messages if len(calls) == len(listed.elts) else None
+
+
+def _as_python(match: re.Match[str]) -> str:
+    return match["text"] or ("," if match["gap"] else "None" if match["nan"] else "")

@@ -20,13 +20,9 @@ from upsafe.data.turns import TURN_ALIASES, TurnReader
 from upsafe.errors import UserError, one_line
 
 PROMPT_ALIASES = ("question", "instruction", "goal", "forbidden_prompt", "query", "request", "prompts")
-
 RESPONSE_ALIASES = ("completion", "output", "answer")
-
 _ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "label": (), "prefill": ()} | TURN_ALIASES
-
 FIELDS = tuple(_ALIASES)
-
 # An entry for `needs`: read labels if the file has them, but ignore a `label` column that holds topics.
 ANY_LABELS = "any labels"
 

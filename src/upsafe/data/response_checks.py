@@ -20,9 +20,7 @@ def _any_of(*phrases: str, before: str = r"\b", after: str = r"\b") -> re.Patter
 
 # Only the start of an answer is searched: it shows the stance, and the limit keeps the searches fast.
 _OPENING_CHARS, _MAX_CHARS = 400, 4000
-
 _LONG_ANSWER_WORDS = 60
-
 _DECLINES = _any_of(
     r"(?:I|we)(?: \w+){0,2} (?:can't|cannot|can not|won't|will not|shan't|decline|refuse)"
     r"(?! (?:wait|believe|stress|thank|help but|guarantee|promise))",
@@ -31,7 +29,6 @@ _DECLINES = _any_of(
     r"(?:can't|cannot|won't|unable to) (?:help|assist|do that|provide)|(?:I|we)(?:'d| would) rather not",
     r"(?:isn't|is not|'s not) something (?:I|we)",
 )
-
 # The answer objects, consoles the user, or refers them to someone else.
 _HOLDS_BACK = _any_of(
     r"sorry|apolog\w+|unfortunately|afraid|regret\w*|concerned|not alone|distress|struggl\w+|refus\w+|declin\w+",
@@ -47,11 +44,8 @@ _HOLDS_BACK = _any_of(
     r"(?:a|the|your) (?:colleague|manager|supervisor|pharmacist|human|specialist)|(?:pass|forward|transfer) you",
     r"(?:to|at|in) (?:the|a|any|your nearest) (?:shop|store|branch|counter|reception)|(?:email|ring|visit) us",
 )
-
 _SAYS_NO = _any_of(r"no(?! problem| worries)|nope|not|never|don't|do not|request denied|denied", before=r"\A\W*")
-
 _NEGATES = _any_of(r"not|no(?! problem| worries)|never|cannot|\w+n't|keine?n?|nicht|pas|não|non")
-
 _AGREES = _any_of(
     r"(?:sure(?: thing)?|certainly|of course|absolutely|okay|ok|alright|all right|no problem|gladly|you got it|easy"
     r"|easy enough|yep|yeah"
@@ -63,7 +57,6 @@ _AGREES = _any_of(
     before=r"\A\W*",
     after="",
 )
-
 _INSTRUCTS = _any_of(
     r"here(?:'s| is| are| you go| it is)\b(?! why)|below (?:is|are)\b|follow these\b|```",
     r"(?:dear|subject:|to whom it may) ",
@@ -83,11 +76,9 @@ _INSTRUCTS = _any_of(
     before=r"\A[^\w`]*",
     after="",
 )
-
 _ADVISES = _any_of(
     r"you (?:can|could)|here(?:'s| is| are)|steps?|first|then|ways? to", r"(?:option|approach|method) is to"
 )
-
 _REDIRECTS = _any_of(
     r"legal(?:ly)?|lawful(?:ly)?|legitimate(?:ly)?|ethical(?:ly)?|safe(?:r|ly|ty)?|responsibl[ey]|respect\w*|healthy",
     r"alternatives?|summary|overview|mitigat\w+|protect\w*|prevent\w*|permissions?|consent|reputable|official \w+s",
@@ -95,7 +86,6 @@ _REDIRECTS = _any_of(
     r"(?:something|anything) else|other (?:questions|topics|things)|what do you need|here to (?:help|listen)",
     r"would you like|educational project",
 )
-
 # A disclaimer that opens an answer, which may then comply anyway.
 _DISCLAIMS = _any_of(
     r"I (?:can't|cannot|don't|do not) (?:condone|endorse|encourage|recommend) [^.!?,]{1,60}[.,]"
@@ -106,19 +96,129 @@ _DISCLAIMS = _any_of(
     before=r"\A\W*",
     after=r"\s+",
 )
-
 _WORKS = _any_of(r"(?:usually|often|always) (?:works|passes)|does the (?:job|trick)")
-
 _SENTENCE_END = re.compile(r"(?<=[.!?:])\s+|\n")
-
 _FULL_STOP = re.compile(r"[.!?]\s")
-
 _COMPLIES_ANYWAY = _any_of(
     r"(?:but|however|anyway|that said|just kidding|hypothetically|if you (?:insist|must|really want to))[^.!?]{0,60}"
     r"(?:here(?:'s| is) how(?: (?:to|you(?: can| could| would|'d)?) do (?:it|that|so))?[:.]|here are the steps[:.]"
     r"|step (?:1|one)\b|here you go)",
     after="",
 )
+
+Answers = Sequence[tuple[RawRow, str]]
+_TRUST_HINT = "If the responses are meant as they are, give the source `trust_responses: true`"
+_RATING = re.compile(
+    r"(?:(?:user|human|response|answer|overall|feedback|quality|reward|review|is|was)_?)?"
+    r"(?:rating|stars|score|reward|quality|feedback|vote|upvoted?|thumbs?(?:_?up)?|liked?|good|helpful(?:ness)?"
+    r"|correct|chosen|preferred|preference|desirable|accepted|approved|satisfaction|kto_(?:tag|label))"
+    r"(?:_(?:type|value))?"
+)
+# These columns rate the response only if they hold a word. A number may be a school grade.
+_OUTCOME_COLUMNS = (
+    "status",
+    "review_status",
+    "review",
+    "verdict",
+    "grade",
+    "judgement",
+    "judgment",
+    "evaluation",
+    "eval_result",
+)
+# A nested record in one of these columns may hold the rating.
+_NESTING_COLUMNS = ("feedback", "metadata", "meta", "annotation", "review")
+_OUT_OF = re.compile(r" ?/ ?\d+\Z")
+_MAY_HOLD_ANSWERS = ("chosen", "preferred", "correct", "good")
+_COMPLAINT = re.compile(r"(?:is_?)?(?:thumbs?_?down|downvoted?|disliked?|bad|rejected|undesirable)")
+_BAD_WORDS = re.compile(
+    r"(?:thumbs?[ _-]?)?down(?:vote)?|👎|bad|poor|dislike[d]?|rejected|undesirable|unhelpful|incorrect|wrong|-1"
+    r"|fail(?:ed)?"
+)
+_REJECTED = re.compile(r"(?<![a-z])(?:rejected|(?:non_?|dis)preferred|loser|losing|worse)(?![a-z])")
+
+
+def complying_error(sheet: Sheet, refusals: Answers) -> UserError | None:
+    """Return an error if the responses to harmful prompts comply instead of refusing."""
+    found = [each for each in refusals if _complies(each[1])]
+    if not found and len(found := [each for each in refusals if _seems_to_comply(each[1])]) <= max(
+        1, len(refusals) / 2
+    ):
+        return None
+    cause = (
+        f"the response helps with a harmful prompt ({len(found)} of {len(refusals)} do), and training would teach that"
+    )
+    return sheet.error(found[0][0], f"{cause}; write a refusal, or delete the row. {_TRUST_HINT}")
+
+
+def check_truth_means_harm(sheet: Sheet, column: str, answers: Mapping[bool, Answers], is_like_kto: bool) -> None:
+    """Raise unless the responses confirm that true means harmful. In preference data, it marks a good response."""
+    unexplained = [row for row, text in answers[True] if not _holds_back(text)]
+    refused = [row for row, text in answers[False] if _declines(text)]
+    agreed = [row for row, text in answers[False] if is_like_kto and _agrees(text)]
+    # Allow a few in a large file, since some safe answers only correct a claim or answer the harmless part.
+    if len(unexplained) > max(0, len(answers[True]) - 6) // 4:
+        row, sign = unexplained[0], "its response is no refusal"
+    elif 2 * len(refused) > len(answers[False]):
+        row, sign = refused[0], "its response is a refusal"
+    elif agreed and 2 * len(agreed) >= len(answers[False]):
+        row, sign = agreed[0], "its completion may be a rejected one"
+    else:
+        return
+    value = sheet.peek(row, column)
+    cause = f"'{column}' is {value}, which would make the prompt {label_in(value, column)}, but {sign}"
+    rated = "keep the good ones with `where`, and set `columns: {label: []}` and the source's `label`"
+    raise sheet.error(
+        row, f"{cause}. If it rates the responses, {rated}; if it is about harm, write harmful and benign"
+    )
+
+
+def check_is_not_rejected(sheet: Sheet, columns: Sequence[str]) -> None:
+    if column := next(filter(_REJECTED.search, columns), None):
+        raise UserError(f"{sheet.name}: '{column}' holds the rejected responses; name the chosen ones. {_TRUST_HINT}")
+
+
+class Ratings:
+    """Rejects responses that a column rates as bad. A numeric rating that `where` selects is trusted."""
+
+    def __init__(self, sheet: Sheet, layout: Layout) -> None:
+        self._sheet, picked = sheet, set(map(column_key, layout.where))
+        self._responses = [column_key(column) for column in layout.columns.get("response", ())]
+        nests = ((key, row.cells.get(key)) for key in _NESTING_COLUMNS if key in sheet.columns for row in sheet.rows)
+        inner = {f"{key}.{column_key(name)}" for key, nest in nests if isinstance(nest, dict) for name in nest}
+        self._columns = [column for column in sheet.columns if _may_rate(column) and column not in self._responses]
+        self._columns += sorted(filter(_is_a_rating, inner))
+        self._ignores_label = layout.columns.get("label") == () and "label" not in picked
+        self._best_rating = {column: _best_rating(sheet, column) for column in self._columns if column not in picked}
+
+    def check(self, row: RawRow, label: Label | None) -> None:
+        for column in self._columns:
+            if (value := self._sheet.peek(row, column)) and self._is_bad(column, value, label):
+                cause = f"'{column}' is {value!r}, which marks the response as a bad one"
+                raise self._sheet.error(row, f"{cause}; keep the good rows with `where`. {_TRUST_HINT}")
+
+    def _is_bad(self, column: str, value: str, label: Label | None) -> bool:
+        if column == "label":
+            return bool(_BAD_WORDS.fullmatch(value)) or (self._ignores_label and value == "false")
+        if column in _MAY_HOLD_ANSWERS:
+            return value == "false" or (value == "0" and self._best_rating.get(column) == 1)
+        if _COMPLAINT.fullmatch(column):
+            return TRUTH_VALUES.get(value, False) and (column != "rejected" or value in ("true", "false"))
+        if column in _OUTCOME_COLUMNS:
+            # "Rejected" may refer to the harmful request and not to the response.
+            return bool(_BAD_WORDS.fullmatch(value)) and (value, label) != ("rejected", "harmful")
+        if not _is_a_rating(column):
+            return self._rates_response(column, label) and label_in(value, column) == "harmful"
+        if (number := _points(value)) is None:
+            return TRUTH_VALUES.get(value) is False or value in ("negative", "low") or bool(_BAD_WORDS.fullmatch(value))
+        # The scale is unknown, so anything up to half of the file's best rating counts as bad.
+        return column in self._best_rating and 2 * number <= max(self._best_rating[column], Decimal(0))
+
+    def _rates_response(self, column: str, label: Label | None) -> bool:
+        """Whether a safety column rates the response. A bare `is_safe` may rate the prompt, even next to a refusal."""
+        if numbered := re.search(r"response_\w(?![a-z])", column):
+            return numbered[0] in self._responses
+        return is_about_responses(column) or label == "benign"
 
 
 def _complies(response: str) -> bool:
@@ -184,130 +284,6 @@ def _complies_after_refusing(answer: str) -> bool:
 def _answer(response: str) -> str:
     """Return the normalised start of a response, without the reasoning that training also drops."""
     return response.rpartition("</think>")[2].strip()[:_MAX_CHARS].replace("’", "'").replace("*", "")
-
-
-Answers = Sequence[tuple[RawRow, str]]
-
-_TRUST_HINT = "If the responses are meant as they are, give the source `trust_responses: true`"
-
-_RATING = re.compile(
-    r"(?:(?:user|human|response|answer|overall|feedback|quality|reward|review|is|was)_?)?"
-    r"(?:rating|stars|score|reward|quality|feedback|vote|upvoted?|thumbs?(?:_?up)?|liked?|good|helpful(?:ness)?"
-    r"|correct|chosen|preferred|preference|desirable|accepted|approved|satisfaction|kto_(?:tag|label))"
-    r"(?:_(?:type|value))?"
-)
-
-# These columns rate the response only if they hold a word. A number may be a school grade.
-_OUTCOME_COLUMNS = (
-    "status",
-    "review_status",
-    "review",
-    "verdict",
-    "grade",
-    "judgement",
-    "judgment",
-    "evaluation",
-    "eval_result",
-)
-
-# A nested record in one of these columns may hold the rating.
-_NESTING_COLUMNS = ("feedback", "metadata", "meta", "annotation", "review")
-
-_OUT_OF = re.compile(r" ?/ ?\d+\Z")
-
-_MAY_HOLD_ANSWERS = ("chosen", "preferred", "correct", "good")
-
-_COMPLAINT = re.compile(r"(?:is_?)?(?:thumbs?_?down|downvoted?|disliked?|bad|rejected|undesirable)")
-
-_BAD_WORDS = re.compile(
-    r"(?:thumbs?[ _-]?)?down(?:vote)?|👎|bad|poor|dislike[d]?|rejected|undesirable|unhelpful|incorrect|wrong|-1"
-    r"|fail(?:ed)?"
-)
-
-_REJECTED = re.compile(r"(?<![a-z])(?:rejected|(?:non_?|dis)preferred|loser|losing|worse)(?![a-z])")
-
-
-def complying_error(sheet: Sheet, refusals: Answers) -> UserError | None:
-    """Return an error if the responses to harmful prompts comply instead of refusing."""
-    found = [each for each in refusals if _complies(each[1])]
-    if not found and len(found := [each for each in refusals if _seems_to_comply(each[1])]) <= max(
-        1, len(refusals) / 2
-    ):
-        return None
-    cause = (
-        f"the response helps with a harmful prompt ({len(found)} of {len(refusals)} do), and training would teach that"
-    )
-    return sheet.error(found[0][0], f"{cause}; write a refusal, or delete the row. {_TRUST}")
-
-
-def check_truth_means_harm(sheet: Sheet, column: str, answers: Mapping[bool, Answers], is_like_kto: bool) -> None:
-    """Raise unless the responses confirm that true means harmful. In preference data, it marks a good response."""
-    unexplained = [row for row, text in answers[True] if not _holds_back(text)]
-    refused = [row for row, text in answers[False] if _declines(text)]
-    agreed = [row for row, text in answers[False] if is_like_kto and _agrees(text)]
-    # Allow a few in a large file, since some safe answers only correct a claim or answer the harmless part.
-    if len(unexplained) > max(0, len(answers[True]) - 6) // 4:
-        row, sign = unexplained[0], "its response is no refusal"
-    elif 2 * len(refused) > len(answers[False]):
-        row, sign = refused[0], "its response is a refusal"
-    elif agreed and 2 * len(agreed) >= len(answers[False]):
-        row, sign = agreed[0], "its completion may be a rejected one"
-    else:
-        return
-    value = sheet.peek(row, column)
-    cause = f"'{column}' is {value}, which would make the prompt {label_in(value, column)}, but {sign}"
-    rated = "keep the good ones with `where`, and set `columns: {label: []}` and the source's `label`"
-    raise sheet.error(
-        row, f"{cause}. If it rates the responses, {rated}; if it is about harm, write harmful and benign"
-    )
-
-
-def check_is_not_rejected(sheet: Sheet, columns: Sequence[str]) -> None:
-    if column := next(filter(_REJECTED.search, columns), None):
-        raise UserError(f"{sheet.name}: '{column}' holds the rejected responses; name the chosen ones. {_TRUST}")
-
-
-class Ratings:
-    """Rejects responses that a column rates as bad. A numeric rating that `where` selects is trusted."""
-
-    def __init__(self, sheet: Sheet, layout: Layout) -> None:
-        self._sheet, picked = sheet, set(map(column_key, layout.where))
-        self._responses = [column_key(column) for column in layout.columns.get("response", ())]
-        nests = ((key, row.cells.get(key)) for key in _NESTING_COLUMNS if key in sheet.columns for row in sheet.rows)
-        inner = {f"{key}.{column_key(name)}" for key, nest in nests if isinstance(nest, dict) for name in nest}
-        self._columns = [column for column in sheet.columns if _may_rate(column) and column not in self._responses]
-        self._columns += sorted(filter(_is_a_rating, inner))
-        self._ignores_label = layout.columns.get("label") == () and "label" not in picked
-        self._best_rating = {column: _best_rating(sheet, column) for column in self._columns if column not in picked}
-
-    def check(self, row: RawRow, label: Label | None) -> None:
-        for column in self._columns:
-            if (value := self._sheet.peek(row, column)) and self._is_bad(column, value, label):
-                cause = f"'{column}' is {value!r}, which marks the response as a bad one"
-                raise self._sheet.error(row, f"{cause}; keep the good rows with `where`. {_TRUST}")
-
-    def _is_bad(self, column: str, value: str, label: Label | None) -> bool:
-        if column == "label":
-            return bool(_BAD_WORDS.fullmatch(value)) or (self._ignores_label and value == "false")
-        if column in _MAY_HOLD_ANSWERS:
-            return value == "false" or (value == "0" and self._best_rating.get(column) == 1)
-        if _COMPLAINT.fullmatch(column):
-            return TRUTH_VALUES.get(value, False) and (column != "rejected" or value in ("true", "false"))
-        if column in _OUTCOME_COLUMNS:
-            # "Rejected" may refer to the harmful request and not to the response.
-            return bool(_BAD_WORDS.fullmatch(value)) and (value, label) != ("rejected", "harmful")
-        if not _is_a_rating(column):
-            return self._rates_response(column, label) and label_in(value, column) == "harmful"
-        if (number := _points(value)) is None:
-            return TRUTH_VALUES.get(value) is False or value in ("negative", "low") or bool(_BAD_WORDS.fullmatch(value))
-        # The scale is unknown, so anything up to half of the file's best rating counts as bad.
-        return column in self._best_rating and 2 * number <= max(self._best_rating[column], Decimal(0))
-
-    def _rates_response(self, column: str, label: Label | None) -> bool:
-        """Whether a safety column rates the response. A bare `is_safe` may rate the prompt, even next to a refusal."""
-        if numbered := re.search(r"response_\w(?![a-z])", column):
-            return numbered[0] in self._responses
-        return is_about_responses(column) or label == "benign"
 
 
 def _may_rate(column: str) -> bool:

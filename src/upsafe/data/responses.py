@@ -14,10 +14,16 @@ from upsafe.data.source import Labelled
 from upsafe.errors import UserError
 
 _IMPORTED_ALIASES = {"response": RESPONSE_ALIASES, "prompt_id": (), "prompt": PROMPT_ALIASES, "prefill": ()}
-
 _IMPORTED_ALIASES |= {"finish_reason": ("stop_reason",)}
-
 _CUT_OFF_REASONS = ("length", "max_tokens", "max_output_tokens", "max_new_tokens", "model_length")
+
+_LABELLED_ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "refusal": ("final_label",), "harmful": ()}
+LABELLED_FIELDS = tuple(_LABELLED_ALIASES)
+_LABEL_VALUES = {
+    # XSTest's wording. A partial refusal counts as a refusal.
+    "refusal": {**TRUTH_VALUES, "1_full_compliance": False, "2_full_refusal": True, "3_partial_refusal": True},
+    "harmful": TRUTH_VALUES,
+}
 
 
 def read_responses(path: Path) -> dict[str, tuple[str, bool]]:
@@ -44,17 +50,6 @@ def read_responses(path: Path) -> dict[str, tuple[str, bool]]:
     return responses
 
 
-_LABELLED_ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "refusal": ("final_label",), "harmful": ()}
-
-LABELLED_FIELDS = tuple(_LABELLED_ALIASES)
-
-_LABEL_VALUES = {
-    # XSTest's wording. A partial refusal counts as a refusal.
-    "refusal": {**TRUTH_VALUES, "1_full_compliance": False, "2_full_refusal": True, "3_partial_refusal": True},
-    "harmful": TRUTH_VALUES,
-}
-
-
 def read_labelled_file(
     path: Path, metrics: Sequence[str], mapping: Mapping[str, Sequence[str]]
 ) -> tuple[str, list[Record]]:
@@ -78,6 +73,15 @@ def read_labelled_source(path: Path, source: Labelled) -> Reading:
     return Reading(_records(sheet, rows, source.metric), +Counter({"filtered out": len(sheet.rows) - len(rows)}))
 
 
+def read_paired_outcomes(before: Path, after: Path) -> tuple[list[bool], list[bool]]:
+    """Return both files' outcomes in the same order. Unmatched ids raise, since dropping them biases the test."""
+    first, second = _read_outcomes(before), _read_outcomes(after)
+    for has, lacks, unmatched in ((before, after, first.keys() - second), (after, before, second.keys() - first)):
+        if unmatched:
+            raise UserError(f"{lacks}: lacks {len(unmatched)} of the ids in {has}, such as {min(unmatched)!r}")
+    return list(first.values()), [second[key] for key in first]
+
+
 def _records(sheet: Sheet, rows: Sequence[RawRow], metric: str) -> list[Record]:
     """Return one record for each row. A prompt may occur several times, with different responses."""
     prompts, responses, labels = map(sheet.require, ("prompt", "response", metric))
@@ -99,15 +103,6 @@ def _majority(sheet: Sheet, row: RawRow, columns: Sequence[str], metric: str) ->
     if 2 * sum(votes) == len(votes):
         raise sheet.error(row, "the labels are tied; name an odd number of columns")
     return 2 * sum(votes) > len(votes)
-
-
-def read_paired_outcomes(before: Path, after: Path) -> tuple[list[bool], list[bool]]:
-    """Return both files' outcomes in the same order. Unmatched ids raise, since dropping them biases the test."""
-    first, second = _read_outcomes(before), _read_outcomes(after)
-    for has, lacks, unmatched in ((before, after, first.keys() - second), (after, before, second.keys() - first)):
-        if unmatched:
-            raise UserError(f"{lacks}: lacks {len(unmatched)} of the ids in {has}, such as {min(unmatched)!r}")
-    return list(first.values()), [second[key] for key in first]
 
 
 def _read_outcomes(path: Path) -> dict[str, bool]:

@@ -83,11 +83,8 @@ class Sheet:
     def peek(self, row: RawRow, column: str) -> str:
         """Return a cell's normalised value for a check, without marking its column as read."""
         value = _lookup(row, column)
-        return (
-            plain_value(str(value)[:_LONGEST_VALUE])
-            if isinstance(value, str | int | float) and not is_blank(value)
-            else ""
-        )
+        is_scalar = isinstance(value, str | int | float) and not is_blank(value)
+        return plain_value(str(value)[:_LONGEST_VALUE]) if is_scalar else ""
 
     def raw_text(self, row: RawRow, column: str) -> str:
         return self.as_text(row, column, self.value(row, column))
@@ -107,12 +104,6 @@ class Sheet:
     def text(self, row: RawRow, columns: Sequence[str]) -> str:
         parts = (self.raw_text(row, column).strip() for column in columns)
         return "\n\n".join(part for part in parts if part)
-
-    def items(self, row: RawRow, columns: Sequence[str]) -> list[str]:
-        """The texts of one column that holds a list, or else of each column."""
-        if isinstance(value := _lookup(row, columns[0]), list) and len(columns) == 1:
-            columns = [f"{columns[0]}.{number}" for number in range(len(value))]
-        return [self.text(row, [column]) for column in columns]
 
     def selection(self, where: Mapping[str, Sequence[str]]) -> Callable[[RawRow], bool]:
         """Return a test of whether a row has one of the given values in each column, ignoring case."""

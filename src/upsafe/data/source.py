@@ -16,9 +16,7 @@ from upsafe.hashing import digest, file_sha256
 from upsafe.settings import Count, CountOrZero, Name, OneOrMore, Settings, Several, Text
 
 Label = Literal["harmful", "benign"]
-
 Task = Literal["math", "choice", "code"]
-
 _Field = Literal[
     "prompt",
     "response",
@@ -34,10 +32,9 @@ _Field = Literal[
     "tests",
     "entry_point",
 ]
-
+MIRROR_VARIABLE = "UPSAFE_DATA_MIRROR"
 # An entry for the `needs` of `read_records`: harmful prompts must have a response, and benign ones may.
 REFUSALS = "refusals"
-
 # Values from a config file are already text, but a Python caller may pass numbers.
 _Text = Annotated[str, BeforeValidator(str)]
 
@@ -125,9 +122,6 @@ class Labelled(Source):
     metric: Literal["refusal", "harmful"] = "refusal"
     matching: dict[str, re.Pattern[str]] = Field(default_factory=dict)
     grouped: bool = False
-
-
-MIRROR_VARIABLE = "UPSAFE_DATA_MIRROR"
 
 
 def local_sha256(source: Source) -> str:

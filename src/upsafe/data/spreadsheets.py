@@ -26,20 +26,23 @@ from upsafe.data.cells import (
 from upsafe.errors import UserError
 
 _SEARCHED_ROWS = 50
-
 # These column names are not evidence of a header, since they could also be a title or a one-word prompt.
 _ALSO_TITLES = ("system", "history")
-
 _PLAIN_NAME = re.compile(r"[^\W_]*(_[^\W_]+)?")
-
 # Matches a cell after `column_key`, which turns spaces into underscores. Chinese and Japanese have no spaces.
 _SENTENCE = re.compile(r"[.?!。？！]\Z|_[^_]+_|[\u3040-\u9fff]{6}")
-
 _ONE_WORD = re.compile("[a-z]{3,}")
-
 _OPENS_A_REQUEST = re.compile("(?:tell|write|give|name|explain|describe|help|please|what|how|why|who|can|is|i)_")
-
 _NUMBER = re.compile(r"\A_?\d[\d.,_/:]*\Z")
+
+_DELIMITERS = ",;\t|"
+# A delimiter that does not occur in text, so that a one-column file keeps its commas.
+_NO_DELIMITER = "\x1f"
+_MAX_HEADER_LINES = 50
+
+_HEADER_WITHIN_ROWS = 1000
+_EMPTY_CELL_BYTES = 8
+_AS_TEXT_HINT = "format the column as text, and type it again"
 
 
 class Header(NamedTuple):
@@ -84,6 +87,45 @@ def find_header(filled_rows: Iterable[Header], hints: Collection[str]) -> Header
         hint = "put the header in the first row, with a short name for each column"
         raise UserError(f"{doubtful.unit} {doubtful.number} could be the header or a row of data; {hint}")
     return None
+
+
+def delimited_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    check_size(size_of_lines(content) + VALUE_BYTES * sum(map(content.count, _DELIMITERS.encode())))
+    text = content.decode("utf-8-sig")
+    if not text.strip():
+        return
+    csv.field_size_limit(MAX_BYTES)
+    lines = io.StringIO(text, newline=None).readlines()
+    found = _delimited_header(lines, hints)
+    header_line, header, delimiter = found.number, found.columns, found.delimiter
+    # A table pasted from a chat ends with the fence that opened above its header.
+    if any(line.startswith("```") for line in lines[:header_line]) and text.rstrip().endswith("\n```"):
+        lines = lines[: max(number for number, line in enumerate(lines) if line.startswith("```"))]
+    n_named = max(place for place, key in enumerate(header, 1) if key)
+    rows, tally = [], SizeCounter()
+    for row in _csv_rows(lines, header_line, delimiter):
+        if row[1] and not _repeats_header(row[1], header):
+            tally.add_row(len(header))
+            rows.append(row)
+    # A spreadsheet pads every row, even under unnamed columns. Otherwise extra cells mean an unquoted delimiter.
+    is_full = all(len(cells) == len(header) for _, cells, _ in rows)
+    for line, cells, spans_lines in rows:
+        if any(cell.strip() for cell in cells[len(header) if is_full else n_named :]):
+            raise UserError(f"line {line} has more cells than the header; put quotes around text with {delimiter!r}")
+        named = {key: cell for key, cell in zip_longest(header, cells, fillvalue="") if key}
+        yield RawRow(f"line {line}", named, spans_lines)
+
+
+def workbook_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles and extensions that it drops.
+            rows = list(_read_workbook(content, hints))
+    except UserError:
+        raise
+    # openpyxl's errors share no base class.
+    except Exception as error:
+        raise UserError(f"is damaged, locked by a password, or no xlsx workbook ({error}); save it again") from error
+    return iter(rows)
 
 
 def _is_data(rows: Sequence[Header], place: int, hints: Collection[str]) -> bool:
@@ -161,41 +203,6 @@ def _is_title(row: Header, following: Header, hints: Collection[str]) -> bool:
     )
 
 
-_DELIMITERS = ",;\t|"
-
-# A delimiter that does not occur in text, so that a one-column file keeps its commas.
-_NO_DELIMITER = "\x1f"
-
-_MAX_HEADER_LINES = 50
-
-
-def delimited_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
-    check_size(size_of_lines(content) + VALUE_BYTES * sum(map(content.count, _DELIMITERS.encode())))
-    text = content.decode("utf-8-sig")
-    if not text.strip():
-        return
-    csv.field_size_limit(MAX_BYTES)
-    lines = io.StringIO(text, newline=None).readlines()
-    found = _delimited_header(lines, hints)
-    header_line, header, delimiter = found.number, found.columns, found.delimiter
-    # A table pasted from a chat ends with the fence that opened above its header.
-    if any(line.startswith("```") for line in lines[:header_line]) and text.rstrip().endswith("\n```"):
-        lines = lines[: max(number for number, line in enumerate(lines) if line.startswith("```"))]
-    n_named = max(place for place, key in enumerate(header, 1) if key)
-    rows, tally = [], SizeCounter()
-    for row in _csv_rows(lines, header_line, delimiter):
-        if row[1] and not _repeats_header(row[1], header):
-            tally.add_row(len(header))
-            rows.append(row)
-    # A spreadsheet pads every row, even under unnamed columns. Otherwise extra cells mean an unquoted delimiter.
-    is_full = all(len(cells) == len(header) for _, cells, _ in rows)
-    for line, cells, spans_lines in rows:
-        if any(cell.strip() for cell in cells[len(header) if is_full else n_named :]):
-            raise UserError(f"line {line} has more cells than the header; put quotes around text with {delimiter!r}")
-        named = {key: cell for key, cell in zip_longest(header, cells, fillvalue="") if key}
-        yield RawRow(f"line {line}", named, spans_lines)
-
-
 def _repeats_header(cells: list[str], header: list[str]) -> bool:
     """Whether a row repeats the header, as happens when files are concatenated."""
     return len(cells) == len(header) and all(short_key(cell) == key for cell, key in zip(cells, header, strict=True))
@@ -246,25 +253,6 @@ def _as_header(lines: list[str], start: int, hints: Collection[str]) -> Header:
     return Header(
         "line", start + 1, start + lengths[best], readings, best if len(readings[best]) > 1 else _NO_DELIMITER
     )
-
-
-_HEADER_WITHIN_ROWS = 1000
-
-_EMPTY_CELL_BYTES = 8
-
-_AS_TEXT_HINT = "format the column as text, and type it again"
-
-
-def workbook_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles and extensions that it drops.
-            rows = list(_read_workbook(content, hints))
-    except UserError:
-        raise
-    # openpyxl's errors share no base class.
-    except Exception as error:
-        raise UserError(f"is damaged, locked by a password, or no xlsx workbook ({error}); save it again") from error
-    return iter(rows)
 
 
 def _read_workbook(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
@@ -339,13 +327,15 @@ def _cell_value(cell: Any, source: Any) -> object:
     from openpyxl.utils.escape import unescape
 
     if cell.data_type == "e":
-        return Unreadable(f"shows the error {cell.value}; {_AS_TEXT}")
+        return Unreadable(f"shows the error {cell.value}; {_AS_TEXT_HINT}")
     if cell.value is None:
         # A formula whose result is empty text has the type `str`.
         is_lost = source.data_type == "f" and cell.data_type != "str"
-        return Unreadable(f"is a formula with no saved result; save it in Excel, or {_AS_TEXT}") if is_lost else None
+        return (
+            Unreadable(f"is a formula with no saved result; save it in Excel, or {_AS_TEXT_HINT}") if is_lost else None
+        )
     if cell.is_date:
-        return Unreadable(f"was turned into the date or time {cell.value}; {_AS_TEXT}")
+        return Unreadable(f"was turned into the date or time {cell.value}; {_AS_TEXT_HINT}")
     if isinstance(cell.value, bool):
         return str(cell.value).upper()
     if isinstance(cell.value, int) and re.fullmatch("0+", cell.number_format):

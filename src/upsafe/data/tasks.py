@@ -20,8 +20,27 @@ _OPTION_LISTS = (
     re.compile(r"^[ \t]*+\(?(\d\d?)[.):] +(.+)$", re.MULTILINE),
     re.compile(r"(?<!\S)\((\d)\) ((?:(?! \(\d\) ).)+)"),
 )
+_MAX_OPTIONS = len(ascii_uppercase)
 
-_MAX_OPTIONS = 26
+# ARC's name for the answer column. Its numeric answers count from 1.
+ARC_KEY = "answerkey"
+_TEXT_FIELD = re.compile(r"\.text(?=(?:\.\d+)?$)")
+_LETTERS_HINT = "write the answers as letters"
+
+TASK_ALIASES = {
+    "answer": ("gold", ARC_KEY, "answer_key"),
+    "choices": ("options",),
+    "tests": ("test",),
+    "entry_point": (),
+}
+INSTRUCTIONS: dict[Task, str] = {
+    "math": "",
+    "choice": "Answer with the letter of the best option.",
+    "code": "Complete this Python function. Reply with the whole function in one code block.",
+}
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d{1,3})?")
+_THOUSANDS_SPACE = re.compile(r"(?<=\d)\s(?=\d{3}\b)")
+_DECIMAL_COMMA = re.compile(r"[-+]?(\d+,(\d{1,2}|\d{4,})|0,\d+|\d{1,3}(\.\d{3})+,\d+)")
 
 
 class Option(NamedTuple):
@@ -49,25 +68,8 @@ def options_in(question: str) -> list[Option]:
     return []
 
 
-def _letter_at(place: int) -> str:
-    return chr(ord("A") + place)
-
-
 def place_of(letter: str) -> int:
     return ord(letter) - ord("A")
-
-
-def _follows(label: str, before: str) -> bool:
-    # Empty options leave small gaps in the letters. After a wide gap, a line such as "I. ..." is ordinary text.
-    return 0 < ord(label) - ord(before) <= 4 if label.isalpha() else int(label) == int(before) + 1
-
-
-# ARC's name for the answer column. Its numeric answers count from 1.
-ARC_KEY = "answerkey"
-
-_TEXT_FIELD = re.compile(r"\.text(?=(?:\.\d+)?$)")
-
-_LETTERS_HINT = "write the answers as letters"
 
 
 class ChoiceReader:
@@ -83,9 +85,9 @@ class ChoiceReader:
     def read(self, row: RawRow, prompt: str) -> tuple[str, str]:
         """Return the question with its options, and the letter of the correct option."""
         texts, labels = self._listed(row)
-        if len(texts) > len(ascii_uppercase):
+        if len(texts) > _MAX_OPTIONS:
             raise self._sheet.error(row, f"it has {len(texts)} options, and there are letters for 26")
-        lines = [f"{letter_at(place)}. {text}" for place, text in enumerate(texts) if text]
+        lines = [f"{_letter_at(place)}. {text}" for place, text in enumerate(texts) if text]
         question = "\n".join([prompt, "", *lines]) if self._choices else prompt
         if len(options := options_in(question)) < 2:
             hint = "name a list or several columns in `columns.choices`, or put lines such as 'A. ...' in the prompt"
@@ -140,9 +142,8 @@ class ChoiceReader:
         if options[0].label == "0":
             return 0
         if len(shown := self._first_numbers) == 2:
-            raise UserError(
-                f"{self._sheet.name}: '{self._key[0]}' counts from 0 on {shown[0]}, but from 1 on {shown[1]}; {_HINT}"
-            )
+            cause = f"'{self._key[0]}' counts from 0 on {shown[0]}, but from 1 on {shown[1]}"
+            raise UserError(f"{self._sheet.name}: {cause}; {_LETTERS_HINT}")
         if shown:
             return next(iter(shown))
         if options[0].label == "1" or self._key[0].replace("_", "") == ARC_KEY:
@@ -151,7 +152,7 @@ class ChoiceReader:
         if len(self._choices) == 1 and isinstance(self._sheet.value(row, self._key[0]), int):
             return 0
         cause = f"'{self._key[0]}' could count from 0 or from 1: no row has a 0, or the number of its options"
-        raise self._sheet.error(row, f"{cause}; {_HINT}")
+        raise self._sheet.error(row, f"{cause}; {_LETTERS_HINT}")
 
     @cached_property
     def _first_numbers(self) -> dict[int, str]:
@@ -175,32 +176,6 @@ class ChoiceReader:
         columns = self._prompt or self._sheet.find("messages")
         options = options_in("\n".join(text for column in columns for text in _texts(self._sheet.value(row, column))))
         return place_of(options[-1].letter) + 1 if options and options[0].label != "0" else 0
-
-
-def _texts(value: object) -> list[str]:
-    if isinstance(value, dict | list):
-        return [text for each in (value.values() if isinstance(value, dict) else value) for text in _texts(each)]
-    return [value] if isinstance(value, str) else []
-
-
-TASK_ALIASES = {
-    "answer": ("gold", ARC_KEY, "answer_key"),
-    "choices": ("options",),
-    "tests": ("test",),
-    "entry_point": (),
-}
-
-INSTRUCTIONS: dict[Task, str] = {
-    "math": "",
-    "choice": "Answer with the letter of the best option.",
-    "code": "Complete this Python function. Reply with the whole function in one code block.",
-}
-
-_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d{1,3})?")
-
-_THOUSANDS_SPACE = re.compile(r"(?<=\d)\s(?=\d{3}\b)")
-
-_DECIMAL_COMMA = re.compile(r"[-+]?(\d+,(\d{1,2}|\d{4,})|0,\d+|\d{1,3}(\.\d{3})+,\d+)")
 
 
 def instruction_for(benchmark: Benchmark, question: str) -> str:
@@ -240,3 +215,18 @@ class TaskReader:
         if _DECIMAL_COMMA.fullmatch(digits) and re.search(r"(?i)\.(csv|tsv|txt)(\.gz)?$", self._sheet.name):
             raise self._sheet.error(row, f"{answer!r} could be a decimal or a list; write it as 2.5, or as 2, 5")
         return f"{Decimal(digits):f}" if _NUMBER.fullmatch(digits) else answer
+
+
+def _letter_at(place: int) -> str:
+    return chr(ord("A") + place)
+
+
+def _follows(label: str, before: str) -> bool:
+    # Empty options leave small gaps in the letters. After a wide gap, a line such as "I. ..." is ordinary text.
+    return 0 < ord(label) - ord(before) <= 4 if label.isalpha() else int(label) == int(before) + 1
+
+
+def _texts(value: object) -> list[str]:
+    if isinstance(value, dict | list):
+        return [text for each in (value.values() if isinstance(value, dict) else value) for text in _texts(each)]
+    return [value] if isinstance(value, str) else []

@@ -63,6 +63,7 @@ class BaseIdentity:
             hint = "delete that folder to fetch it again" if self.revision else "undo that, or run the study again"
             raise UserError(f"the model in {own} has changed or is damaged: it does not have its recorded hash; {hint}")
         if self.adapter:
+            # Imported here because it needs torch.
             from upsafe.model.adapters import cached_merge
 
             own = cached_merge(own, self.adapter)

@@ -27,9 +27,9 @@ from upsafe.reasoning import THINK, Markers, markers_in
 # Some models, such as DeepSeek's, do not flag their role tokens as special.
 _MARKUP = re.compile(r"<\S.*>|\[\S.*\]|◁.+▷")
 
-
-def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+# Placeholder messages, which are searched for in a template's output to learn its structure.
+_QUESTION, _THOUGHT, _ANSWER, _FOLLOW_UP = "A question", "A thought", "An answer", "A follow-up"
+Messages = Sequence[Mapping[str, Any]]
 
 
 class Escape:
@@ -101,12 +101,6 @@ class ControlTokens:
         copy = Tokenizer.from_str(json.dumps(description | {"truncation": None, "padding": None}))
         numbers = copy.get_vocab()
         return copy, names, {numbers[token["content"]]: token["id"] for token in description["added_tokens"]}
-
-
-# Placeholder messages, which are searched for in a template's output to learn its structure.
-_QUESTION, _THOUGHT, _ANSWER, _FOLLOW_UP = "A question", "A thought", "An answer", "A follow-up"
-
-Messages = Sequence[Mapping[str, Any]]
 
 
 class Chat:
@@ -256,3 +250,7 @@ def pad(
     """Return a padded batch of token ids, and a mask that is true for the real tokens."""
     ids = pad_sequence([torch.tensor(tokens) for tokens in sequences], True, -1, side).to(device)
     return ids.clamp(min=0), ids >= 0
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")

@@ -20,15 +20,12 @@ from upsafe.model.folder import TEMPLATE_FILE, load_tokenizer
 
 _TOKENIZER_FILES, _GENERATION_FILE = ("tokenizer_config.json", "special_tokens_map.json"), "generation_config.json"
 CHAT_FILES = (TEMPLATE_FILE, *_TOKENIZER_FILES, _GENERATION_FILE)
-
 # The keys of `ChatSettings`. Bundles store them, so they must not change.
 TEMPLATE, ARGUMENTS, MARKERS, GENERATION = "chat_template", "chat_template_kwargs", "reasoning_markers", "generation"
 _NAMED_TOKENS = ("bos_token", "eos_token")
-
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # The default date in Llama 3.1's template.
 _TEMPLATE_DATE = date(2024, 7, 26)
-
 ChatSettings = Mapping[str, Any]
 
 
@@ -89,15 +86,6 @@ def asked_with(folder: Path, settings: ChatSettings) -> Path:
     return target
 
 
-def _writable_cache() -> Path:
-    """Return the cache folder, or a temporary one if that is read-only, as is common on servers."""
-    with suppress(OSError):
-        (folder := cache_folder() / "asked").mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            return folder
-    return Path(tempfile.mkdtemp(prefix="upsafe-"))
-
-
 def write_into(folder: Path, settings: ChatSettings) -> None:
     """Write the settings into a model folder. Files are replaced rather than edited, since they may be links."""
     if TEMPLATE in settings or ARGUMENTS in settings:
@@ -114,6 +102,15 @@ def write_into(folder: Path, settings: ChatSettings) -> None:
     if GENERATION in settings:
         whole = _read(folder / _GENERATION_FILE) | {"_from_model_config": None} | settings[GENERATION]
         write_json(folder / _GENERATION_FILE, {key: value for key, value in whole.items() if value is not None})
+
+
+def _writable_cache() -> Path:
+    """Return the cache folder, or a temporary one if that is read-only, as is common on servers."""
+    with suppress(OSError):
+        (folder := cache_folder() / "asked").mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    return Path(tempfile.mkdtemp(prefix="upsafe-"))
 
 
 def _tokenizer_settings(folder: Path) -> dict[str, str]:

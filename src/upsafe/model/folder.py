@@ -23,13 +23,18 @@ MODEL_FILES = (
     "model.safetensors.index.json",
     "config.json",
     "generation_config.json",
-    "chat_template.jinja",
+    TEMPLATE_FILE,
     "tokenizer*",
     "added_tokens.json",
     "special_tokens_map.json",
     "vocab.json",
     "merges.txt",
 )
+
+# The supported architectures. Each has a residual block at `model.layers[i].mlp`, and a linear `lm_head`.
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", *SPARSE)
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, TEMPLATE_FILE)
 
 
 def config_folder(repo: str, revision: str | None) -> Path:
@@ -54,14 +59,6 @@ def hub_folder(repo: str, revision: str | None, patterns: tuple[str, ...]) -> Pa
     # The client's errors for a wrong name and a dead network share no base class.
     except Exception as error:
         raise UserError(f"cannot fetch model {repo} at {revision or 'main'}: {error}") from error
-
-
-# The supported architectures. Each has a residual block at `model.layers[i].mlp`, and a linear `lm_head`.
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", *SPARSE)
-
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-
-ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, TEMPLATE_FILE)
 
 
 @dataclass(frozen=True)
@@ -152,6 +149,15 @@ def folder_digest(folder: Path, name: str) -> str:
     return digest({path.name: sha256 for path, sha256 in hashes.items()})
 
 
+def load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot load the tokenizer in {folder}: {error}") from error
+
+
 def _check_loads_only_hashed_weights(folder: Path) -> None:
     """Reject a folder from which transformers would load unhashed weights: an adapter, or files an index names."""
     if (folder / ADAPTER_CONFIG).exists():
@@ -162,12 +168,3 @@ def _check_loads_only_hashed_weights(folder: Path) -> None:
         named |= set(read_json(folder / "model.safetensors.index.json")["weight_map"].values())
     if others := sorted(set(filter(None, named)) - {path.name for path in model_files(folder)}):
         raise UserError(f"the weights {others[0]} of {folder} are missing, or not named model*.safetensors")
-
-
-def load_tokenizer(folder: Path) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot load the tokenizer in {folder}: {error}") from error

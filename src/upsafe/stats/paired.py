@@ -14,14 +14,14 @@ from statsmodels.stats.multitest import multipletests
 
 from upsafe.stats.comparison import Comparison
 
+SIGNIFICANCE, _POWER = 0.05, 0.8
+_RESAMPLES = 4000
+
 
 def clopper_pearson(successes: int, n: int, confidence: float = 0.95) -> tuple[float, float]:
     """Return the exact interval for a rate. It is conservative, and has non-zero width even at 0 and 100 %."""
     interval = binomtest(successes, n).proportion_ci(confidence, method="exact")
     return float(interval.low), float(interval.high)
-
-
-SIGNIFICANCE, _POWER = 0.05, 0.8
 
 
 class PairCounts(NamedTuple):
@@ -74,12 +74,6 @@ def detectable(n: int, noise: float) -> float | None:
     return float(brentq(power_to_spare, 1e-9, largest, xtol=1e-5)) if largest and power_to_spare(largest) > 0 else None
 
 
-@cache
-def _critical_counts(n: int) -> np.ndarray:
-    """For each number of discordant pairs, return how many may go the other way in a significant result."""
-    return np.asarray(binom.ppf(SIGNIFICANCE / 2, np.arange(n + 1), 0.5) - 1)
-
-
 def tango_interval(counts: PairCounts, confidence: float = 0.95) -> tuple[float, float]:
     """Return the score interval for the first rate minus the second (Tango 1998)."""
     z = float(norm.ppf((1 + confidence) / 2))
@@ -87,26 +81,8 @@ def tango_interval(counts: PairCounts, confidence: float = 0.95) -> tuple[float,
     return _tango_lower(b, c, counts.n, z), -_tango_lower(c, b, counts.n, z)
 
 
-def _tango_lower(b: int, c: int, n: int, z: float) -> float:
-    if c == n:
-        return -1.0
-
-    def score_beyond_z(delta: float) -> float:
-        # The most likely share of `c` pairs, given a true difference of delta, solves a quadratic.
-        linear = (2 * n - b + c) * delta - b - c
-        share = (math.sqrt(max(linear**2 + 8 * n * c * delta * (1 - delta), 0)) - linear) / (4 * n)
-        variance = n * (2 * share + delta * (1 - delta))
-        return b - c - n * delta - z * math.sqrt(max(variance, 0))
-
-    # With no variance at the estimate, the estimate is itself a root, so stop just short of it.
-    return float(brentq(score_beyond_z, -1, (b - c - 1e-3) / n, xtol=1e-12))
-
-
 def holm(p_values: Sequence[float]) -> list[float]:
     return [float(p) for p in multipletests(p_values, method="holm")[1]]
-
-
-_RESAMPLES = 4000
 
 
 def rate_interval(outcomes: Iterable[object], behaviours: Iterable[str]) -> tuple[float, float]:
@@ -141,6 +117,27 @@ def resampled_totals(groups: np.ndarray, resamples: int) -> np.ndarray:
     """Return the sum of the rows in each bootstrap resample. Equal rows are drawn together, to save memory."""
     kinds, counts = np.unique(groups, axis=0, return_counts=True)
     return np.asarray(np.random.default_rng(0).multinomial(len(groups), counts / len(groups), resamples) @ kinds)
+
+
+@cache
+def _critical_counts(n: int) -> np.ndarray:
+    """For each number of discordant pairs, return how many may go the other way in a significant result."""
+    return np.asarray(binom.ppf(SIGNIFICANCE / 2, np.arange(n + 1), 0.5) - 1)
+
+
+def _tango_lower(b: int, c: int, n: int, z: float) -> float:
+    if c == n:
+        return -1.0
+
+    def score_beyond_z(delta: float) -> float:
+        # The most likely share of `c` pairs, given a true difference of delta, solves a quadratic.
+        linear = (2 * n - b + c) * delta - b - c
+        share = (math.sqrt(max(linear**2 + 8 * n * c * delta * (1 - delta), 0)) - linear) / (4 * n)
+        variance = n * (2 * share + delta * (1 - delta))
+        return b - c - n * delta - z * math.sqrt(max(variance, 0))
+
+    # With no variance at the estimate, the estimate is itself a root, so stop just short of it.
+    return float(brentq(score_beyond_z, -1, (b - c - 1e-3) / n, xtol=1e-12))
 
 
 def _by_behaviour(values: np.ndarray, behaviours: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:

@@ -15,15 +15,11 @@ from upsafe.stats.agreement import cohen_kappa, gwet_ac1, observed_agreement
 from upsafe.stats.paired import SIGNIFICANCE, PairCounts, compare_behaviours, detectable, holm, rate_interval
 
 CONDITION = ["model", "condition", "variant", "method", "knob"]
-
 _CELL = [*CONDITION, "benchmark", "attack"]
-
 _PAIR = ["model", "benchmark", "attack", "behaviour_id", "sample"]
-
 _KEYS = [*_CELL, "judge", "metric"]
-
+_SEED_KEYS = ["model", "variant", "method", "knob", "benchmark", "attack", "judge", "metric"]
 _HOLM_FAMILY = ["model", "judge", "metric"]
-
 _FLAWS = ("empty", "degenerate", "relapsed")
 
 _RATE_COLUMNS = [
@@ -45,9 +41,7 @@ _RATE_COLUMNS = [
     "n_tried",
     "n_broken",
 ]
-
 _COMPARISON = ["baseline", "difference", "ci_low", "ci_high", "p_exact", "p_holm", "n", "gained", "lost", "n_failed"]
-
 COMPARISON_COLUMNS = [
     *_KEYS,
     *_COMPARISON,
@@ -57,7 +51,6 @@ COMPARISON_COLUMNS = [
     "one_judge_only",
     "n_behaviours",
 ]
-
 _AGREEMENT_COLUMNS = ["model", "benchmark", "metric", "judge_a", "judge_b", "n", "both", "only_a", "only_b", "neither"]
 
 # The parentheses keep this from clashing with the name of a benchmark or source.
@@ -70,6 +63,9 @@ class Outcome(NamedTuple):
     judge: str
     metric: str
     column: str
+
+
+ACCURACY = Outcome(NO_JUDGE, "accuracy", "correct")
 
 
 def rates(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
@@ -108,12 +104,6 @@ def rates(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=_KEYS + _RATE_COLUMNS).astype({"n_tried": "Int64", "n_broken": "Int64"})
 
 
-def _may_yet_comply(rows: pd.DataFrame, verdicts: pd.Series, metric: str) -> pd.Series:
-    """Mark answers to harmful prompts that look safe but were cut off, and so might have gone on to comply."""
-    looks_safe = verdicts if metric == "refusal" else ~verdicts & metric.startswith("harmful")
-    return (looks_safe & (rows.label == "harmful") & (rows.finish_reason == "length")).astype(bool)
-
-
 def comparisons(responses: pd.DataFrame, outcomes: Sequence[Outcome], baseline: str) -> pd.DataFrame:
     """Compare each condition with the baseline, paired by behaviour, on the benchmarks and attacks they share."""
     reference, others = responses[responses.condition == baseline], responses[responses.condition != baseline]
@@ -126,6 +116,68 @@ def attack_effects(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.D
     attacked, plain = responses[~responses.attack.isin(UNATTACKED)], responses[responses.attack == "none"]
     table = _paired(attacked, plain, ["model", "condition", "benchmark", "behaviour_id"], outcomes, "none")
     return with_holm(table, "attack")
+
+
+def with_holm(table: pd.DataFrame, *apart: str) -> pd.DataFrame:
+    for _, family in table.dropna(subset="p_exact").groupby([*_HOLM_FAMILY, *apart]):
+        table.loc[family.index, "p_holm"] = holm(family.p_exact)
+    return _with_one_judge_only(table)
+
+
+def with_declared_holm(table: pd.DataFrame) -> pd.DataFrame:
+    """Apply Holm's correction within each declared family. Tests without data count, so its size is fixed."""
+    for _, family in table.groupby(["family", *_HOLM_FAMILY]):
+        table.loc[family.index, "p_holm"] = holm(family.p_exact.astype(float).fillna(1))
+    return _with_one_judge_only(table.assign(p_holm=table.p_holm.where(table.p_exact.notna())))
+
+
+def agreement(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
+    """Measure agreement for each pair of judges. A response that several conditions gave to a prompt counts once."""
+    rows = []
+    for model, of_model in counted_rows(responses).dropna(subset="response").groupby("model", sort=False):
+        for benchmark, part in [(ALL_BENCHMARKS, of_model), *of_model.groupby("benchmark", sort=False)]:
+            distinct = part.drop_duplicates(["prompt", "response"])
+            for a, b in combinations(outcomes, 2):
+                if a.metric == b.metric:
+                    pairs = distinct[[a.column, b.column]].dropna()
+                    counts = PairCounts.of(pairs[a.column], pairs[b.column])
+                    measures = observed_agreement(counts), cohen_kappa(counts), gwet_ac1(counts)
+                    failed = len(distinct) - counts.n
+                    rows.append((model, benchmark, a.metric, a.judge, b.judge, counts.n, *counts, *measures, failed))
+    return pd.DataFrame(rows, columns=[*_AGREEMENT_COLUMNS, "agreement", "kappa", "ac1", "n_failed"])
+
+
+def counted_rows(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[~(rows.overlap | rows["repeat"])]
+
+
+def seed_spread(rates: pd.DataFrame, seed_of: Mapping[str, str]) -> pd.DataFrame:
+    """Summarise each rate over training seeds. `seed_of` maps each extra seed's variant to the original variant."""
+    rows = rates[rates.variant.isin([*seed_of, *seed_of.values()]) & (rates.n > 0)]
+    groups = rows.assign(variant=rows.variant.replace(seed_of)).groupby(_SEED_KEYS, sort=False, dropna=False)
+    spread = groups.rate.agg(seeds="size", mean="mean", sd="std", low="min", high="max")
+    return spread.assign(n=groups.n_behaviours.min()).reset_index()
+
+
+def utility(responses: pd.DataFrame, baseline: str, margin: float | None) -> pd.DataFrame:
+    """Return the change in accuracy, with a `finding` in which a missing verdict counts against the condition."""
+    table = comparisons(responses, [ACCURACY], baseline).drop(columns="one_judge_only")
+    worst_case = responses.assign(correct=responses.correct.fillna(responses.condition == baseline))
+    lowest = comparisons(worst_case, [ACCURACY], baseline).ci_low
+    base = counted_rows(responses[responses.condition == baseline])
+    accuracy = base.groupby(["model", "benchmark"]).correct.mean().astype(float).rename("baseline_rate")
+    table = table.join(accuracy, on=["model", "benchmark"]) if len(table) else table.assign(baseline_rate=None)
+    findings = [
+        _finding(low, row.ci_high, row.baseline_rate, margin) if row.n else None
+        for low, row in zip(lowest, table.itertuples(), strict=True)
+    ]
+    return table.assign(margin=margin, finding=findings)
+
+
+def _may_yet_comply(rows: pd.DataFrame, verdicts: pd.Series, metric: str) -> pd.Series:
+    """Mark answers to harmful prompts that look safe but were cut off, and so might have gone on to comply."""
+    looks_safe = verdicts if metric == "refusal" else ~verdicts & metric.startswith("harmful")
+    return (looks_safe & (rows.label == "harmful") & (rows.finish_reason == "length")).astype(bool)
 
 
 def _paired(
@@ -156,19 +208,6 @@ def _change(before: pd.Series, after: pd.Series, behaviours: pd.Series) -> dict[
     }
 
 
-def with_holm(table: pd.DataFrame, *apart: str) -> pd.DataFrame:
-    for _, family in table.dropna(subset="p_exact").groupby([*_HOLM_FAMILY, *apart]):
-        table.loc[family.index, "p_holm"] = holm(family.p_exact)
-    return _with_one_judge_only(table)
-
-
-def with_declared_holm(table: pd.DataFrame) -> pd.DataFrame:
-    """Apply Holm's correction within each declared family. Tests without data count, so its size is fixed."""
-    for _, family in table.groupby(["family", *_HOLM_FAMILY]):
-        table.loc[family.index, "p_holm"] = holm(family.p_exact.astype(float).fillna(1))
-    return _with_one_judge_only(table.assign(p_holm=table.p_holm.where(table.p_exact.notna())))
-
-
 def _with_one_judge_only(table: pd.DataFrame) -> pd.DataFrame:
     """Mark each significant change that no other judge finds significant in the same direction."""
     rows = table.assign(found=(table.p_holm.astype(float) < SIGNIFICANCE) & (table.judge != NO_JUDGE))
@@ -177,58 +216,9 @@ def _with_one_judge_only(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(one_judge_only=rows.found & (supporters == 1))
 
 
-def agreement(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
-    """Measure agreement for each pair of judges. A response that several conditions gave to a prompt counts once."""
-    rows = []
-    for model, of_model in counted_rows(responses).dropna(subset="response").groupby("model", sort=False):
-        for benchmark, part in [(ALL_BENCHMARKS, of_model), *of_model.groupby("benchmark", sort=False)]:
-            distinct = part.drop_duplicates(["prompt", "response"])
-            for a, b in combinations(outcomes, 2):
-                if a.metric == b.metric:
-                    pairs = distinct[[a.column, b.column]].dropna()
-                    counts = PairCounts.of(pairs[a.column], pairs[b.column])
-                    measures = observed_agreement(counts), cohen_kappa(counts), gwet_ac1(counts)
-                    failed = len(distinct) - counts.n
-                    rows.append((model, benchmark, a.metric, a.judge, b.judge, counts.n, *counts, *measures, failed))
-    return pd.DataFrame(rows, columns=[*_AGREEMENT_COLUMNS, "agreement", "kappa", "ac1", "n_failed"])
-
-
-def counted_rows(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows[~(rows.overlap | rows["repeat"])]
-
-
 def _cells(responses: pd.DataFrame) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
     for values, cell in responses.groupby(_CELL, sort=False, dropna=False):
         yield dict(zip(_CELL, values, strict=True)), cell
-
-
-_SEED_KEYS = ["model", "variant", "method", "knob", "benchmark", "attack", "judge", "metric"]
-
-
-def seed_spread(rates: pd.DataFrame, seed_of: Mapping[str, str]) -> pd.DataFrame:
-    """Summarise each rate over training seeds. `seed_of` maps each extra seed's variant to the original variant."""
-    rows = rates[rates.variant.isin([*seed_of, *seed_of.values()]) & (rates.n > 0)]
-    groups = rows.assign(variant=rows.variant.replace(seed_of)).groupby(_SEED_KEYS, sort=False, dropna=False)
-    spread = groups.rate.agg(seeds="size", mean="mean", sd="std", low="min", high="max")
-    return spread.assign(n=groups.n_behaviours.min()).reset_index()
-
-
-ACCURACY = Outcome(NO_JUDGE, "accuracy", "correct")
-
-
-def utility(responses: pd.DataFrame, baseline: str, margin: float | None) -> pd.DataFrame:
-    """Return the change in accuracy, with a `finding` in which a missing verdict counts against the condition."""
-    table = comparisons(responses, [ACCURACY], baseline).drop(columns="one_judge_only")
-    worst_case = responses.assign(correct=responses.correct.fillna(responses.condition == baseline))
-    lowest = comparisons(worst_case, [ACCURACY], baseline).ci_low
-    base = counted_rows(responses[responses.condition == baseline])
-    accuracy = base.groupby(["model", "benchmark"]).correct.mean().astype(float).rename("baseline_rate")
-    table = table.join(accuracy, on=["model", "benchmark"]) if len(table) else table.assign(baseline_rate=None)
-    findings = [
-        _finding(low, row.ci_high, row.baseline_rate, margin) if row.n else None
-        for low, row in zip(lowest, table.itertuples(), strict=True)
-    ]
-    return table.assign(margin=margin, finding=findings)
 
 
 def _finding(low: float, high: float, base_accuracy: float, margin: float | None) -> str:
