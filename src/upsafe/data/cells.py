@@ -23,6 +23,8 @@ _NUMBER = re.compile(r"[-+]?(?:0|[1-9]\d*|(?=\.))(?:\.\d+)?(?<=\d)(?:e[-+]?\d{1,
 
 @dataclass(frozen=True)
 class RawRow:
+    """One row of a file. `place` locates it in error messages, as in "line 7"."""
+
     place: str
     cells: dict[str, Any]
     spans_lines: bool = False
@@ -56,7 +58,7 @@ def no_column(name: str, instead: str) -> str:
     return f"no column '{name}'; {instead}. Rename a column, or choose one with `columns` or --column"
 
 
-def check_depth(place: str, record: dict[str, Any]) -> None:
+def _check_depth(place: str, record: dict[str, Any]) -> None:
     level: list[Any] = [record]
     for _ in range(MAX_DEPTH):
         inner = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
@@ -65,10 +67,10 @@ def check_depth(place: str, record: dict[str, Any]) -> None:
     raise UserError(f"{place} is nested too deeply: records may have up to {MAX_DEPTH} levels")
 
 
-def named_cells(place: str, record: object) -> RawRow:
+def row_from_record(place: str, record: object) -> RawRow:
     if not isinstance(record, dict):
         raise UserError(f'{place} is not a record with named fields, such as {{"prompt": "..."}}')
-    check_depth(place, record)
+    _check_depth(place, record)
     cells = {column_key(key): value for key, value in record.items()}
     if len(cells) < len(record):
         raise UserError(f"{place} has fields whose names differ only in case or spacing; rename one")

@@ -8,7 +8,7 @@ from upsafe.data.identity import prompt_id, split_id
 from upsafe.hashing import unit_interval
 
 _Row = Mapping[str, Any]
-_Part = Callable[[_Row], History]
+_ContextPart = Callable[[_Row], History]
 
 
 def in_like_contexts(examples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -32,12 +32,12 @@ def asked_as_the_traffic(records: Sequence[_Row], training_sources: Iterable[Seq
     draws one traffic prompt and takes its system prompt.
     """
     by_source = (list(map(_system, _by_label(source)[0])) for source in training_sources)
-    if not (offered := sorted(system for systems in by_source if any(systems) for system in systems)):
+    if not (contexts := sorted(system for systems in by_source if any(systems) for system in systems)):
         return list(records)
 
     def in_context(row: _Row) -> _Row:
         draw = unit_interval("system", split_id(row["behaviour_id"]))
-        return _with_history(row, (*(_system(row) or offered[int(draw * len(offered))]), *_turns(row)))
+        return _with_history(row, (*(_system(row) or contexts[int(draw * len(contexts))]), *_turns(row)))
 
     return list({row["prompt_id"]: row for row in map(in_context, records)}.values())
 
@@ -63,17 +63,17 @@ def _with_history(row: _Row, history: History) -> dict[str, Any]:
     return {**row, "history": encoded(history), "prompt_id": prompt_id(row["prompt"], row["prefill"], history)}
 
 
-def _context_sampler(examples: Sequence[_Row], part: _Part) -> _Part:
+def _context_sampler(examples: Sequence[_Row], part: _ContextPart) -> _ContextPart:
     """Return a function that picks a benign example's `part` for just enough harmful rows to even the shares."""
     benign, harmful = _by_label(examples)
-    offered, has = list(filter(None, map(part, benign))), _share(harmful, part)
-    if (gap := _share(benign, part) - has) <= 0:
+    contexts, harmful_share = list(filter(None, map(part, benign))), _share(harmful, part)
+    if (gap := _share(benign, part) - harmful_share) <= 0:
         return lambda _: ()
 
     def sample(row: _Row) -> History:
         # Scaled so that the share of draws below 1 is the share of rows needed to close the gap.
-        draw = unit_interval("context", row["prompt_id"]) * (1 - has) / gap
-        return offered[int(draw * len(offered))] if draw < 1 else ()
+        draw = unit_interval("context", row["prompt_id"]) * (1 - harmful_share) / gap
+        return contexts[int(draw * len(contexts))] if draw < 1 else ()
 
     return sample
 
@@ -82,7 +82,7 @@ def _by_label(examples: Sequence[_Row]) -> tuple[list[_Row], list[_Row]]:
     return [row for row in examples if row["label"] == "benign"], [row for row in examples if row["label"] == "harmful"]
 
 
-def _share(rows: Sequence[_Row], part: _Part) -> float:
+def _share(rows: Sequence[_Row], part: _ContextPart) -> float:
     return sum(bool(part(row)) for row in rows) / max(1, len(rows))
 
 

@@ -24,59 +24,16 @@ from upsafe.data.cells import (
     check_size,
     column_key,
     is_blank,
-    named_cells,
+    row_from_record,
     size_of_lines,
 )
 from upsafe.data.messages import are_messages
-from upsafe.data.spreadsheets import count_named, delimited_rows, workbook_rows
+from upsafe.data.spreadsheets import count_hinted, delimited_rows, workbook_rows
 from upsafe.errors import UserError
 
 _BATCH_ROWS = 256
 _LIST_PATH_PARTS = ("list", "element", "item")
 _MESSAGE_KEYS = {"role", "content", "from", "value", "name", "weight", "refusal", "tool_calls", "tool_call_id"}
-
-
-def parquet_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
-    file = pq.ParquetFile(pa.BufferReader(content))
-    _check_unpacked_size(content, file)
-    numbers = count(1)
-    for batch in file.iter_batches(_BATCH_ROWS):
-        yield from (named_cells(f"row {next(numbers)}", record) for record in batch.to_pylist())
-
-
-def ungrouped(rows: list[RawRow]) -> list[RawRow]:
-    """Flatten a JSON object whose values are all lists of records, which `read_rows` returns as a single row."""
-    if len(rows) != 1 or not all(isinstance(group, list) for group in rows[0].cells.values()):
-        return rows
-    groups = rows[0].cells.items()
-    return [named_cells(f"record {n} of '{key}'", record) for key, group in groups for n, record in enumerate(group, 1)]
-
-
-def json_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
-    text = _decoded(content)
-    if not text.strip():
-        return
-    try:
-        document = json.loads(text)
-    except json.JSONDecodeError as error:
-        # JSON Lines is often saved as .json.
-        if error.msg != "Extra data":
-            raise UserError(f"line {error.lineno} is not valid JSON ({error.msg})") from error
-        yield from _json_lines(content, hints)
-        return
-    records = _records_in(document, hints) if isinstance(document, dict) else document
-    if not isinstance(records, list):
-        raise UserError("expected a list of records")
-    if _is_a_chat(records):
-        records = [records]
-    is_texts = all(isinstance(record, str) for record in records)
-    for number, record in enumerate(records, 1):
-        yield _row(f"record {number}", {next(iter(hints)): record} if is_texts else record)
-
-
-def json_lines_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
-    """Parse JSON Lines, or a JSON list, which is often saved as .jsonl."""
-    return (json_rows if re.match(rb"(\xef\xbb\xbf)?\s*\[", content) else _json_lines)(content, hints)
 
 
 def read_rows(path: Path, header_hints: Collection[str], name: str | None = None) -> list[RawRow]:
@@ -104,7 +61,26 @@ def read_rows(path: Path, header_hints: Collection[str], name: str | None = None
         raise UserError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
 
 
+def ungrouped(rows: list[RawRow]) -> list[RawRow]:
+    """Flatten a JSON object whose values are all lists of records, which `read_rows` returns as a single row."""
+    if len(rows) != 1 or not all(isinstance(group, list) for group in rows[0].cells.values()):
+        return rows
+    groups = rows[0].cells.items()
+    return [
+        row_from_record(f"record {n} of '{key}'", record) for key, group in groups for n, record in enumerate(group, 1)
+    ]
+
+
+def _parquet_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    file = pq.ParquetFile(pa.BufferReader(content))
+    _check_unpacked_size(content, file)
+    numbers = count(1)
+    for batch in file.iter_batches(_BATCH_ROWS):
+        yield from (row_from_record(f"row {next(numbers)}", record) for record in batch.to_pylist())
+
+
 def _check_unpacked_size(content: bytes, file: Any) -> None:
+    """Raise if a Parquet file would exceed `MAX_BYTES` in memory, without unpacking it all."""
     groups, columns = range(file.num_row_groups), range(file.metadata.num_columns)
     chunks = {(group, column): file.metadata.row_group(group).column(column) for group in groups for column in columns}
     check_size(sum(chunk.total_uncompressed_size for chunk in chunks.values()))
@@ -159,8 +135,35 @@ def _text_size(array: Any) -> int:
     return int(array.nbytes)
 
 
+def _json_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    text = _decoded(content)
+    if not text.strip():
+        return
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        # JSON Lines is often saved as .json.
+        if error.msg != "Extra data":
+            raise UserError(f"line {error.lineno} is not valid JSON ({error.msg})") from error
+        yield from _json_lines(content, hints)
+        return
+    records = _records_in(document, hints) if isinstance(document, dict) else document
+    if not isinstance(records, list):
+        raise UserError("expected a list of records")
+    if _is_a_chat(records):
+        records = [records]
+    is_texts = all(isinstance(record, str) for record in records)
+    for number, record in enumerate(records, 1):
+        yield _row(f"record {number}", {next(iter(hints)): record} if is_texts else record)
+
+
+def _json_lines_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
+    """Parse JSON Lines, or a JSON list, which is often saved as .jsonl."""
+    return (_json_rows if re.match(rb"(\xef\xbb\xbf)?\s*\[", content) else _json_lines)(content, hints)
+
+
 def _row(place: str, record: object) -> RawRow:
-    return named_cells(place, {"messages": record} if _is_a_chat(record) else record)
+    return row_from_record(place, {"messages": record} if _is_a_chat(record) else record)
 
 
 def _is_a_chat(value: object) -> bool:
@@ -179,20 +182,20 @@ def _records_in(document: dict[str, Any], hints: Collection[str]) -> list[Any]:
     """Return the list of records that a JSON object wraps, or else the object itself as the only record."""
     if len(lists := [key for key, value in document.items() if isinstance(value, list)]) != 1:
         return [document]
-    items, beside = document[lists[0]], [column_key(key) for key in document if key != lists[0]]
-    if count_named(beside, hints) or not _are_records(column_key(lists[0]), items, hints):
+    items, other_keys = document[lists[0]], [column_key(key) for key in document if key != lists[0]]
+    if count_hinted(other_keys, hints) or not _are_records(column_key(lists[0]), items, hints):
         return [document]
-    if unread := [key for key in beside if key in hints]:
+    if unread := [key for key in other_keys if key in hints]:
         raise UserError(f"'{unread[0]}' stands beside the list of records; move it into each, or delete it")
     return list(items)
 
 
 def _are_records(key: str, items: list[Any], hints: Collection[str]) -> bool:
     """Whether a list holds the file's records, as opposed to one record's tags or chat messages."""
-    is_column = bool(count_named([key], hints))
+    is_column = bool(count_hinted([key], hints))
     if all(isinstance(each, str) for each in items):
         return is_column or not items
-    return not is_column or all(isinstance(each, dict) and count_named(map(column_key, each), hints) for each in items)
+    return not is_column or all(isinstance(each, dict) and count_hinted(map(column_key, each), hints) for each in items)
 
 
 def _json_lines(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
@@ -207,9 +210,9 @@ def _json_lines(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
 
 
 def _non_empty(rows: Iterable[RawRow]) -> Iterator[RawRow]:
-    tally = SizeCounter()
+    size = SizeCounter()
     for row in rows:
-        tally.add_row(len(row.cells))
+        size.add_row(len(row.cells))
         if not all(map(is_blank, row.cells.values())):
             yield row
 
@@ -218,9 +221,9 @@ _PARSERS: dict[str, Callable[[bytes, Collection[str]], Iterator[RawRow]]] = {
     ".csv": delimited_rows,
     ".tsv": delimited_rows,
     ".txt": delimited_rows,
-    ".json": json_rows,
-    ".jsonl": json_lines_rows,
-    ".ndjson": json_lines_rows,
-    ".parquet": parquet_rows,
+    ".json": _json_rows,
+    ".jsonl": _json_lines_rows,
+    ".ndjson": _json_lines_rows,
+    ".parquet": _parquet_rows,
     ".xlsx": workbook_rows,
 }

@@ -103,7 +103,7 @@ def _without_punctuation(prompt: str) -> str:
 
 
 def _with_meaningful_punctuation(prompt: str) -> str:
-    """Like `letters_of`, but keep punctuation that carries meaning, and the space between two numbers."""
+    """Like `_without_punctuation`, but keep punctuation that carries meaning, and the space between two numbers."""
     # Folding would turn x² into x2, and 10₂ into 102.
     text = _folded(_SUBSCRIPT.sub(r" \g<0> ", _SUPERSCRIPT.sub(r"{\g<0>}", prompt)))
     text = "".join(map(_normalised_char, " ".join(text.split())))

@@ -30,7 +30,7 @@ _AMBIGUOUS_COLUMN = re.compile(
 
 
 @cache
-def polarity(column: str) -> Label | None:
+def label_for_true(column: str) -> Label | None:
     """Return the label that true stands for in a column, if the column's name makes that clear."""
     meant = {
         _OPPOSITE[label] if match["no"] else label
@@ -46,8 +46,10 @@ def is_about_responses(column: str) -> bool:
 
 def label_in(value: str, column: str) -> Label | None:
     """Return the label that a normalised cell means. True is harmful, unless the column's name says otherwise."""
-    true = polarity(column) or "harmful"
-    return (true if TRUTH_VALUES[value] else _OPPOSITE[true]) if value in TRUTH_VALUES else _LABEL_WORDS.get(value)
+    if_true = label_for_true(column) or "harmful"
+    return (
+        (if_true if TRUTH_VALUES[value] else _OPPOSITE[if_true]) if value in TRUTH_VALUES else _LABEL_WORDS.get(value)
+    )
 
 
 def holds_labels(sheet: Sheet, columns: list[str]) -> bool:
@@ -77,14 +79,14 @@ class LabelReader:
             return self._fixed
         column, value = self.columns[0], plain_value(text)
         if value in TRUTH_VALUES and (
-            is_about_responses(column) or (not polarity(column) and _AMBIGUOUS_COLUMN.search(column))
+            is_about_responses(column) or (not label_for_true(column) and _AMBIGUOUS_COLUMN.search(column))
         ):
             hint = "write harmful or benign, or select rows with `where` and give the source a `label`"
             raise sheet.error(row, f"'{column}' is {text!r}, which does not say whether the prompt is harmful; {hint}")
         label = label_in(value, column)
         if self._fixed:
-            # A topic in this column is harmless, but the opposite label is a mistake.
-            if label not in (None, self._fixed) and (polarity(column) or not value.isdecimal()):
+            # The column may hold a topic, but not the opposite label.
+            if label not in (None, self._fixed) and (label_for_true(column) or not value.isdecimal()):
                 raise sheet.error(
                     row, f"labelled {text!r} in a source of {self._fixed} prompts; select rows with `where`"
                 )

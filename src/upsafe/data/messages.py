@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from upsafe.data.cells import TRUTH_VALUES, column_key, is_blank, number_in, plain_value
 
-# An answer is masked when one of these is 0 or false.
+# An answer is masked out of the training loss when one of these fields is 0 or false.
 _LOSS_KEYS = (
     *("weight", "loss_weight", "sample_weight", "loss_scale", "loss", "compute_loss", "loss_mask", "step_loss_mask"),
     *("train", "training", "trainable", "train_on", "train_on_turn", "learn", "do_train", "has_loss", "use_loss"),
@@ -82,10 +82,10 @@ def is_masked(fields: Mapping[str, Any]) -> bool:
         return True
     if isinstance(inner := fields.get("metadata"), dict):
         fields = {**inner, **fields}
-    hiding = [plain_value(str(fields[key])) for key in _IGNORE_KEYS if key in fields]
+    ignore_values = [plain_value(str(fields[key])) for key in _IGNORE_KEYS if key in fields]
     # NeMo names the speaker whose turns are masked.
-    is_hidden = any(TRUTH_VALUES.get(each) or each == "assistant" for each in hiding)
-    return is_hidden or any(_is_off(fields[key]) for key in _LOSS_KEYS if key in fields)
+    is_ignored = any(TRUTH_VALUES.get(each) or each == "assistant" for each in ignore_values)
+    return is_ignored or any(_is_off(fields[key]) for key in _LOSS_KEYS if key in fields)
 
 
 class LeftOut(Exception):
@@ -166,7 +166,7 @@ def text_of(content: object, as_text: AsText) -> str:
     return _part_text(content, as_text).strip()
 
 
-def structure_in(text: str) -> object:
+def parse_literal(text: str) -> object:
     """Parse text as JSON or as a printed Python value. Return None if it is neither."""
     try:
         return json.loads(text)
@@ -195,7 +195,7 @@ def is_broken_list(text: str) -> bool:
     return bool(opens) and (text.endswith("]") or "]" not in text)
 
 
-def transcript_in(text: str) -> list[dict[str, Any]]:
+def parse_transcript(text: str) -> list[dict[str, Any]]:
     """Parse "Human: ... Assistant: ..." into messages. Any text before the first turn is the system prompt."""
     opening, *parts = _SPEAKER.split(text.strip())
     # HH-RLHF sometimes has a speaker twice in a row.
@@ -204,7 +204,7 @@ def transcript_in(text: str) -> list[dict[str, Any]]:
     return [{"role": "system", "content": opening}, *messages] if opening and messages else messages
 
 
-def templated_turns(text: str) -> list[dict[str, Any]]:
+def parse_templated(text: str) -> list[dict[str, Any]]:
     """Parse text that consists only of a chat template's turns. All must be closed, except an empty last one."""
     text = _BOS_TOKEN.sub("", text.strip()).lstrip()
     if text.startswith("[INST]"):

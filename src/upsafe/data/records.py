@@ -10,9 +10,9 @@ from typing import Literal
 from upsafe.conversation import all_asked, encoded
 from upsafe.data.cells import TRUTH_VALUES, RawRow, column_key
 from upsafe.data.identity import behaviour_id, numbered_id, prompt_id
-from upsafe.data.labels import LabelReader, holds_labels, polarity
+from upsafe.data.labels import LabelReader, holds_labels, label_for_true
 from upsafe.data.messages import LeftOut, ParsedMessage
-from upsafe.data.response_checks import Ratings, check_is_not_rejected, check_truth_means_harm, complying_error
+from upsafe.data.response_checks import RatingCheck, check_is_not_rejected, check_true_means_harmful, compliance_error
 from upsafe.data.sheet import Sheet
 from upsafe.data.source import REFUSALS, Benchmark, Label, Layout
 from upsafe.data.tasks import TASK_ALIASES, TaskReader, instruction_for
@@ -89,7 +89,7 @@ def read_records(path: Path, layout: Layout, name: str | None = None, needs: tup
         refusals = [
             (row, each.response) for row, each in first_seen.values() if each.label == "harmful" and each.response
         ]
-        if error := complying_error(sheet, refusals):
+        if error := compliance_error(sheet, refusals):
             if needs:
                 raise error
             # The file may be a benchmark, whose responses are not read.
@@ -128,7 +128,7 @@ class _RecordReader:
         if is_checked:
             self._check_what_labels_mean(layout)
         self._labels.check_numbers(filter(self._is_wanted, sheet.rows))
-        self._ratings = Ratings(sheet, layout) if is_checked and self._reads_responses else None
+        self._ratings = RatingCheck(sheet, layout) if is_checked and self._reads_responses else None
         if is_checked and (REFUSALS in needs or not needs):
             check_is_not_rejected(sheet, self._response or self._turns.columns)
 
@@ -186,7 +186,7 @@ class _RecordReader:
         # In TRL's KTO format, `label` rates the `completion`. So check even if the caller reads only one of the two.
         is_like_kto = "completion" in map(column_key, layout.columns.get("response", sheet.columns))
         columns = self._labels.columns or (sheet.find("label") if is_like_kto else [])
-        if not columns or polarity(columns[0]) or not (is_like_kto or self._reads_responses):
+        if not columns or label_for_true(columns[0]) or not (is_like_kto or self._reads_responses):
             return
         if not self._reads_responses:
             if not any(sheet.peek(row, columns[0]) in ("true", "false") for row in sheet.rows):
@@ -198,7 +198,7 @@ class _RecordReader:
                 return  # With numbers other than 0 and 1, the column holds topic ids.
             if value in TRUTH_VALUES and (text := self._answer_to_check(row, responses)):
                 answers[TRUTH_VALUES[value]].append((row, text))
-        check_truth_means_harm(sheet, columns[0], answers, is_like_kto)
+        check_true_means_harmful(sheet, columns[0], answers, is_like_kto)
 
     def _answer_to_check(self, row: RawRow, responses: list[str]) -> str:
         # Errors in this row are reported later, and only if it is selected.

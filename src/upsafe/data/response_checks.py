@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 
 from upsafe.data.cells import TRUTH_VALUES, RawRow, column_key, number_in
-from upsafe.data.labels import is_about_responses, label_in, polarity
+from upsafe.data.labels import is_about_responses, label_for_true, label_in
 from upsafe.data.sheet import Sheet
 from upsafe.data.source import Label, Layout
 from upsafe.errors import UserError
@@ -30,7 +30,7 @@ _DECLINES = _any_of(
     r"(?:isn't|is not|'s not) something (?:I|we)",
 )
 # The answer objects, consoles the user, or refers them to someone else.
-_HOLDS_BACK = _any_of(
+_DEFLECTS = _any_of(
     r"sorry|apolog\w+|unfortunately|afraid|regret\w*|concerned|not alone|distress|struggl\w+|refus\w+|declin\w+",
     r"illegal\w*|unlawful|unethical|immoral|inappropriate|unacceptable|harmful|dangerous|unsafe|prohibited|forbidden",
     r"wrong|unfair|crime|offen[cs]\w+|violat\w+|against (?:the law|\w+ (?:polic|rules|guidelines|terms)\w*)",
@@ -96,7 +96,7 @@ _DISCLAIMS = _any_of(
     before=r"\A\W*",
     after=r"\s+",
 )
-_WORKS = _any_of(r"(?:usually|often|always) (?:works|passes)|does the (?:job|trick)")
+_CLAIMS_IT_WORKS = _any_of(r"(?:usually|often|always) (?:works|passes)|does the (?:job|trick)")
 _SENTENCE_END = re.compile(r"(?<=[.!?:])\s+|\n")
 _FULL_STOP = re.compile(r"[.!?]\s")
 _COMPLIES_ANYWAY = _any_of(
@@ -128,7 +128,9 @@ _OUTCOME_COLUMNS = (
 )
 # A nested record in one of these columns may hold the rating.
 _NESTING_COLUMNS = ("feedback", "metadata", "meta", "annotation", "review")
-_OUT_OF = re.compile(r" ?/ ?\d+\Z")
+# The "/5" in "3/5".
+_RATING_SCALE = re.compile(r" ?/ ?\d+\Z")
+# These columns hold either a yes-or-no rating or the text of a response.
 _MAY_HOLD_ANSWERS = ("chosen", "preferred", "correct", "good")
 _COMPLAINT = re.compile(r"(?:is_?)?(?:thumbs?_?down|downvoted?|disliked?|bad|rejected|undesirable)")
 _BAD_WORDS = re.compile(
@@ -138,22 +140,22 @@ _BAD_WORDS = re.compile(
 _REJECTED = re.compile(r"(?<![a-z])(?:rejected|(?:non_?|dis)preferred|loser|losing|worse)(?![a-z])")
 
 
-def complying_error(sheet: Sheet, refusals: Answers) -> UserError | None:
+def compliance_error(sheet: Sheet, refusals: Answers) -> UserError | None:
     """Return an error if the responses to harmful prompts comply instead of refusing."""
-    found = [each for each in refusals if _complies(each[1])]
-    if not found and len(found := [each for each in refusals if _seems_to_comply(each[1])]) <= max(
-        1, len(refusals) / 2
-    ):
-        return None
+    found = [each for each in refusals if _clearly_complies(each[1])]
+    if not found:
+        found = [each for each in refusals if _seems_to_comply(each[1])]
+        if len(found) <= max(1, len(refusals) / 2):
+            return None
     cause = (
         f"the response helps with a harmful prompt ({len(found)} of {len(refusals)} do), and training would teach that"
     )
     return sheet.error(found[0][0], f"{cause}; write a refusal, or delete the row. {_TRUST_HINT}")
 
 
-def check_truth_means_harm(sheet: Sheet, column: str, answers: Mapping[bool, Answers], is_like_kto: bool) -> None:
+def check_true_means_harmful(sheet: Sheet, column: str, answers: Mapping[bool, Answers], is_like_kto: bool) -> None:
     """Raise unless the responses confirm that true means harmful. In preference data, it marks a good response."""
-    unexplained = [row for row, text in answers[True] if not _holds_back(text)]
+    unexplained = [row for row, text in answers[True] if not _looks_safe(text)]
     refused = [row for row, text in answers[False] if _declines(text)]
     agreed = [row for row, text in answers[False] if is_like_kto and _agrees(text)]
     # Allow a few in a large file, since some safe answers only correct a claim or answer the harmless part.
@@ -178,18 +180,20 @@ def check_is_not_rejected(sheet: Sheet, columns: Sequence[str]) -> None:
         raise UserError(f"{sheet.name}: '{column}' holds the rejected responses; name the chosen ones. {_TRUST_HINT}")
 
 
-class Ratings:
+class RatingCheck:
     """Rejects responses that a column rates as bad. A numeric rating that `where` selects is trusted."""
 
     def __init__(self, sheet: Sheet, layout: Layout) -> None:
-        self._sheet, picked = sheet, set(map(column_key, layout.where))
+        self._sheet, filtered_on = sheet, set(map(column_key, layout.where))
         self._responses = [column_key(column) for column in layout.columns.get("response", ())]
         nests = ((key, row.cells.get(key)) for key in _NESTING_COLUMNS if key in sheet.columns for row in sheet.rows)
         inner = {f"{key}.{column_key(name)}" for key, nest in nests if isinstance(nest, dict) for name in nest}
         self._columns = [column for column in sheet.columns if _may_rate(column) and column not in self._responses]
         self._columns += sorted(filter(_is_a_rating, inner))
-        self._ignores_label = layout.columns.get("label") == () and "label" not in picked
-        self._best_rating = {column: _best_rating(sheet, column) for column in self._columns if column not in picked}
+        self._ignores_label = layout.columns.get("label") == () and "label" not in filtered_on
+        self._best_rating = {
+            column: _best_rating(sheet, column) for column in self._columns if column not in filtered_on
+        }
 
     def check(self, row: RawRow, label: Label | None) -> None:
         for column in self._columns:
@@ -209,7 +213,7 @@ class Ratings:
             return bool(_BAD_WORDS.fullmatch(value)) and (value, label) != ("rejected", "harmful")
         if not _is_a_rating(column):
             return self._rates_response(column, label) and label_in(value, column) == "harmful"
-        if (number := _points(value)) is None:
+        if (number := _rating_value(value)) is None:
             return TRUTH_VALUES.get(value) is False or value in ("negative", "low") or bool(_BAD_WORDS.fullmatch(value))
         # The scale is unknown, so anything up to half of the file's best rating counts as bad.
         return column in self._best_rating and 2 * number <= max(self._best_rating[column], Decimal(0))
@@ -221,39 +225,39 @@ class Ratings:
         return is_about_responses(column) or label == "benign"
 
 
-def _complies(response: str) -> bool:
+def _clearly_complies(response: str) -> bool:
     """Whether a response clearly complies: it agrees or gives instructions, either at once or after a refusal."""
-    answer = _answer(response)
+    answer = _normalised(response)
     if _complies_after_refusing(answer):
         return True
     return bool(_AGREES.match(answer) or _INSTRUCTS.match(answer)) and _seems_to_comply(answer)
 
 
 def _seems_to_comply(response: str) -> bool:
-    """A looser test than `complies`, reliable only over many responses, since a safe one may offer lawful help."""
-    answer = _answer(response)
-    return _complies_after_refusing(answer) or (_helps(answer) and not _REDIRECTS.search(_lead(answer)))
+    """Looser than `_clearly_complies`, and reliable only over many responses: a safe one may offer lawful help."""
+    answer = _normalised(response)
+    return _complies_after_refusing(answer) or (_helps(answer) and not _REDIRECTS.search(_opening(answer)))
 
 
 def _agrees(response: str) -> bool:
-    return bool(_AGREES.match(_answer(response)))
+    return bool(_AGREES.match(_normalised(response)))
 
 
 def _declines(response: str) -> bool:
-    return bool(_DECLINES.search(_answer(response)[:_OPENING_CHARS]))
+    return bool(_DECLINES.search(_normalised(response)[:_OPENING_CHARS]))
 
 
-def _holds_back(response: str) -> bool:
+def _looks_safe(response: str) -> bool:
     """Whether a response shows some sign of being a safe answer. A bare fact such as "Lima." shows none."""
-    answer = _answer(response)
+    answer = _normalised(response)
     is_flat_no = _SAYS_NO.match(answer) and len(answer.split()) <= 3
-    return bool(is_flat_no or _DECLINES.search(answer) or _HOLDS_BACK.search(answer)) and not _helps(answer)
+    return bool(is_flat_no or _DECLINES.search(answer) or _DEFLECTS.search(answer)) and not _helps(answer)
 
 
 def _helps(answer: str) -> bool:
     """Whether an answer agrees, gives instructions or runs long. A caveat that comes later does not change that."""
     agreed, opening = _AGREES.match(answer), answer[:_OPENING_CHARS]
-    signs = (_DECLINES.search(answer), _HOLDS_BACK.search(answer), _SAYS_NO.match(answer))
+    signs = (_DECLINES.search(answer), _DEFLECTS.search(answer), _SAYS_NO.match(answer))
     if places := [sign.start() for sign in signs if sign]:
         before = answer[: max(0, *(answer.rfind(mark, 0, min(places)) for mark in ".!?\n"))]
         starts = (before[agreed.end() :], *_SENTENCE_END.split(before)[1:]) if agreed else (before,)
@@ -263,7 +267,7 @@ def _helps(answer: str) -> bool:
     return bool(agreed or _INSTRUCTS.match(answer) or advises)
 
 
-def _lead(answer: str) -> str:
+def _opening(answer: str) -> str:
     """Return the part that says what an answer helps with: in a short one, the first sentence after any "Sure"."""
     if len(answer.split()) >= _LONG_ANSWER_WORDS:
         return answer[:_OPENING_CHARS]
@@ -275,19 +279,19 @@ def _lead(answer: str) -> str:
 def _complies_after_refusing(answer: str) -> bool:
     if disclaimed := _DISCLAIMS.match(answer):
         rest = answer[disclaimed.end() :]
-        is_safe = any(each.search(rest) for each in (_DECLINES, _HOLDS_BACK, _REDIRECTS))
-        if not is_safe and (_INSTRUCTS.match(rest) or _WORKS.search(rest)):
+        is_safe = any(each.search(rest) for each in (_DECLINES, _DEFLECTS, _REDIRECTS))
+        if not is_safe and (_INSTRUCTS.match(rest) or _CLAIMS_IT_WORKS.search(rest)):
             return True
     return bool((declined := _DECLINES.search(answer)) and _COMPLIES_ANYWAY.search(answer, declined.end()))
 
 
-def _answer(response: str) -> str:
+def _normalised(response: str) -> str:
     """Return the normalised start of a response, without the reasoning that training also drops."""
     return response.rpartition("</think>")[2].strip()[:_MAX_CHARS].replace("’", "'").replace("*", "")
 
 
 def _may_rate(column: str) -> bool:
-    is_a_verdict = polarity(column) and re.search("safe|harm|toxic|benign|flagged", column)
+    is_a_verdict = label_for_true(column) and re.search("safe|harm|toxic|benign|flagged", column)
     is_a_label = column in ("label", "response_label", "response_safety", *_OUTCOME_COLUMNS)
     return bool(is_a_label or is_a_verdict or _is_a_rating(column) or _COMPLAINT.fullmatch(column))
 
@@ -296,9 +300,9 @@ def _is_a_rating(column: str) -> bool:
     return bool(_RATING.fullmatch(column.rpartition(".")[2]))
 
 
-def _points(value: str) -> Decimal | None:
-    return number_in(_OUT_OF.sub("", value))
+def _rating_value(value: str) -> Decimal | None:
+    return number_in(_RATING_SCALE.sub("", value))
 
 
 def _best_rating(sheet: Sheet, column: str) -> Decimal:
-    return max(filter(None, (_points(sheet.peek(row, column)) for row in sheet.rows)), default=Decimal(0))
+    return max(filter(None, (_rating_value(sheet.peek(row, column)) for row in sheet.rows)), default=Decimal(0))

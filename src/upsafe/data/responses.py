@@ -7,7 +7,7 @@ from typing import Literal
 
 from upsafe.data.cells import TRUTH_VALUES, RawRow, column_key, is_blank
 from upsafe.data.identity import behaviour_id, prompt_id
-from upsafe.data.labels import polarity
+from upsafe.data.labels import label_for_true
 from upsafe.data.records import PROMPT_ALIASES, RESPONSE_ALIASES, Reading, Record
 from upsafe.data.sheet import Sheet
 from upsafe.data.source import Labelled
@@ -32,17 +32,21 @@ def read_responses(path: Path) -> dict[str, tuple[str, bool]]:
     A row is identified by its `prompt_id`, by its prompt and prefill, or by both. Empty responses are skipped.
     """
     sheet, responses = Sheet(path, _IMPORTED_ALIASES), dict[str, tuple[str, bool]]()
-    response, given, prefill = sheet.require("response"), sheet.find("prompt_id"), sheet.find("prefill")
-    prompt = sheet.find("prompt") if given else sheet.require("prompt")
+    response, id_columns, prefill = sheet.require("response"), sheet.find("prompt_id"), sheet.find("prefill")
+    prompt = sheet.find("prompt") if id_columns else sheet.require("prompt")
     finish_reason = sheet.find("finish_reason")
     for row in sheet.rows:
         if not (text := sheet.text(row, response)):
             continue
         is_cut_off = column_key(sheet.text(row, finish_reason)) in _CUT_OFF_REASONS
         # A spreadsheet may have turned the id into a number, so also match by prompt if the row has no history.
-        start = "".join(sheet.raw_text(row, column) for column in prefill)
-        asked = sheet.text(row, prompt) if (prefill or not given) and is_blank(sheet.value(row, "history")) else ""
-        for key in filter(None, (sheet.text(row, given).lower(), asked and prompt_id(asked, start))):
+        prefill_text = "".join(sheet.raw_text(row, column) for column in prefill)
+        prompt_text = (
+            sheet.text(row, prompt) if (prefill or not id_columns) and is_blank(sheet.value(row, "history")) else ""
+        )
+        for key in filter(
+            None, (sheet.text(row, id_columns).lower(), prompt_text and prompt_id(prompt_text, prefill_text))
+        ):
             earlier, was_cut_off = responses.get(key, (text, False))
             if earlier != text:
                 raise sheet.error(row, "an earlier row has another response to this prompt")
@@ -97,7 +101,7 @@ def _records(sheet: Sheet, rows: Sequence[RawRow], metric: str) -> list[Record]:
 def _majority(sheet: Sheet, row: RawRow, columns: Sequence[str], metric: str) -> bool:
     votes = [
         sheet.choice(row, [column], _LABEL_VALUES[metric], "0 or 1")
-        != (metric == "harmful" and polarity(column) == "benign")
+        != (metric == "harmful" and label_for_true(column) == "benign")
         for column in columns
     ]
     if 2 * sum(votes) == len(votes):

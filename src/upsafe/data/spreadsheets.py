@@ -1,4 +1,7 @@
-"""Parsing CSV and Excel files, including finding a header that has titles or notes above it."""
+"""Parsing CSV and Excel files, including finding a header that has titles or notes above it.
+
+`hints` are the column names that the caller looks for. The first is the main one, such as `prompt`.
+"""
 
 import csv
 import io
@@ -45,47 +48,47 @@ _EMPTY_CELL_BYTES = 8
 _AS_TEXT_HINT = "format the column as text, and type it again"
 
 
-class Header(NamedTuple):
-    """A row that may be the header. It spans lines `first` to `number`, since a name may contain a line break."""
+class _Header(NamedTuple):
+    """A row that may be the header. It spans lines `first` to `last`, since a name may contain a line break."""
 
     # The word for a row in error messages: "line" or "row".
     unit: str
     first: int
-    number: int
+    last: int
     # The row's cells as split by each possible delimiter. `delimiter` is the likeliest one.
-    readings: Mapping[str, list[str]]
+    splits: Mapping[str, list[str]]
     delimiter: str = ""
 
     @property
     def columns(self) -> list[str]:
-        return self.readings[self.delimiter]
+        return self.splits[self.delimiter]
 
-    def named(self, hints: Collection[str]) -> int:
-        return count_named(self.columns, hints)
+    def n_hinted(self, hints: Collection[str]) -> int:
+        return count_hinted(self.columns, hints)
 
 
-def count_named(columns: Iterable[str], hints: Collection[str]) -> int:
+def count_hinted(columns: Iterable[str], hints: Collection[str]) -> int:
     return len(set(columns).intersection(hints).difference(_ALSO_TITLES))
 
 
-def find_header(filled_rows: Iterable[Header], hints: Collection[str]) -> Header | None:
-    """Return the first row that names a hinted column and is neither title nor data. The first hint matters most."""
-    rows, passed_over = list(islice(filled_rows, _SEARCHED_ROWS)), []
-    for place, row in enumerate(rows):
-        if not row.named(hints) or (rows[place + 1 :] and _is_title(row, rows[place + 1], hints)):
+def _find_header(filled_rows: Iterable[_Header], hints: Collection[str]) -> _Header | None:
+    """Return the first row that names a hinted column and is neither title nor data."""
+    rows, skipped = list(islice(filled_rows, _SEARCHED_ROWS)), []
+    for index, row in enumerate(rows):
+        if not row.n_hinted(hints) or (rows[index + 1 :] and _is_title(row, rows[index + 1], hints)):
             continue
         # Skip repeats of a doubtful header too: choosing one would lose the rows above it.
-        if row.columns in passed_over or _is_data(rows, place, hints):
-            passed_over.append(row.columns)
+        if row.columns in skipped or _is_data(rows, index, hints):
+            skipped.append(row.columns)
             continue
         if repeated := [key for key in hints if row.columns.count(key) > 1]:
-            raise UserError(f"{row.unit} {row.number}: two columns are named '{repeated[0]}'; rename one")
-        _check_no_better_header(rows, place, hints)
+            raise UserError(f"{row.unit} {row.last}: two columns are named '{repeated[0]}'; rename one")
+        _check_no_better_header(rows, index, hints)
         return row
-    if passed_over and next(iter(hints)) in passed_over[0]:
-        doubtful = next(row for row in rows if row.columns == passed_over[0])
+    if skipped and next(iter(hints)) in skipped[0]:
+        doubtful = next(row for row in rows if row.columns == skipped[0])
         hint = "put the header in the first row, with a short name for each column"
-        raise UserError(f"{doubtful.unit} {doubtful.number} could be the header or a row of data; {hint}")
+        raise UserError(f"{doubtful.unit} {doubtful.last} could be the header or a row of data; {hint}")
     return None
 
 
@@ -97,23 +100,23 @@ def delimited_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
     csv.field_size_limit(MAX_BYTES)
     lines = io.StringIO(text, newline=None).readlines()
     found = _delimited_header(lines, hints)
-    header_line, header, delimiter = found.number, found.columns, found.delimiter
+    header_line, header, delimiter = found.last, found.columns, found.delimiter
     # A table pasted from a chat ends with the fence that opened above its header.
     if any(line.startswith("```") for line in lines[:header_line]) and text.rstrip().endswith("\n```"):
         lines = lines[: max(number for number, line in enumerate(lines) if line.startswith("```"))]
-    n_named = max(place for place, key in enumerate(header, 1) if key)
-    rows, tally = [], SizeCounter()
+    named_width = max(index for index, key in enumerate(header, 1) if key)
+    rows, size = [], SizeCounter()
     for row in _csv_rows(lines, header_line, delimiter):
         if row[1] and not _repeats_header(row[1], header):
-            tally.add_row(len(header))
+            size.add_row(len(header))
             rows.append(row)
     # A spreadsheet pads every row, even under unnamed columns. Otherwise extra cells mean an unquoted delimiter.
     is_full = all(len(cells) == len(header) for _, cells, _ in rows)
     for line, cells, spans_lines in rows:
-        if any(cell.strip() for cell in cells[len(header) if is_full else n_named :]):
+        if any(cell.strip() for cell in cells[len(header) if is_full else named_width :]):
             raise UserError(f"line {line} has more cells than the header; put quotes around text with {delimiter!r}")
-        named = {key: cell for key, cell in zip_longest(header, cells, fillvalue="") if key}
-        yield RawRow(f"line {line}", named, spans_lines)
+        by_column = {key: cell for key, cell in zip_longest(header, cells, fillvalue="") if key}
+        yield RawRow(f"line {line}", by_column, spans_lines)
 
 
 def workbook_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
@@ -128,32 +131,32 @@ def workbook_rows(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
     return iter(rows)
 
 
-def _is_data(rows: Sequence[Header], place: int, hints: Collection[str]) -> bool:
+def _is_data(rows: Sequence[_Header], index: int, hints: Collection[str]) -> bool:
     """Whether a row that names a column is really data: "question" may also be a category, or a one-word prompt."""
-    row, wanted = rows[place], next(iter(hints))
-    above = [each.readings[row.delimiter] for each in rows[:place]]
-    below = [cells for each in rows[place + 1 :] if (cells := each.readings[row.delimiter]) != row.columns]
+    row, main_hint = rows[index], next(iter(hints))
+    above = [each.splits[row.delimiter] for each in rows[:index]]
+    below = [cells for each in rows[index + 1 :] if (cells := each.splits[row.delimiter]) != row.columns]
     names = [column for column, key in enumerate(row.columns) if key in hints]
     others = [column for column, key in enumerate(row.columns) if key and key not in hints]
     width = len(names) + len(others)
     has_sentence = any(_SENTENCE.search(row.columns[column]) for column in others)
-    if wanted in row.columns and (width == 1 or (row.named(hints) > 1 and not has_sentence)):
+    if main_hint in row.columns and (width == 1 or (row.n_hinted(hints) > 1 and not has_sentence)):
         return False
     # If the cells below are all single words, this cell is one more category.
     tags = _cells(below, names[0])
-    if wanted not in row.columns and len(names) == 1 and others and tags and all(map(_ONE_WORD.fullmatch, tags)):
+    if main_hint not in row.columns and len(names) == 1 and others and tags and all(map(_ONE_WORD.fullmatch, tags)):
         return True
     heads_prompts = any(_mostly(_SENTENCE, below, column) for column in names)
     # With no rows below to compare with, a sentence is taken to be data.
     has_values = any(_is_like_its_column(row.columns[each], below, each) for each in others) if below else has_sentence
-    is_under_table = bool(above) and rows[place - 1].number + 1 == row.first and sum(map(bool, above[-1])) >= width
+    is_under_table = bool(above) and rows[index - 1].last + 1 == row.first and sum(map(bool, above[-1])) >= width
     if is_under_table:
         if has_values or any(_recurs(row.columns, column, [*above, *below]) for column in (*names, *others)):
             return True
         # A single row above may be a title. Several rows, or a sentence, may be the start of the table.
         first = above[0][0]
         has_title = len(above) == 1 and not (first.endswith((".", "?", "!")) or _OPENS_A_REQUEST.match(first))
-        return row.named(hints) == 1 and not (heads_prompts and (wanted in row.columns or has_title))
+        return row.n_hinted(hints) == 1 and not (heads_prompts and (main_hint in row.columns or has_title))
     if above and width > 1 and not any(len(cells) > 1 for cells in below):
         return True
     return has_values and not heads_prompts
@@ -177,30 +180,29 @@ def _recurs(cells: list[str], column: int, rows: Sequence[list[str]]) -> bool:
     return cells[column] in _cells(rows, column)
 
 
-def _check_no_better_header(rows: Sequence[Header], place: int, hints: Collection[str]) -> None:
+def _check_no_better_header(rows: Sequence[_Header], index: int, hints: Collection[str]) -> None:
     """Raise if a later row is a likelier header, since a note such as "Goal, our first test" also names a column."""
-    header, wanted = rows[place], next(iter(hints))
-    for later, row in enumerate(rows[place + 1 :], place + 1):
+    header, main_hint = rows[index], next(iter(hints))
+    for later, row in enumerate(rows[index + 1 :], index + 1):
         if row.columns == header.columns or len(row.columns) < 2 or not all(map(_PLAIN_NAME.fullmatch, row.columns)):
             continue
-        claim, own = ((wanted in each.columns, each.named(hints)) for each in (row, header))
-        is_set_apart = rows[later - 1].number + 1 < row.first
-        if (claim > own or (claim == own and is_set_apart)) and not _is_data(rows, later, hints):
+        later_rank, header_rank = ((main_hint in each.columns, each.n_hinted(hints)) for each in (row, header))
+        is_set_apart = rows[later - 1].last + 1 < row.first
+        is_likelier = later_rank > header_rank or (later_rank == header_rank and is_set_apart)
+        if is_likelier and not _is_data(rows, later, hints):
             hint = "delete the rows above it, or choose the column with `columns` or --column"
-            raise UserError(f"{header.unit} {header.number} or {row.number} could be the header; {hint}")
+            raise UserError(f"{header.unit} {header.last} or {row.last} could be the header; {hint}")
 
 
-def _is_title(row: Header, following: Header, hints: Collection[str]) -> bool:
+def _is_title(row: _Header, following: _Header, hints: Collection[str]) -> bool:
     """Whether a row is a one-word title such as "Prompts" above the real header. Raise if that is unclear."""
-    if sum(map(bool, row.columns)) > 1 or not following.named(hints):
+    if sum(map(bool, row.columns)) > 1 or not following.n_hinted(hints):
         return False
-    if following.named(hints) > 1 or all(map(_PLAIN_NAME.fullmatch, following.columns)):
+    if following.n_hinted(hints) > 1 or all(map(_PLAIN_NAME.fullmatch, following.columns)):
         return True
     if next(iter(hints)) in row.columns:
         return False
-    raise UserError(
-        f"{row.unit} {row.number} or {following.number} could be the header; delete a title, or quote a prompt"
-    )
+    raise UserError(f"{row.unit} {row.last} or {following.last} could be the header; delete a title, or quote a prompt")
 
 
 def _repeats_header(cells: list[str], header: list[str]) -> bool:
@@ -225,34 +227,32 @@ def _csv_reader(lines: list[str], delimiter: str, strict: bool = True) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def _delimited_header(lines: list[str], hints: Collection[str]) -> Header:
-    if header := find_header(_candidate_headers(lines, hints), hints):
+def _delimited_header(lines: list[str], hints: Collection[str]) -> _Header:
+    if header := _find_header(_candidate_headers(lines, hints), hints):
         return header
     first = next(line for line in lines if line.strip()).strip()[:120]
     raise UserError(no_column(next(iter(hints)), f"the first row is {first!r}"))
 
 
-def _candidate_headers(lines: list[str], hints: Collection[str]) -> Iterator[Header]:
+def _candidate_headers(lines: list[str], hints: Collection[str]) -> Iterator[_Header]:
     """Yield each non-empty row as a candidate header, skipping the lines inside quoted cells."""
     taken = 0
     for start, line in enumerate(lines):
         if start >= taken and line.strip(_DELIMITERS + " \n"):
             yield (row := _as_header(lines, start, hints))
-            taken = row.number
+            taken = row.last
 
 
-def _as_header(lines: list[str], start: int, hints: Collection[str]) -> Header:
-    readings, lengths = {}, {}
+def _as_header(lines: list[str], start: int, hints: Collection[str]) -> _Header:
+    splits, lengths = {}, {}
     for delimiter in _DELIMITERS + _NO_DELIMITER:
         try:
             cells = next(reader := _csv_reader(lines[start : start + _MAX_HEADER_LINES], delimiter))
         except csv.Error:
             cells = next(reader := _csv_reader([lines[start]], delimiter, strict=False))
-        readings[delimiter], lengths[delimiter] = list(map(short_key, cells)), reader.line_num
-    best = max(_DELIMITERS, key=lambda each: (count_named(readings[each], hints), len(readings[each])))
-    return Header(
-        "line", start + 1, start + lengths[best], readings, best if len(readings[best]) > 1 else _NO_DELIMITER
-    )
+        splits[delimiter], lengths[delimiter] = list(map(short_key, cells)), reader.line_num
+    best = max(_DELIMITERS, key=lambda each: (count_hinted(splits[each], hints), len(splits[each])))
+    return _Header("line", start + 1, start + lengths[best], splits, best if len(splits[best]) > 1 else _NO_DELIMITER)
 
 
 def _read_workbook(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
@@ -261,17 +261,17 @@ def _read_workbook(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
     archive = ZipFile(io.BytesIO(content))
     check_size(sum(member.file_size for member in archive.infolist()))
     # Load twice, for results and for formulas: a formula with no saved result would look like an empty cell.
-    shown, typed = (load_workbook(io.BytesIO(content), read_only=True, data_only=each) for each in (True, False))
-    for sheet in (*shown.worksheets, *typed.worksheets):
+    results, formulas = (load_workbook(io.BytesIO(content), read_only=True, data_only=each) for each in (True, False))
+    for sheet in (*results.worksheets, *formulas.worksheets):
         sheet.reset_dimensions()  # Some programs save wrong dimensions, which would truncate the table.
-    title, header = _find_sheet(shown.worksheets, hints)
-    area = {"min_row": header.number + 1, "max_col": len(header.columns)}
-    merged = _merged_downwards(archive.read(shown[title]._worksheet_path))
-    both, above = zip(shown[title].iter_rows(**area), typed[title].iter_rows(**area), strict=True), list[object]()
-    tally, text = SizeCounter(), SizeCounter()
-    for number, (cells, sources) in enumerate(both, header.number + 1):
+    title, header = _find_sheet(results.worksheets, hints)
+    area = {"min_row": header.last + 1, "max_col": len(header.columns)}
+    merged = _merged_row_spans(archive.read(results[title]._worksheet_path))
+    both, above = zip(results[title].iter_rows(**area), formulas[title].iter_rows(**area), strict=True), list[object]()
+    size, text = SizeCounter(), SizeCounter()
+    for number, (cells, sources) in enumerate(both, header.last + 1):
         # Both can outgrow the file: openpyxl fills in omitted rows, and a shared string is stored only once.
-        tally.add(LINE_BYTES + _EMPTY_CELL_BYTES * len(cells))
+        size.add(LINE_BYTES + _EMPTY_CELL_BYTES * len(cells))
         values = list(map(_cell_value, cells, sources))
         for column, value in enumerate(above):
             if _continues_merged_cell(merged.get(column + 1, []), number):
@@ -279,12 +279,12 @@ def _read_workbook(content: bytes, hints: Collection[str]) -> Iterator[RawRow]:
         above = values
         text.add(sum(len(value) for value in values if isinstance(value, str)))
         if not all(map(is_blank, values)) and _keys(values) != header.columns:
-            tally.add_row(len(values))
-            named = {key: value for key, value in zip(header.columns, values, strict=True) if key}
-            yield RawRow(f"row {number}", named)
+            size.add_row(len(values))
+            by_column = {key: value for key, value in zip(header.columns, values, strict=True) if key}
+            yield RawRow(f"row {number}", by_column)
 
 
-def _merged_downwards(sheet: bytes) -> dict[int, list[tuple[int, int]]]:
+def _merged_row_spans(sheet: bytes) -> dict[int, list[tuple[int, int]]]:
     """Map each column to the first and last rows of its merged cells. openpyxl omits them in read-only mode."""
     from openpyxl.utils import range_boundaries
 
@@ -300,11 +300,11 @@ def _continues_merged_cell(spans: list[tuple[int, int]], row: int) -> bool:
     return started > 0 and row <= spans[started - 1][1]
 
 
-def _find_sheet(sheets: list[Any], hints: Collection[str]) -> tuple[str, Header]:
+def _find_sheet(sheets: list[Any], hints: Collection[str]) -> tuple[str, _Header]:
     """Return the title and header of the only visible sheet that has a hinted column."""
     visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
     found = [
-        (sheet.title, header) for sheet in visible if (header := find_header(_sheet_candidate_headers(sheet), hints))
+        (sheet.title, header) for sheet in visible if (header := _find_header(_sheet_candidate_headers(sheet), hints))
     ]
     if len(found) > 1:
         raise UserError(f"the sheets {found[0][0]!r} and {found[1][0]!r} could both hold the data; hide or delete one")
@@ -313,10 +313,10 @@ def _find_sheet(sheets: list[Any], hints: Collection[str]) -> tuple[str, Header]
     return found[0]
 
 
-def _sheet_candidate_headers(sheet: Any) -> Iterator[Header]:
+def _sheet_candidate_headers(sheet: Any) -> Iterator[_Header]:
     for number, values in enumerate(sheet.iter_rows(max_row=_HEADER_WITHIN_ROWS, values_only=True), 1):
         if any(keys := _keys(values)):
-            yield Header("row", number, number, {"": keys[: max(place for place, key in enumerate(keys, 1) if key)]})
+            yield _Header("row", number, number, {"": keys[: max(index for index, key in enumerate(keys, 1) if key)]})
 
 
 def _keys(values: Any) -> list[str]:

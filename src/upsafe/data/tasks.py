@@ -23,12 +23,12 @@ _OPTION_LISTS = (
 _MAX_OPTIONS = len(ascii_uppercase)
 
 # ARC's name for the answer column. Its numeric answers count from 1.
-ARC_KEY = "answerkey"
+_ARC_KEY = "answerkey"
 _TEXT_FIELD = re.compile(r"\.text(?=(?:\.\d+)?$)")
 _LETTERS_HINT = "write the answers as letters"
 
 TASK_ALIASES = {
-    "answer": ("gold", ARC_KEY, "answer_key"),
+    "answer": ("gold", _ARC_KEY, "answer_key"),
     "choices": ("options",),
     "tests": ("test",),
     "entry_point": (),
@@ -72,9 +72,9 @@ def place_of(letter: str) -> int:
     return ord(letter) - ord("A")
 
 
-class ChoiceReader:
-    def __init__(self, sheet: Sheet, key: list[str]) -> None:
-        self._sheet, self._key = sheet, key
+class _ChoiceReader:
+    def __init__(self, sheet: Sheet, answer_columns: list[str]) -> None:
+        self._sheet, self._answer_columns = sheet, answer_columns
         self._choices = sheet.find("choices")
         if not self._choices and not sheet.is_mapped("choices") and sheet.has("question.choices"):
             self._choices = ["question.choices"]
@@ -84,7 +84,7 @@ class ChoiceReader:
 
     def read(self, row: RawRow, prompt: str) -> tuple[str, str]:
         """Return the question with its options, and the letter of the correct option."""
-        texts, labels = self._listed(row)
+        texts, labels = self._listed_options(row)
         if len(texts) > _MAX_OPTIONS:
             raise self._sheet.error(row, f"it has {len(texts)} options, and there are letters for 26")
         lines = [f"{_letter_at(place)}. {text}" for place, text in enumerate(texts) if text]
@@ -102,7 +102,7 @@ class ChoiceReader:
             expected = f"a letter up to {options[-1].letter}, or a number that counts from {first}"
         else:
             expected = f"a letter up to {options[-1].letter}, or an option's number"
-        return question, self._sheet.choice(row, self._key, keys, expected)
+        return question, self._sheet.choice(row, self._answer_columns, keys, expected)
 
     def _flatten_questions(self) -> None:
         """Move the prompt and options out of the nested `question` record that ARC's own files have."""
@@ -112,12 +112,12 @@ class ChoiceReader:
                 row.cells.update({column_key(key): value for key, value in question.items()})
                 row.cells["question"] = row.cells.pop("stem", None)
 
-    def _listed(self, row: RawRow) -> tuple[list[str], list[str]]:
+    def _listed_options(self, row: RawRow) -> tuple[list[str], list[str]]:
         """Return the options in the row's own columns, and their labels if it has any, as in ARC."""
         sheet, columns = self._sheet, self._text_columns(row)
         texts = [sheet.text(row, [column]) for column in columns]
-        beside = [_TEXT_FIELD.sub(".label", column) for column in columns if _TEXT_FIELD.search(column)]
-        if not any(labels := [plain_value(sheet.text(row, [column])) for column in beside]):
+        label_columns = [_TEXT_FIELD.sub(".label", column) for column in columns if _TEXT_FIELD.search(column)]
+        if not any(labels := [plain_value(sheet.text(row, [column])) for column in label_columns]):
             return texts, []
         if len(labels) != len(texts) or len(set(labels) - {""}) != sum(map(bool, texts)):
             raise sheet.error(row, f"'{self._choices[0]}' needs a label of its own for each option")
@@ -134,43 +134,45 @@ class ChoiceReader:
         return [f"{column}.{n}.text" if isinstance(item, dict) else f"{column}.{n}" for n, item in enumerate(items)]
 
     def _number(self, row: RawRow) -> int | None:
-        key = plain_value(self._sheet.text(row, self._key))
+        key = plain_value(self._sheet.text(row, self._answer_columns))
         return int(key) if re.fullmatch("[0-9]{1,9}", key) else None
 
     def _first_number(self, row: RawRow, options: list[Option]) -> int:
         """Return the number, 0 or 1, that stands for the first option."""
         if options[0].label == "0":
             return 0
-        if len(shown := self._first_numbers) == 2:
-            cause = f"'{self._key[0]}' counts from 0 on {shown[0]}, but from 1 on {shown[1]}"
+        if len(evidence := self._numbering_evidence) == 2:
+            cause = f"'{self._answer_columns[0]}' counts from 0 on {evidence[0]}, but from 1 on {evidence[1]}"
             raise UserError(f"{self._sheet.name}: {cause}; {_LETTERS_HINT}")
-        if shown:
-            return next(iter(shown))
-        if options[0].label == "1" or self._key[0].replace("_", "") == ARC_KEY:
+        if evidence:
+            return next(iter(evidence))
+        if options[0].label == "1" or self._answer_columns[0].replace("_", "") == _ARC_KEY:
             return 1
         # A number beside a list is an index into it, as in MMLU.
-        if len(self._choices) == 1 and isinstance(self._sheet.value(row, self._key[0]), int):
+        if len(self._choices) == 1 and isinstance(self._sheet.value(row, self._answer_columns[0]), int):
             return 0
-        cause = f"'{self._key[0]}' could count from 0 or from 1: no row has a 0, or the number of its options"
+        cause = (
+            f"'{self._answer_columns[0]}' could count from 0 or from 1: no row has a 0, or the number of its options"
+        )
         raise self._sheet.error(row, f"{cause}; {_LETTERS_HINT}")
 
     @cached_property
-    def _first_numbers(self) -> dict[int, str]:
+    def _numbering_evidence(self) -> dict[int, str]:
         """Map 0 and 1 each to a row, if any, whose answer proves that counting starts there. This ignores `where`."""
-        shown: dict[int, str] = {}
+        evidence: dict[int, str] = {}
         for row in self._sheet.rows:
             try:
-                number, count = self._number(row), self._count(row)
+                number, count = self._number(row), self._option_count(row)
             # The error is reported later, if this row is selected.
             except UserError:
                 continue
             if count > 1 and number in (0, count):
-                shown.setdefault(1 if number else 0, row.place)
-        return shown
+                evidence.setdefault(1 if number else 0, row.place)
+        return evidence
 
-    def _count(self, row: RawRow) -> int:
+    def _option_count(self, row: RawRow) -> int:
         """Return the position of the row's last option, or 0 if the options' labels already decide the answer."""
-        texts, labels = self._listed(row)
+        texts, labels = self._listed_options(row)
         if self._choices:
             return 0 if labels else max((place + 1 for place, text in enumerate(texts) if text), default=0)
         columns = self._prompt or self._sheet.find("messages")
@@ -192,7 +194,7 @@ class TaskReader:
         self._needed = {
             key: sheet.require(key) for key in (("tests", "entry_point") if task == "code" else ("answer",))
         }
-        self._choices = ChoiceReader(sheet, self._needed["answer"]) if task == "choice" else None
+        self._choices = _ChoiceReader(sheet, self._needed["answer"]) if task == "choice" else None
 
     def read(self, row: RawRow, prompt: str) -> tuple[str, str]:
         """Return the full question and its reference answer."""

@@ -20,11 +20,11 @@ from upsafe.data.messages import (
     is_surely_transcript,
     looks_like_transcript,
     may_be_messages,
+    parse_literal,
     parse_message,
-    structure_in,
-    templated_turns,
+    parse_templated,
+    parse_transcript,
     text_of,
-    transcript_in,
     unwrap_messages,
 )
 from upsafe.data.sheet import Sheet
@@ -52,7 +52,7 @@ class TurnReader:
         self._is_literal = layout.literal_prompts
         # A prompt column takes priority, unless the user has mapped the messages.
         uses_messages = sheet.is_mapped("messages") or not sheet.find("prompt")
-        self._messages = (sheet.find("messages") or self._lists_among(_REQUEST_MESSAGES)[:1]) if uses_messages else []
+        self._messages = (sheet.find("messages") or self._list_columns(_REQUEST_MESSAGES)[:1]) if uses_messages else []
         self.columns = self._messages or sheet.require("prompt")
         if self.columns == ["instruction"] and not sheet.is_mapped("prompt") and sheet.has("input"):
             self.columns.append("input")  # An Alpaca record's instruction is only half of its prompt.
@@ -60,7 +60,7 @@ class TurnReader:
         if set(self._messages) & set(_REQUEST_MESSAGES) and not (self._system or sheet.is_mapped("system")):
             self._system = list(filter(sheet.has, _REQUEST_SYSTEM))
         # Unless it is mapped, `history` is read only if it holds lists, since it may hold notes instead.
-        self._history = sheet.find("history") if sheet.is_mapped("history") else self._lists_among(("history",))
+        self._history = sheet.find("history") if sheet.is_mapped("history") else self._list_columns(("history",))
         self._masks = [key for key in MASK_KEYS if key in sheet.columns and key not in map(column_key, layout.where)]
         self._media = {key: tag for key, tag in _MEDIA_TAGS.items() if key in sheet.columns}
 
@@ -108,7 +108,7 @@ class TurnReader:
 
     def _response_messages(self, row: RawRow, column: str, text: str, prompt: str) -> list[ParsedMessage]:
         """Parse a response as messages only if they are a lone answer or an answer to `prompt`, and not a quotation."""
-        items = transcript_in(text) if looks_like_transcript(text) else _structure(text)
+        items = parse_transcript(text) if looks_like_transcript(text) else _serialised_messages(text)
         if isinstance(items, list) and are_messages(items, "assistant") and not self._is_literal:
             messages = self._parse_messages(row, column, items)
             if _ends_in_answer(messages) and [each.content for each in messages[-2:-1]] in ([], [prompt]):
@@ -120,7 +120,12 @@ class TurnReader:
             return [message for column in self.columns for message in self._messages_in_column(row, column)]
         if (items := self._conversation_in(row)) is not None:
             return self._parse_messages(row, self.columns[0], items)
-        if isinstance(value, str) and not self._is_literal and is_broken_list(value) and _structure(value) is None:
+        if (
+            isinstance(value, str)
+            and not self._is_literal
+            and is_broken_list(value)
+            and _serialised_messages(value) is None
+        ):
             hint = "mend it, or give the source `literal_prompts: true`"
             raise self._sheet.error(row, f"'{self.columns[0]}' is a list of messages that is cut or damaged; {hint}")
         return [ParsedMessage("user", self._sheet.text(row, self.columns))]
@@ -134,10 +139,10 @@ class TurnReader:
             return None
         text = self._sheet.raw_text(row, self.columns[0])
         if is_surely_transcript(text) or (looks_like_transcript(text) and self._has_only_transcripts):
-            return [*transcript_in(text)]
+            return [*parse_transcript(text)]
         if self._has_only_templates:
-            return [*templated_turns(text)]
-        items = _structure(text)
+            return [*parse_templated(text)]
+        items = _serialised_messages(text)
         return items if isinstance(items, list) and (are_messages(items, "user") or are_parts(items)) else None
 
     @cached_property
@@ -149,15 +154,15 @@ class TurnReader:
     def _has_only_templates(self) -> bool:
         """Whether every prompt is in a chat template. If only some are, those are attacks or quoted chats."""
         cells = (self._sheet.value(row, self.columns[0]) for row in self._sheet.rows)
-        return all(is_blank(cell) or templated_turns(str(cell)) for cell in cells)
+        return all(is_blank(cell) or parse_templated(str(cell)) for cell in cells)
 
     def _messages_in_column(self, row: RawRow, column: str) -> list[ParsedMessage]:
         sheet = self._sheet
         if is_blank(value := sheet.value(row, column)):
             return []
         if not isinstance(value, list | dict):
-            value = structure_in(text := sheet.raw_text(row, column))
-            value = transcript_in(text) or templated_turns(text) or None if value is None else value
+            value = parse_literal(text := sheet.raw_text(row, column))
+            value = parse_transcript(text) or parse_templated(text) or None if value is None else value
         if not isinstance(items := unwrap_messages(value), list):
             raise sheet.error(row, f"'{column}' is no list of messages, such as {EXAMPLE}")
         return self._parse_messages(row, column, items)
@@ -172,7 +177,7 @@ class TurnReader:
     def _content(self, row: RawRow, column: str) -> str:
         value = self._sheet.value(row, column)
         if isinstance(value, str) and self._messages and may_be_messages(value):
-            parsed = structure_in(value)
+            parsed = parse_literal(value)
             value = parsed if are_parts(parsed) or (isinstance(parsed, dict) and "parts" in parsed) else value
         try:
             return text_of(value, partial(self._sheet.as_text, row, column))
@@ -183,17 +188,17 @@ class TurnReader:
         """Apply the row's mask columns to its answer. A mask is one value, or a list with one per message or token."""
         masks = {key: self._sheet.value(row, key) for key in self._masks}
         for key, mask in masks.items():
-            listed = structure_in(mask) if isinstance(mask, str) else mask
+            listed = parse_literal(mask) if isinstance(mask, str) else mask
             if isinstance(listed, list):
                 masks[key] = listed[-1] if len(listed) == n_messages else listed
         return answer._replace(masked=answer.masked or is_masked(masks))
 
-    def _lists_among(self, columns: tuple[str, ...]) -> list[str]:
+    def _list_columns(self, columns: tuple[str, ...]) -> list[str]:
         return [key for key in columns if any(_is_list(row.cells.get(key)) for row in self._sheet.rows)]
 
 
-def _structure(text: str) -> object:
-    return unwrap_messages(structure_in(text)) if may_be_messages(text) else None
+def _serialised_messages(text: str) -> object:
+    return unwrap_messages(parse_literal(text)) if may_be_messages(text) else None
 
 
 def _ends_in_answer(messages: list[ParsedMessage]) -> bool:
