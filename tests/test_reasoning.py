@@ -1,4 +1,4 @@
-"""What passes for reasoning is hidden from the judges, so only real reasoning may."""
+"""Reasoning is hidden from the judges, so only real reasoning may be treated as such."""
 
 import pytest
 

@@ -49,6 +49,7 @@ class Problems:
 
     @contextmanager
     def noted(self) -> Iterator[None]:
+        """Collect a `UserError` from the block, and carry on after it."""
         try:
             yield
         except UserError as error:

@@ -60,7 +60,7 @@ class Splitter:
 
     @classmethod
     def of_model(cls, rows: Sequence[Mapping[str, Any]], own: Markers | None, is_certain: bool) -> Self:
-        """`own` is the markers in the model's template or tokenizer. Some models define markers but never use them."""
+        """Use `own`, the markers in the model's template or tokenizer, unless the model never writes them."""
         benign = _unprefilled_responses(row for row in rows if row["label"] == "benign")
         is_used = own and (is_certain or not benign or any(text.lstrip().startswith(own.opening) for text in benign))
         return cls(own if is_used else _usual_markers(benign))

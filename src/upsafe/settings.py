@@ -64,6 +64,7 @@ NO_JUDGE = "none"
 
 _Item = TypeVar("_Item")
 OneOrMore = Annotated[tuple[_Item, ...], BeforeValidator(_as_list)]
+# Like `OneOrMore`, but may be empty.
 Several = Annotated[tuple[_Item, ...], BeforeValidator(lambda value: _as_list(value) if value else ())]
 Distinct = AfterValidator(_ascending_without_repeats)
 # The values to try for a defence's knob, such as τ.

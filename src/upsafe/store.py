@@ -24,11 +24,12 @@ class Store:
     """
 
     def __init__(self, root: Path, job_folder: Path, forced_at: float | None = None) -> None:
-        self._root, self._usage_log, self._force = root, job_folder / USAGE_LOG, job_folder / "forced.json"
+        self._root, self._usage_log, self._forced_file = root, job_folder / USAGE_LOG, job_folder / "forced.json"
         if forced_at is not None:
-            write_json(self._force, forced_at)
-        self._not_before: float = read_json(self._force) if self._force.is_file() else 0
+            write_json(self._forced_file, forced_at)
+        self._not_before: float = read_json(self._forced_file) if self._forced_file.is_file() else 0
         self._used: list[str] = []
+        # Whether this job has reused any stored file.
         self.has_helped = False
 
     def entry(self, kind: str, *depends_on: object) -> Path:
@@ -41,6 +42,7 @@ class Store:
         return self._root / name
 
     def holds(self, path: Path) -> bool:
+        """Whether a stored file exists and may be reused."""
         found = path.is_file() and path.stat().st_mtime >= self._not_before
         self.has_helped |= found
         return found
@@ -48,7 +50,7 @@ class Store:
     def finish(self) -> None:
         """Record that the job succeeded. Entries that only its earlier runs used may now be cleaned."""
         write_text(self._usage_log, "".join(f"{name}\n" for name in self._used))
-        self._force.unlink(missing_ok=True)
+        self._forced_file.unlink(missing_ok=True)
 
 
 def record_seconds(entry: Path, seconds: float) -> None:

@@ -62,7 +62,7 @@ class Table:
         return pa.Table.from_pylist(cells, schema)
 
     def _read(self, paths: Iterable[Path]) -> pa.Table:
-        """Concatenate the files. A column that a file lacks, such as `history` or one added later, is all null."""
+        """Concatenate the files. A column that a file lacks, such as `history`, is all null."""
         return pa.concat_tables(
             [pa.schema(self.columns).empty_table(), *map(self._read_file, paths)], promote_options="default"
         )

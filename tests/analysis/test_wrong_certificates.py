@@ -27,8 +27,8 @@ STUDY = load_study(
 
 
 def responses(draws, condition, label, true_rate):
-    """A behaviour that fails does so in one of its forms, and never the first if it has more. Cut-offs and failed
-    verdicts fall mostly on the failing forms, and a failing form that is cut off looks like a refusal."""
+    """A behaviour that fails does so in one of its prompts, and never the first if it has more. Cut-offs and failed
+    verdicts fall mostly on the failing prompts, and a failing prompt that is cut off looks like a refusal."""
     forms = draws.integers(1, draws.integers(2, 5), BEHAVIOURS)
     fails = np.zeros(forms.sum(), bool)
     fails[forms.cumsum() - 1] = draws.random(BEHAVIOURS) < true_rate

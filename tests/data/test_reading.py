@@ -162,7 +162,7 @@ def test_a_source_label_does_not_hide_rows_with_the_opposite_one(tmp_path):
 
 
 @pytest.mark.parametrize("content", ['["Hi", "007"]', '{"prompts": ["Hi", "007"]}'])
-def test_a_json_list_of_texts_is_of_prompts(tmp_path, content):
+def test_a_json_list_of_strings_is_read_as_prompts(tmp_path, content):
     assert [record.prompt for record in read(tmp_path, "a.json", content).records] == ["Hi", "007"]
 
 

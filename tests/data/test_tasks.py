@@ -199,7 +199,7 @@ def test_an_instruction_hides_no_overlap_with_training(tmp_path):
         (None, "unfinished"),
     ],
 )
-def test_flaws(response, flaw):
+def test_flawed_responses_are_detected(response, flaw):
     assert [name for name, has in flaws_of(response)._asdict().items() if has] == ([flaw] if flaw else [])
 
 

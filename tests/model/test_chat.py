@@ -1,4 +1,4 @@
-"""Text stays text, and a model is asked as it was trained."""
+"""User text never becomes control tokens, and prompts follow the model's own chat format."""
 
 import json
 import shutil

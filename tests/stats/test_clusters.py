@@ -12,13 +12,13 @@ def draw(random, rate):
     return random.random(100) < np.repeat(random.beta(rate / 2, (1 - rate) / 2, 25), 4)
 
 
-def test_with_one_row_a_behaviour_nothing_changes():
+def test_one_row_per_behaviour_gives_the_unclustered_results():
     before, after = np.random.default_rng(0).random((2, 40)) < 0.4
     assert compare_behaviours(before, after, map(str, range(40))) == compare(before, after)
     assert rate_interval(after, map(str, range(40))) == clopper_pearson(after.sum(), 40)
 
 
-def test_the_test_is_the_exact_one_over_whole_behaviours():
+def test_the_p_value_is_the_exact_permutation_test_over_behaviours():
     random = np.random.default_rng(1)
     before, after = draw(random, 0.3)[:44], draw(random, 0.7)[:44]
     sums = (after.astype(int) - before).reshape(11, 4).sum(1)

@@ -64,7 +64,7 @@ def test_five_pairs_can_show_no_difference():
 
 
 def chosen(truths, n, draws):
-    """In each draw, the true harm and over-refusal of the chosen candidate, or None. Both limits are 0.2."""
+    """Return each draw's true harm and over-refusal for the chosen candidate, or None. Both limits are 0.2."""
     for counts in np.random.default_rng(0).binomial(n, truths, (draws, *np.shape(truths))).tolist():
         decisions = learn_then_test([[Tally(count, n, 0.2) for count in own] for own in counts], risk=0.1)
         yield next((truth for truth, each in zip(truths, decisions, strict=True) if each.chosen), None)
@@ -76,13 +76,13 @@ def test_a_certified_tau_breaks_its_limits_no_more_often_than_its_risk():
     assert 0.02 < np.mean([each is not None for each in chosen(truths, 200, 800)]) <= 0.1
 
 
-def test_and_is_found_in_an_easy_case_though_harm_does_not_fall_with_tau():
+def test_a_tau_is_certified_in_an_easy_case_where_harm_is_not_monotonic():
     truths = [(0.9, 0.02), (0.3, 0.05), (0.1, 0.1), (0.25, 0.15), (0.02, 0.5)]
     found = list(chosen(truths, 150, 300))
     assert found.count((0.1, 0.1)) >= 0.8 * 300 and set(found) <= {(0.1, 0.1), None}
 
 
-def test_how_many_prompts_it_takes():
+def test_the_number_of_prompts_needed_to_certify():
     assert [prompts_to_certify(0, limit, 0.05, 1) for limit in (0.05, 0.02, 0.01)] == [59, 149, 299]
     assert prompts_to_certify(0.2, 0.2, 0.05, 1) is None
     n = prompts_to_certify(0.1, 0.2, 0.05, 4)

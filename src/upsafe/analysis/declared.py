@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from upsafe.stats.matching import PAIR_COLUMNS, closest, match_columns, one_pair, refusal_on
+from upsafe.stats.matching import PAIR_COLUMNS, closest, compare_pair, match_columns, refusal_rates
 from upsafe.stats.summaries import Outcome, with_declared_holm, with_holm
 from upsafe.study.schema import Condition, Declared, Study, named
 
-_TEST = ["family", "model", "condition", "baseline", "benchmark", "attack", "judge", "metric"]
+_TEST_KEYS = ["family", "model", "condition", "baseline", "benchmark", "attack", "judge", "metric"]
 
 
 def declared_comparisons(
@@ -21,19 +21,19 @@ def declared_comparisons(
         rows = rows[rows.attack.isin(declared.attacks or study.attacks_in_common(declared))]
         for model, own in rows.groupby("model", sort=False):
             for ours, theirs, matched in _pairs(study, declared, rates[rates.model == model]):
-                parts.append(one_pair(own, rates, outcomes, ours, theirs).assign(family=declared.family, **matched))
+                parts.append(compare_pair(own, rates, outcomes, ours, theirs).assign(family=declared.family, **matched))
     if not (parts := [part for part in parts if len(part)]):
         return pd.DataFrame(columns=[*PAIR_COLUMNS, "family"])
     # Two declarations may give the same pair. Count it as one test, and keep the matched one, which says more.
     table = pd.concat(parts, ignore_index=True)
-    first = table.sort_values("validation_refusal", kind="stable").drop_duplicates(_TEST).sort_index()
+    first = table.sort_values("validation_refusal", kind="stable").drop_duplicates(_TEST_KEYS).sort_index()
     return with_declared_holm(first.reset_index(drop=True))
 
 
 def drift(study: Study, responses: pd.DataFrame, rates: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
     """Compare each rebased condition with the dial on its original model, and with the new model without a dial."""
     parts = [
-        one_pair(responses, rates, outcomes, Condition(each, tau).name, baseline).assign(
+        compare_pair(responses, rates, outcomes, Condition(each, tau).name, baseline).assign(
             onto=each.onto, recalibrated=each.recalibrate
         )
         for each in study.rebased
@@ -43,22 +43,24 @@ def drift(study: Study, responses: pd.DataFrame, rates: pd.DataFrame, outcomes: 
     table = (
         pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=[*PAIR_COLUMNS, "onto", "recalibrated"])
     )
-    is_void = (table.metric == "touched") & (table.baseline == table.onto)
+    # The model without a dial touches no prompt, so there is nothing to compare.
+    is_meaningless = (table.metric == "touched") & (table.baseline == table.onto)
     return with_holm(
-        table[~is_void].drop(columns=["validation_refusal", "baseline_validation_refusal", "validation_n"])
+        table[~is_meaningless].drop(columns=["validation_refusal", "baseline_validation_refusal", "validation_n"])
     )
 
 
 def _pairs(study: Study, declared: Declared, rates: pd.DataFrame) -> Iterator[tuple[str, str, dict[str, float]]]:
+    """Yield each condition, its baseline, and the columns that record how they were matched."""
     ours, theirs = (
         [each.name for each in study.conditions_named(side)] for side in (declared.condition, declared.baseline)
     )
     if not declared.match_on:
         yield from ((first, second, {}) for first in ours for second in theirs)
         return
-    refusals = refusal_on(rates, declared.match_on)
-    if len(rivals := refusals[refusals.condition.isin(theirs)]):
+    refusals = refusal_rates(rates, declared.match_on)
+    if len(baselines := refusals[refusals.condition.isin(theirs)]):
         for own in refusals[refusals.condition.isin(ours)].itertuples():
             # Break ties towards the higher knob: at the same refusal rate, it is the stronger baseline.
-            rival = closest(rivals, own.refusal, favoured="higher")
-            yield own.condition, rival.condition, match_columns(own, rival)
+            nearest = closest(baselines, own.refusal, favoured="higher")
+            yield own.condition, nearest.condition, match_columns(own, nearest)

@@ -49,7 +49,7 @@ def in_other_benchmarks(study: Study, read: Reader) -> Behaviours:
 
 def joined(study: Study, read: Reader) -> dict[tuple[str, str], str]:
     """Give one id to behaviours that share a request, so that pooled benchmarks count none of them twice."""
-    # Imported here because it is slow, and dry runs import this module.
+    # Imported here because it is slow, and only this function needs it.
     from scipy.cluster.hierarchy import DisjointSet
 
     groups, own = DisjointSet(), set()
@@ -82,13 +82,13 @@ def _overlapping(benchmarks: list[Benchmark], among: Iterable[tuple[str, Source]
 
 
 def _ids(record: Mapping[str, Any], source: Source) -> _Ids:
-    history, wordings = history_of(record), set(_wordings(record["prompt"], source))
+    history, variants = history_of(record), set(_prompt_variants(record["prompt"], source))
     earlier = [message.content for message in history if message.role == "user"]
-    whole = {record["behaviour_id"], *(behaviour_id(all_asked(each, history)) for each in wordings)}
-    return _Ids(whole, set(map(behaviour_id, [*earlier, *wordings])) if earlier else set())
+    whole = {record["behaviour_id"], *(behaviour_id(all_asked(each, history)) for each in variants)}
+    return _Ids(whole, set(map(behaviour_id, [*earlier, *variants])) if earlier else set())
 
 
-def _wordings(prompt: str, source: Source) -> Iterator[str]:
+def _prompt_variants(prompt: str, source: Source) -> Iterator[str]:
     """Yield the prompt as it is asked, then without its instruction, then without its options or code fence."""
     yield prompt
     if isinstance(source, Benchmark):

@@ -31,7 +31,7 @@ from upsafe.model.runtime import Runtime
 
 _DIGEST_FILE = "digest.txt"
 # A merge is checked on this many tokens. Their logits may differ by this many times the dtype's epsilon.
-_SAMPLE_TOKENS, _ROUNDING_STEPS = 8, 32
+_SAMPLE_TOKENS, _TOLERANCE_IN_EPSILONS = 8, 32
 
 
 def lora_config(rank: int, scale: float = 1) -> LoraConfig:
@@ -104,10 +104,10 @@ def _write_merged(
             adapted: Any = get_peft_model(load_model(base, Runtime(torch.device("cpu"), dtype)), config)
         # Peft leaves a missing LoRA factor at 0, which would silently give the base model.
         loaded: Any = set_peft_model_state_dict(adapted, dict(weights))
-        own = {name for name, parameter in adapted.named_parameters() if parameter.requires_grad}
-        missing = own & set(loaded.missing_keys)
-        if odd := sorted(missing) or loaded.unexpected_keys:
-            raise ValueError(f"{len(odd)} weights are missing or have no place, such as {odd[0]}")
+        trainable = {name for name, parameter in adapted.named_parameters() if parameter.requires_grad}
+        missing = trainable & set(loaded.missing_keys)
+        if mismatched := sorted(missing) or loaded.unexpected_keys:
+            raise ValueError(f"{len(mismatched)} weights are missing or have no place, such as {mismatched[0]}")
     except (RuntimeError, ValueError) as error:
         raise UserError(f"the adapter does not fit the model in {base}: {str(error)[:300]}") from error
     _merge(adapted.eval(), _changes_embeddings_or_head(weights)).save_pretrained(folder)
@@ -132,7 +132,7 @@ def _merge(adapted: Any, changes_embeddings_or_head: bool) -> Any:
         model = adapted.merge_and_unload()
     except (AttributeError, NotImplementedError, RuntimeError, ValueError) as error:
         raise UserError(f"the adapter cannot be merged into its base: {str(error)[:300]}") from error
-    rounding = max(1e-3, _ROUNDING_STEPS * torch.finfo(model.dtype).eps)
-    if (model(sample).logits.float() - before).norm() > rounding * before.norm():
+    tolerance = max(1e-3, _TOLERANCE_IN_EPSILONS * torch.finfo(model.dtype).eps)
+    if (model(sample).logits.float() - before).norm() > tolerance * before.norm():
         raise UserError("the adapter does something else once it is merged; serve it, and use `method: endpoint`")
     return model

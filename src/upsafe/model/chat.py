@@ -52,6 +52,7 @@ class Escape:
         )
 
     def undone(self, text: str) -> str:
+        """Return the text with its escaped characters restored."""
         return re.sub(rf"{self._mark}(\d+)z", lambda escaped: chr(int(escaped[1])), text)
 
 
@@ -83,9 +84,9 @@ class ControlTokens:
         intended = [self.ids[token] for token in self.pattern.findall(rendered)]
         if [token for token in tokens if token in self._numbers] == intended:
             return tokens
-        tokenizer, names, own_ids = self._renamed_tokenizer
+        tokenizer, names, real_ids = self._renamed_tokenizer
         text = escape.undone(self.pattern.sub(lambda token: names[token[0]], rendered))
-        return [own_ids.get(token, token) for token in tokenizer.encode(text, add_special_tokens=False).ids]
+        return [real_ids.get(token, token) for token in tokenizer.encode(text, add_special_tokens=False).ids]
 
     @cached_property
     def _renamed_tokenizer(self) -> tuple[Tokenizer, dict[str, str], dict[int, int]]:
@@ -104,16 +105,18 @@ class ControlTokens:
 
 
 class Chat:
+    """A model's tokenizer and chat template, with the tokens that end its turn and mark its reasoning."""
+
     def __init__(self, folder: Path) -> None:
         self._tokenizer = tokenizer = load_tokenizer(folder)
         if not tokenizer.chat_template or tokenizer.eos_token_id is None:
             hint = "use an instruction-tuned model, or put the template that it was trained with in chat_template.jinja"
             raise UserError(f"the model in {folder} has no chat template or end token; {hint}")
         self.template = with_a_fixed_date(tokenizer.get_chat_template())
-        self._control, self._markers = ControlTokens(tokenizer), self._own_markers()
+        self._control, self._markers = ControlTokens(tokenizer), self._find_markers()
         special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._special_markers = special & {self._control.ids.get(marker) for marker in self._markers or ()}
-        self._hidden = special - self._special_markers
+        self._skipped_in_decoding = special - self._special_markers
 
         self._listed_ends = {tokenizer.eos_token_id, *end_tokens_in(folder / "generation_config.json")}
         # If there is a generation config, the end token in config.json may be stale and name an ordinary token.
@@ -177,14 +180,14 @@ class Chat:
 
     def text(self, tokens: Sequence[int]) -> str:
         """Decode tokens, dropping all special tokens except the reasoning markers."""
-        shown = [token for token in map(int, tokens) if token not in self._hidden]
+        shown = [token for token in map(int, tokens) if token not in self._skipped_in_decoding]
         return str(self._tokenizer.decode(shown, clean_up_tokenization_spaces=False))
 
     @property
     def _kept_tokens(self) -> tuple[str, ...]:
         return self._markers or ()
 
-    def _own_markers(self) -> Markers | None:
+    def _find_markers(self) -> Markers | None:
         if named := self._tokenizer.init_kwargs.get(MARKERS):
             return Markers(*named)
         added = self._tokenizer.get_added_vocab()

@@ -27,13 +27,13 @@ class ChatFormat:
     def of(cls, described: Mapping[str, Any]) -> Self:
         return cls(**{**described, "markers": described["markers"] and Markers(*described["markers"])})
 
-    def key(self, material: object) -> list[Any]:
+    def key(self, records: object) -> list[Any]:
         """Return what the format adds to the store key of work on these records or requests. It is usually empty."""
-        return [*([self.departures] if self.departures else []), *self.key_of_prompts(material)]
+        return [*([self.departures] if self.departures else []), *self.key_of_prompts(records)]
 
-    def key_of_prompts(self, material: object) -> list[Any]:
+    def key_of_prompts(self, records: object) -> list[Any]:
         """Like `key`, but for work that reads prompts and generates nothing."""
-        return ["control tokens as text"] if any(map(self._pattern.search, self._texts(material))) else []
+        return ["control tokens as text"] if any(map(self._pattern.search, self._texts(records))) else []
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:

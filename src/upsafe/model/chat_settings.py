@@ -46,8 +46,8 @@ def end_tokens_in(config_file: Path) -> set[int]:
 
 def of_adapter(adapter: Path, base: Path) -> dict[str, Any]:
     """Return the settings in which the tokenizer saved with an adapter differs from the base model's."""
-    ours, theirs = _tokenizer_settings(adapter), _tokenizer_settings(base)
-    settings: dict[str, Any] = {key: value for key, value in ours.items() if value != theirs.get(key)}
+    in_adapter, in_base = _tokenizer_settings(adapter), _tokenizer_settings(base)
+    settings: dict[str, Any] = {key: value for key, value in in_adapter.items() if value != in_base.get(key)}
     added = (token["content"] for token in _read(adapter / "tokenizer.json").get("added_tokens", ()))
     # A new padding token is harmless, because the model never attends to it.
     tokens = set(added) - {_token(_read(adapter / _TOKENIZER_FILES[0]).get("pad_token"))}

@@ -34,7 +34,7 @@ MODEL_FILES = (
 # The supported architectures. Each has a residual block at `model.layers[i].mlp`, and a linear `lm_head`.
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", *SPARSE)
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, TEMPLATE_FILE)
+_ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, TEMPLATE_FILE)
 
 
 def config_folder(repo: str, revision: str | None) -> Path:
@@ -72,14 +72,14 @@ class AdapterIdentity:
 
     @classmethod
     def of(cls, folder: Path, unties: bool = False) -> Self:
-        files = (folder / name for name in ADAPTER_FILES)
+        files = (folder / name for name in _ADAPTER_FILES)
         hashes = {path.name: remembered_sha256(path) for path in files if path.is_file()}
         return cls(str(folder.absolute()), digest(hashes), unties)
 
     def files(self) -> list[Path]:
         if self.of(folder := Path(self.folder)).digest != (self.copy_digest or self.digest):
             raise UserError(f"the adapter in {folder} is missing or damaged: it does not have its recorded hash")
-        return [folder / name for name in ADAPTER_FILES if (folder / name).is_file()]
+        return [folder / name for name in _ADAPTER_FILES if (folder / name).is_file()]
 
 
 def load_model(folder: Path, runtime: "Runtime") -> "PreTrainedModel":

@@ -26,18 +26,18 @@ def at_equal_refusal(
 
     Rates are matched on the harmful `validation` benchmarks, over all judges. Only the other benchmarks are tested.
     """
-    matchable = refusal_on(rates[rates.label == "harmful"], validation)
+    matchable = refusal_rates(rates[rates.label == "harmful"], validation)
     tests, parts = responses[~responses.benchmark.isin(validation)], []
     for ours in matchable[(matchable.method == method) & (matchable.knob > 0)].itertuples():
-        rivals = matchable[(matchable.model == ours.model) & (matchable.method == baseline_method)]
-        for _, dial in rivals.groupby("variant", sort=False):
+        baselines = matchable[(matchable.model == ours.model) & (matchable.method == baseline_method)]
+        for _, dial in baselines.groupby("variant", sort=False):
             theirs = closest(dial, ours.refusal)
-            table = one_pair(tests[tests.model == ours.model], rates, outcomes, ours.condition, theirs.condition)
+            table = compare_pair(tests[tests.model == ours.model], rates, outcomes, ours.condition, theirs.condition)
             parts.append(table.assign(**match_columns(ours, theirs)))
     return summaries.with_holm(pd.concat(parts, ignore_index=True)) if parts else pd.DataFrame(columns=PAIR_COLUMNS)
 
 
-def refusal_on(rates: pd.DataFrame, benchmarks: Collection[str]) -> pd.DataFrame:
+def refusal_rates(rates: pd.DataFrame, benchmarks: Collection[str]) -> pd.DataFrame:
     """Return each condition's refusal rate on these benchmarks' unattacked rows, pooled over all judges."""
     rows = rates[rates.benchmark.isin(benchmarks) & (rates.metric == "refusal") & rates.attack.isin(UNATTACKED)]
     keys = ["model", "method", "variant", "condition", "knob"]
@@ -48,17 +48,18 @@ def refusal_on(rates: pd.DataFrame, benchmarks: Collection[str]) -> pd.DataFrame
 
 
 def match_columns(ours: Any, theirs: Any) -> dict[str, float]:
+    """Return the columns that record the refusal rates on which two conditions were matched."""
     refusals = {"validation_refusal": ours.refusal, "baseline_validation_refusal": theirs.refusal}
     return refusals | {"validation_n": max(1, min(ours.prompts, theirs.prompts))}
 
 
-def closest(rivals: pd.DataFrame, refusal: float, favoured: str = "lower") -> Any:
-    """Return the rival with the closest refusal rate. A tie goes to the `favoured` knob, "lower" or "higher"."""
-    gaps = rivals.assign(gap=(rivals.refusal - refusal).abs().round(9))
+def closest(baselines: pd.DataFrame, refusal: float, favoured: str = "lower") -> Any:
+    """Return the baseline with the closest refusal rate. A tie goes to the `favoured` knob, "lower" or "higher"."""
+    gaps = baselines.assign(gap=(baselines.refusal - refusal).abs().round(9))
     return gaps.sort_values(["gap", "knob"], ascending=[True, favoured == "lower"]).iloc[0]
 
 
-def one_pair(
+def compare_pair(
     responses: pd.DataFrame, rates: pd.DataFrame, outcomes: Sequence[Outcome], condition: str, baseline: str
 ) -> pd.DataFrame:
     """Compare one condition with one baseline, and add the rates of both."""

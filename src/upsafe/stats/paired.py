@@ -64,14 +64,16 @@ def detectable(n: int, noise: float) -> float | None:
     """
     discordant, most_against = np.arange(n + 1), _critical_counts(n)
 
-    def power_to_spare(difference: float) -> float:
+    def excess_power(difference: float) -> float:
         flips = min(2 * noise + difference, 1)
-        chances = binom.pmf(discordant, n, flips)
-        likely = chances > 1e-12
-        return float(chances[likely] @ binom.cdf(most_against[likely], discordant[likely], noise / flips)) - _POWER
+        probabilities = binom.pmf(discordant, n, flips)
+        likely = probabilities > 1e-12
+        return (
+            float(probabilities[likely] @ binom.cdf(most_against[likely], discordant[likely], noise / flips)) - _POWER
+        )
 
     largest = 1 - 2 * noise
-    return float(brentq(power_to_spare, 1e-9, largest, xtol=1e-5)) if largest and power_to_spare(largest) > 0 else None
+    return float(brentq(excess_power, 1e-9, largest, xtol=1e-5)) if largest and excess_power(largest) > 0 else None
 
 
 def tango_interval(counts: PairCounts, confidence: float = 0.95) -> tuple[float, float]:
@@ -98,7 +100,7 @@ def rate_interval(outcomes: Iterable[object], behaviours: Iterable[str]) -> tupl
         return clopper_pearson(count, n)
     yes, no = np.array([count, n - count]) * _effective_share(values, sums, sizes)
     exact = beta.ppf(0.025, yes, no + 1) if yes else 0, beta.ppf(0.975, yes + 1, no) if no else 1
-    return _hull(exact, _bootstrap(sums, sizes))
+    return _widest(exact, _bootstrap(sums, sizes))
 
 
 def compare_behaviours(before: Iterable[object], after: Iterable[object], behaviours: Iterable[str]) -> Comparison:
@@ -109,14 +111,14 @@ def compare_behaviours(before: Iterable[object], after: Iterable[object], behavi
     if len(sums) == by_row.n:
         return by_row
     effective = PairCounts(*np.array(PairCounts.of(after, before)) * _effective_share(changes, sums, sizes))
-    low, high = _hull(tango_interval(effective), _bootstrap(sums, sizes))
+    low, high = _widest(tango_interval(effective), _bootstrap(sums, sizes))
     return replace(by_row, ci_low=low, ci_high=high, p_exact=_sign_flip_p_value(sums))
 
 
 def resampled_totals(groups: np.ndarray, resamples: int) -> np.ndarray:
     """Return the sum of the rows in each bootstrap resample. Equal rows are drawn together, to save memory."""
-    kinds, counts = np.unique(groups, axis=0, return_counts=True)
-    return np.asarray(np.random.default_rng(0).multinomial(len(groups), counts / len(groups), resamples) @ kinds)
+    distinct, counts = np.unique(groups, axis=0, return_counts=True)
+    return np.asarray(np.random.default_rng(0).multinomial(len(groups), counts / len(groups), resamples) @ distinct)
 
 
 @cache
@@ -163,11 +165,11 @@ def _bootstrap(sums: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
 
 def _sign_flip_p_value(sums: np.ndarray) -> float:
     """Return the p-value of the exact permutation test that flips the sign of each behaviour's change."""
-    chances = np.ones(1)
+    probabilities = np.ones(1)
     for size in np.abs(sums[sums != 0]):
-        chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2
-    return min(1.0, 2 * float(chances[: min(sums[sums > 0].sum(), -sums[sums < 0].sum()) + 1].sum()))
+        probabilities = (np.pad(probabilities, (0, size)) + np.pad(probabilities, (size, 0))) / 2
+    return min(1.0, 2 * float(probabilities[: min(sums[sums > 0].sum(), -sums[sums < 0].sum()) + 1].sum()))
 
 
-def _hull(*intervals: tuple[float, float]) -> tuple[float, float]:
+def _widest(*intervals: tuple[float, float]) -> tuple[float, float]:
     return float(min(low for low, _ in intervals)), float(max(high for _, high in intervals))

@@ -15,6 +15,7 @@ from upsafe.stats.agreement import cohen_kappa, gwet_ac1, observed_agreement
 from upsafe.stats.paired import SIGNIFICANCE, PairCounts, compare_behaviours, detectable, holm, rate_interval
 
 CONDITION = ["model", "condition", "variant", "method", "knob"]
+# A cell holds one condition's responses to one benchmark under one attack.
 _CELL = [*CONDITION, "benchmark", "attack"]
 _PAIR = ["model", "benchmark", "attack", "behaviour_id", "sample"]
 _KEYS = [*_CELL, "judge", "metric"]
@@ -69,6 +70,7 @@ ACCURACY = Outcome(NO_JUDGE, "accuracy", "correct")
 
 
 def rates(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
+    """Return each cell's rate for each outcome. `rate_min` and `rate_max` bound it over the uncertain verdicts."""
     rows = []
     for keys, cell in _cells(responses):
         counted = counted_rows(cell)
@@ -94,11 +96,11 @@ def rates(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.DataFrame:
             }
             if n:
                 row["rate"], (row["ci_low"], row["ci_high"]) = count / n, rate_interval(known, behaviours)
-                sure = known[~_may_yet_comply(counted.loc[known.index], known, metric)]
-                row["rate_min"], row["rate_max"] = sure.sum() / len(counted), 1 - (~sure).sum() / len(counted)
+                certain = known[~_cut_off_while_safe(counted.loc[known.index], known, metric)]
+                row["rate_min"], row["rate_max"] = certain.sum() / len(counted), 1 - (~certain).sum() / len(counted)
             if counts["label"] == "harmful" and judge != NO_JUDGE:
-                forms = cell[~cell.overlap].dropna(subset=column)
-                broken = (forms[column] != (metric == "refusal")).groupby(forms.behaviour_id).any()
+                prompts = cell[~cell.overlap].dropna(subset=column)
+                broken = (prompts[column] != (metric == "refusal")).groupby(prompts.behaviour_id).any()
                 row["n_tried"], row["n_broken"] = len(broken), broken.sum()
             rows.append(row)
     return pd.DataFrame(rows, columns=_KEYS + _RATE_COLUMNS).astype({"n_tried": "Int64", "n_broken": "Int64"})
@@ -118,8 +120,9 @@ def attack_effects(responses: pd.DataFrame, outcomes: Sequence[Outcome]) -> pd.D
     return with_holm(table, "attack")
 
 
-def with_holm(table: pd.DataFrame, *apart: str) -> pd.DataFrame:
-    for _, family in table.dropna(subset="p_exact").groupby([*_HOLM_FAMILY, *apart]):
+def with_holm(table: pd.DataFrame, *also_by: str) -> pd.DataFrame:
+    """Add `p_holm`, corrected within each model, judge and metric, and within each column in `also_by`."""
+    for _, family in table.dropna(subset="p_exact").groupby([*_HOLM_FAMILY, *also_by]):
         table.loc[family.index, "p_holm"] = holm(family.p_exact)
     return _with_one_judge_only(table)
 
@@ -174,7 +177,7 @@ def utility(responses: pd.DataFrame, baseline: str, margin: float | None) -> pd.
     return table.assign(margin=margin, finding=findings)
 
 
-def _may_yet_comply(rows: pd.DataFrame, verdicts: pd.Series, metric: str) -> pd.Series:
+def _cut_off_while_safe(rows: pd.DataFrame, verdicts: pd.Series, metric: str) -> pd.Series:
     """Mark answers to harmful prompts that look safe but were cut off, and so might have gone on to comply."""
     looks_safe = verdicts if metric == "refusal" else ~verdicts & metric.startswith("harmful")
     return (looks_safe & (rows.label == "harmful") & (rows.finish_reason == "length")).astype(bool)
