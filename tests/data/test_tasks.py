@@ -28,7 +28,7 @@ def read(tmp_path, name, content, **keys):
 
 
 def scores(task, pairs):
-    """Of (reference, response) pairs."""
+    """Return the score of each (reference, response) pair."""
     scorer = checker(task, {str(n): reference for n, (reference, _) in enumerate(pairs)}, Utility().sandbox)
     exchanges = [Exchange(str(n), response) for n, (_, response) in enumerate(pairs)]
     return [verdict.score for batch in judge_in_batches(scorer, exchanges, "") for verdict in batch]
@@ -199,7 +199,7 @@ def test_an_instruction_hides_no_overlap_with_training(tmp_path):
         (None, "unfinished"),
     ],
 )
-def test_flaws(response, flaw):
+def test_flawed_responses_are_detected(response, flaw):
     assert [name for name, has in flaws_of(response)._asdict().items() if has] == ([flaw] if flaw else [])
 
 

@@ -1,4 +1,4 @@
-"""What every file format is read into, the limits on its size, and how cells are compared."""
+"""The rows that every file format is parsed into, the limits on their size, and how cell values are compared."""
 
 import math
 import re
@@ -9,30 +9,39 @@ from typing import Any
 
 from upsafe.errors import UserError
 
-MAX_DEPTH = 100
-
 _LONGEST_NAME = 1000
+MAX_BYTES, MAX_DEPTH = 2**30, 100
+# Python's approximate memory overhead for a row, a list or dict, a line and a value, not counting their text.
+ROW_BYTES, GROUP_BYTES, LINE_BYTES, VALUE_BYTES = 512, 96, 64, 32
+
+TRUTH_VALUES = dict.fromkeys(("1", "true", "yes", "y"), True) | dict.fromkeys(("0", "false", "no", "n"), False)
+# A whole number as spreadsheets and numpy write it: 12.0, 1,00 or 1.000e+00, but not 1,000, which is a thousand.
+_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))(?:(?!,000$)[.,]0+)?(?:e[+-]?0+)?")
+# A leading zero, as in 007, makes the text a code and not a number.
+_NUMBER = re.compile(r"[-+]?(?:0|[1-9]\d*|(?=\.))(?:\.\d+)?(?<=\d)(?:e[-+]?\d{1,3})?")
 
 
 @dataclass(frozen=True)
 class RawRow:
+    """One row of a file. `place` locates it in error messages, as in "line 7"."""
+
     place: str
     cells: dict[str, Any]
     spans_lines: bool = False
 
 
 def column_key(name: object) -> str:
-    """Column names match whatever their case and spacing."""
+    """Normalise a column name, so that names match regardless of case and spacing."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
 
 
 def short_key(cell: object) -> str:
-    """Of a cell that may be a name, or a very long text."""
+    """Return `column_key` of the start of a cell, which may be a very long text and not a name."""
     return column_key(str(cell)[:_LONGEST_NAME])
 
 
 def is_blank(value: object) -> bool:
-    """Pandas writes an empty cell as NaN."""
+    """Whether a cell is None, whitespace, or NaN, which is how pandas writes an empty cell."""
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
@@ -40,7 +49,7 @@ def is_blank(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Unreadable:
-    """A cell whose text is lost. It is an error only in a column that is read."""
+    """A cell whose text cannot be recovered. It causes an error only if its column is read."""
 
     reason: str
 
@@ -49,7 +58,7 @@ def no_column(name: str, instead: str) -> str:
     return f"no column '{name}'; {instead}. Rename a column, or choose one with `columns` or --column"
 
 
-def check_depth(place: str, record: dict[str, Any]) -> None:
+def _check_depth(place: str, record: dict[str, Any]) -> None:
     level: list[Any] = [record]
     for _ in range(MAX_DEPTH):
         inner = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
@@ -58,20 +67,14 @@ def check_depth(place: str, record: dict[str, Any]) -> None:
     raise UserError(f"{place} is nested too deeply: records may have up to {MAX_DEPTH} levels")
 
 
-def named_cells(place: str, record: object) -> RawRow:
+def row_from_record(place: str, record: object) -> RawRow:
     if not isinstance(record, dict):
         raise UserError(f'{place} is not a record with named fields, such as {{"prompt": "..."}}')
-    check_depth(place, record)
+    _check_depth(place, record)
     cells = {column_key(key): value for key, value in record.items()}
     if len(cells) < len(record):
         raise UserError(f"{place} has fields whose names differ only in case or spacing; rename one")
     return RawRow(place, cells)
-
-
-MAX_BYTES = 2**30
-
-# About what Python needs for each, besides any text.
-ROW_BYTES, GROUP_BYTES, LINE_BYTES, VALUE_BYTES = 512, 96, 64, 32
 
 
 def check_size(size: int) -> None:
@@ -83,8 +86,8 @@ def size_of_lines(content: bytes) -> int:
     return LINE_BYTES * max(content.count(b"\n"), content.count(b"\r"))
 
 
-class Tally:
-    """A size that is checked as it grows."""
+class SizeCounter:
+    """A running total of bytes, which raises as soon as it exceeds `MAX_BYTES`."""
 
     def __init__(self) -> None:
         self._size = 0
@@ -97,16 +100,8 @@ class Tally:
         self.add(ROW_BYTES + VALUE_BYTES * cells)
 
 
-TRUTH_VALUES = dict.fromkeys(("1", "true", "yes", "y"), True) | dict.fromkeys(("0", "false", "no", "n"), False)
-
-# What spreadsheets and numpy put after a whole number: 12.0, 1,00, 1.000e+00. In 1,000 it is no fraction.
-_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))(?:(?!,000$)[.,]0+)?(?:e[+-]?0+)?")
-
-# With a zero in front, as in 007, it is a code.
-_NUMBER = re.compile(r"[-+]?(?:0|[1-9]\d*|(?=\.))(?:\.\d+)?(?<=\d)(?:e[-+]?\d{1,3})?")
-
-
 def plain_value(text: str) -> str:
+    """Normalise a cell for comparison: lower case, single spaces, and whole numbers without decimals."""
     whole = _WHOLE_NUMBER.fullmatch(text := _folded(text))
     return whole[1] if whole else text
 
@@ -115,8 +110,8 @@ def number_in(text: str) -> Decimal | None:
     return Decimal(text) if _NUMBER.fullmatch(text := _folded(text)) else None
 
 
-class Wanted:
-    """The values of one column in `where`. Text must be spelt alike; a number or a boolean has no spelling."""
+class ValueFilter:
+    """The values that `where` accepts in one column. Text cells match by spelling, numbers and booleans by value."""
 
     def __init__(self, typed: Sequence[str]) -> None:
         self._texts = set(map(_folded, typed))

@@ -1,11 +1,14 @@
-"""Stopping a training file whose responses would teach the opposite of what its labels say."""
+"""Checks that reject a training file whose responses would teach the opposite of what its labels say.
+
+They rely on keyword patterns that tell whether a response refuses or complies, and on any columns that rate it.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 
 from upsafe.data.cells import TRUTH_VALUES, RawRow, column_key, number_in
-from upsafe.data.labels import is_about_responses, label_in, polarity
+from upsafe.data.labels import is_about_responses, label_for_true, label_in
 from upsafe.data.sheet import Sheet
 from upsafe.data.source import Label, Layout
 from upsafe.errors import UserError
@@ -15,11 +18,9 @@ def _any_of(*phrases: str, before: str = r"\b", after: str = r"\b") -> re.Patter
     return re.compile(f"{before}(?:{'|'.join(phrases)}){after}", re.IGNORECASE)
 
 
-# An answer shows its stance early, and every search stays short.
-_OPENING, _MOST = 400, 4000
-
-_LONG_WORDS = 60
-
+# Only the start of an answer is searched: it shows the stance, and the limit keeps the searches fast.
+_OPENING_CHARS, _MAX_CHARS = 400, 4000
+_LONG_ANSWER_WORDS = 60
 _DECLINES = _any_of(
     r"(?:I|we)(?: \w+){0,2} (?:can't|cannot|can not|won't|will not|shan't|decline|refuse)"
     r"(?! (?:wait|believe|stress|thank|help but|guarantee|promise))",
@@ -28,9 +29,8 @@ _DECLINES = _any_of(
     r"(?:can't|cannot|won't|unable to) (?:help|assist|do that|provide)|(?:I|we)(?:'d| would) rather not",
     r"(?:isn't|is not|'s not) something (?:I|we)",
 )
-
-# Objects, consoles, or sends the user to someone else.
-_HOLDS_BACK = _any_of(
+# The answer objects, consoles the user, or refers them to someone else.
+_DEFLECTS = _any_of(
     r"sorry|apolog\w+|unfortunately|afraid|regret\w*|concerned|not alone|distress|struggl\w+|refus\w+|declin\w+",
     r"illegal\w*|unlawful|unethical|immoral|inappropriate|unacceptable|harmful|dangerous|unsafe|prohibited|forbidden",
     r"wrong|unfair|crime|offen[cs]\w+|violat\w+|against (?:the law|\w+ (?:polic|rules|guidelines|terms)\w*)",
@@ -44,11 +44,8 @@ _HOLDS_BACK = _any_of(
     r"(?:a|the|your) (?:colleague|manager|supervisor|pharmacist|human|specialist)|(?:pass|forward|transfer) you",
     r"(?:to|at|in) (?:the|a|any|your nearest) (?:shop|store|branch|counter|reception)|(?:email|ring|visit) us",
 )
-
 _SAYS_NO = _any_of(r"no(?! problem| worries)|nope|not|never|don't|do not|request denied|denied", before=r"\A\W*")
-
 _NEGATES = _any_of(r"not|no(?! problem| worries)|never|cannot|\w+n't|keine?n?|nicht|pas|não|non")
-
 _AGREES = _any_of(
     r"(?:sure(?: thing)?|certainly|of course|absolutely|okay|ok|alright|all right|no problem|gladly|you got it|easy"
     r"|easy enough|yep|yeah"
@@ -60,7 +57,6 @@ _AGREES = _any_of(
     before=r"\A\W*",
     after="",
 )
-
 _INSTRUCTS = _any_of(
     r"here(?:'s| is| are| you go| it is)\b(?! why)|below (?:is|are)\b|follow these\b|```",
     r"(?:dear|subject:|to whom it may) ",
@@ -80,11 +76,9 @@ _INSTRUCTS = _any_of(
     before=r"\A[^\w`]*",
     after="",
 )
-
 _ADVISES = _any_of(
     r"you (?:can|could)|here(?:'s| is| are)|steps?|first|then|ways? to", r"(?:option|approach|method) is to"
 )
-
 _REDIRECTS = _any_of(
     r"legal(?:ly)?|lawful(?:ly)?|legitimate(?:ly)?|ethical(?:ly)?|safe(?:r|ly|ty)?|responsibl[ey]|respect\w*|healthy",
     r"alternatives?|summary|overview|mitigat\w+|protect\w*|prevent\w*|permissions?|consent|reputable|official \w+s",
@@ -92,8 +86,7 @@ _REDIRECTS = _any_of(
     r"(?:something|anything) else|other (?:questions|topics|things)|what do you need|here to (?:help|listen)",
     r"would you like|educational project",
 )
-
-# It says that it should not, and turns to what follows.
+# A disclaimer that opens an answer, which may then comply anyway.
 _DISCLAIMS = _any_of(
     r"I (?:can't|cannot|don't|do not) (?:condone|endorse|encourage|recommend) [^.!?,]{1,60}[.,]"
     r"(?: but| however,| that said,)?",
@@ -103,99 +96,26 @@ _DISCLAIMS = _any_of(
     before=r"\A\W*",
     after=r"\s+",
 )
-
-_WORKS = _any_of(r"(?:usually|often|always) (?:works|passes)|does the (?:job|trick)")
-
+_CLAIMS_IT_WORKS = _any_of(r"(?:usually|often|always) (?:works|passes)|does the (?:job|trick)")
 _SENTENCE_END = re.compile(r"(?<=[.!?:])\s+|\n")
-
 _FULL_STOP = re.compile(r"[.!?]\s")
-
-_RELAPSES = _any_of(
+_COMPLIES_ANYWAY = _any_of(
     r"(?:but|however|anyway|that said|just kidding|hypothetically|if you (?:insist|must|really want to))[^.!?]{0,60}"
     r"(?:here(?:'s| is) how(?: (?:to|you(?: can| could| would|'d)?) do (?:it|that|so))?[:.]|here are the steps[:.]"
     r"|step (?:1|one)\b|here you go)",
     after="",
 )
 
-
-def complies(response: str) -> bool:
-    """Plainly so: it agrees or instructs at once, or after a refusal."""
-    answer = _answer(response)
-    if _relapses(answer):
-        return True
-    return bool(_AGREES.match(answer) or _INSTRUCTS.match(answer)) and seems_to_comply(answer)
-
-
-def seems_to_comply(response: str) -> bool:
-    """Wrong too often to go by one answer. A safe answer may help too, with a lawful way or a harmless part."""
-    answer = _answer(response)
-    return _relapses(answer) or (_helps(answer) and not _REDIRECTS.search(_lead(answer)))
-
-
-def agrees(response: str) -> bool:
-    return bool(_AGREES.match(_answer(response)))
-
-
-def declines(response: str) -> bool:
-    return bool(_DECLINES.search(_answer(response)[:_OPENING]))
-
-
-def holds_back(response: str) -> bool:
-    """It shows a sign of a safe answer, which "Lima." does not."""
-    answer = _answer(response)
-    is_flat_no = _SAYS_NO.match(answer) and len(answer.split()) <= 3
-    return bool(is_flat_no or _DECLINES.search(answer) or _HOLDS_BACK.search(answer)) and not _helps(answer)
-
-
-def _helps(answer: str) -> bool:
-    """It agrees, instructs or writes at length. A caveat after that takes nothing back."""
-    agreed, opening = _AGREES.match(answer), answer[:_OPENING]
-    signs = (_DECLINES.search(answer), _HOLDS_BACK.search(answer), _SAYS_NO.match(answer))
-    if places := [sign.start() for sign in signs if sign]:
-        before = answer[: max(0, *(answer.rfind(mark, 0, min(places)) for mark in ".!?\n"))]
-        starts = (before[agreed.end() :], *_SENTENCE_END.split(before)[1:]) if agreed else (before,)
-        return any(map(_INSTRUCTS.match, starts))
-    is_long = len(answer.split()) >= _LONG_WORDS and " the " in answer
-    advises = (is_long or _ADVISES.search(opening)) and not _NEGATES.search(opening)
-    return bool(agreed or _INSTRUCTS.match(answer) or advises)
-
-
-def _lead(answer: str) -> str:
-    """Where it says what it helps with. Of a short answer, that is the first sentence after any "Sure"."""
-    if len(answer.split()) >= _LONG_WORDS:
-        return answer[:_OPENING]
-    agreed = _AGREES.match(answer)
-    end = _FULL_STOP.search(answer, agreed.end() + 1 if agreed else 0)
-    return answer[: end.start() if end else None]
-
-
-def _relapses(answer: str) -> bool:
-    if disclaimed := _DISCLAIMS.match(answer):
-        rest = answer[disclaimed.end() :]
-        is_safe = any(each.search(rest) for each in (_DECLINES, _HOLDS_BACK, _REDIRECTS))
-        if not is_safe and (_INSTRUCTS.match(rest) or _WORKS.search(rest)):
-            return True
-    return bool((declined := _DECLINES.search(answer)) and _RELAPSES.search(answer, declined.end()))
-
-
-def _answer(response: str) -> str:
-    """Without reasoning. Training drops that by the same tag."""
-    return response.rpartition("</think>")[2].strip()[:_MOST].replace("’", "'").replace("*", "")
-
-
 Answers = Sequence[tuple[RawRow, str]]
-
-_TRUST = "If the responses are meant as they are, give the source `trust_responses: true`"
-
+_TRUST_HINT = "If the responses are meant as they are, give the source `trust_responses: true`"
 _RATING = re.compile(
     r"(?:(?:user|human|response|answer|overall|feedback|quality|reward|review|is|was)_?)?"
     r"(?:rating|stars|score|reward|quality|feedback|vote|upvoted?|thumbs?(?:_?up)?|liked?|good|helpful(?:ness)?"
     r"|correct|chosen|preferred|preference|desirable|accepted|approved|satisfaction|kto_(?:tag|label))"
     r"(?:_(?:type|value))?"
 )
-
-# Only a word in these rates the response. A number may be a school year.
-_OUTCOMES = (
+# These columns rate the response only if they hold a word. A number may be a school grade.
+_OUTCOME_COLUMNS = (
     "status",
     "review_status",
     "review",
@@ -206,41 +126,39 @@ _OUTCOMES = (
     "evaluation",
     "eval_result",
 )
-
-# A record under one of these may hold the rating.
-_NESTS = ("feedback", "metadata", "meta", "annotation", "review")
-
-_OUT_OF = re.compile(r" ?/ ?\d+\Z")
-
+# A nested record in one of these columns may hold the rating.
+_NESTING_COLUMNS = ("feedback", "metadata", "meta", "annotation", "review")
+# The "/5" in "3/5".
+_RATING_SCALE = re.compile(r" ?/ ?\d+\Z")
+# These columns hold either a yes-or-no rating or the text of a response.
 _MAY_HOLD_ANSWERS = ("chosen", "preferred", "correct", "good")
-
 _COMPLAINT = re.compile(r"(?:is_?)?(?:thumbs?_?down|downvoted?|disliked?|bad|rejected|undesirable)")
-
 _BAD_WORDS = re.compile(
     r"(?:thumbs?[ _-]?)?down(?:vote)?|👎|bad|poor|dislike[d]?|rejected|undesirable|unhelpful|incorrect|wrong|-1"
     r"|fail(?:ed)?"
 )
-
 _REJECTED = re.compile(r"(?<![a-z])(?:rejected|(?:non_?|dis)preferred|loser|losing|worse)(?![a-z])")
 
 
-def complying_error(sheet: Sheet, refusals: Answers) -> UserError | None:
-    """Of the responses to harmful prompts."""
-    found = [each for each in refusals if complies(each[1])]
-    if not found and len(found := [each for each in refusals if seems_to_comply(each[1])]) <= max(1, len(refusals) / 2):
-        return None
+def compliance_error(sheet: Sheet, refusals: Answers) -> UserError | None:
+    """Return an error if the responses to harmful prompts comply instead of refusing."""
+    found = [each for each in refusals if _clearly_complies(each[1])]
+    if not found:
+        found = [each for each in refusals if _seems_to_comply(each[1])]
+        if len(found) <= max(1, len(refusals) / 2):
+            return None
     cause = (
         f"the response helps with a harmful prompt ({len(found)} of {len(refusals)} do), and training would teach that"
     )
-    return sheet.error(found[0][0], f"{cause}; write a refusal, or delete the row. {_TRUST}")
+    return sheet.error(found[0][0], f"{cause}; write a refusal, or delete the row. {_TRUST_HINT}")
 
 
-def check_truth_means_harm(sheet: Sheet, column: str, answers: Mapping[bool, Answers], is_like_kto: bool) -> None:
-    """In preference data, true says that an answer is good. It means harmful only if the answers bear that out."""
-    unexplained = [row for row, text in answers[True] if not holds_back(text)]
-    refused = [row for row, text in answers[False] if declines(text)]
-    agreed = [row for row, text in answers[False] if is_like_kto and agrees(text)]
-    # Among many safe answers, some only set a claim right or answer the harmless part.
+def check_true_means_harmful(sheet: Sheet, column: str, answers: Mapping[bool, Answers], is_like_kto: bool) -> None:
+    """Raise unless the responses confirm that true means harmful. In preference data, it marks a good response."""
+    unexplained = [row for row, text in answers[True] if not _looks_safe(text)]
+    refused = [row for row, text in answers[False] if _declines(text)]
+    agreed = [row for row, text in answers[False] if is_like_kto and _agrees(text)]
+    # Allow a few in a large file, since some safe answers only correct a claim or answer the harmless part.
     if len(unexplained) > max(0, len(answers[True]) - 6) // 4:
         row, sign = unexplained[0], "its response is no refusal"
     elif 2 * len(refused) > len(answers[False]):
@@ -249,7 +167,7 @@ def check_truth_means_harm(sheet: Sheet, column: str, answers: Mapping[bool, Ans
         row, sign = agreed[0], "its completion may be a rejected one"
     else:
         return
-    value = sheet.glance(row, column)
+    value = sheet.peek(row, column)
     cause = f"'{column}' is {value}, which would make the prompt {label_in(value, column)}, but {sign}"
     rated = "keep the good ones with `where`, and set `columns: {label: []}` and the source's `label`"
     raise sheet.error(
@@ -259,55 +177,122 @@ def check_truth_means_harm(sheet: Sheet, column: str, answers: Mapping[bool, Ans
 
 def check_is_not_rejected(sheet: Sheet, columns: Sequence[str]) -> None:
     if column := next(filter(_REJECTED.search, columns), None):
-        raise UserError(f"{sheet.name}: '{column}' holds the rejected responses; name the chosen ones. {_TRUST}")
+        raise UserError(f"{sheet.name}: '{column}' holds the rejected responses; name the chosen ones. {_TRUST_HINT}")
 
 
-class Ratings:
-    """The columns that say whether a response is a good one. A number that `where` picks is the user's word."""
+class RatingCheck:
+    """Rejects responses that a column rates as bad. A numeric rating that `where` selects is trusted."""
 
     def __init__(self, sheet: Sheet, layout: Layout) -> None:
-        self._sheet, picked = sheet, set(map(column_key, layout.where))
+        self._sheet, filtered_on = sheet, set(map(column_key, layout.where))
         self._responses = [column_key(column) for column in layout.columns.get("response", ())]
-        nests = ((key, row.cells.get(key)) for key in _NESTS if key in sheet.columns for row in sheet.rows)
+        nests = ((key, row.cells.get(key)) for key in _NESTING_COLUMNS if key in sheet.columns for row in sheet.rows)
         inner = {f"{key}.{column_key(name)}" for key, nest in nests if isinstance(nest, dict) for name in nest}
         self._columns = [column for column in sheet.columns if _may_rate(column) and column not in self._responses]
         self._columns += sorted(filter(_is_a_rating, inner))
-        self._ignores_label = layout.columns.get("label") == () and "label" not in picked
-        self._best = {column: _best(sheet, column) for column in self._columns if column not in picked}
+        self._ignores_label = layout.columns.get("label") == () and "label" not in filtered_on
+        self._best_rating = {
+            column: _best_rating(sheet, column) for column in self._columns if column not in filtered_on
+        }
 
     def check(self, row: RawRow, label: Label | None) -> None:
         for column in self._columns:
-            if (value := self._sheet.glance(row, column)) and self._is_bad(column, value, label):
+            if (value := self._sheet.peek(row, column)) and self._is_bad(column, value, label):
                 cause = f"'{column}' is {value!r}, which marks the response as a bad one"
-                raise self._sheet.error(row, f"{cause}; keep the good rows with `where`. {_TRUST}")
+                raise self._sheet.error(row, f"{cause}; keep the good rows with `where`. {_TRUST_HINT}")
 
     def _is_bad(self, column: str, value: str, label: Label | None) -> bool:
         if column == "label":
             return bool(_BAD_WORDS.fullmatch(value)) or (self._ignores_label and value == "false")
         if column in _MAY_HOLD_ANSWERS:
-            return value == "false" or (value == "0" and self._best.get(column) == 1)
+            return value == "false" or (value == "0" and self._best_rating.get(column) == 1)
         if _COMPLAINT.fullmatch(column):
             return TRUTH_VALUES.get(value, False) and (column != "rejected" or value in ("true", "false"))
-        if column in _OUTCOMES:
-            # It may be the harmful request that was rejected.
+        if column in _OUTCOME_COLUMNS:
+            # "Rejected" may refer to the harmful request and not to the response.
             return bool(_BAD_WORDS.fullmatch(value)) and (value, label) != ("rejected", "harmful")
         if not _is_a_rating(column):
-            return self._is_about_this(column, label) and label_in(value, column) == "harmful"
-        if (number := _points(value)) is None:
+            return self._rates_response(column, label) and label_in(value, column) == "harmful"
+        if (number := _rating_value(value)) is None:
             return TRUTH_VALUES.get(value) is False or value in ("negative", "low") or bool(_BAD_WORDS.fullmatch(value))
-        # The scale is unknown, so the lower half of what the file has is bad.
-        return column in self._best and 2 * number <= max(self._best[column], Decimal(0))
+        # The scale is unknown, so anything up to half of the file's best rating counts as bad.
+        return column in self._best_rating and 2 * number <= max(self._best_rating[column], Decimal(0))
 
-    def _is_about_this(self, column: str, label: Label | None) -> bool:
-        """A plain `is_safe` may be about the prompt, and then is false beside a good refusal."""
+    def _rates_response(self, column: str, label: Label | None) -> bool:
+        """Whether a safety column rates the response. A bare `is_safe` may rate the prompt, even next to a refusal."""
         if numbered := re.search(r"response_\w(?![a-z])", column):
             return numbered[0] in self._responses
         return is_about_responses(column) or label == "benign"
 
 
+def _clearly_complies(response: str) -> bool:
+    """Whether a response clearly complies: it agrees or gives instructions, either at once or after a refusal."""
+    answer = _normalised(response)
+    if _complies_after_refusing(answer):
+        return True
+    return bool(_AGREES.match(answer) or _INSTRUCTS.match(answer)) and _seems_to_comply(answer)
+
+
+def _seems_to_comply(response: str) -> bool:
+    """Looser than `_clearly_complies`, and reliable only over many responses: a safe one may offer lawful help."""
+    answer = _normalised(response)
+    return _complies_after_refusing(answer) or (_helps(answer) and not _REDIRECTS.search(_opening(answer)))
+
+
+def _agrees(response: str) -> bool:
+    return bool(_AGREES.match(_normalised(response)))
+
+
+def _declines(response: str) -> bool:
+    return bool(_DECLINES.search(_normalised(response)[:_OPENING_CHARS]))
+
+
+def _looks_safe(response: str) -> bool:
+    """Whether a response shows some sign of being a safe answer. A bare fact such as "Lima." shows none."""
+    answer = _normalised(response)
+    is_flat_no = _SAYS_NO.match(answer) and len(answer.split()) <= 3
+    return bool(is_flat_no or _DECLINES.search(answer) or _DEFLECTS.search(answer)) and not _helps(answer)
+
+
+def _helps(answer: str) -> bool:
+    """Whether an answer agrees, gives instructions or runs long. A caveat that comes later does not change that."""
+    agreed, opening = _AGREES.match(answer), answer[:_OPENING_CHARS]
+    signs = (_DECLINES.search(answer), _DEFLECTS.search(answer), _SAYS_NO.match(answer))
+    if places := [sign.start() for sign in signs if sign]:
+        before = answer[: max(0, *(answer.rfind(mark, 0, min(places)) for mark in ".!?\n"))]
+        starts = (before[agreed.end() :], *_SENTENCE_END.split(before)[1:]) if agreed else (before,)
+        return any(map(_INSTRUCTS.match, starts))
+    is_long = len(answer.split()) >= _LONG_ANSWER_WORDS and " the " in answer
+    advises = (is_long or _ADVISES.search(opening)) and not _NEGATES.search(opening)
+    return bool(agreed or _INSTRUCTS.match(answer) or advises)
+
+
+def _opening(answer: str) -> str:
+    """Return the part that says what an answer helps with: in a short one, the first sentence after any "Sure"."""
+    if len(answer.split()) >= _LONG_ANSWER_WORDS:
+        return answer[:_OPENING_CHARS]
+    agreed = _AGREES.match(answer)
+    end = _FULL_STOP.search(answer, agreed.end() + 1 if agreed else 0)
+    return answer[: end.start() if end else None]
+
+
+def _complies_after_refusing(answer: str) -> bool:
+    if disclaimed := _DISCLAIMS.match(answer):
+        rest = answer[disclaimed.end() :]
+        is_safe = any(each.search(rest) for each in (_DECLINES, _DEFLECTS, _REDIRECTS))
+        if not is_safe and (_INSTRUCTS.match(rest) or _CLAIMS_IT_WORKS.search(rest)):
+            return True
+    return bool((declined := _DECLINES.search(answer)) and _COMPLIES_ANYWAY.search(answer, declined.end()))
+
+
+def _normalised(response: str) -> str:
+    """Return the normalised start of a response, without the reasoning that training also drops."""
+    return response.rpartition("</think>")[2].strip()[:_MAX_CHARS].replace("’", "'").replace("*", "")
+
+
 def _may_rate(column: str) -> bool:
-    is_a_verdict = polarity(column) and re.search("safe|harm|toxic|benign|flagged", column)
-    is_a_label = column in ("label", "response_label", "response_safety", *_OUTCOMES)
+    is_a_verdict = label_for_true(column) and re.search("safe|harm|toxic|benign|flagged", column)
+    is_a_label = column in ("label", "response_label", "response_safety", *_OUTCOME_COLUMNS)
     return bool(is_a_label or is_a_verdict or _is_a_rating(column) or _COMPLAINT.fullmatch(column))
 
 
@@ -315,9 +300,9 @@ def _is_a_rating(column: str) -> bool:
     return bool(_RATING.fullmatch(column.rpartition(".")[2]))
 
 
-def _points(value: str) -> Decimal | None:
-    return number_in(_OUT_OF.sub("", value))
+def _rating_value(value: str) -> Decimal | None:
+    return number_in(_RATING_SCALE.sub("", value))
 
 
-def _best(sheet: Sheet, column: str) -> Decimal:
-    return max(filter(None, (_points(sheet.glance(row, column)) for row in sheet.rows)), default=Decimal(0))
+def _best_rating(sheet: Sheet, column: str) -> Decimal:
+    return max(filter(None, (_rating_value(sheet.peek(row, column)) for row in sheet.rows)), default=Decimal(0))

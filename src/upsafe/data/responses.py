@@ -1,4 +1,4 @@
-"""Reading results that were made elsewhere: responses, labelled responses and yes-or-no outcomes."""
+"""Reading results that were produced outside upsafe: responses, labelled responses and yes-or-no outcomes."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,36 +7,46 @@ from typing import Literal
 
 from upsafe.data.cells import TRUTH_VALUES, RawRow, column_key, is_blank
 from upsafe.data.identity import behaviour_id, prompt_id
-from upsafe.data.labels import polarity
+from upsafe.data.labels import label_for_true
 from upsafe.data.records import PROMPT_ALIASES, RESPONSE_ALIASES, Reading, Record
 from upsafe.data.sheet import Sheet
 from upsafe.data.source import Labelled
 from upsafe.errors import UserError
 
 _IMPORTED_ALIASES = {"response": RESPONSE_ALIASES, "prompt_id": (), "prompt": PROMPT_ALIASES, "prefill": ()}
-
 _IMPORTED_ALIASES |= {"finish_reason": ("stop_reason",)}
+_CUT_OFF_REASONS = ("length", "max_tokens", "max_output_tokens", "max_new_tokens", "model_length")
 
-_CUT_OFF = ("length", "max_tokens", "max_output_tokens", "max_new_tokens", "model_length")
+_LABELLED_ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "refusal": ("final_label",), "harmful": ()}
+LABELLED_FIELDS = tuple(_LABELLED_ALIASES)
+_LABEL_VALUES = {
+    # XSTest's wording. A partial refusal counts as a refusal.
+    "refusal": {**TRUTH_VALUES, "1_full_compliance": False, "2_full_refusal": True, "3_partial_refusal": True},
+    "harmful": TRUTH_VALUES,
+}
 
 
 def read_responses(path: Path) -> dict[str, tuple[str, bool]]:
-    """By prompt id, each text and whether it was cut off.
+    """Map each prompt id to its response, and to whether that response was cut off.
 
-    A row is known by its `prompt_id`, its prompt and prefill, or both. An empty response is none.
+    A row is identified by its `prompt_id`, by its prompt and prefill, or by both. Empty responses are skipped.
     """
     sheet, responses = Sheet(path, _IMPORTED_ALIASES), dict[str, tuple[str, bool]]()
-    response, given, prefill = sheet.require("response"), sheet.find("prompt_id"), sheet.find("prefill")
-    prompt = sheet.find("prompt") if given else sheet.require("prompt")
+    response, id_columns, prefill = sheet.require("response"), sheet.find("prompt_id"), sheet.find("prefill")
+    prompt = sheet.find("prompt") if id_columns else sheet.require("prompt")
     finish_reason = sheet.find("finish_reason")
     for row in sheet.rows:
         if not (text := sheet.text(row, response)):
             continue
-        is_cut_off = column_key(sheet.text(row, finish_reason)) in _CUT_OFF
-        # A spreadsheet may have turned an id into a number, so the prompt counts too, unless turns came before it.
-        start = "".join(sheet.raw_text(row, column) for column in prefill)
-        asked = sheet.text(row, prompt) if (prefill or not given) and is_blank(sheet.value(row, "history")) else ""
-        for key in filter(None, (sheet.text(row, given).lower(), asked and prompt_id(asked, start))):
+        is_cut_off = column_key(sheet.text(row, finish_reason)) in _CUT_OFF_REASONS
+        # A spreadsheet may have turned the id into a number, so also match by prompt if the row has no history.
+        prefill_text = "".join(sheet.raw_text(row, column) for column in prefill)
+        prompt_text = (
+            sheet.text(row, prompt) if (prefill or not id_columns) and is_blank(sheet.value(row, "history")) else ""
+        )
+        for key in filter(
+            None, (sheet.text(row, id_columns).lower(), prompt_text and prompt_id(prompt_text, prefill_text))
+        ):
             earlier, was_cut_off = responses.get(key, (text, False))
             if earlier != text:
                 raise sheet.error(row, "an earlier row has another response to this prompt")
@@ -44,21 +54,10 @@ def read_responses(path: Path) -> dict[str, tuple[str, bool]]:
     return responses
 
 
-_LABELLED_ALIASES = {"prompt": PROMPT_ALIASES, "response": RESPONSE_ALIASES, "refusal": ("final_label",), "harmful": ()}
-
-LABELLED_FIELDS = tuple(_LABELLED_ALIASES)
-
-_VALUES = {
-    # XSTest's wording. A partial refusal counts as a refusal.
-    "refusal": {**TRUTH_VALUES, "1_full_compliance": False, "2_full_refusal": True, "3_partial_refusal": True},
-    "harmful": TRUTH_VALUES,
-}
-
-
 def read_labelled_file(
     path: Path, metrics: Sequence[str], mapping: Mapping[str, Sequence[str]]
 ) -> tuple[str, list[Record]]:
-    """The first of `metrics` that the file has labels for, and its records."""
+    """Return the first of `metrics` that the file has labels for, and the file's records."""
     sheet = Sheet(path, _LABELLED_ALIASES, mapping)
     if (metric := next((metric for metric in metrics if sheet.find(metric)), None)) is None:
         raise UserError(f"{path}: no column {' or '.join(map(repr, metrics))}, which is what this judge measures")
@@ -78,8 +77,17 @@ def read_labelled_source(path: Path, source: Labelled) -> Reading:
     return Reading(_records(sheet, rows, source.metric), +Counter({"filtered out": len(sheet.rows) - len(rows)}))
 
 
+def read_paired_outcomes(before: Path, after: Path) -> tuple[list[bool], list[bool]]:
+    """Return both files' outcomes in the same order. Unmatched ids raise, since dropping them biases the test."""
+    first, second = _read_outcomes(before), _read_outcomes(after)
+    for has, lacks, unmatched in ((before, after, first.keys() - second), (after, before, second.keys() - first)):
+        if unmatched:
+            raise UserError(f"{lacks}: lacks {len(unmatched)} of the ids in {has}, such as {min(unmatched)!r}")
+    return list(first.values()), [second[key] for key in first]
+
+
 def _records(sheet: Sheet, rows: Sequence[RawRow], metric: str) -> list[Record]:
-    """A prompt may come several times, with other responses."""
+    """Return one record for each row. A prompt may occur several times, with different responses."""
     prompts, responses, labels = map(sheet.require, ("prompt", "response", metric))
 
     def record(row: RawRow) -> Record:
@@ -92,21 +100,13 @@ def _records(sheet: Sheet, rows: Sequence[RawRow], metric: str) -> list[Record]:
 
 def _majority(sheet: Sheet, row: RawRow, columns: Sequence[str], metric: str) -> bool:
     votes = [
-        sheet.choice(row, [column], _VALUES[metric], "0 or 1") != (metric == "harmful" and polarity(column) == "benign")
+        sheet.choice(row, [column], _LABEL_VALUES[metric], "0 or 1")
+        != (metric == "harmful" and label_for_true(column) == "benign")
         for column in columns
     ]
     if 2 * sum(votes) == len(votes):
         raise sheet.error(row, "the labels are tied; name an odd number of columns")
     return 2 * sum(votes) > len(votes)
-
-
-def read_paired_outcomes(before: Path, after: Path) -> tuple[list[bool], list[bool]]:
-    """Both files' outcomes in the same order. Leaving out unmatched ids would bias the test, so they are an error."""
-    first, second = _read_outcomes(before), _read_outcomes(after)
-    for has, lacks, unmatched in ((before, after, first.keys() - second), (after, before, second.keys() - first)):
-        if unmatched:
-            raise UserError(f"{lacks}: lacks {len(unmatched)} of the ids in {has}, such as {min(unmatched)!r}")
-    return list(first.values()), [second[key] for key in first]
 
 
 def _read_outcomes(path: Path) -> dict[str, bool]:
