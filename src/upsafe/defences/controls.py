@@ -4,9 +4,8 @@ from typing import Any, Literal
 
 from upsafe.data.source import Source
 from upsafe.defences.defence import Defence
-from upsafe.dials.dial import Rank
 from upsafe.settings import Name, Seed
-from upsafe.training.settings import FurtherStage
+from upsafe.training.settings import FurtherStage, Rank
 
 
 class BaseAgain(Defence):

@@ -6,33 +6,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from upsafe.backends.backend import Backend, Decoding, Request, Response
 from upsafe.defences.defence import Defence, GenerationContext
 from upsafe.defences.trainable import TrainableDefence
 from upsafe.dials.job import DialJob
-from upsafe.errors import UserError, without_secrets
+from upsafe.errors import UserError
 from upsafe.files import read_json
 from upsafe.hashing import unit_interval
 from upsafe.model.chat_format import ChatFormat
 from upsafe.settings import Count, Distinct, Name, Share, Sweep
-from upsafe.training.settings import Stage, Targets
+from upsafe.training.settings import Rank, Stage, Targets
 
 if TYPE_CHECKING:
     from upsafe.model.bundle import Bundle, Recalibrated
     from upsafe.model.routing import Routing, Weights
 
 
-def _a_rank(value: object) -> object:
-    if value != "full" and not (type(value) is int and 1 <= value <= 1024):
-        raise ValueError(f"expected a number from 1 to 1024, or 'full', got {without_secrets(repr(value)):.80}")
-    return value
-
-
 Taus = Sweep[Share]
-
-Rank = Annotated[int | Literal["full"], BeforeValidator(_a_rank)]
 
 
 class Bundled(Defence):

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from upsafe.errors import without_secrets
 from upsafe.settings import Count, Positive, Seed, Settings, Share
 
 Weight = Annotated[float, Field(ge=0)]
@@ -70,3 +71,12 @@ class Stage:
     # Whether each example is a prompt with several continuations, which share one forward pass over the prompt.
     shares_prompts: bool = False
     rows_per_example: int = 1
+
+
+def _checked_rank(value: object) -> object:
+    if value != "full" and not (type(value) is int and 1 <= value <= 1024):
+        raise ValueError(f"expected a number from 1 to 1024, or 'full', got {without_secrets(repr(value)):.80}")
+    return value
+
+
+Rank = Annotated[int | Literal["full"], BeforeValidator(_checked_rank)]

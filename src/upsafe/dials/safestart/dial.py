@@ -9,14 +9,14 @@ from pydantic import Field
 from upsafe.backends.backend import Decoding
 from upsafe.data.identity import Splits
 from upsafe.defences.trainable import Records
-from upsafe.dials.dial import Dial, Rank, Taus
+from upsafe.dials.dial import Dial, Taus
 from upsafe.dials.job import DialJob, TrainingData
 from upsafe.dials.safestart.calibration import Calibration, check_enough_prompts
 from upsafe.dials.safestart.settings import GateStage, RefusalStage
 from upsafe.errors import UserError
 from upsafe.progress import say
 from upsafe.settings import Count, Name, Share
-from upsafe.training.settings import Stage
+from upsafe.training.settings import Rank, Stage
 from upsafe.training.targets import drop_unshortenable
 
 if TYPE_CHECKING:

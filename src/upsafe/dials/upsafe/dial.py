@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from upsafe.dials.dial import Dial, Rank, Taus
+from upsafe.dials.dial import Dial, Taus
 from upsafe.dials.job import DialJob
 from upsafe.progress import say
 from upsafe.settings import CountOrZero, Name, Positive
-from upsafe.training.settings import ExpertStage, Schedule, Stage, Weight
+from upsafe.training.settings import ExpertStage, Rank, Schedule, Stage, Weight
 
 if TYPE_CHECKING:
     from upsafe.model.bundle import Bundle
