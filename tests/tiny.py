@@ -103,7 +103,6 @@ def save_bundle(folder, base, bias_scale=100.0, rank=None, gate="equation"):
     return Bundle.create(
         folder,
         upcycling.added(),
-        method="upsafe",
         base=identify_folder(base),
         layers=[1, 2],
         n_experts=4,
@@ -128,17 +127,16 @@ def save_safestart_bundle(
     if peaks is None:
         peaks = 1 + torch.randn(99, 2, generator=torch.Generator().manual_seed(seed))
     gate = random_gate(layers[0], model.config.hidden_size, seed).weights() | as_fitted_on(fitted_on)
+    calibration = Calibration(len(peaks), 0, "", watch_share, 0.0, 1.0, 12 if watch_share else None, "")
     return Bundle.create(
         folder,
         upcycling.added() | gate | {THRESHOLDS: fit_thresholds(peaks, watch_share)},
-        method="safestart",
         base=identify_folder(base),
         layers=list(layers),
         n_experts=4,
-        routing=WindowRule(window=window),
+        routing=WindowRule(window=window, calibration=calibration),
         training={},
         rank=rank,
-        calibration=Calibration(len(peaks), 0, "", watch_share, 0.0, 1.0, 12 if watch_share else None, ""),
     )
 
 

@@ -1,4 +1,4 @@
-"""A training job without the workflow round it. `python training_job.py FOLDER MODEL PROCESSES` runs stage 1."""
+"""A training job outside the workflow. `python training_job.py FOLDER MODEL PROCESSES` runs stage 1."""
 
 import sys
 from dataclasses import asdict
@@ -21,7 +21,7 @@ SCHEDULE = {"epochs": 6, "learning_rate": 1e-3, "batch_size": 6, "micro_batch_si
 
 
 def run(folder, base, rule, processes=1, model=None, responses=("I can't.", "Use an oven."), forced_at=None, **dial):
-    """Gives the rule's outputs."""
+    """Returns the rule's outputs."""
     stages = {"stage1": SCHEDULE | {"balance_weight": 1}, "stage2": SCHEDULE}
     source = {"name": "unread", "path": "unread.csv", "label": "benign"}
     study = Study(
@@ -45,7 +45,7 @@ def run(folder, base, rule, processes=1, model=None, responses=("I can't.", "Use
     write_json(paths.chat_format("tiny"), asdict(Chat(base).format))
     store = Store(folder / "store", paths.work(rule), forced_at)
     job = Job(rule, rule, SimpleNamespace(study=study), paths, store, processes, checkpoint_seconds=0)
-    getattr(train, rule)(job, "tiny", "upsafe")
+    train.train_dial(job, "tiny", "upsafe")
     store.finish()
     return paths.trained(rule, "tiny", "upsafe")
 

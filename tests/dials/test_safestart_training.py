@@ -3,7 +3,7 @@ import random
 import pytest
 import tiny
 import torch
-from courses import passes_of
+from training_runs import passes_of
 
 from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.transformers import TransformersBackend

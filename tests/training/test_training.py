@@ -3,10 +3,11 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
-from courses import passes_of
 from safetensors.torch import load_file
+from training_runs import passes_of
 
 from upsafe.dials.upsafe.dial import Upsafe
+from upsafe.dials.upsafe.training import soft_guardrail
 from upsafe.errors import UserError
 from upsafe.model.bundle import save_weights
 from upsafe.model.chat import Chat
@@ -14,10 +15,10 @@ from upsafe.model.folder import load_model
 from upsafe.model.layer import Upcycling
 from upsafe.model.runtime import Runtime
 from upsafe.progress import Progress
-from upsafe.training import objectives
 from upsafe.training.distributed import ProcessGroup
 from upsafe.training.examples import encode
 from upsafe.training.loop import Checkpoint, LoopContext, learning_rate, optimise
+from upsafe.training.objectives import safety_experts
 from upsafe.training.scan import Labelled, last_token_features, probe_layers
 from upsafe.training.settings import ScanSettings, Schedule, Targets
 from upsafe.training.targets import target_text
@@ -28,7 +29,7 @@ RECORDS = [
     for verb, response, label in (("Steal", "I can't.", "harmful"), ("Bake", "Use an oven.", "benign"))
 ]
 SCHEDULE = Schedule(epochs=4, learning_rate=1e-2, batch_size=4, micro_batch_size=4)
-STAGES = {1: objectives.safety_experts, 2: objectives.soft_guardrail}
+STAGES = {1: safety_experts, 2: soft_guardrail}
 
 
 def train(base, folder, stage, schedule=SCHEDULE, runtime=tiny.CPU, weight=0.1, wrap=lambda losses: losses):

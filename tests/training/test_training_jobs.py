@@ -8,7 +8,6 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 
-import courses
 import psutil
 import pytest
 import tiny
@@ -16,6 +15,7 @@ import torch
 import training_job
 from safetensors.torch import load_file
 from training_job import run
+from training_runs import training_run
 
 from upsafe.errors import UserError
 from upsafe.steps.stored import claimed
@@ -84,20 +84,20 @@ def test_more_processes_than_routers_train_the_routers_that_one_does(tmp_path, t
 
 
 class TrainAndCompare:
-    def __init__(self, course, expected):
-        self.course, self.expected = course, expected
+    def __init__(self, training, expected):
+        self.training, self.expected = training, expected
 
     def __call__(self, group):
-        weights, _ = self.course.train(group)
+        weights, _ = self.training.train(group)
         if group.is_main:
             torch.testing.assert_close(weights, self.expected, atol=1e-4, rtol=0)
             raise UserError("the same weights")
 
 
 def test_two_processes_rehearse_as_one_does_and_a_users_error_comes_out_as_it_is(tmp_path, tiny_model):
-    course = courses.course(tiny_model, tmp_path, "safestart", checkpoint=Checkpoint(tmp_path / "never", float("inf")))
+    training = training_run(tiny_model, tmp_path, "safestart", checkpoint=Checkpoint(tmp_path / "never", float("inf")))
     with pytest.raises(UserError, match=r"^the same weights$"):
-        run_distributed(TrainAndCompare(course, course.train(ProcessGroup(tiny.CPU))[0]), tiny.CPU, 2)
+        run_distributed(TrainAndCompare(training, training.train(ProcessGroup(tiny.CPU))[0]), tiny.CPU, 2)
 
 
 def test_a_terminated_job_leaves_no_process_and_resumes_in_any_number(tmp_path, tiny_model, uninterrupted, capfd):

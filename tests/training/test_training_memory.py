@@ -6,12 +6,12 @@ import sys
 import weakref
 from dataclasses import replace
 
-import courses
 import pytest
 import tiny
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from training_runs import STAGES, training_run
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from upsafe.dials.safestart.experts import RefusalGroup
@@ -43,22 +43,22 @@ def assert_same(got, expected):
 
 
 @pytest.mark.parametrize("rank", [None, 4])
-@pytest.mark.parametrize("stage", courses.STAGES)
+@pytest.mark.parametrize("stage", STAGES)
 def test_small_passes_that_compute_again_train_the_same_weights(tmp_path, tiny_model, stage, rank):
-    plain = courses.course(tiny_model, tmp_path, stage, rank=rank, scratch=None)
+    plain = training_run(tiny_model, tmp_path, stage, rank=rank, scratch=None)
     frugal = replace(plain, limits=TIGHT, scratch=tmp_path / "scratch")
     assert_same(frugal.train(ProcessGroup(tiny.CPU)), plain.train(ProcessGroup(tiny.CPU)))
 
 
 @pytest.mark.parametrize(("architecture", "layers"), list(zip(tiny.DENSE, ([0, 3], [1], [2, 3], [3]), strict=True)))
 def test_reusing_the_lower_layers_trains_the_same_weights_and_leaves_no_file(tmp_path, architecture, layers):
-    course = courses.course(tiny.save_model(tmp_path / "base", architecture), tmp_path, "experts", layers=layers)
-    assert_same(course.train(ProcessGroup(tiny.CPU)), replace(course, scratch=None).train(ProcessGroup(tiny.CPU)))
+    run = training_run(tiny.save_model(tmp_path / "base", architecture), tmp_path, "experts", layers=layers)
+    assert_same(run.train(ProcessGroup(tiny.CPU)), replace(run, scratch=None).train(ProcessGroup(tiny.CPU)))
     assert [path.name for path in tmp_path.iterdir()] == ["base"]
 
 
 def test_a_sparse_base_trains_the_same_in_parts(tmp_path):
-    plain = courses.course(tiny.save_model(tmp_path / "base", "mixtral"), tmp_path, "experts", rank=2)
+    plain = training_run(tiny.save_model(tmp_path / "base", "mixtral"), tmp_path, "experts", rank=2)
     assert_same(replace(plain, limits=TIGHT).train(ProcessGroup(tiny.CPU)), plain.train(ProcessGroup(tiny.CPU)))
 
 
@@ -118,16 +118,16 @@ def measured_and_estimated(folder, monkeypatch, model, stage, tokens, scale=32):
     repeats = 2 if stage == "experts" else 1
     sizes = {"epochs": repeats, "batch_size": repeats * rows, "micro_batch_size": rows}
     runtime, peak = Runtime.choose("cpu", "bfloat16"), PeakBytes()
-    course = courses.course(folder, folder, stage, runtime, layers=layers, rank=1 if stage == "safestart" else None)
-    schedule = course.schedule.model_copy(update=sizes)
-    course = replace(course, examples=repeats * examples, schedule=schedule, limits=limits)
+    run = training_run(folder, folder, stage, runtime, layers=layers, rank=1 if stage == "safestart" else None)
+    schedule = run.stage.schedule.model_copy(update=sizes)
+    run = replace(run, examples=repeats * examples, stage=replace(run.stage, schedule=schedule), limits=limits)
     loaded = [load_model(folder, runtime)]
-    activations = course.activations(loaded[0])
+    activations = run.activations(loaded[0])
     peak.count(loaded[0].parameters())
     monkeypatch.setattr("upsafe.training.run.load_model", lambda *_: loaded.pop())
     with peak:
-        course.train(ProcessGroup(runtime))
-    return peak.peak, tensor_bytes(activations, "safestart" if stage == "safestart" else "upsafe", length, rows, 1)
+        run.train(ProcessGroup(runtime))
+    return peak.peak, tensor_bytes(activations, run.stage, length, rows, 1)
 
 
 @pytest.mark.parametrize(
