@@ -15,11 +15,12 @@ from upsafe.cli.study import clean, doctor, export, init, launch, plan, report, 
 from upsafe.errors import UserError, exit_on_user_error
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-_ON_STUDIES = (doctor, plan, status, report, clean)
-for _command in (init, data, export, generate, calibrate, rebase, compare, validate_judge, *_ON_STUDIES):
+_STUDY_COMMANDS = (doctor, plan, status, report, clean)
+for _command in (init, data, export, generate, calibrate, rebase, compare, validate_judge, *_STUDY_COMMANDS):
     app.command()(_command)
-for _passing_on in (run, serve, launch):
-    app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(_passing_on)
+# These pass the options that they do not know on to Snakemake or vLLM.
+for _command in (run, serve, launch):
+    app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(_command)
 
 
 @app.callback(invoke_without_command=True)
@@ -33,7 +34,7 @@ def _root(
 
 
 def main() -> None:
-    # As in a job, this spares two seconds at the exit.
+    # Skips the garbage collection at exit, which takes two seconds once torch is imported.
     atexit.register(gc.freeze)
     with exit_on_user_error():
         try:

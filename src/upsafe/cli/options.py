@@ -44,7 +44,7 @@ def taus_given(tau: Sequence[float], more_tau: Sequence[float] | None) -> list[f
 
 
 def print_json(value: Mapping[str, object]) -> None:
-    # ASCII only: a model's or a file's text can then neither steer a terminal nor break a line.
+    # ASCII only, so that text from a model or a file cannot send escape codes to the terminal or break the line.
     print(json.dumps(value, allow_nan=False), flush=True)
 
 

@@ -3,22 +3,24 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from upsafe.cli.options import Base
 from upsafe.errors import UserError
-from upsafe.model.bundle import Certificate
 from upsafe.progress import say
 from upsafe.serving.vllm.installation import check_installed, other_python
 from upsafe.settings import unknown
+
+if TYPE_CHECKING:
+    from upsafe.model.bundle import Certificate
 
 _ENTERED = "UPSAFE_IN_VLLM_ENVIRONMENT"
 
 
 def enter_vllm_environment() -> None:
-    """Start this command again in vLLM's environment, unless it is there."""
+    """Start this command again in vLLM's environment, unless it already runs there."""
     if not os.environ.get(_ENTERED) and (python := other_python()):
         os.execve(python, [python, "-P", "-m", "upsafe", *sys.argv[1:]], os.environ | {_ENTERED: "1"})
     check_installed()
@@ -62,7 +64,7 @@ def serve(
         raise UserError(f"--allow: {unknown('kind', wrong[0], ALLOWANCES)}")
     serving = Serving.of_bundle(opened, default_tau=tau, min_tau=min_tau, max_tau=max_tau, allowed=allowed)
     serving.check({})
-    opened.check_weights()  # A damaged file is one line here, and a worker's traceback later.
+    opened.check_weights()  # Here a damaged file gives a one-line error. In a vLLM worker it would give a traceback.
     folder = as_served(opened, opened.base_folder(base))
     say(f"upsafe: τ is {tau:g} unless a request asks for another from {min_tau:g} to {max_tau:g}")
     if decoding := default_decoding(opened):
@@ -71,7 +73,7 @@ def serve(
     run_server(serving, folder, context.args)
 
 
-def _what_is_certified(certificate: Certificate | None, tau: float) -> str:
+def _what_is_certified(certificate: "Certificate | None", tau: float) -> str:
     if certificate is None:
         return "this bundle has no certificate; a study puts certified ones under export/"
     if tau != certificate.tau:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from upsafe.backends.backend import Backend, Decoding, Request, Response
 from upsafe.defences.defence import Defence, GenerationContext
 from upsafe.defences.trainable import TrainableDefence
-from upsafe.dials.job import DialJob
+from upsafe.dials.job import DialJob, Traffic
 from upsafe.errors import UserError
 from upsafe.files import read_json
 from upsafe.hashing import unit_interval
@@ -22,9 +22,24 @@ from upsafe.training.settings import Rank, Stage, Targets
 if TYPE_CHECKING:
     from upsafe.model.bundle import Bundle, Recalibrated
     from upsafe.model.routing import Routing, Weights
+    from upsafe.model.runtime import Runtime
 
 
 Taus = Sweep[Share]
+
+
+@dataclass(frozen=True)
+class ReportNotes:
+    """How the report presents a dial."""
+
+    # The method's name in sentences.
+    title: str
+    # Whether the summary may name it as the closest baseline.
+    is_baseline: bool = False
+    # Whether it has rows in the report's version of the paper's main table.
+    is_in_paper_table: bool = False
+    # HTML that says how τ relates to the share of touched responses. With it, the report plots that share along τ.
+    touched_share: str = ""
 
 
 class Bundled(Defence):
@@ -58,12 +73,14 @@ class Dial(Bundled, TrainableDefence):
     routing_method: ClassVar[str]
     # By rule. Raise a number when a change to the dial's code changes that rule's results. The default is 1.
     versions: ClassVar[Mapping[str, int]] = {}
-    # False only for the dials whose stored weights have no method in their keys.
+    # False only for the built-in dials, whose weights are already stored under keys without the method.
     is_keyed_by_method: ClassVar[bool] = True
     # Whether a reasoning model's examples keep their think blocks.
     trains_on_reasoning: ClassVar[bool] = True
     # Whether it implements `routing_profile`.
     has_routing_profile: ClassVar[bool] = False
+    # The `method` of a dial to compare it with at equal refusal, in matched.csv and the report.
+    compared_with: ClassVar[str | None] = None
 
     n_layers: Count = 3
     layers: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1), Distinct] | None = None
@@ -116,12 +133,15 @@ class Dial(Bundled, TrainableDefence):
 
     @property
     def is_calibrated(self) -> bool:
-        """If so, it implements `recalibrate`, and holds benign prompts out of training with `split_of`."""
+        """If so, it holds benign prompts out of training with `split_of`, and implements the calibration methods."""
         return "calibrate" in self.training_settings()
 
     def calibrated_decoding(self, decoding: Decoding) -> dict[str, Any]:
         """The decoding settings that its calibration depends on."""
         return decoding.model_dump()
+
+    def check_decoding(self, decoding: Decoding) -> None:
+        """Raise a UserError if the study's answers are too short for the dial."""
 
     def check_calibration_prompts(self, count: int) -> None:
         """Raise a UserError if so few prompts cannot calibrate its values of τ."""
@@ -130,8 +150,27 @@ class Dial(Bundled, TrainableDefence):
         """Calibrate a bundle that was moved to another base model, which is `job.base`."""
         raise NotImplementedError
 
+    @classmethod
+    def calibrate_to_traffic(
+        cls, bundle: "Bundle", traffic: Traffic, base: Path | None, runtime: "Runtime", out: Path
+    ) -> None:
+        """For `upsafe calibrate` and `upsafe rebase`: write a copy of the bundle to `out`, calibrated on the traffic.
+
+        `base` is a folder with a copy of the base model, if the user named one.
+        """
+        raise NotImplementedError
+
+    def calibration_report(
+        self, description: Mapping[str, Any], resplits: Sequence[Mapping[str, Any]]
+    ) -> tuple[str, Sequence[Mapping[str, Any]]]:
+        """A paragraph on the calibration in this bundle.json, and the rows of the resplits table to show below it."""
+        return "τ is calibrated on benign prompts that were held out of training.", resplits
+
+    def report_notes(self) -> ReportNotes:
+        return ReportNotes(title=type(self).__name__)
+
     def version_key(self, rule: str) -> list[Any]:
-        """Keeps this dial's results of a rule apart from another dial's, and from those of its own earlier versions."""
+        """Goes into a rule's store keys, so that neither another dial nor an earlier version shares its results."""
         version = self.versions.get(rule, 1)
         return [self.method, version] if self.is_keyed_by_method or version > 1 else []
 

@@ -1,4 +1,4 @@
-"""What the workflow offers a dial while it trains. A dial needs no knowledge of the study, its paths or the store."""
+"""What a dial is given to train or calibrate with. It needs no knowledge of the study, its paths or the store."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from upsafe.backends.backend import Decoding, Request
+    from upsafe.data.records import Reading
     from upsafe.defences.trainable import Records
     from upsafe.model.base import BaseIdentity
     from upsafe.model.chat import Chat
@@ -30,6 +31,18 @@ class TrainingData(NamedTuple):
     material: object
     # Returns the examples, and how many records were left out for each reason.
     examples: Callable[[Chat], tuple[Sequence[Any], dict[str, int]]]
+
+
+class Traffic(NamedTuple):
+    """The user's own benign prompts and options, as given to `upsafe calibrate` or `upsafe rebase`."""
+
+    file: Path
+    reading: Reading
+    # The values of τ that the new bundle must serve.
+    taus: list[float]
+    # `temperature`, `top_p` and `max_new_tokens`. One that is None stays as the bundle was calibrated.
+    sampling: dict[str, float | None]
+    batch_size: int
 
 
 class DialJob(Protocol):

@@ -1,7 +1,9 @@
 """This project's own dial: a calibrated gate engages the safety experts at the start of an answer."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
@@ -9,9 +11,9 @@ from pydantic import Field
 from upsafe.backends.backend import Decoding
 from upsafe.data.identity import Splits
 from upsafe.defences.trainable import Records
-from upsafe.dials.dial import Dial, Taus
-from upsafe.dials.job import DialJob, TrainingData
-from upsafe.dials.safestart.calibration import Calibration, check_enough_prompts
+from upsafe.dials.dial import Dial, ReportNotes, Taus
+from upsafe.dials.job import DialJob, Traffic, TrainingData
+from upsafe.dials.safestart.calibration import Calibration, check_enough_prompts, check_room, prompts_needed
 from upsafe.dials.safestart.settings import GateStage, RefusalStage
 from upsafe.errors import UserError
 from upsafe.progress import say
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from upsafe.dials.safestart.routing import Gate
     from upsafe.model.bundle import Bundle, Recalibrated
     from upsafe.model.routing import Routing, Weights
+    from upsafe.model.runtime import Runtime
 
 
 class SafeStart(Dial):
@@ -32,6 +35,7 @@ class SafeStart(Dial):
     is_keyed_by_method = False
     # A think block opens as the model's own does, which would leave the window nothing to learn.
     trains_on_reasoning = False
+    compared_with = "upsafe"
 
     name: Name = "safestart"
     method: Literal["safestart"] = "safestart"
@@ -67,6 +71,9 @@ class SafeStart(Dial):
             if study_split == "train"
             else study_split
         )
+
+    def check_decoding(self, decoding: Decoding) -> None:
+        check_room(self.window, self.watch_share, decoding.max_new_tokens)
 
     def check_calibration_prompts(self, count: int) -> None:
         hint = "add benign training prompts, or raise its `calibration_share` or its lowest `tau`"
@@ -105,6 +112,34 @@ class SafeStart(Dial):
         gate = Gate.of(min(bundle.layers), bundle.weights(), job.runtime.device)
         thresholds, calibration, _ = self._fit_thresholds(job, gate, bundle.weights_sha256)
         return WindowRule(self.top_k, self.window, calibration), {THRESHOLDS: thresholds}
+
+    @classmethod
+    def calibrate_to_traffic(
+        cls, bundle: "Bundle", traffic: Traffic, base: Path | None, runtime: "Runtime", out: Path
+    ) -> None:
+        from upsafe.dials.safestart.traffic import calibrate
+
+        calibrate(bundle, traffic, base, runtime, out)
+
+    def calibration_report(
+        self, description: Mapping[str, Any], resplits: Sequence[Mapping[str, Any]]
+    ) -> tuple[str, Sequence[Mapping[str, Any]]]:
+        prompts = description["calibration"]["prompts"]
+        fitted = f"The thresholds are fitted to {prompts} benign prompts that the gate never saw."
+        if not (served := [row for row in resplits if prompts_needed(row["tau"]) <= prompts // 2]):
+            return f"{fitted} They are too few to check the thresholds by splitting them.", []
+        checked = (
+            f"To check them, those prompts are split at random {served[0]['resplits']} times: one half gives "
+            "thresholds, and the table has the share of the other half that they touch."
+        )
+        return f"{fitted} {checked}", served
+
+    def report_notes(self) -> ReportNotes:
+        return ReportNotes(
+            title="SafeStart",
+            touched_share="SafeStart leaves every other as the base model wrote it. τ is the touched share of benign "
+            "prompts <em>like those it was calibrated on</em>; on others it may be far off.",
+        )
 
     def _drafted(self, job: DialJob) -> tuple[Records, dict[str, int]]:
         """The records to train on, and how many were left out for each reason."""

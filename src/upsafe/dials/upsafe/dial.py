@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from upsafe.dials.dial import Dial, Taus
+from upsafe.dials.dial import Dial, ReportNotes, Taus
 from upsafe.dials.job import DialJob
 from upsafe.progress import say
 from upsafe.settings import CountOrZero, Name, Positive
@@ -98,9 +98,15 @@ class Upsafe(Dial):
 
         return profile_rows(job, bundle)
 
+    def report_notes(self) -> ReportNotes:
+        return ReportNotes(title="upsafe", is_in_paper_table=True)
+
 
 class OneStage(Upsafe):
-    """The paper's baseline that trains experts and routers together."""
+    """The paper's baseline that trains experts and routers together.
+
+    The authors' code masks the general expert in training but not afterwards, which handicaps it. This never masks it.
+    """
 
     name: Name = "one-stage"
     method: Literal["one-stage"] = "one-stage"
@@ -124,3 +130,6 @@ class OneStage(Upsafe):
 
         objective = partial(all_at_once, top_k=self.top_k, balance_weight=self.stage1.balance_weight)
         job.train(objective, job.training_data(job.records("train")), self.expert_settings())
+
+    def report_notes(self) -> ReportNotes:
+        return ReportNotes(title="one-stage", is_baseline=True)

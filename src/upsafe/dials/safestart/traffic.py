@@ -1,0 +1,82 @@
+"""Fitting a finished bundle's thresholds to the user's own prompts, for `upsafe calibrate` and `upsafe rebase`."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from upsafe.backends.backend import Decoding, requests, with_little_padding
+from upsafe.backends.transformers import TransformersBackend
+from upsafe.data.identity import split_id
+from upsafe.data.records import Reading, Record, describe_counts
+from upsafe.dials.job import Traffic
+from upsafe.dials.safestart.calibration import Calibration, check_enough_prompts, check_room
+from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule
+from upsafe.dials.safestart.thresholds import Calibrator, describe_touch_rate
+from upsafe.errors import UserError
+from upsafe.files import atomic_folder
+from upsafe.model.bundle import Bundle
+from upsafe.model.runtime import Runtime
+from upsafe.model.sharing import save_for_sharing
+from upsafe.progress import Progress, say
+
+
+def calibrate(bundle: Bundle, traffic: Traffic, base: Path | None, runtime: Runtime, out: Path) -> None:
+    rule, reading = bundle.routing, traffic.reading
+    assert isinstance(rule, WindowRule)
+    watch_share, decoding = rule.calibrated.watch_share, _decoding(traffic, rule.calibrated)
+    if watch_share or traffic.sampling["max_new_tokens"]:
+        check_room(rule.window, watch_share, decoding.max_new_tokens)
+    if (fitted_on := bundle.private_facts().fitted_on) is None:
+        say("a shared bundle does not know its training prompts, so none of these is left out as one")
+    seen = set(fitted_on or ())
+    del reading.left_out["duplicate"]
+    reading.keep(lambda record: record.label != "harmful", "labelled harmful")
+    reading.keep(lambda record: split_id(record.behaviour_id) not in seen, "that the gate was fitted on")
+    _check_enough(traffic)
+    gate = Gate.of(min(bundle.layers), bundle.weights(), runtime.device)
+    calibrator = Calibrator(gate, rule.window, watch_share, decoding, runtime)
+    backend = TransformersBackend(bundle.base_folder(base), runtime, calibrator.needed_decoding)
+    with atomic_folder(out) as folder:
+        peaks = _peaks(traffic, calibrator, backend)
+        reading.keep(lambda record: peaks[record.prompt_id]["start"] is not None, "too long for the model")
+        _check_enough(traffic)
+        answered = [peaks[each.prompt_id] for each in _with_repeats(reading)]
+        thresholds, calibration = calibrator.fit(answered)
+        fitted = WindowRule(rule.top_k, rule.window, calibration), {THRESHOLDS: thresholds}
+        used = {split_id(record.behaviour_id) for record in reading.records}
+        save_for_sharing(bundle, folder, fitted, base_folder=base, calibrated_on=used)
+    if reading.left_out:
+        say(f"left out: {describe_counts(reading.left_out)}")
+    for tau in traffic.taus:
+        say(describe_touch_rate(answered, thresholds, tau))
+
+
+def _with_repeats(reading: Reading) -> list[Record]:
+    """τ is a share of requests, so a prompt counts as often as it was asked."""
+    return [each for each in reading.records for _ in range(1 + reading.repeats[each.prompt_id])]
+
+
+def _check_enough(traffic: Traffic) -> None:
+    left_out, count = traffic.reading.left_out, len(_with_repeats(traffic.reading))
+    holder = f"{traffic.file}, without {describe_counts(left_out)}," if left_out else str(traffic.file)
+    check_enough_prompts(count, traffic.taus, holder, "add prompts, or ask for a higher --tau")
+
+
+def _peaks(traffic: Traffic, calibrator: Calibrator, backend: TransformersBackend) -> dict[str, dict[str, Any]]:
+    peaks: dict[str, dict[str, Any]] = {}
+    progress = Progress("calibrate", len(traffic.reading.records), "prompts")
+    for batch in with_little_padding(map(vars, traffic.reading.records), traffic.batch_size):
+        found = calibrator.peaks(backend, requests(batch, calibrator.decoding, seed=0))
+        peaks.update(zip((row["prompt_id"] for row in batch), found, strict=True))
+        progress.advance(len(batch))
+    return peaks
+
+
+def _decoding(traffic: Traffic, before: Calibration) -> Decoding:
+    settings = {key: getattr(before, key) if value is None else value for key, value in traffic.sampling.items()}
+    try:
+        return Decoding.model_validate({key: value for key, value in settings.items() if value is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg'].lower()}") from error
