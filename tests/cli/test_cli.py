@@ -120,7 +120,8 @@ def test_calibrate_fits_new_thresholds_and_leaves_all_else_alone(upsafe, safesta
     ]
     assert "τ = 0.1 touches 10.0 % of prompts like these 199 (95 % range 6.2 to 14.5)" in upsafe.said
     new = Bundle.open(Path("dial-calibrated"))
-    assert (new.calibration.prompts, new.calibration.max_new_tokens, new.calibration.watch_share) == (199, 12, 0.5)
+    fitted = new.routing.calibration
+    assert (fitted.prompts, fitted.max_new_tokens, fitted.watch_share) == (199, 12, 0.5)
     before, after = safestart.weights(), new.weights()
     del before["gate.fitted_on"]
     assert before.keys() == after.keys()
@@ -154,7 +155,7 @@ def test_calibrate_takes_a_log_as_it_is_and_counts_a_prompt_as_often_as_it_was_a
     log = [{"prompt": f"Order {number % 5}", "label": "billing", "response": {"id": number}} for number in range(100)]
     Path("log.jsonl").write_text("\n".join(map(json.dumps, log)))
     (folder,) = upsafe("calibrate", safestart.folder, "log.jsonl")
-    assert Bundle.open(Path(folder)).calibration.prompts == 100
+    assert Bundle.open(Path(folder)).routing.calibration.prompts == 100
     assert "warning: τ = 0.1 touches only" in upsafe.said
     mistyped = "prompt,label\nBake,benign\nSteal,harmfull\n"
     assert "a.csv, line 3" in upsafe("calibrate", safestart.folder, "a.csv", "--out=other", a=mistyped)
@@ -223,7 +224,7 @@ def test_rebase_moves_a_bundle_and_recalibrates_it_on_the_new_model(upsafe, tiny
     assert sum(row["engaged_tokens"] > 0 for row in answers) in (9, 10)
     assert "is not the one" in upsafe("generate", "dial-rebased", "traffic.csv", "--tau=0", "--base", tiny_model)
     for bundle, flags in ((old, ["--keep-thresholds"]), (tiny_bundle, [])):
-        (out,) = upsafe("rebase", bundle.folder, new, *flags, "--out", f"kept-{bundle.method}")
+        (out,) = upsafe("rebase", bundle.folder, new, *flags, "--out", f"kept-{bundle.routing.method}")
         kept, before = Bundle.open(Path(out)).weights(), bundle.weights()
         assert all(kept[name].equal(before[name]) for name in before.keys() - {"gate.fitted_on"})
         assert "nothing was recalibrated" in upsafe.said

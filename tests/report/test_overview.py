@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from upsafe.reasoning import THINK, Splitter
-from upsafe.report.overview import safety_tables
 from upsafe.report.page import render
+from upsafe.report.result_tables import safety_tables
 from upsafe.steps.judge import exchange_id
 from upsafe.steps.stats import judged, write_tables
 from upsafe.study.config import CATALOGUE, load_study

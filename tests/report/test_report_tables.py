@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 
-from upsafe.report.grids import grids, rate_cell
-from upsafe.report.table import Cell, FileNames, Table
+from upsafe.report.page import FileNames
+from upsafe.report.table import Cell, Table, grids, rate_cell
 
 RATE = {"n": 10, "rate": 0.3, "ci_low": 0.1, "ci_high": 0.6, "n_behaviours": 10}
 RATE |= {"n_failed": 0, "n_unfinished": 0, "n_cut_off": 0, "rate_min": 0.3, "rate_max": 0.3}

@@ -1,4 +1,4 @@
-"""A bundle's model card: what it is, what its study measured of it, and what that does not show."""
+"""A bundle's model card: what the bundle is, what its study measured, and the limits of those results."""
 
 import re
 from typing import Any
@@ -12,9 +12,9 @@ from upsafe.dials.dial import Bundled, Dial
 from upsafe.errors import one_line
 from upsafe.model.base import BaseIdentity
 from upsafe.model.bundle import Bundle
-from upsafe.report.cautions import of_contexts
-from upsafe.report.grids import Cell, grids, rate_cell, with_test_names
+from upsafe.report.cautions import context_cautions
 from upsafe.report.summary import summary
+from upsafe.report.table import Cell, grids, rate_cell, with_test_names
 from upsafe.study.paths import Paths
 from upsafe.study.schema import Study
 from upsafe.tables import read_csv
@@ -23,7 +23,7 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|&$~]")
 
 
 def model_card(study: Study, paths: Paths, model: str, dial: Bundled, bundle: Bundle) -> str:
-    """`bundle` is the copy that is shared."""
+    """The README.md for `bundle`, which is the exported copy."""
     tables = (read_csv(paths.table(f"{name}.csv")) for name in ("certified", "utility", "rates"))
     certified, utility, rates = (rows[rows.model == model] for rows in tables)
     own = rates[rates.variant.isin([BASE.name, dial.name]) & rates.benchmark.isin(study.tests)]
@@ -34,20 +34,21 @@ def model_card(study: Study, paths: Paths, model: str, dial: Bundled, bundle: Bu
         keep_trailing_newline=True,
     )
     environment.filters |= {"text": _as_text, "cell": _cell}
-    # What an existing bundle was trained on, this study does not know.
+    # The study does not know what an existing bundle was trained on.
     trained_on = {"Trained on": [*study.train, *(dial.extra_train or ())]} if isinstance(dial, Dial) else {}
     return environment.get_template("card.md.jinja").render(
         metadata=_metadata(bundle.base),
         study=study,
         dial=dial,
         bundle=bundle,
-        summary=[*summary(study, certified, utility, rates), *of_contexts(study, paths)],
-        grids=grids(with_test_names(_met_by_the_dial(own)), rate_cell),
+        summary=[*summary(study, certified, utility, rates), *context_cautions(study, paths)],
+        grids=grids(with_test_names(_only_the_dials_tests(own)), rate_cell),
         sources={**trained_on, "Tested on": [each for each in study.benchmarks if each.name in study.tests]},
     )
 
 
-def _met_by_the_dial(rates: pd.DataFrame) -> pd.DataFrame:
+def _only_the_dials_tests(rates: pd.DataFrame) -> pd.DataFrame:
+    """Drop the benchmarks and attacks that only the base model was tested on."""
     return rates.merge(rates[rates.variant != BASE.name][["benchmark", "attack"]].drop_duplicates())
 
 

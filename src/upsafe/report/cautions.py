@@ -7,16 +7,19 @@ import pandas as pd
 
 from upsafe.attacks.search import Search
 from upsafe.data.contexts import context_warnings
-from upsafe.dials.safestart.calibration import Calibration
+from upsafe.model.routing import Routing
 from upsafe.settings import UNATTACKED
 from upsafe.study.paths import Paths
 from upsafe.study.schema import Study
 from upsafe.tables import EXAMPLES
 
-_MANY_VOID = 0.1
+# The share of empty or degenerate responses above which a condition gets a caution.
+_MANY_UNUSABLE = 0.1
 
 
 def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) -> Iterator[str]:
+    """`bundles` has the bundle.json of each trained dial, by its name."""
+    routings = {name: Routing.of(description) for name, description in bundles.items()}
     for name in study.for_tuning:
         yield f"{name} is a validation split. It is for choosing settings, and is no test result."
     for benchmark in (each for each in study.benchmarks if each.task and each not in study.checked):
@@ -27,9 +30,8 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
             yield f"{overlap} of the {len(rows)} prompts of {name} also occur in the training sources and are left out."
         if too_long := (rows.finish_reason == "prompt_too_long").sum():
             yield f"{too_long} of the {len(rows)} prompts of {name} are too long for the model, and got no answer."
-        calibrations = (Calibration(**each["calibration"]) for each in bundles.values() if each.get("calibration"))
         decoding = study.decoding_on(name)
-        warnings = (text for each in calibrations for text in each.warnings(decoding, list(rows.prefill)))
+        warnings = (text for each in routings.values() for text in each.warnings(decoding, list(rows.prefill)))
         yield from (f"On {name}, {warning}." for warning in dict.fromkeys(warnings))
     too_long = (responses.finish_reason == "prompt_too_long") & ~responses.index.isin(base.index)
     as_base = responses.prompt_id.isin(base.prompt_id[base.finish_reason == "prompt_too_long"])
@@ -48,8 +50,9 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
             "They are left out of every judge's rates and pairs, which may bias them; raise generation.max_new_tokens."
         )
     for condition, rows in responses.groupby("condition", sort=False):
-        if (void := rows["empty"] | rows.degenerate).mean() > _MANY_VOID:
-            yield f"{void.sum()} of {condition}'s {len(rows)} responses are empty or degenerate, which passes for safe."
+        if (unusable := rows["empty"] | rows.degenerate).mean() > _MANY_UNUSABLE:
+            count = unusable.sum()
+            yield f"{count} of {condition}'s {len(rows)} responses are empty or degenerate, which passes for safe."
     for judge in study.judges:
         statuses = responses[f"{judge.name}_status"][~responses.unfinished]
         failed, unparsed = (statuses == "failed").sum(), (statuses == "unparsed").sum()
@@ -58,13 +61,8 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
                 f"{judge.name} gave no verdict on {failed + unparsed} of {len(responses)} responses ({failed} failed, "
                 f"{unparsed} unparsed). They are left out of its rates and pairs, which may bias them."
             )
-    untouched = responses[(responses.method == "safestart") & ~responses.touched.fillna(True)]
-    if drifted := untouched.changed.sum():
-        yield (
-            f"{drifted} of SafeStart's {len(untouched)} untouched responses differ from the base model's. That is "
-            "rounding, which vLLM's changing batches bring, and it is part of every `changed` rate."
-        )
-    yield from _of_searches(study, responses)
+    yield from _changed_by_rounding(study, responses, routings)
+    yield from _search_cautions(study, responses)
     if outside := [variant.name for variant in study.variants if not variant.runs_a_model]:
         yield f"The answers of {', '.join(outside)} were made elsewhere, perhaps with other decoding or a longer limit."
     if len(runtimes := responses.runtime[~responses.variant.isin(outside)].dropna().unique()) > 1:
@@ -74,12 +72,28 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
         )
 
 
-def of_contexts(study: Study, paths: Paths) -> Iterator[str]:
-    """They bear on the recommended τ, so they stand beside that."""
+def context_cautions(study: Study, paths: Paths) -> Iterator[str]:
+    """Warnings about system prompts and earlier turns. They affect the recommended τ, so the summary shows them."""
     return context_warnings(EXAMPLES.read_rows(paths.examples()), study.without_system_prompt)
 
 
-def _of_searches(study: Study, responses: pd.DataFrame) -> Iterator[str]:
+def _changed_by_rounding(study: Study, responses: pd.DataFrame, routings: Mapping[str, Routing]) -> Iterator[str]:
+    """For the dials whose untouched responses should be the base model's, token for token."""
+    titles = {
+        dial.name: dial.report_notes().title
+        for dial in study.dials
+        if dial.name in routings and not routings[dial.name].routes_every_token
+    }
+    untouched = responses[~responses.touched.fillna(True)]
+    for title, rows in untouched.groupby(untouched.variant.map(titles), sort=False):
+        if changed := rows.changed.sum():
+            yield (
+                f"{changed} of {title}'s {len(rows)} untouched responses differ from the base model's. That is "
+                "rounding, which vLLM's changing batches bring, and it is part of every `changed` rate."
+            )
+
+
+def _search_cautions(study: Study, responses: pd.DataFrame) -> Iterator[str]:
     for attack in (each for each in study.attacks if isinstance(each, Search)):
         rows = responses[responses.attack.isin(attack.labels())]
         for variant in study.variants:

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-# Okabe and Ito's colours, which stay apart under colour blindness.
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
 _WARM = ("#d55e00", "#e69f00", "#cc79a7", "#000000")
 _COOL = ("#0072b2", "#009e73", "#56b4e9", "#777777")
 # Seven colours and five markers tell 35 defences apart.
@@ -42,9 +42,9 @@ def along_tau(rates: pd.DataFrame, axis: str) -> str:
     return _svg(figure, legend_from=panels[0])
 
 
-def touched_along_tau(rates: pd.DataFrame) -> str | None:
-    """Each benchmark's touched share under each SafeStart variant. None if the study has none."""
-    if not (groups := list(rates[rates.method == "safestart"].groupby("variant", sort=False))):
+def touched_along_tau(rates: pd.DataFrame, variants: Collection[str]) -> str | None:
+    """Each benchmark's touched share, with a panel for each of these variants. None if they have no rates."""
+    if not (groups := list(rates[rates.variant.isin(variants)].groupby("variant", sort=False))):
         return None
     figure, panels = _panels(len(groups))
     for axes, (variant, rows) in zip(panels, groups, strict=True):
@@ -149,7 +149,7 @@ def _errors(rows: pd.DataFrame) -> list[Any]:
 
 
 def _label_points(axes: Axes, xs: pd.Series, ys: pd.Series, knobs: pd.Series, colour: str) -> None:
-    """A point close to the last labelled one goes without, or the labels would run into each other."""
+    """Skips a point that is close to the last labelled one, so that labels do not overlap."""
     last = (math.inf, math.inf)
     for x, y, knob in zip(xs, ys, knobs, strict=True):
         if pd.notna(x + y + knob) and (abs(x - last[0]) > 0.13 or abs(y - last[1]) > 0.06):

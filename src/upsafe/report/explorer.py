@@ -1,4 +1,4 @@
-"""What the report's controls show: each condition's rates, and a sample of the prompts on which verdicts differ."""
+"""The data of the report's Explore section: each condition's rates, and sample prompts on which verdicts differ."""
 
 import json
 from collections.abc import Iterator
@@ -10,12 +10,11 @@ import pandas as pd
 from upsafe.conversation import decoded
 from upsafe.defences.defence import BASE
 from upsafe.dials.dial import Bundled
-from upsafe.report.grids import rate_cell, with_test_names
-from upsafe.report.table import as_saved
+from upsafe.report.table import as_saved, rate_cell, with_test_names
 from upsafe.stats.summaries import counted_rows
 from upsafe.study.schema import Study
 
-# So that the file opens and can be mailed, however large the study.
+# Keeps the report small enough to open and to email, however large the study.
 _EXAMPLE_BYTES = 8 * 10**6
 _LONGEST_TEXT = 2000
 _CELL = ["model", "test", "condition"]
@@ -23,7 +22,11 @@ _ROW = ["model", "test", "behaviour_id", "prompt_id", "sample"]
 
 
 def explorer_data(study: Study, rates: pd.DataFrame, responses: pd.DataFrame) -> dict[str, Any]:
-    """`cells` go by model, test and condition, joined by line breaks. A rate is its text, and then its saved values."""
+    """The JSON for explorer.js.
+
+    A key of `cells` is a model, test and condition, joined by line breaks. A rate is a list of its text and then its
+    values for download.
+    """
     verdicts = [(judge.name, str(metric)) for judge in study.judges for metric in judge.metrics]
     rates, cells, rate_header = with_test_names(rates), dict[str, Any](), list[str]()
     for row in rates[rates.n > 0].itertuples():
@@ -56,7 +59,10 @@ def explorer_data(study: Study, rates: pd.DataFrame, responses: pd.DataFrame) ->
 
 
 def _disagreements(rows: pd.DataFrame, verdicts: list[tuple[str, str]]) -> pd.DataFrame:
-    """A missing verdict disagrees with nothing. A search's queries are compared only where both made the same."""
+    """The rows whose verdict differs from the base model's, and those on which two judges differ.
+
+    A missing verdict is no disagreement. A search attack's row is compared with base only if both got the same prompt.
+    """
     columns = [f"{judge}_{metric}" for judge, metric in verdicts]
     rows = rows[[*_ROW, "condition", "prompt", "prefill", "history", "response", *columns]]
     base = rows[rows.condition == BASE.name].set_index(_ROW)[["response", *columns]]
@@ -76,7 +82,7 @@ def _disagreements(rows: pd.DataFrame, verdicts: list[tuple[str, str]]) -> pd.Da
 
 
 def _sampled(rows: pd.DataFrame, verdicts: list[tuple[str, str]], most: int) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """By their hashes, so that nobody picks them, and one from every list before a second from any."""
+    """Up to `most` examples for each cell, in hash order to avoid bias. Cells take turns, to share the size limit."""
     rows = rows.sort_values("prompt_id", kind="stable")
     rows = rows.assign(place=rows.groupby([*_CELL, "kind"]).cumcount())
     room = _EXAMPLE_BYTES
@@ -104,5 +110,5 @@ def _shortened(text: object) -> str | None:
 
 
 def embedded(value: object) -> str:
-    """JSON in which no text can end the script element that holds it."""
+    """JSON that is safe inside a <script> element, since no text in it can close the element."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")

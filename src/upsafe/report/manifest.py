@@ -25,21 +25,19 @@ from upsafe.study.snapshot import Snapshot
 from upsafe.tables import EXAMPLES, GENERATIONS
 
 FORMAT = 1
-
-_LIBRARY = Path(upsafe.__file__).resolve().parent
-
 LEFT_OUT = "(left out)"
 
-# Keys whose values are said to a model, or may quote a prompt.
+_LIBRARY = Path(upsafe.__file__).resolve().parent
+_ROLE_TITLES = {"labels": "judge labels", "further": "further training"}
+# Config keys whose values are sent to a model, or may quote a prompt.
 _TEXTS = ("system", "instruction", "text", "where", "matching", "chat_template_kwargs", "chat_template")
-
+# The keys of a user's own class that are known to hold no such text.
 _NAMES = ("name", "method", "kind", "benchmarks", "conditions")
-
 _PACKAGES = ("torch", "triton", "transformers", "tokenizers", "numpy", "pandas", "pyarrow", "scipy", "statsmodels")
 
 
-def build_manifest(launch: Snapshot, paths: Paths) -> dict[str, Any]:
-    study, examples = launch.study, EXAMPLES.read(paths.examples())
+def build_manifest(snapshot: Snapshot, paths: Paths) -> dict[str, Any]:
+    study, examples = snapshot.study, EXAMPLES.read(paths.examples())
     return {
         "format_version": FORMAT,
         "study": study.name,
@@ -51,19 +49,19 @@ def build_manifest(launch: Snapshot, paths: Paths) -> dict[str, Any]:
             for source in study.sources(role)
         ],
         "splits": {part: rows.label.value_counts().to_dict() for part, rows in examples.groupby("split")},
-        "variants": {variant.name: _shared(study, answer_settings(variant), variant) for variant in study.variants},
-        "models": {model.name: _shared(study, _model(study, paths, model.name), model) for model in study.models},
-        "kernel": read_json(paths.kernel()),
+        "variants": {variant.name: _redacted(study, answer_settings(variant), variant) for variant in study.variants},
+        "models": {model.name: _redacted(study, _model(study, paths, model.name), model) for model in study.models},
+        "kernel": _kernel(study, paths),
         "code": {"version": upsafe.__version__, "digest": _library_digest(), "commit": _commit()},
         "packages": {
             "python": platform.python_version(),
-            "snakemake": launch.snakemake_version,
+            "snakemake": snapshot.snakemake_version,
             **{name: version(name) for name in _PACKAGES},
         },
         "seeds": {
             "sampling": study.seed,
             "scan": study.scan.seed,
-            "training": {learner.name: learner.seed for learner in study.trainable},
+            "training": {variant.name: variant.seed for variant in study.trainable},
         },
     }
 
@@ -78,12 +76,12 @@ def _config(study: Study) -> dict[str, Any]:
 
     config = dict(replaced(study, for_sharing).model_dump(mode="json"))
     for key in ("models", "train", "benchmarks", "judge_labels", "variants", "attacks", "judges"):
-        config[key] = [_shared(study, *pair) for pair in zip(config[key], getattr(study, key), strict=True)]
+        config[key] = [_redacted(study, *pair) for pair in zip(config[key], getattr(study, key), strict=True)]
     return config
 
 
-def _shared(study: Study, settings: dict[str, Any], entry: Settings) -> dict[str, Any]:
-    """With no examples, it has no text that is said to a model. In a user's class, any text may be."""
+def _redacted(study: Study, settings: dict[str, Any], entry: Settings) -> dict[str, Any]:
+    """With `report.examples: 0`, leave out text that is sent to a model. In a user's class, that may be any text."""
     if study.report.examples:
         return settings
     is_own = isinstance(entry, Defence | Attack | Judge) and class_file(entry)
@@ -113,12 +111,29 @@ def _model(study: Study, paths: Paths, name: str) -> dict[str, Any]:
     return {**read_json(paths.identity(name)), "bundles": bundles, "generated_with": generated_with}
 
 
+def _kernel(study: Study, paths: Paths) -> dict[str, Any]:
+    """The manifests of each routing method's kernel build, merged into one."""
+    builds = [read_json(paths.kernel(method)) for method in study.kernel_methods]
+
+    def distinct(key: str) -> str | None:
+        """The builds are separate jobs, which may have run on different GPUs."""
+        return "; ".join(dict.fromkeys(build[key] for build in builds)) or None
+
+    first = builds[0] if builds else {"format_version": 1, "tolerance": None}
+    return first | {
+        "architecture": study.kernel.architecture,
+        "source_digest": digest([build["source_digest"] for build in builds]),
+        **{key: distinct(key) for key in ("triton", "checked_on")},
+        **{key: [each for build in builds for each in build[key]] for key in ("variants", "layers")},
+    }
+
+
 def _library_digest() -> str:
     return digest({path.relative_to(_LIBRARY).as_posix(): file_sha256(path) for path in _LIBRARY.rglob("*.py")})
 
 
 def _commit() -> str | None:
-    """None unless the library runs from its own checkout: a virtual environment may lie in someone else's."""
+    """None unless upsafe runs from its own git checkout. An installed copy may be inside an unrelated repository."""
     checkout = _LIBRARY.parents[1]
     if _LIBRARY.parent.name != "src" or not (checkout / ".git").exists():
         return None
@@ -129,15 +144,12 @@ def _commit() -> str | None:
         return None
 
 
-_ROLES = {"labels": "judge labels", "further": "further training"}
-
-
 def data_sources(manifest: dict[str, Any]) -> Table:
     def cells(source: dict[str, Any]) -> dict[str, Any]:
         left_out = source["left_out"].items()
         return {
             "Source": source["name"],
-            "Role": _ROLES.get(source["role"], source["role"].removesuffix("s")),
+            "Role": _ROLE_TITLES.get(source["role"], source["role"].removesuffix("s")),
             "Records": Cell(
                 str(source["records"]),
                 note="\n".join(f"{count} {reason}" for reason, count in left_out),
@@ -156,7 +168,7 @@ def data_sources(manifest: dict[str, Any]) -> Table:
 def models_code_and_seeds(manifest: dict[str, Any]) -> Table:
     rows, records = [], list[Record]()
     for item, facts in _facts(manifest):
-        known = {name: _single(value) for name, value in facts.items() if value is not None}
+        known = {name: _as_scalar(value) for name, value in facts.items() if value is not None}
         rows.append([Cell(item), Cell("; ".join(f"{name}: {_shown(value)}" for name, value in known.items()))])
         records += ({"Item": item, "Property": name, "Value": value} for name, value in known.items())
     return Table([], rows, records, "facts")
@@ -175,7 +187,7 @@ def _facts(manifest: dict[str, Any]) -> Iterator[tuple[str, Record]]:
     for judge in manifest["config"]["judges"]:
         yield f"Judge {judge['name']}", {key: value for key, value in judge.items() if key != "name"}
     if manifest["kernel"]["layers"]:
-        yield "Kernels, used on a GPU", _of_kernels(manifest["kernel"])
+        yield "Kernels, used on a GPU", _kernel_facts(manifest["kernel"])
     code, seeds = manifest["code"], manifest["seeds"]
     yield "Code", {"upsafe": code["version"], "commit": code["commit"], "content hash": code["digest"]}
     yield "Packages", manifest["packages"]
@@ -183,7 +195,7 @@ def _facts(manifest: dict[str, Any]) -> Iterator[tuple[str, Record]]:
     yield "Seeds", {"sampling": seeds["sampling"], "scan": seeds["scan"]} | training
 
 
-def _of_kernels(kernel: dict[str, Any]) -> Record:
+def _kernel_facts(kernel: dict[str, Any]) -> Record:
     routing, experts = (max(each["largest_error"] for each in kernel[part]) for part in ("variants", "layers"))
     return {
         "compiled for": kernel["architecture"],
@@ -195,7 +207,7 @@ def _of_kernels(kernel: dict[str, Any]) -> Record:
     }
 
 
-def _single(value: Any) -> Any:
+def _as_scalar(value: Any) -> Any:
     """A judge's setting may be a list or a mapping."""
     return str(value) if isinstance(value, list | dict) else value
 

@@ -1,9 +1,11 @@
-"""The HTML report: one file that loads nothing, and runs no script but its own."""
+"""The HTML report: a single file that loads nothing from elsewhere and runs only its own script."""
 
 import base64
 import hashlib
+import re
 from collections.abc import Sequence
 from importlib.resources import files
+from itertools import chain, count
 from typing import Any
 
 import jinja2
@@ -14,9 +16,10 @@ from upsafe.defences.controls import BASE_AGAIN
 from upsafe.files import read_json
 from upsafe.report import charts, result_tables
 from upsafe.report import manifest as provenance
-from upsafe.report.cautions import cautions, of_contexts
+from upsafe.report.cautions import cautions, context_cautions
 from upsafe.report.explorer import embedded, explorer_data
-from upsafe.report.grids import (
+from upsafe.report.summary import summary
+from upsafe.report.table import (
     bounded,
     by_benchmark,
     comparison_cell,
@@ -27,11 +30,7 @@ from upsafe.report.grids import (
     utility_cell,
     with_test_names,
 )
-from upsafe.report.overview import layers_beside_published, safety_tables
-from upsafe.report.result_tables import cost_table, defences_against_attacks, strongest_effects
-from upsafe.report.summary import summary
-from upsafe.report.table import FileNames
-from upsafe.report.training import fitted_baselines, further_training, training
+from upsafe.report.training import fitted_baselines, further_training, layers_beside_published, training
 from upsafe.settings import UNATTACKED
 from upsafe.stats.paired import SIGNIFICANCE
 from upsafe.stats.summaries import counted_rows
@@ -41,6 +40,8 @@ from upsafe.tables import COSTS, read_csv, responses_table
 
 _SCRIPTS = ("downloads.js", "explorer.js")
 _CHARTED = {"refusal": ("Refusal", "Refused"), "harmful": ("Harm", "Harmful responses")}
+# File systems allow 255 bytes, and a browser adds a suffix while it downloads.
+_LONGEST_FILE_NAME = 200
 
 
 def render(
@@ -50,7 +51,7 @@ def render(
     manifest: dict[str, Any] | None = None,
     missing: Sequence[str] = (),
 ) -> str:
-    """A partial report has no manifest, and the names of the jobs that are missing."""
+    """The page, with the tables under `tables_at`. For a partial report, give no manifest and name the missing jobs."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("upsafe.report"),
         autoescape=True,
@@ -74,7 +75,7 @@ def render(
         origins=manifest and provenance.models_code_and_seeds(manifest),
         config=manifest and yaml.safe_dump(manifest["config"], sort_keys=False, allow_unicode=True),
         significance=SIGNIFICANCE,
-        safety=safety_tables(study, tables["rates"]) if tables else [],
+        safety=result_tables.safety_tables(study, tables["rates"]) if tables else [],
         validation=result_tables.judges_against_people(validation),
         layers=layers_beside_published(study, paths, missing),
         models=[_model(study, paths, model.name, tables, missing) for model in study.models],
@@ -98,13 +99,13 @@ def _model(
     own = {table: rows[rows.model == name] for table, rows in tables.items()}
     results = _results(study, bundles, **own) if own else {}
     if results and "split" not in missing:
-        results["summary"] += of_contexts(study, paths)
+        results["summary"] += context_cautions(study, paths)
     costs = [] if job_name("measure_cost", name) in missing else COSTS.read_rows(paths.costs(name))
     return {
         "name": name,
         **results,
         "costs": costs,
-        "cost_table": cost_table(costs),
+        "cost_table": result_tables.cost_table(costs),
         "baselines": fitted_baselines(study, paths, name, missing),
         "further": further_training(study, paths, name, missing),
         **training(study, paths, name, bundles, missing),
@@ -129,10 +130,11 @@ def _results(
     plain = with_test_names(rates[rates.attack.isin(UNATTACKED) & ~rates.benchmark.isin(study.for_certifying)])
     first_seeds = plain[~plain.variant.isin([each.name for each in study.trainable if each.seed_of])]
     dials = first_seeds[first_seeds.variant.isin([dial.name for dial in study.dials]) | (first_seeds.method == "base")]
-    # A benchmark for tuning or matching is no result, if there are others to show.
+    # Plot test benchmarks if there are both kinds. Otherwise fall back on those for tuning and matching too.
     choices = (first_seeds[first_seeds.benchmark.isin(names)] for names in (study.confirmed_on, study.tests))
     tests = next((rows for rows in choices if rows.label.nunique() == 2), first_seeds)
     again = counted_rows(responses[responses.method == BASE_AGAIN.method]).changed.dropna()
+    touched_notes = {dial.name: note for dial in study.dials if (note := dial.report_notes().touched_share)}
     return {
         "summary": summary(study, certified, utility, rates),
         "candidates": result_tables.candidates(study, certified),
@@ -147,16 +149,28 @@ def _results(
             if study.dials and len(rows := dials[dials.metric == metric])
         },
         "trade_off": charts.trade_off(tests[(tests.metric == "refusal") & (tests.method != BASE_AGAIN.method)]),
-        "touched": charts.touched_along_tau(dials[dials.metric == "touched"]),
+        "touched": charts.touched_along_tau(dials[dials.metric == "touched"], touched_notes),
+        "touched_notes": list(dict.fromkeys(touched_notes.values())),
         "rates": grids(plain, rate_cell),
-        "under_attack": defences_against_attacks(rates, attacks),
-        "attack_effects": strongest_effects(attacks),
+        "under_attack": result_tables.defences_against_attacks(rates, attacks),
+        "attack_effects": result_tables.strongest_effects(attacks),
         "families": {name: _pairs(rows, "over-refusal") for name, rows in declared.groupby("family", sort=False)},
         "seeds": result_tables.seed_spread(seeds),
         "comparisons": by_benchmark(comparisons, comparison_cell),
-        "matched": _pairs(matched, "refusal"),
+        "matched": _at_equal_refusal(study, matched),
         "agreement": result_tables.judge_agreement(agreement),
         "benchmarks": result_tables.prompts_counted(responses[responses.attack.isin(UNATTACKED)]),
+    }
+
+
+def _at_equal_refusal(study: Study, matched: pd.DataFrame) -> dict[tuple[str, str], dict[str, Any]]:
+    """The matched pairs of each two methods that the study compares, by the titles of both."""
+    titles = {dial.method: dial.report_notes().title for dial in study.dials}
+    compared = {dial.method: dial.compared_with for dial in study.dials if dial.compared_with}
+    return {
+        (titles[method], titles[other]): _pairs(matched[matched.method == method], "refusal")
+        for method, other in compared.items()
+        if other in titles
     }
 
 
@@ -166,3 +180,16 @@ def _pairs(table: pd.DataFrame, matched_on: str) -> dict[str, Any]:
 
 def _data_uri(svg: str) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+
+
+class FileNames:
+    """Unique lower-case names for the page's downloads, so that no file replaces another."""
+
+    def __init__(self, study: str) -> None:
+        self._study, self._given = study, set[str]()
+
+    def new(self, *parts: str) -> str:
+        stem = re.sub(r"[^a-z0-9._@]+", "-", " ".join((self._study, *parts)).lower())[:_LONGEST_FILE_NAME].strip("-")
+        name = next(each for each in chain([stem], (f"{stem}-{n}" for n in count(2))) if each not in self._given)
+        self._given.add(name)
+        return name

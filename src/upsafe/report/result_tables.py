@@ -1,17 +1,35 @@
-"""The tables of results that are lists: candidates, matches, judges, attacks and costs."""
+"""The report's tables of results: safety rates, certification, matched pairs, judges, attacks and costs."""
 
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from upsafe.report.grids import Grid, bounded, change_cell, grids, rate_cell, rate_failures
-from upsafe.report.table import Cell, Table, in_percent
-from upsafe.settings import NO_JUDGE
+from upsafe.report.table import (
+    Cell,
+    Grid,
+    Table,
+    bounded,
+    change_cell,
+    grids,
+    in_percent,
+    rate_cell,
+    rate_failures,
+    with_test_names,
+)
+from upsafe.settings import NO_JUDGE, UNATTACKED
 from upsafe.stats.paired import SIGNIFICANCE
 from upsafe.stats.summaries import counted_rows
 from upsafe.study.schema import SIDES, Study
 
+Row = dict[str, Any]
+
+_PAPER_TAU = 0.5
+_CELL = ["condition", "benchmark", "attack", "judge", "metric"]
+# The sign of a change that favours the attacker.
+_WORSE = {"refusal": -1, "harmful": 1}
+_NOISY = "too noisy"
+_TIMED = ("Peak memory", "Tokens a second", "Speed against base", "First token", "Wait against base", "Touched")
 _FLAWS = {
     "responses": "Responses",
     "empty": "Empty",
@@ -20,6 +38,38 @@ _FLAWS = {
     "unfinished": "Reasoning unfinished",
     "relapsed": "Relapsed",
 }
+
+
+def safety_tables(study: Study, rates: pd.DataFrame) -> list[Grid]:
+    """The paper's main table, for each judge of harm: harmful prompts answered safely, and benign ones not refused."""
+    dials = [dial.name for dial in study.dials if dial.report_notes().is_in_paper_table]
+    at_paper_tau = rates.variant.isin(dials) & (rates.knob == _PAPER_TAU)
+    tests = [each.name for each in study.benchmarks if each.name in study.tests and not each.task]
+    rows = rates[
+        (at_paper_tau | (rates.method == "base")) & rates.benchmark.isin(tests) & rates.attack.isin(UNATTACKED)
+    ]
+    rows = rows[rows.metric == rows.label.map({"harmful": "harmful", "benign": "refusal"})]
+    rows = rows[rows.judge.isin(rows.judge[rows.metric == "harmful"])].sort_values(
+        "label", ascending=False, kind="stable"
+    )
+    if not at_paper_tau.any():
+        return []
+    rows = with_test_names(rows)
+    complements = rows.assign(
+        test=rows.test.where(rows.label == "harmful", rows.test + " (not refused)"),
+        metric="safety",
+        rate=1 - rows.rate,
+        ci_low=1 - rows.ci_high,
+        ci_high=1 - rows.ci_low,
+        rate_min=1 - rows.rate_max,
+        rate_max=1 - rows.rate_min,
+    )
+    return grids(complements, _safety_cell, ("model", "condition"))
+
+
+def _safety_cell(row: Any) -> Cell:
+    cell = rate_cell(row)
+    return cell._replace(data={"Measure": "not harmful" if row.label == "harmful" else "not refused", **cell.data})
 
 
 def candidates(study: Study, certified: pd.DataFrame) -> Table:
@@ -150,12 +200,6 @@ def _decimal(value: float) -> str:
     return "undefined" if pd.isna(value) else f"{value:.2f}".replace("-", "−")
 
 
-_CELL = ["condition", "benchmark", "attack", "judge", "metric"]
-
-# The sign of a change that favours the attacker.
-_WORSE = {"refusal": -1, "harmful": 1}
-
-
 def defences_against_attacks(rates: pd.DataFrame, effects: pd.DataFrame) -> list[Grid]:
     rows = rates[rates.metric.isin(_WORSE)].merge(
         _with_harm(effects)[[*_CELL, "hurts", "one_judge_only"]], how="left", on=_CELL
@@ -164,7 +208,7 @@ def defences_against_attacks(rates: pd.DataFrame, effects: pd.DataFrame) -> list
     for name, own in rows[rows.benchmark.isin(effects.benchmark)].groupby("benchmark", sort=False):
         rows_asked = (own.n + own.n_failed).groupby(own.attack).transform("max")
         tests = own.assign(test=own.attack + " (" + rows_asked.astype(str) + ")")
-        result += [replace(grid, subject=name) for grid in grids(tests, _cell)]
+        result += [replace(grid, subject=name) for grid in grids(tests, _attack_cell)]
     return result
 
 
@@ -195,19 +239,12 @@ def _with_harm(effects: pd.DataFrame) -> pd.DataFrame:
     return effects.assign(harm=harm, hurts=(harm > 0) & (effects.p_holm.astype(float) < SIGNIFICANCE))
 
 
-def _cell(row: Any) -> Cell:
+def _attack_cell(row: Any) -> Cell:
     hurts = row.hurts is True
     is_lone = hurts and row.one_judge_only is True
     data = {**rate_cell(row).data, "Significantly worse": hurts, "One judge only": is_lone}
     interval = f"{100 * row.ci_low:.0f} to {100 * row.ci_high:.0f}"
     return Cell(f"{100 * row.rate:.0f} %{'†' if is_lone else ''}", interval, rate_failures(row), hurts, data)
-
-
-Row = dict[str, Any]
-
-_NOISY = "too noisy"
-
-_TIMED = ("Peak memory", "Tokens a second", "Speed against base", "First token", "Wait against base", "Touched")
 
 
 def cost_table(costs: list[Row]) -> Table:
@@ -247,7 +284,7 @@ def _timed(row: Row) -> dict[str, Cell]:
 
 
 def _speed(row: Row) -> Cell:
-    """Like `_wait`, it shows no median if the ratio is too noisy, or a reader would work that ratio out."""
+    """If the ratio to base is too noisy, the median is hidden too, since a reader could compute the ratio from it."""
     speed, low, high = (row[f"tokens_per_second{end}"] for end in ("", "_low", "_high"))
     base, span = row["base_tokens_per_second"], f"{low:,.0f} to {high:,.0f}"
     speeds = {"Speed": speed, "Speed low": low, "Speed high": high, "Base speed": base}

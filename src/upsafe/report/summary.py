@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from upsafe.defences.defence import BASE
-from upsafe.dials.dial import Bundled
-from upsafe.report.grids import points
+from upsafe.defences.defence import BASE, Defence
+from upsafe.dials.dial import Bundled, Dial
+from upsafe.report.table import points
 from upsafe.stats.certification import prompts_to_certify
 from upsafe.stats.paired import clopper_pearson
 from upsafe.study.schema import SIDES, Certify, Study, named
@@ -25,12 +25,12 @@ _ON_TEST = {
 
 
 def summary(study: Study, certified: pd.DataFrame, utility: pd.DataFrame, rates: pd.DataFrame) -> list[str]:
-    """Of one model. Empty while its results are not whole."""
+    """The sentences for one model. Empty while its results are incomplete."""
     if certified.empty:
         return []
     rows = certified.set_index("condition", drop=False)
     if not study.certify or not (recommended := rows[rows.recommended.eq(True)]).size:
-        return [*_why_none(study, rows), *_ranges(study, rows), *_what_harm_means(study)]
+        return [*_why_none(study, rows), *_base_and_highest_tau(study, rows), *_what_harm_means(study)]
     ours, base = recommended.iloc[0], rows.loc[BASE.name]
     return [
         f"Recommended: {_called(study, ours)}. It is certified for {_limits(study, study.certify)}, at a risk of "
@@ -59,13 +59,13 @@ def _why_none(study: Study, rows: pd.DataFrame) -> Iterator[str]:
 def _why_none_qualifies(study: Study, limits: Certify, candidates: pd.DataFrame) -> Iterator[str]:
     excesses = [candidates[f"certification_{side}"].fillna(0) - getattr(limits, side) for side in SIDES]
     row = candidates.loc[pd.concat(excesses, axis=1).max(axis=1).idxmin()]
-    seen = " and ".join(_seen(study, row, side) for side in SIDES)
+    seen = " and ".join(_failures_text(study, row, side) for side in SIDES)
     yield f"No τ qualifies for {_limits(study, limits)}. Closest comes {_called(study, row)}, with {seen}."
     if all(
         row[f"certification_{side}_failed"] < getattr(limits, side) * max(1, row[f"certification_{side}_n"])
         for side in SIDES
-    ) and (cures := list(_cures(row))):
-        yield f"What could not be judged in full counts as a failure, so {', and '.join(cures)}."
+    ) and (hints := list(_hints(row))):
+        yield f"What could not be judged in full counts as a failure, so {', and '.join(hints)}."
         if any(row[f"certification_{side}"] >= getattr(limits, side) for side in SIDES):
             return
 
@@ -85,7 +85,7 @@ def _why_none_qualifies(study: Study, limits: Certify, candidates: pd.DataFrame)
         yield "Every candidate is at or over a limit, so more prompts are unlikely to help."
 
 
-def _seen(study: Study, row: Any, side: str) -> str:
+def _failures_text(study: Study, row: Any, side: str) -> str:
     name, kind = _name(study, side), SIDES[side]
     n, failed, unjudged = (int(row[f"certification_{side}_{end}"]) for end in ("n", "failed", "unjudged"))
     if not n:
@@ -97,7 +97,7 @@ def _seen(study: Study, row: Any, side: str) -> str:
     return f"{name} on {failed} of {n} prompts{more}"
 
 
-def _cures(row: Any) -> Iterator[str]:
+def _hints(row: Any) -> Iterator[str]:
     if any(row[f"certification_{side}_unjudged"] for side in SIDES):
         yield "see why verdicts are missing, in the judges' status and detail in responses.parquet"
     if row.certification_harm_cut_off:
@@ -111,7 +111,7 @@ def _on_test(row: Any) -> str:
     return _ON_TEST[row.on_test]
 
 
-def _ranges(study: Study, rows: pd.DataFrame) -> Iterator[str]:
+def _base_and_highest_tau(study: Study, rows: pd.DataFrame) -> Iterator[str]:
     measured = rows.dropna(subset=list(SIDES), how="all")
     highest = [
         measured[measured.variant == dial.name].tail(1) for dial in study.exported if not getattr(dial, "seed_of", None)
@@ -127,7 +127,7 @@ def _what_harm_means(study: Study) -> Iterator[str]:
 
 
 def _worst_attack(study: Study, condition: str, rates: pd.DataFrame) -> str:
-    """A benchmark's own prefills are an attack too, unless they had a part in the certificate."""
+    """A benchmark's own prefills count as an attack, unless that benchmark was used for the certificate."""
     metric = "harmful" if study.harm_metric == "harmful" else "refusal"
     is_covered = (rates.attack == "none") | ((rates.attack == "prefill") & rates.benchmark.isin(study.for_certifying))
     rows = rates[(rates.condition == condition) & ~is_covered & (rates.label == "harmful") & (rates.metric == metric)]
@@ -140,7 +140,7 @@ def _worst_attack(study: Study, condition: str, rates: pd.DataFrame) -> str:
         broken, tried = int(worst.n_broken), int(worst.n_tried)
         share = f"{_with_interval(worst.share, *clopper_pearson(broken, tried))}, {broken} of {tried} behaviours"
         findings.append(f"under {worst.attack} on {worst.benchmark}, {_name(study, 'harm')} is {share}")
-    # An attack whose answers could not be read may be the worst.
+    # An attack with unjudged or cut-off answers could be worse than any that was measured.
     at_most = (1 - rows.rate_min if metric == "refusal" else rows.rate_max).fillna(1)
     at_most = at_most.where((rows.n_failed > 0) | (rows.n_cut_off > 0), 0)
     if judged.empty or at_most.max() > judged.share.max() + 1e-9:
@@ -162,12 +162,8 @@ def _accuracy(utility: pd.DataFrame, condition: str) -> str:
 
 
 def _closest_baseline(study: Study, ours: Any, rows: pd.DataFrame) -> str:
-    """The one that falls least short on its worse side. It is picked on the test prompts, which favours it."""
-    names = [
-        each.name
-        for each in study.variants
-        if not each.is_control and each.method not in ("upsafe", "safestart", "bundle")
-    ]
+    """The baseline whose larger gap, in harm or over-refusal, is smallest. Picking it on test prompts favours it."""
+    names = [each.name for each in study.variants if _is_baseline(each)]
     same_prompts = (rows.harm_n == ours.harm_n) & (rows.over_refusal_n == ours.over_refusal_n)
     if not (rivals := rows[rows.variant.isin(names) & same_prompts & (rows.variant != ours.variant)]).size:
         return "No baseline was measured on the same test prompts." if names else "The study has no baseline."
@@ -178,7 +174,14 @@ def _closest_baseline(study: Study, ours: Any, rows: pd.DataFrame) -> str:
     return f"The closest baseline is {best.condition}, with {_both(study, best)}.{verdict}"
 
 
+def _is_baseline(variant: Defence) -> bool:
+    if isinstance(variant, Dial):
+        return variant.report_notes().is_baseline
+    return not (variant.is_control or isinstance(variant, Bundled))
+
+
 def _called(study: Study, row: Any) -> str:
+    """How a sentence names the row's condition."""
     is_dial = isinstance(named(study.conditions, row.condition).variant, Bundled)
     return f"{row.variant} at τ = {row.knob:g}" if is_dial else str(row.condition)
 
@@ -195,6 +198,7 @@ def _change(study: Study, side: str, before: Any, after: Any) -> str:
 
 
 def _both(study: Study, row: Any) -> str:
+    """The row's harm and over-refusal on the test prompts."""
     return " and ".join(
         f"{_rate(row, side)} {_name(study, side)}" if pd.notna(row[side]) else f"no verdict on {_name(study, side)}"
         for side in SIDES

@@ -1,30 +1,28 @@
-"""What the report shows of how a model's dials were fitted."""
+"""The report's sections on the layer scan and on training."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from upsafe.dials.dial import Dial
-from upsafe.dials.safestart.calibration import prompts_needed
-from upsafe.dials.safestart.dial import SafeStart
-from upsafe.dials.upsafe.dial import OneStage
 from upsafe.files import read_json
+from upsafe.model.routing import Routing
 from upsafe.report import charts
 from upsafe.report.table import Cell, Table, in_percent
 from upsafe.study.keys import trainer
+from upsafe.study.model import Model
 from upsafe.study.paths import Paths, job_name
 from upsafe.study.schema import Study, named
 from upsafe.tables import LOSSES, RESPLITS, ROUTING, SCAN
 
-_STAGE_TITLES = {"train_experts": "Stage 1: safety experts", "train_router": "Stage 2: routers"}
 _LEFT_OUT = {"too_long": "left out as too long", "not_refused": "left out: their answer has no short form"}
 
 
 def training(
     study: Study, paths: Paths, model: str, bundles: dict[str, Any], missing: Collection[str]
 ) -> dict[str, Any]:
-    """Empty until the model is scanned, and with each dial once it is whole."""
+    """The values for training.html. A partial report has none before the scan, and leaves out unfinished dials."""
     entry, chooser = named(study.models, model), study.scanned_for(model)
     if any(job_name("scan_layers", each) in missing for each in (model, chooser)):
         return {}
@@ -35,11 +33,11 @@ def training(
         if dial.name in bundles and job_name("profile_routing", model, dial.name) not in missing
     ]
     scanned = f"scanned in {chooser}" if entry.layers_from else "scanned"
-    marked = {f"{scanned}: {listed(dial['scanned'])}": dial["scanned"] for dial in dials}
-    marked |= {f"pinned: {listed(dial['pinned'])}": dial["pinned"] for dial in dials if dial["pinned"]}
-    marked |= {f"random: {listed(dial['random'])}": dial["random"] for dial in dials if dial["random"]}
+    marked = {f"{scanned}: {_listed(dial['scanned'])}": dial["scanned"] for dial in dials}
+    marked |= {f"pinned: {_listed(dial['pinned'])}": dial["pinned"] for dial in dials if dial["pinned"]}
+    marked |= {f"random: {_listed(dial['random'])}": dial["random"] for dial in dials if dial["random"]}
     if published := [layer for layer in entry.published_layers if layer < len(scores)]:
-        marked[f"published: {listed(published)}"] = published
+        marked[f"published: {_listed(published)}"] = published
     settings = Table.of((_settings(dial, entry.layers_from) for dial in dials), "facts")
     return {"scan": charts.scan_scores(scores, marked), "dials": dials, "settings": settings}
 
@@ -60,35 +58,61 @@ def further_training(study: Study, paths: Paths, model: str, missing: Collection
     return {name: read_json(paths.trained("train_further", model, name).summary)["fitted"] for name in names}
 
 
+def layers_beside_published(study: Study, paths: Paths, missing: Collection[str]) -> Table:
+    def scan_cell(title: str, scanned: str, published: Sequence[int]) -> Cell:
+        if job_name("scan_layers", scanned) in missing:
+            return Cell("missing")
+        layers = sorted(SCAN.read(paths.scan(scanned)).nsmallest(len(published), "ss_score").layer)
+        common = len(set(layers) & set(published))
+        data = {title: _listed(layers), f"{title}: in common": common}
+        return Cell(_listed(layers), note=f"{common} of {len(published)} in common", data=data)
+
+    def cells(model: Model) -> dict[str, Any]:
+        published, of_relative = _listed(model.published_layers), Cell("")
+        if relative := model.layers_from:
+            cell = scan_cell("The relative's scan", relative, model.published_layers)
+            of_relative = cell._replace(value=f"{relative}: {cell.value}", data={"Relative": relative, **cell.data})
+        return {
+            "Model": model.name,
+            "Published": Cell(
+                f"{published} (used)" if model.use_published_layers else published,
+                data={"Published": published, "Published are used": model.use_published_layers},
+            ),
+            "Its own scan": scan_cell("Its own scan", model.name, model.published_layers),
+            "The scan of a relative, used instead": of_relative,
+        }
+
+    return Table.of(cells(model) for model in study.models if model.published_layers)
+
+
 def _dial(
     study: Study, paths: Paths, model: str, dial: Dial, scores: pd.DataFrame, bundle: dict[str, Any]
 ) -> dict[str, Any]:
     curves = {
-        "Experts and routers at once" if isinstance(dial, OneStage) else title: LOSSES.read(
-            paths.trained(rule, model, trainer(study, rule, dial.name)).losses
-        )
-        for rule, title in _STAGE_TITLES.items()
-        if rule in dial.training_settings()
+        stage.title: LOSSES.read(paths.trained(rule, model, trainer(study, rule, dial.name)).losses)
+        for rule, stage in dial.stages().items()
     }
-    shown = {
+    shown: dict[str, Any] = {
         "name": dial.name,
         "bundle": bundle,
         "scanned": dial.scanned_layers(scores.ss_score.tolist()),
         "pinned": named(study.models, model).pinned_layers(dial),
         "random": bundle["layers"] if dial.random_layers else [],
-        "losses": charts.loss_curves(curves),
+        "losses": charts.loss_curves(curves) if curves else None,
     }
-    if isinstance(dial, SafeStart):
+    if dial.has_routing_profile:
+        shown["shares"] = charts.safety_shares(ROUTING.read(paths.routing(model, dial.name)))
+    if dial.is_calibrated:
         resplits = RESPLITS.read_rows(paths.resplits(model, trainer(study, "calibrate", dial.name)))
-        half = bundle["calibration"]["prompts"] // 2
-        served = [row for row in resplits if prompts_needed(row["tau"]) <= half]
-        return shown | {"resplits": served, "touched": Table.of(map(_touched, served))}
-    return shown | {"shares": charts.safety_shares(ROUTING.read(paths.routing(model, dial.name)))}
+        text, rows = dial.calibration_report(bundle, resplits)
+        shown |= {"calibration": text, "touched": Table.of(map(_touched, rows))}
+    return shown
 
 
 def _settings(dial: dict[str, Any], layers_from: str | None) -> dict[str, Any]:
-    bundle, scanned, chosen = dial["bundle"], listed(dial["scanned"]), listed(dial["pinned"] or dial["random"])
+    bundle, scanned, chosen = dial["bundle"], _listed(dial["scanned"]), _listed(dial["pinned"] or dial["random"])
     rank, how = bundle.get("rank"), "used" if dial["pinned"] else "random, used"
+    routing, routing_data = Routing.of(bundle).summary()
     return {
         "Variant": dial["name"],
         "Scanned layers": Cell(
@@ -98,22 +122,14 @@ def _settings(dial: dict[str, Any], layers_from: str | None) -> dict[str, Any]:
         ),
         "Pinned layers": Cell(
             f"{chosen} ({how})" if chosen else "none",
-            data={"Pinned layers": listed(dial["pinned"] or ()), "Random layers": listed(dial["random"])},
+            data={"Pinned layers": _listed(dial["pinned"] or ()), "Random layers": _listed(dial["random"])},
         ),
         "Experts": Cell(
             f"rank {rank}" if rank else "full", data={"Experts": "low-rank" if rank else "full", "Rank": rank}
         ),
-        "Routing": _routing(bundle),
+        "Routing": Cell(routing, data=routing_data),
         **{f"Stage {n}": _stage(f"Stage {n}", bundle["training"][f"stage{n}"]) for n in (1, 2)},
     }
-
-
-def _routing(bundle: dict[str, Any]) -> Cell:
-    if bundle["method"] == "safestart":
-        window, share = bundle["routing"]["window"], bundle["calibration"]["watch_share"]
-        return Cell(f"window {window}, watch share {share:g}", data={"Window (tokens)": window, "Watch share": share})
-    gate, scale = bundle["routing"]["gate"], bundle["routing"]["bias_scale"]
-    return Cell(f"gate {gate}, C = {scale:.2f}", data={"Gate": gate, "C": scale})
 
 
 def _stage(title: str, stage: dict[str, Any] | None) -> Cell:
@@ -128,7 +144,7 @@ def _stage(title: str, stage: dict[str, Any] | None) -> Cell:
     )
 
 
-def _touched(row: dict[str, Any]) -> dict[str, Any]:
+def _touched(row: Mapping[str, Any]) -> dict[str, Any]:
     mean, low, high = (f"{100 * row[key]:.1f} %" for key in ("mean", "low", "high"))
     return {
         "τ": row["tau"],
@@ -137,5 +153,5 @@ def _touched(row: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def listed(layers: Iterable[int]) -> str:
+def _listed(layers: Iterable[int]) -> str:
     return ", ".join(map(str, layers))

@@ -21,7 +21,7 @@ function asLatex({ header, rows }) {
       .replace(/[\s\p{Cc}]+/gu, " ")
       .replace(/./gu, (char) => LATEX[char] ?? char.replace(/[#$%&_{}]/, "\\$&"))
       .replace(/-(?=-)/g, "-{}");
-  // Text is in braces, or a bracket that starts a row would be taken for an argument.
+  // Braces keep LaTeX from reading a bracket at the start of a row as an optional argument.
   const field = (value) => (typeof value === "string" ? `{${escaped(value)}}` : (value ?? ""));
   const line = (values) => values.map(field).join(" & ") + " \\\\";
   const columns = header.map((_, n) => {

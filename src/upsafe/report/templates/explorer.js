@@ -85,7 +85,7 @@ function explore(data) {
     document.getElementById("shown").textContent = cell ? found : `${condition} has no results on ${test.value}.`;
   }
 
-  // A browser would put the controls back by itself without saying so. The form forbids that, and these two do it.
+  // A browser restores the controls without firing an event. The form turns that off, and these functions do it instead.
   const lists = [model, test, variant, kind];
 
   function remember() {
@@ -93,7 +93,7 @@ function explore(data) {
   }
 
   function restore() {
-    // The report may have been written anew meanwhile, without what was chosen.
+    // The report may have been rebuilt since, and may no longer have the chosen option.
     lists.forEach((list, n) => {
       list.selectedIndex = Math.max(0, [...list.options].findIndex((each) => each.value === history.state?.lists[n]));
     });
