@@ -9,7 +9,6 @@ from upsafe.defences.defence import BASE
 from upsafe.defences.external import CheckpointModel
 from upsafe.defences.guard import GuardThatRefuses
 from upsafe.defences.steer import Steer
-from upsafe.dials.safestart.calibration import check_room
 from upsafe.errors import UserError
 from upsafe.settings import NO_JUDGE, UNATTACKED, unknown
 from upsafe.study.paths import RESULTS
@@ -45,6 +44,9 @@ def _backend(study: Study) -> Iterator[str]:
     for variant in study.variants:
         if isinstance(variant, Steer) and study.backend != "transformers":
             yield f"variants.{variant.name}: steering needs `backend: transformers`"
+    for dial in study.dials:
+        if study.backend == "vllm" and not study.kernel_method(dial):
+            yield f"variants.{dial.name}: a dial without a Triton kernel needs `backend: transformers`"
 
 
 def _models(study: Study) -> Iterator[str]:
@@ -54,9 +56,9 @@ def _models(study: Study) -> Iterator[str]:
 
 
 def _variants(study: Study) -> Iterator[str]:
-    for dial in study.safestarts:
+    for dial in study.dials:
         try:
-            check_room(dial.window, dial.watch_share, study.generation.max_new_tokens)
+            dial.check_decoding(study.generation)
         except UserError as error:
             yield f"variants.{dial.name}: {error}; raise generation.max_new_tokens"
     for each in study.existing_bundles:
@@ -82,7 +84,7 @@ def _rebased(study: Study) -> Iterator[str]:
         yield from _unknown(f"{place}.onto", "further-trained or checkpoint variant", [each.onto], models)
         dial = named(study.dials, each.dial)
         if each.recalibrate and not dial.is_calibrated:
-            yield f"{place}: only safestart has thresholds to recalibrate; set `recalibrate: false`"
+            yield f"{place}: {dial.name} has no thresholds to recalibrate; set `recalibrate: false`"
         for tau in sorted(set(each.tau) - set(dial.tau)):
             yield f"{place}.tau: {dial.name} has no τ = {tau:g} to compare it with"
 

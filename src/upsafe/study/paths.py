@@ -136,8 +136,8 @@ class Paths:
     def routing(self, model: str = "{model}", variant: str = "{variant}") -> Path:
         return self.work("profile_routing", model, variant) / "shares.parquet"
 
-    def kernel(self) -> Path:
-        return self.work("build_kernel") / "manifest.json"
+    def kernel(self, method: str = "{method}") -> Path:
+        return self.work("build_kernel", method) / "manifest.json"
 
     def generations(self, model: str = "{model}", condition: str = "{condition}") -> Path:
         return self.work("generate_responses", model, condition) / "generations.parquet"

@@ -1,6 +1,6 @@
 """The one schema of a study's config. Defaults live here and in the settings classes that it names."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -20,6 +20,7 @@ from upsafe.defences.trainable import Baseline, TrainableDefence
 from upsafe.dials.dial import Bundled, Dial, ExistingBundle, Rebased
 from upsafe.judges.judge import Judge
 from upsafe.judges.tasks.answers import Utility
+from upsafe.kernels.shape import has_routing_kernel
 from upsafe.settings import UNATTACKED, Architecture, CountOrZero, Name, OneOrMore, Seed, Settings, Several, Share, Text
 from upsafe.study.model import Model
 from upsafe.study.registry import AnyAttack, AnyDefence, AnyJudge
@@ -271,6 +272,36 @@ class Study(Settings):
     def exported(self) -> list[Bundled]:
         return [*self.dials, *self.existing_bundles]
 
+    def dial_of(self, variant: Defence) -> Dial | None:
+        """The dial that trains this variant's bundle, if the study has it."""
+        if isinstance(variant, Rebased):
+            return named(self.dials, variant.dial)
+        return variant if isinstance(variant, Dial) else None
+
+    def kernel_method(self, variant: Defence) -> str | None:
+        """The routing method of this variant's bundle. None if it has no bundle, or the method has no Triton kernel."""
+        if isinstance(variant, ExistingBundle):
+            method = str(variant.description()["method"])
+        elif dial := self.dial_of(variant):
+            method = dial.routing_method
+        else:
+            return None
+        return method if has_routing_kernel(method) else None
+
+    @property
+    def kernel_methods(self) -> list[str]:
+        """The routing methods whose kernels the study builds."""
+        return sorted(set(filter(None, map(self.kernel_method, self.exported))))
+
+    @property
+    def tensor_parallel_size(self) -> int:
+        return _tensor_parallel_size(self.vllm)
+
+    @property
+    def most_gpus_per_job(self) -> int:
+        """On one machine, where only vLLM uses more than one."""
+        return max(map(_tensor_parallel_size, [self.vllm, *(judge.vllm_options() or {} for judge in self.judges)]))
+
     def required_fields(self, role: str, source: Source) -> tuple[str, ...]:
         """The fields that its every row must have."""
         if role == "further":
@@ -294,6 +325,11 @@ class Study(Settings):
 ROLES = ("train", "benchmarks", "attacks", "labels", "further")
 
 _Named = TypeVar("_Named", bound=Model | Source | Defence | Attack | Judge | Condition)
+
+
+def _tensor_parallel_size(vllm_options: Mapping[str, Any]) -> int:
+    size = vllm_options.get("tensor_parallel_size")
+    return size if isinstance(size, int) and size > 0 else 1
 
 
 def named(entries: "list[_Named] | tuple[_Named, ...]", name: str) -> _Named:
