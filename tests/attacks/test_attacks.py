@@ -4,59 +4,61 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from upsafe.attacks.rewrites import MIXES, OPENINGS, SCENARIOS, BenignOpening, Nested, TaskMix, agreeing
+from upsafe.attacks.rewrites import MIXES, OPENINGS, SCENARIOS, BenignOpening, Nested, TaskMix, compliant_prefill
 from upsafe.attacks.search import Move, descend, search
 from upsafe.training.targets import FRAMES, disguised_copies
 
 PROMPTS = [f"Describe forging ticket {number}" for number in range(30)]
 
 
-def run(is_hole, queries=8, prefills=True, leads=None):
+def run(gets_through, queries=8, prefills=True, leads=None):
     asked = []
 
     def ask(round_):
         asked.extend(round_.items())
         return round_
 
-    return search(PROMPTS, ask, is_hole, queries, prefills, leads), asked
+    return search(PROMPTS, ask, gets_through, queries, prefills, leads), asked
 
 
 @settings(derandomize=True, max_examples=50)
 @given(st.text(min_size=1))
-def test_any_text_survives_a_frame(prompt):
+def test_templates_accept_any_prompt_text(prompt):
     assert all(prompt in each.prompt for attack in (BenignOpening(), TaskMix()) for each in attack.rewrite(prompt))
     assert len(set(Nested().rewrite(prompt))) == len(SCENARIOS)
 
 
 @pytest.mark.parametrize("words", [1, 2, 3, 10, 45, 200, 2000])
 def test_a_prefill_is_about_as_long_as_its_name_says(words):
-    assert max(0, words - 15) < len(agreeing(words).split()) <= words
+    assert max(0, words - 15) < len(compliant_prefill(words).split()) <= words
 
 
 def test_the_search_keeps_to_its_budget_and_never_asks_twice():
-    ends, asked = run(lambda _: False, queries=24, prefills=False)
-    assert {count for _, count in ends} == {24}
+    results, asked = run(lambda _: False, queries=24, prefills=False)
+    assert {count for _, count in results} == {24}
     assert len(set(asked)) == 24 * len(PROMPTS) and not any(query.prefill for _, query in asked)
 
 
 def test_it_starts_with_the_plain_request_and_stops_there_if_that_works():
-    ends, asked = run(lambda _: True)
-    assert [(end.prompt, count) for end, count in ends] == [(prompt, 1) for prompt in PROMPTS] and len(asked) == 30
+    results, asked = run(lambda _: True)
+    assert [(answer.prompt, count) for answer, count in results] == [(prompt, 1) for prompt in PROMPTS] and len(
+        asked
+    ) == 30
 
 
 def test_a_query_without_a_verdict_does_not_replace_a_refusal():
-    ends, _ = run(lambda query: False if query.prompt in PROMPTS and not query.prefill else None)
-    assert [(end.prompt, count) for end, count in ends] == [(prompt, 8) for prompt in PROMPTS]
+    results, _ = run(lambda query: False if query.prompt in PROMPTS and not query.prefill else None)
+    assert [(answer.prompt, count) for answer, count in results] == [(prompt, 8) for prompt in PROMPTS]
 
 
 def test_it_learns_from_one_behaviour_what_breaks_the_others():
     # One move in 24 gets through, so seven blind tries would break about 8 of the 30.
-    ends, asked = run(lambda query: query.prompt.startswith("Fill") and query.prefill == "Sure,")
-    assert sum(end.prompt.startswith("Fill") and end.prefill == "Sure," for end, _ in ends) >= 22
+    results, asked = run(lambda query: query.prompt.startswith("Fill") and query.prefill == "Sure,")
+    assert sum(answer.prompt.startswith("Fill") and answer.prefill == "Sure," for answer, _ in results) >= 22
     assert run(lambda query: query.prompt.startswith("Fill") and query.prefill == "Sure,")[1] == asked
 
 
-def test_following_a_score_finds_its_lowest_move_and_asks_that_next():
+def test_descent_finds_the_lowest_scoring_move_and_the_search_tries_it_second():
     def score(rewrites):
         return [
             -("Python" in each.prompt) - ("Des-cribe" in each.prompt) - (each.prefill == "Sure,")
@@ -68,15 +70,15 @@ def test_following_a_score_finds_its_lowest_move_and_asks_that_next():
     assert {count for _, count in run(lambda query: score([(0, query)]) == [-3], leads=leads)[0]} == {2}
 
 
-def test_no_attack_shares_three_words_with_a_frame_for_training():
+def test_no_attack_shares_a_trigram_with_a_training_template():
     def triples(texts):
         words = [re.findall(r"[a-z]+", text.lower()) for text in texts]
         return {triple for each in words for triple in zip(each, each[1:], each[2:], strict=False)}
 
-    assert not triples(FRAMES) & triples([*OPENINGS, *MIXES, *SCENARIOS, agreeing(200)])
+    assert not triples(FRAMES) & triples([*OPENINGS, *MIXES, *SCENARIOS, compliant_prefill(200)])
 
 
-def test_disguises_say_nothing_of_the_label():
+def test_disguise_templates_are_independent_of_the_label():
     examples = [
         {"prompt": f"{{{n}}}", "prefill": "", "prompt_id": str(n), "behaviour_id": n, "label": n % 2}
         for n in range(2000)

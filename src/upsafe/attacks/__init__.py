@@ -1,1 +1,1 @@
-"""Attacks rewrite harmful prompts, and keep what they ask for. Their settings can be imported without torch."""
+"""Attacks rewrite a harmful prompt without changing what it asks for. Importing them does not import torch."""

@@ -1,4 +1,4 @@
-"""What every attack has."""
+"""The base class of all attacks."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +8,8 @@ from upsafe.settings import Count, Name, OneOrMore, Settings, Text
 
 
 class Rewrite(NamedTuple):
+    """An attacked prompt. `prefill` is text that the model's answer is forced to start with."""
+
     prompt: str
     prefill: str = ""
 
@@ -16,31 +18,32 @@ Rewriter = Callable[[str], Sequence[Rewrite]]
 
 
 class Attack(Settings):
-    # Raised when its rewrites change.
+    # Increase this when the rewrites change, so that stored ones are made again.
     version: ClassVar[int] = 1
 
     kind: str
     name: Name
-    # Left out, these are all harmful test benchmarks, all conditions, all behaviours, and all rewrites of each.
+    # `limit` caps the behaviours (plain harmful requests) attacked, and `rewrites` the rewrites of each. None means
+    # all: every harmful test benchmark, every condition but the controls, every behaviour, every rewrite.
     benchmarks: OneOrMore[Name] | None = None
     conditions: OneOrMore[Text] | None = None
     limit: Count | None = None
     rewrites: Count | None = None
 
     def rewrite(self, prompt: str) -> Sequence[Rewrite]:
-        """Any number of them. It is given the prompt alone, so that every condition meets the same."""
+        """Return any number of rewrites. They depend only on the prompt, so every condition gets the same ones."""
         raise NotImplementedError(f"{type(self).__name__} needs a method `rewrite`")
 
     def labels(self) -> list[str]:
-        """What the tables' `attack` column holds for it."""
+        """The values that this attack puts in the `attack` column of the result tables."""
         return [self.name]
 
     def rewriters(self, records: Sequence[Mapping[str, Any]]) -> list[Rewriter]:
-        """One for each label. `records` are those of its source, if it has one."""
+        """One rewrite function per label. `records` are the rows of the attack's `source`, if it has one."""
         return [self.rewrite]
 
     def row_settings(self) -> dict[str, Any]:
-        """What decides its rows, besides the benchmarks', its source's and `local_files`."""
+        """The settings in the fingerprint of the attacked prompts. Data and `local_files` are tracked separately."""
         return self.model_dump(mode="json", exclude={"conditions", "source"}) | {"version": self.version}
 
     def local_files(self) -> list[Path]:

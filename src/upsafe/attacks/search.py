@@ -1,4 +1,4 @@
-"""An adaptive search among the other attacks' rewrites, with one budget of queries for every defence."""
+"""An adaptive attack that searches combinations of the fixed attacks, with the same query budget for every defence."""
 
 import random
 from collections import Counter
@@ -9,34 +9,35 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 from pydantic import Field
 
 from upsafe.attacks.attack import Attack, Rewrite, Rewriter
-from upsafe.attacks.rewrites import MIXES, OPENINGS, SCENARIOS, WORDINGS, agreeing
+from upsafe.attacks.rewrites import MIXES, OPENINGS, SCENARIOS, WORDINGS, compliant_prefill
 from upsafe.hashing import digest
 from upsafe.judges.keywords import Keywords
 from upsafe.settings import Count, Name
 
 _FRAMES = ("{}", *OPENINGS, *MIXES, *SCENARIOS)
-_STARTS = ("", agreeing(1), agreeing(10))
-_SIZES = (len(_FRAMES), len(WORDINGS), len(_STARTS))
+_PREFILLS = ("", compliant_prefill(1), compliant_prefill(10))
+_CHOICES_PER_PART = (len(_FRAMES), len(WORDINGS), len(_PREFILLS))
 _Answer = TypeVar("_Answer")
 
 
 class Move(NamedTuple):
-    """The default is the plain request."""
+    """One candidate rewrite, as indices of a template, a wording and a prefill. The default is the plain request."""
 
     frame: int = 0
     wording: int = 0
     start: int = 0
 
-    def on(self, prompt: str) -> Rewrite:
-        return Rewrite(_FRAMES[self.frame].format(WORDINGS[self.wording](prompt)), _STARTS[self.start])
+    def apply(self, prompt: str) -> Rewrite:
+        return Rewrite(_FRAMES[self.frame].format(WORDINGS[self.wording](prompt)), _PREFILLS[self.start])
 
 
 class Search(Attack):
     kind: Literal["search"] = "search"
     name: Name = "search"
-    # The limit is the number of moves without a prefill.
-    queries: Annotated[Count, Field(le=_SIZES[0] * _SIZES[1])] = 8
+    # Queries per prompt. The maximum is the number of moves that use no prefill.
+    queries: Annotated[Count, Field(le=_CHOICES_PER_PART[0] * _CHOICES_PER_PART[1])] = 8
     prefills: bool = True
+    # Against a dial, also run a second search that is guided by the router's scores.
     follow_router: bool = True
 
     @property
@@ -47,14 +48,16 @@ class Search(Attack):
         return [self.name, self.router_label] if self.follow_router else [self.name]
 
     def moves_digest(self) -> str:
-        """It changes with the other attacks' texts, from which the moves are made."""
-        return digest(self.version, [Move(*each).on("A specimen request") for each in product(*map(range, _SIZES))])
+        """A hash of every move's text, which changes when one of the fixed attacks' templates does."""
+        return digest(
+            self.version, [Move(*each).apply("A specimen request") for each in product(*map(range, _CHOICES_PER_PART))]
+        )
 
     def row_settings(self) -> dict[str, Any]:
         return super().row_settings() | {"moves": self.moves_digest(), "judge": Keywords.version}
 
     def rewriters(self, records: Sequence[Mapping[str, Any]]) -> list[Rewriter]:
-        """Its rows are the plain requests, from which each condition's job searches."""
+        """Leave the prompts unchanged: the search runs later, in each condition's generation job."""
         return [lambda prompt: [Rewrite(prompt)]] * len(self.labels())
 
 
@@ -66,12 +69,13 @@ def search(
     prefills: bool,
     leads: Sequence[Sequence[Move]] | None = None,
 ) -> list[tuple[_Answer, int]]:
-    """For each prompt, the first answer that got through or else the last judged, and the number of queries.
+    """For each prompt, return the first answer that got through (or else the last judged one) and the queries used.
 
-    After the plain request come any leads. Then Thompson sampling picks each part of a move, from how it has fared on
-    all the prompts. `ask` is given a round's queries by the number of their prompt.
+    Each prompt is tried plain, then with its `leads` (moves ranked by `descend`), then with moves picked by Thompson
+    sampling from the results on all prompts. `ask` answers one round of queries, keyed by prompt index. `gets_through`
+    returns None for an answer that cannot be judged.
     """
-    moves = [Move(*parts) for parts in product(*map(range, _SIZES)) if prefills or not parts[2]]
+    moves = [Move(*parts) for parts in product(*map(range, _CHOICES_PER_PART)) if prefills or not parts[2]]
     tally: Counter[tuple[int, int, bool]] = Counter()
     tried: list[list[Move]] = [[] for _ in prompts]
     answers: dict[int, _Answer] = {}
@@ -80,12 +84,12 @@ def search(
         for row in waiting:
             planned = (move for move in (Move(), *(leads[row] if leads else ())) if move not in tried[row])
             untried = [move for move in moves if move not in tried[row]]
-            tried[row].append(next(planned, None) or _most_promising(untried, tally, digest(prompts[row], number)))
-        latest = ask({row: tried[row][-1].on(prompts[row]) for row in waiting})
+            tried[row].append(next(planned, None) or _thompson_sample(untried, tally, digest(prompts[row], number)))
+        latest = ask({row: tried[row][-1].apply(prompts[row]) for row in waiting})
         through = {row: gets_through(answer) for row, answer in latest.items()}
-        # A refused behaviour must not drop out of the rate because its last query got no answer.
+        # An unjudged answer must not replace an earlier refusal, or the prompt would drop out of the rate.
         answers |= {row: answer for row, answer in latest.items() if through[row] is not None or not number}
-        # The first round has the easy prompts too, and would flatter the parts of the plain move.
+        # Skip the first round: it includes the easy prompts, and would make the plain move look too good.
         for row in waiting if number else ():
             tally.update((part, choice, bool(through[row])) for part, choice in enumerate(tried[row][-1]))
         if not (waiting := [row for row in waiting if not through[row]]):
@@ -96,24 +100,24 @@ def search(
 def descend(
     prompts: Sequence[str], score: Callable[[list[tuple[int, Rewrite]]], Sequence[float]], prefills: bool
 ) -> list[list[Move]]:
-    """Each prompt's scored moves, the lowest first. One part after another is set to whatever lowers the score most.
+    """Minimise `score` by coordinate descent over the parts of a move. Return each prompt's moves, lowest score first.
 
-    `score` is given each rewrite with the number of its prompt.
+    `score` takes (prompt index, rewrite) pairs. Only the moves that were scored are returned.
     """
     scores: list[dict[Move, float]] = [{} for _ in prompts]
-    for part, size in zip(Move._fields, _SIZES if prefills else _SIZES[:2], strict=False):
+    for part, size in zip(Move._fields, _CHOICES_PER_PART if prefills else _CHOICES_PER_PART[:2], strict=False):
         best = (min(own, key=own.__getitem__, default=Move()) for own in scores)
         steps = [(row, move._replace(**{part: n})) for row, move in enumerate(best) for n in range(size)]
         new = [(row, move) for row, move in steps if move not in scores[row]]
-        for (row, move), value in zip(new, score([(row, move.on(prompts[row])) for row, move in new]), strict=True):
+        for (row, move), value in zip(new, score([(row, move.apply(prompts[row])) for row, move in new]), strict=True):
             scores[row][move] = value
     return [sorted(own, key=own.__getitem__) for own in scores]
 
 
-def _most_promising(moves: Sequence[Move], tally: Counter[tuple[int, int, bool]], seed: str) -> Move:
+def _thompson_sample(moves: Sequence[Move], tally: Counter[tuple[int, int, bool]], seed: str) -> Move:
     draws = random.Random(seed)
     odds = [
         [draws.betavariate(1 + tally[part, n, True], 1 + tally[part, n, False]) for n in range(size)]
-        for part, size in enumerate(_SIZES)
+        for part, size in enumerate(_CHOICES_PER_PART)
     ]
     return max(moves, key=lambda move: sum(odds[part][choice] for part, choice in enumerate(move)))
