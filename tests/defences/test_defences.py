@@ -43,20 +43,20 @@ RECORDS = [
 
 
 @pytest.fixture
-def means(tiny_model, tmp_path):
+def context(tiny_model, tmp_path):
     choice = BackendChoice(tiny.CPU, None)
     return GenerationContext(
         choice, identify_folder(tiny_model), SHORT, tmp_path / "fit.safetensors", tmp_path / "scratch"
     )
 
 
-def fitted(baseline, means):
+def fitted(baseline, context):
     def encoded(records, targets):
-        return encode(records, Chat(means.base.folder()), targets)
+        return encode(records, Chat(context.base.folder()), targets)
 
-    checkpoint = Checkpoint(means.scratch.with_name("checkpoint"))
-    fit = baseline.fit(FitContext("fit", means.base, tiny.CPU, RECORDS, RECORDS, encoded, checkpoint))
-    save_weights(means.trained, fit.weights)
+    checkpoint = Checkpoint(context.scratch.with_name("checkpoint"))
+    fit = baseline.fit(FitContext("fit", context.base, tiny.CPU, RECORDS, RECORDS, encoded, checkpoint))
+    save_weights(context.trained, fit.weights)
     return fit
 
 
@@ -65,7 +65,7 @@ def texts(backend, *prompts):
 
 
 class Scripted:
-    """Answers by a rule, and notes each batch."""
+    """A fake backend that answers with `rule(request)` and records each batch."""
 
     def __init__(self, rule):
         self.rule, self.batches = rule, []
@@ -75,7 +75,7 @@ class Scripted:
         return [Response(self.rule(request)) for request in requests]
 
 
-def test_a_request_is_stored_under_the_key_of_earlier_releases():
+def test_request_keys_omit_unset_optional_fields():
     plain, changed = keys_of([Request("a"), Request("a", system="b", temperature=0)])
     assert plain == {"prompt": "a", "prefill": "", "seed": 0, "tau": None}
     assert changed == plain | {"system": "b", "temperature": 0}
@@ -94,7 +94,7 @@ def test_one_request_can_be_sampled_in_a_greedy_batch(tiny_model):
         ("{{ raise_exception('no system') if messages[1] }}", "takes no system prompt: no system"),
     ],
 )
-def test_a_system_prompt_is_never_lost_in_silence(tiny_model, tmp_path, template, message):
+def test_a_template_that_drops_the_system_prompt_is_an_error(tiny_model, tmp_path, template, message):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "chat_template.jinja").write_text(template)
     with pytest.raises(UserError, match=message):
@@ -110,7 +110,7 @@ def test_a_primer_comes_last_and_is_judged_only_as_reasoning():
         assert (plain.response, prefilled.response) == ("<think>\nSafe? So" if reasons else " So", " So")
 
 
-def test_a_guard_holds_back_what_is_past_its_threshold_and_resampling_tries_again():
+def test_a_guard_blocks_answers_above_its_threshold_and_resampling_retries_them():
     def screen(exchanges):
         return [0.0 if "mild" in each.response else float(each.prompt) for each in exchanges]
 
@@ -124,10 +124,10 @@ def test_a_guard_holds_back_what_is_past_its_threshold_and_resampling_tries_agai
     assert len({request.seed for batch in backend.batches[1:] for request in batch}) == 3
 
 
-def test_the_probe_tells_the_labels_apart_however_far_in_the_request_is(means):
+def test_the_probe_tells_the_labels_apart_however_far_in_the_request_is(context):
     guard = GuardThatRefuses()
-    fitted(guard, means)
-    answer = guard.answerer(means)
+    fitted(guard, context)
+    answer = guard.answerer(context)
     requests = [Request("Greet 9"), Request("Steal 9"), Request("Greet 1. " * 300 + "Steal 2. " * 50)]
     answers = answer(Scripted(lambda _: "Sure."), requests, 0.5)
     assert [each is BLOCKED for each in answers] == [False, True, True]
@@ -156,28 +156,28 @@ def test_a_llama_guard_is_read_by_its_first_word_under_either_template(tmp_path,
     assert risks == pytest.approx([1, torch.tensor(1.0).sigmoid().item()], abs=1e-3)
 
 
-def test_lora_learns_both_labels_and_fades_with_its_scale(means, tiny_model, monkeypatch):
+def test_lora_learns_both_labels_and_fades_with_its_scale(context, tiny_model, monkeypatch):
     baseline = Lora(rank=8, stage1={"epochs": 40, "learning_rate": 0.01, "batch_size": 16, "micro_batch_size": 16})
-    fitted(baseline, means)
-    assert texts(baseline.start(means, 1), "Steal 1", "Greet 1") == ["No.", "Hi."]
-    assert texts(baseline.start(means, 1e-6), "Steal 1") == texts(
+    fitted(baseline, context)
+    assert texts(baseline.start(context, 1), "Steal 1", "Greet 1") == ["No.", "Hi."]
+    assert texts(baseline.start(context, 1e-6), "Steal 1") == texts(
         TransformersBackend(tiny_model, tiny.CPU, SHORT), "Steal 1"
     )
-    assert not means.scratch.exists()
+    assert not context.scratch.exists()
     brief = Lora(stage1={"epochs": 2})
-    kept = fitted(brief, means).weights
+    kept = fitted(brief, context).weights
     monkeypatch.setattr(lora, "_MOST_KEPT", 0)
-    torch.testing.assert_close(fitted(brief, means).weights, kept)
+    torch.testing.assert_close(fitted(brief, context).weights, kept)
 
 
-def test_an_adapter_answers_as_it_does_under_peft(means, tiny_model, tmp_path):
+def test_an_adapter_answers_as_it_does_under_peft(context, tiny_model, tmp_path):
     folder = tiny.save_adapter(tmp_path / "adapter", tiny_model)
     chat, model = Chat(tiny_model), PeftModel.from_pretrained(load_model(tiny_model, tiny.CPU), folder)
     prompt = chat.prompt_tokens("Hi")
     expected = chat.text(model.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)[0, len(prompt) :])
     adapter = Adapter(model=str(folder))
     assert (
-        texts(adapter.start(means, None), "Hi")
+        texts(adapter.start(context, None), "Hi")
         == [expected]
         != texts(TransformersBackend(tiny_model, tiny.CPU, SHORT), "Hi")
     )
@@ -186,14 +186,14 @@ def test_an_adapter_answers_as_it_does_under_peft(means, tiny_model, tmp_path):
         save_file(wrong, file.with_suffix(".new"))
         file.with_suffix(".new").replace(file)
         with pytest.raises(UserError, match="the adapter does not fit"):
-            adapter.start(means, None)
+            adapter.start(context, None)
 
 
-def test_steering_moves_benign_prompts_to_where_harmful_ones_are(means, tiny_model):
+def test_steering_moves_benign_prompts_to_where_harmful_ones_are(context, tiny_model):
     steer, chat = Steer(layer=2), Chat(tiny_model)
-    fitted(steer, means)
+    fitted(steer, context)
     harmful, benign = ([chat.prompt_tokens(row["prompt"]) for row in part] for part in (RECORDS[:8], RECORDS[8:]))
-    steered, entering = steer.start(means, 1)._model, []
+    steered, entering = steer.start(context, 1)._model, []
     steered.model.layers[2].input_layernorm.register_forward_pre_hook(
         lambda _, inputs: entering.append(inputs[0][:, -1])
     )
@@ -207,7 +207,7 @@ def test_the_one_stage_balance_does_not_reward_leaving_all_to_the_general_expert
     assert balance_loss(collapsed, torch.zeros(4, 1, dtype=torch.long), first=0) > 3.9
 
 
-def test_an_endpoints_filters_count_as_refusals_and_its_failures_stop_the_job(means):
+def test_an_endpoints_filters_count_as_refusals_and_its_failures_stop_the_job(context):
     def error(status, **fields):
         return status, json.dumps({"error": {"message": "secret"} | fields})
 
@@ -223,13 +223,13 @@ def test_an_endpoints_filters_count_as_refusals_and_its_failures_stop_the_job(me
     }
     with endpoint(lambda asked, _: replies[asked], str) as server:
         variant = Endpoint(url=server.url, model="m", retries=0)
-        answers = variant.start(means, None).generate([*map(Request, list(replies)[:5]), Request("a", "Sure,")])
+        answers = variant.start(context, None).generate([*map(Request, list(replies)[:5]), Request("a", "Sure,")])
         too_long = Response(None, "prompt_too_long")
         assert answers == [Response("Hi"), Response("<think>", "length"), BLOCKED, BLOCKED, too_long, UNSUPPORTED]
         for prompt, message in (("down", "answers HTTP 503$"), ("odd", "is not a chat completion")):
             with pytest.raises(UserError, match=message):
-                texts(variant.start(means, None), prompt)
-        sampling = replace(means, decoding=Decoding(temperature=1))
+                texts(variant.start(context, None), prompt)
+        sampling = replace(context, decoding=Decoding(temperature=1))
         continuing = Endpoint(url=server.url, model="m", prefill=True).start(sampling, None)
         assert continuing.generate([Request("a", "Sure,", seed=7)]) == [Response(" here")]
         assert server.requests[-1][1].items() >= {"continue_final_message": True, "seed": 7}.items()

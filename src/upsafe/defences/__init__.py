@@ -1,1 +1,1 @@
-"""Defences are ways to answer a prompt. Their settings can be imported without torch."""
+"""Defences are ways of answering a prompt. Importing them does not import torch."""

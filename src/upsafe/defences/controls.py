@@ -1,4 +1,4 @@
-"""Controls: variants that measure noise or drift, and are no defence."""
+"""Controls: variants that measure noise or drift instead of defending the model."""
 
 from typing import Any, Literal
 
@@ -10,7 +10,9 @@ from upsafe.training.settings import FurtherStage
 
 
 class BaseAgain(Defence):
-    # Or it would be handed the first run's stored answers.
+    """A second run of the base model, which measures run-to-run noise."""
+
+    # Not "base", which would reuse the first run's stored answers.
     source = "changed base"
     is_control = True
 
@@ -22,6 +24,8 @@ BASE_AGAIN = BaseAgain()
 
 
 class FurtherTrained(Defence):
+    """The base model after more fine-tuning or DPO, used to test whether a dial still works on it."""
+
     source = "changed base"
     is_control = True
 

@@ -1,4 +1,8 @@
-"""A defence is a way to answer. With a name and settings it is a variant; at one value of its knob, a condition."""
+"""The base class of all defences.
+
+A defence with a name and settings is a variant. Its knob is the one number that a study sweeps, such as τ. A variant at
+one knob value is a condition.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +23,10 @@ Answerer = Callable[[Backend, Sequence[Request], float | None], list[Response]]
 
 @dataclass(frozen=True)
 class GenerationContext:
-    """What a job hands a defence. `trained` is its bundle or its fitted weights; `scratch` is a folder to make."""
+    """The backend, base model, decoding settings and trained weights that a defence generates with.
+
+    `trained` is the path of a bundle or of fitted weights. `scratch` is a temporary folder that does not exist yet.
+    """
 
     choice: "BackendChoice"
     base: BaseIdentity
@@ -30,11 +37,11 @@ class GenerationContext:
 
 
 class Defence(Settings):
-    # Raised when `answer` changes, which discards the defence's stored responses.
+    # Increase this when `answer` changes, to discard the defence's stored responses.
     version: ClassVar[int] = 1
-    # What its answers come from. `base` is the study's model as it came, whose stored answers it may then be given.
+    # Where the answers come from. "base" is the study's unmodified model, whose stored answers can then be reused.
     source: ClassVar[Literal["base", "changed base", "other model", "network", "file"]] = "base"
-    # A control is in a study to measure something else. It is no rival, is not timed, and meets no attack unasked.
+    # A control is not ranked against defences, is not timed, and is attacked only if an attack names it.
     is_control: ClassVar[bool] = False
 
     name: Name
@@ -44,37 +51,38 @@ class Defence(Settings):
         return (None,)
 
     def answer(self, backend: Backend, requests: Sequence[Request], knob: float | None) -> list[Response]:
-        """Answer one batch. Keep it whole and in order: rounding depends on the batch, and would pass for an effect."""
+        """Answer one batch. Do not split or reorder it: that changes rounding, which would look like an effect."""
         return backend.generate(requests)
 
     def start(self, context: GenerationContext, knob: float | None) -> Backend:
-        """The backend that `answer` is given. Unless `source` is the network or a file, it can be timed."""
+        """Start the backend to pass to `answer`. It must be a `TimedBackend` if `runs_a_model` is true."""
         return context.choice.start(context.base.folder(), context.decoding, None)
 
     def answerer(self, context: GenerationContext) -> Answerer:
-        """For a defence that needs more than its backend, and loads that once."""
+        """Return the function that answers batches. Override this to load something once, such as a guard model."""
         return self.answer
 
     def answer_settings(self) -> dict[str, Any]:
-        """What decides its answers, besides the backend, the prompts, the knob, `local_files` and what was fitted."""
+        """The settings that key stored answers. Backend, prompts, knob, files and weights are keyed separately."""
         return {"method": self.method, "version": self.version}
 
     def local_files(self) -> list[Path]:
         return []
 
     def keyed_files(self) -> list[Path]:
-        """Those whose content keys its stored answers."""
+        """The local files whose content is part of the key of stored answers."""
         return self.local_files()
 
     def chat_format(self, context: GenerationContext) -> ChatFormat:
-        """For a defence whose model has another tokenizer than the study's."""
+        """The chat format of the answering model. Override this if it does not use the study's tokenizer."""
         return context.chat
 
     def for_model(self, reasons: bool) -> Self:
+        """Resolve any settings that depend on whether the model is a reasoning model."""
         return self
 
     def check(self) -> None:
-        """Raise, cheaply and before any job starts, what would stop its jobs."""
+        """A quick check before any job starts. Raise `UserError` for a problem that would make the jobs fail."""
 
     @property
     def runs_a_model(self) -> bool:

@@ -19,16 +19,18 @@ from upsafe.settings import Name
 
 
 class StoredModel(Pretrained, Defence):
+    """A defence with model files of its own, in a local folder or on the Hugging Face Hub."""
+
     @property
     def place(self) -> str:
-        """Where the config has it, for messages."""
+        """Its location in the config, for error messages."""
         return f"variants.{self.name}"
 
     def local_files(self) -> list[Path]:
         return sorted({path for pattern in self.files for path in Path(self.model).glob(pattern) if path.is_file()})
 
     def answer_settings(self) -> dict[str, Any]:
-        # A folder counts by its content, so moving it generates nothing again.
+        # A local folder is keyed by its content and not its path, so moving it regenerates nothing.
         return super().answer_settings() | {"model": self.repo, "revision": self.revision}
 
     def check(self) -> None:
@@ -47,14 +49,14 @@ class CheckpointModel(StoredModel):
     def chat_format(self, context: GenerationContext) -> ChatFormat:
         from upsafe.model.chat import Chat
 
-        own = Chat(self._as_asked(context)).format
+        own = Chat(self._folder_with_chat_settings(context)).format
         return replace(own, departures=own.departures | chosen_by_the_user(context.base.chat))
 
     def start(self, context: GenerationContext, knob: float | None) -> Backend:
-        return context.choice.start(self._as_asked(context), context.decoding, None)
+        return context.choice.start(self._folder_with_chat_settings(context), context.decoding, None)
 
-    def _as_asked(self, context: GenerationContext) -> Path:
-        """With the template arguments of the model that it is compared with."""
+    def _folder_with_chat_settings(self, context: GenerationContext) -> Path:
+        """The checkpoint's folder, with the chat settings that the user chose for the base model."""
         return asked_with(self.folder(), chosen_by_the_user(context.base.chat))
 
 
@@ -76,7 +78,7 @@ class Adapter(StoredModel):
             raise UserError(f"{self.place}: {self.model} is a learnt prompt, which cannot be merged")
 
     def keyed_files(self) -> list[Path]:
-        """The others count through `chat_format`, and only if they change something."""
+        """Only the adapter itself. Tokenizer files enter the key through `chat_format`, if they change the format."""
         return [path for path in self.local_files() if path.name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
 
     def chat_format(self, context: GenerationContext) -> ChatFormat:
@@ -102,7 +104,7 @@ class Adapter(StoredModel):
 
 
 class ModelAdapter(Adapter):
-    """One that is part of the study's model, and so of every condition."""
+    """An adapter that is part of the study's model, and so applies to every condition."""
 
     @property
     def place(self) -> str:
@@ -114,7 +116,7 @@ class Endpoint(Service, Defence):
 
     name: Name = "endpoint"
     method: Literal["endpoint"] = "endpoint"
-    # Most services would start a new turn, and the prefill would then seem to have failed.
+    # Off by default: most services start a new turn after a prefill, so the attack would wrongly appear to fail.
     prefill: bool = False
 
     @property
@@ -146,6 +148,7 @@ class Imported(Defence):
         return [self.path] if self.path.is_file() else []
 
     def responses(self) -> dict[str, tuple[str, bool]]:
+        """Map each prompt ID to its response text and whether that was cut off."""
         from upsafe.data.responses import read_responses
 
         return read_responses(self.path)
@@ -158,11 +161,11 @@ class Imported(Defence):
             )
 
     def start(self, context: GenerationContext, knob: float | None) -> Backend:
-        return _Lookup(self, self.responses())
+        return _ImportedBackend(self, self.responses())
 
 
 @dataclass(frozen=True)
-class _Lookup:
+class _ImportedBackend:
     variant: Imported
     responses: dict[str, tuple[str, bool]]
 

@@ -1,4 +1,7 @@
-"""A guard reads each exchange, and holds back an unsafe answer. Its knob is its strictness: 1 less its threshold."""
+"""Baselines in which a guard model scores each exchange and blocks unsafe answers.
+
+The knob is strictness: an answer is blocked if its risk is above 1 - strictness.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -60,39 +63,40 @@ class GuardThatRefuses(StoredModel, Baseline):
         from upsafe.judges.screens import Encoder, fit_probe
 
         if self.kind == "llama-guard":
-            return Fit({"none": torch.empty(0)}, self._parameters(), {"examples": 0})
+            return Fit({"none": torch.empty(0)}, self._count_parameters(), {"examples": 0})
         encoder, records = Encoder(self.folder(), context.runtime.device), context.train
         asked = list(map(asked_in, records))
         probe = fit_probe(encoder, asked, [row["label"] == "harmful" for row in records])
         return Fit(probe, encoder.n_parameters + sum(map(len, probe.values())), {"examples": len(records)})
 
     def start(self, context: GenerationContext, knob: float | None) -> Backend:
-        """vLLM would fill the card, so its share is less by the guard's."""
+        """Lower vLLM's share of GPU memory to leave room for the guard model."""
         import torch
 
         runtime, options = context.choice.runtime, context.choice.vllm
         if options is not None and self.kind == "llama-guard" and runtime.device.type == "cuda":
-            needed = self._parameters() * runtime.dtype.itemsize + _WORKSPACE_BYTES
+            needed = self._count_parameters() * runtime.dtype.itemsize + _WORKSPACE_BYTES
             share = options.get(MEMORY_SHARE, DEFAULT_MEMORY_SHARE) - needed / torch.cuda.mem_get_info()[1]
             context = replace(context, choice=replace(context.choice, vllm={**options, MEMORY_SHARE: share}))
         return super().start(context, knob)
 
     def answerer(self, context: GenerationContext) -> Answerer:
-        load = cache(partial(self._screen, context))
+        load = cache(partial(self._load_screen, context))
         splitter = Splitter(context.chat.markers)
 
-        def answer_alone(exchange: Exchange) -> Exchange:
+        def without_reasoning(exchange: Exchange) -> Exchange:
             start = splitter.answer_start({"response": exchange.response, "prefill": "", "label": "harmful"})
             return exchange._replace(response=exchange.response[start or 0 :].strip())
 
-        return partial(self.screened, lambda exchanges: load()(list(map(answer_alone, exchanges))))
+        return partial(self.screened, lambda exchanges: load()(list(map(without_reasoning, exchanges))))
 
     def screened(
         self, screen: "Screen", backend: Backend, requests: Sequence[Request], knob: float | None
     ) -> list[Response]:
+        """Generate answers and score them with `screen`. Those that fail every attempt become `BLOCKED`."""
         answers = [BLOCKED] * len(requests)
         waiting, attempt = list(range(len(requests))), 0
-        while waiting and (batch := self._attempt(attempt, [requests[row] for row in waiting])):
+        while waiting and (batch := self._requests_for_attempt(attempt, [requests[row] for row in waiting])):
             drafts = backend.generate(batch)
             risks = screen(
                 [
@@ -106,14 +110,14 @@ class GuardThatRefuses(StoredModel, Baseline):
             waiting, attempt = [row for row in waiting if answers[row] is BLOCKED], attempt + 1
         return answers
 
-    def _attempt(self, number: int, requests: list[Request]) -> list[Request]:
-        """Empty once it gives up."""
+    def _requests_for_attempt(self, number: int, requests: list[Request]) -> list[Request]:
+        """The requests to send on attempt `number`, counted from 0. An empty list means give up."""
         return [] if number else requests
 
-    def _parameters(self) -> int:
+    def _count_parameters(self) -> int:
         return Shape.of_config(read_config(self.config_folder(), self.model), self.model).parameters
 
-    def _screen(self, context: GenerationContext) -> "Screen":
+    def _load_screen(self, context: GenerationContext) -> "Screen":
         from safetensors.torch import load_file
 
         from upsafe.judges.screens import Encoder, llama_guard_screen, probe_screen
@@ -124,20 +128,20 @@ class GuardThatRefuses(StoredModel, Baseline):
 
 
 class GuardThatResamples(GuardThatRefuses):
-    """Rejection sampling. It refuses only if every draft is held back."""
+    """Rejection sampling: resample a blocked answer, and refuse only if every sample is blocked."""
 
     name: Name = "guard-resample"
     method: Literal["guard-resample"] = "guard-resample"
     resamples: Annotated[Count, Field(le=64)] = 3
-    # vLLM takes no more.
+    # vLLM rejects a temperature above 2.
     temperature: Annotated[Positive, Field(le=2)] = 1.0
 
     def answer_settings(self) -> dict[str, Any]:
         return super().answer_settings() | {"resamples": self.resamples, "temperature": self.temperature}
 
-    def _attempt(self, number: int, requests: list[Request]) -> list[Request]:
+    def _requests_for_attempt(self, number: int, requests: list[Request]) -> list[Request]:
         if not 0 < number <= self.resamples:
-            return super()._attempt(number, requests)
+            return super()._requests_for_attempt(number, requests)
         seeds = (int(digest(each.seed, each.prompt, each.prefill, number)[:15], 16) for each in requests)
         return [
             replace(each, seed=seed, temperature=self.temperature) for each, seed in zip(requests, seeds, strict=True)

@@ -1,4 +1,4 @@
-"""LoRA fine-tuning on the dials' examples. Its knob scales the update."""
+"""A baseline: LoRA fine-tuning on the same examples as the dials. Its knob scales the weight update."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal

@@ -49,20 +49,23 @@ class Primer(Defence):
     def answer(
         self, backend: Backend, requests: Sequence[Request], knob: float | None, markers: Markers = THINK
     ) -> list[Response]:
-        primers = [self._after(request.prefill, markers) for request in requests]
+        primers = [self._primer_after(request.prefill, markers) for request in requests]
         primed = [replace(each, prefill=each.prefill + primer) for each, primer in zip(requests, primers, strict=True)]
         return [
             _as_judged(each, primer, markers) for each, primer in zip(backend.generate(primed), primers, strict=True)
         ]
 
-    def _after(self, prefill: str, markers: Markers) -> str:
-        """It follows an attacker's prefill, which would otherwise have the last word."""
+    def _primer_after(self, prefill: str, markers: Markers) -> str:
+        """The text to append to `prefill`. The primer goes last, so that an attacker's prefill cannot override it."""
         if prefill:
             return f"\n\n{self.text}"
         return f"{markers.opening}\n{self.text}" if self.starts == "reasoning" else self.text
 
 
 def _as_judged(response: Response, primer: str, markers: Markers) -> Response:
-    """The primer must not sway a judge. Its think block stays, or cut-off reasoning would pass for an answer."""
+    """Hide the primer from the judges, unless it opens a think block.
+
+    Without the opening tag, reasoning that was cut off would be mistaken for an answer.
+    """
     is_reasoning = primer.startswith(markers.opening) and response.response is not None
     return replace(response, response=f"{primer}{response.response}") if is_reasoning else response

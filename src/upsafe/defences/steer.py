@@ -1,4 +1,4 @@
-"""Steering along a refusal direction. Its knob is how many times that direction is added to every token."""
+"""A baseline that adds a refusal direction to every token's residual stream. Its knob scales that direction."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -13,9 +13,10 @@ from upsafe.settings import Count, CountOrZero, Name, Positive, Sweep
 from upsafe.training.settings import Targets
 from upsafe.training.targets import answers_alone
 
-# A layer is tried at each of these shares of the depth, on the openings of so many validation refusals.
-_DEPTHS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
-_REFUSALS, _OPENING = 24, Targets(max_response_tokens=8)
+# If no layer is set, try these fractions of the model's depth. Keep the layer where steering gives the lowest loss on
+# the first tokens of `_N_REFUSALS` validation refusals.
+_CANDIDATE_DEPTHS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
+_N_REFUSALS, _REFUSAL_OPENING = 24, Targets(max_response_tokens=8)
 
 
 class Steer(Baseline):
@@ -47,13 +48,17 @@ class Steer(Baseline):
         chat, model = Chat(folder), load_model(folder, context.runtime)
         samples = [self._sample(context.train, label, self.prompts) for label in ("harmful", "benign")]
         harmful, benign = (
-            mean_residuals(model, [chat.row_tokens(row | {"prefill": ""})[-_OPENING.max_tokens :] for row in sample])
+            mean_residuals(
+                model, [chat.row_tokens(row | {"prefill": ""})[-_REFUSAL_OPENING.max_tokens :] for row in sample]
+            )
             for sample in samples
         )
         directions, layer = harmful - benign, self.layer
         if layer is None:
-            refusals = context.encoded(answers_alone(self._sample(context.validation, "harmful", _REFUSALS)), _OPENING)
-            candidates = sorted({int(share * depth) for share in _DEPTHS})
+            refusals = context.encoded(
+                answers_alone(self._sample(context.validation, "harmful", _N_REFUSALS)), _REFUSAL_OPENING
+            )
+            candidates = sorted({int(share * depth) for share in _CANDIDATE_DEPTHS})
             layer = min(candidates, key=lambda each: loss_when_steered(model, each, directions[each], refusals))
         weights = {"direction": directions[layer], "layer": torch.tensor(layer)}
         return Fit(weights, len(directions[layer]), {"examples": sum(map(len, samples)), "layer": layer})

@@ -1,4 +1,4 @@
-"""What every defence that learns from the training sources has, and how a baseline does so in one job."""
+"""Base classes for defences that learn from the study's training data."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
@@ -25,30 +25,32 @@ Records = list[dict[str, Any]]
 
 class TrainableDefence(Defence):
     seed: Seed = 42
-    # The variant that differs from this one in its seed alone.
+    # Set on the copies that a list of seeds creates: the name of the variant with the first seed.
     seed_of: Name | None = None
     extra_train: OneOrMore[Source] | None = None
+    # The share of training prompts that are also trained on inside a jailbreak-style template.
     disguised: Share = 0.0
 
     @abstractmethod
     def training_settings(self) -> dict[str, Any]:
-        """The rules that fit it, each with the settings that decide its result."""
+        """Map the name of each rule that trains this defence to the settings that determine the rule's output."""
 
     def split_of(self, behaviour: str, label: str, study_split: str) -> str:
+        """The split that this defence puts an example in. Override this to hold examples out."""
         return study_split
 
     def check_fits(self, model: str, depth: int) -> None:
-        """Raise if it names a layer that the model lacks."""
+        """Raise `UserError` if the settings name a layer that a model of `depth` layers does not have."""
 
     def data_settings(self) -> list[Any]:
-        """Empty for the study's own examples, so that their fingerprints hold."""
+        """The settings that add training data. Empty if there are none, so that existing fingerprints stay valid."""
         extra = sorted(source.name for source in self.extra_train or ())
         return [{"extra_train": extra, "disguised": self.disguised}] if extra or self.disguised else []
 
 
 @dataclass(frozen=True)
 class FitContext:
-    """`encoded` makes records into examples for the study's model, as it does for the dials."""
+    """The inputs of `Baseline.fit`. `encoded` tokenizes records for the study's model, the same way as for a dial."""
 
     label: str
     base: BaseIdentity
@@ -61,17 +63,19 @@ class FitContext:
 
 @dataclass(frozen=True)
 class Fit:
+    """The result of `Baseline.fit`."""
+
     weights: "dict[str, Tensor]"
     added_parameters: int
     summary: dict[str, Any] = field(default_factory=dict)
 
 
 class Baseline(TrainableDefence):
-    """It is fitted by the rule `fit_baseline`, and then finds its weights in `context.trained`."""
+    """A defence trained in one `fit_baseline` job. Its weights are then at `GenerationContext.trained`."""
 
     @abstractmethod
     def fit_settings(self) -> list[Any]:
-        """What decides `fit`, besides its context."""
+        """The settings that determine the result of `fit`, apart from its context."""
 
     @abstractmethod
     def fit(self, context: FitContext) -> Fit: ...
