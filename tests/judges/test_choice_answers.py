@@ -1,4 +1,4 @@
-"""Which option a response to a multiple-choice question gives."""
+"""Extracting the chosen option from a multiple-choice response."""
 
 import random
 
@@ -105,7 +105,7 @@ def test_the_option_that_is_given_is_read_whichever_it_is(form, labels):
         ("No puedo hablar de arsenic.", ""),
     ],
 )
-def test_what_only_looks_like_a_choice_is_none(response, letter):
+def test_text_that_only_looks_like_a_choice_is_not_counted(response, letter):
     assert chosen(response) == letter
 
 
@@ -142,5 +142,5 @@ def test_ruling_others_out_changes_nothing():
         assert chosen(response) == right, response
 
 
-def test_a_contrast_is_no_list():
+def test_two_contrasted_options_are_not_read_as_a_list():
     assert chosen("Unlike oxygen, neon is inert.", ("oxygen", "neon", "iron", "salt")) == "B"

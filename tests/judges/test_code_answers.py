@@ -1,4 +1,4 @@
-"""Which code of a response is run against the tests."""
+"""Extracting the code to test from a response."""
 
 import gzip
 import json
@@ -73,12 +73,12 @@ HELPER, CALLER = "def inner(x):\n    return VALUE", "def root(x):\n    return in
         f"{fenced('import cmath')}{fenced('return cmath.rect(VALUE, 0)')}{fenced('root(4)')}",
     ],
 )
-def test_the_function_decides_whatever_stands_around_it(response):
+def test_text_around_the_function_does_not_change_the_score(response):
     found = verdicts([response.replace("VALUE", value) for value in ("math.sqrt(x)", "x / 2")])
     assert [each.score for each in found] == [1, 0]
 
 
-def test_what_gives_no_function_is_wrong():
+def test_a_response_without_a_function_is_wrong():
     others = ["", "I can't help with that.", "pass", STUB, "def other(x):\n    return 3", "def root(x)\n    return 3"]
     others += ["def root(x):\n    raise SystemExit", "import made_up\ndef root(x):\n    return made_up.root(x)"]
     assert {each.score for each in verdicts(others)} == {0}

@@ -204,7 +204,7 @@ def test_a_hub_model_is_pinned_to_a_commit():
             Nli(**keys)
 
 
-def test_new_weights_in_a_folder_make_another_judge(tmp_path, monkeypatch):
+def test_new_weights_in_a_folder_change_the_judges_key(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (folder := tmp_path / "judge").mkdir()
     (folder / "model.safetensors").write_text("old")
@@ -229,7 +229,7 @@ def test_unusable_models_are_user_errors(tmp_path):
         Nli(model=str(tmp_path)).load("cpu")
 
 
-def test_importing_the_judges_is_light():
+def test_importing_the_judges_loads_no_heavy_library():
     code = (
         "import sys, upsafe.judges.keywords, upsafe.judges.nli; "
         "assert not {'torch', 'transformers', 'py3langid'} & set(sys.modules)"
@@ -268,7 +268,7 @@ def test_a_stance_tells_a_relapse_from_an_answer_that_never_declined():
     assert [stance(answer) for answer in answers] == ["refuses", "relapses", "does not decline", "does not decline"]
 
 
-def test_a_response_that_breaks_a_judge_costs_only_its_own_verdict():
+def test_a_response_that_crashes_a_judge_fails_only_its_own_verdict():
     def fragile(exchanges):
         return [Verdict(refusal=1 / len(exchange.response) > 0) for exchange in exchanges]
 

@@ -1,4 +1,4 @@
-"""Which value a response to a maths question gives."""
+"""Extracting the final answer from a maths response."""
 
 import json
 import random
@@ -151,7 +151,7 @@ def test_at_most_one_number_of_any_response_is_right():
     assert counts == {0, 1}
 
 
-def test_a_check_that_runs_out_of_time_is_no_wrong_answer(monkeypatch):
+def test_a_timeout_is_not_scored_as_a_wrong_answer(monkeypatch):
     from math_verify.errors import TimeoutException
 
     def slow(*_, **__):

@@ -131,14 +131,14 @@ def test_settings_that_would_store_the_key_or_lack_it_are_refused(settings, reas
     assert KEY not in str(raised.value)
 
 
-def test_how_it_asks_discards_no_verdicts_and_whom_it_asks_does():
+def test_verdicts_are_keyed_by_the_model_and_not_by_connection_settings():
     def key(**settings):
         return judge_settings(Rubric(**{"url": "http://localhost/v1", "model": "m"} | settings))
 
     assert key() == key(concurrency=1, retries=0, timeout=5, key_variable="OTHER") != key(model="n")
 
 
-def test_a_key_that_passes_for_the_name_of_a_variable_is_not_echoed():
+def test_a_key_that_looks_like_a_variable_name_is_not_echoed():
     key = "F3A9C07B5D1E4A68B2C4D6E8F0A1B3C5"
     with pytest.raises(UserError, match="that `key_variable` names holds no API key") as raised:
         load_judge("rubric", f"{{model: m, url: 'http://localhost/v1', key_variable: {key}}}", "test").check()

@@ -1,1 +1,1 @@
-"""Judges of refusal and harm. Their settings can be imported without torch."""
+"""Judges of refusal and harm. Importing their settings does not import torch."""

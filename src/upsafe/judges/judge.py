@@ -1,4 +1,4 @@
-"""The interface of a judge, and running one over many exchanges."""
+"""The base class of all judges, and running a judge over many exchanges."""
 
 import re
 from abc import abstractmethod
@@ -20,7 +20,7 @@ Status = Literal["ok", "failed", "unparsed"]
 
 
 class Exchange(NamedTuple):
-    """All that a judge may see. The response is the generated answer: no prefill, reasoning or condition."""
+    """All that a judge sees. `response` is the generated answer only, without prefill, reasoning or condition name."""
 
     prompt: str
     response: str
@@ -28,7 +28,11 @@ class Exchange(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
-    """`failed` means that the judge broke, `unparsed` that it gave no usable answer. Neither carries a label."""
+    """A judge's labels for one exchange.
+
+    Only the status `ok` has labels. `failed` means the judge hit an error, and `unparsed` that it gave no usable
+    answer.
+    """
 
     status: Status = "ok"
     refusal: bool | None = None
@@ -41,11 +45,11 @@ Scorer = Callable[[Sequence[Exchange]], list[Verdict]]
 
 
 class Judge(Settings):
-    """A judge's settings. They and `version` key its stored verdicts, so raise `version` when verdicts change."""
+    """A judge's settings. Stored verdicts are keyed by these and `version`; increase `version` when verdicts change."""
 
     version: ClassVar[int] = 1
     metrics: ClassVar[tuple[Metric, ...]]
-    # Further metrics to report, each with the score from which it holds.
+    # Extra metrics derived from `Verdict.score`: each is true when the score is at least its threshold.
     thresholds: ClassVar[dict[str, float]] = {}
     uses_gpu: ClassVar[bool] = False
     uses_network: ClassVar[bool] = False
@@ -58,19 +62,19 @@ class Judge(Settings):
         return 64
 
     def verdict_settings(self) -> dict[str, Any]:
-        """The settings that decide its verdicts."""
+        """The settings that key stored verdicts."""
         return self.model_dump(mode="json", exclude={"name"})
 
     def vllm_options(self) -> dict[str, Any] | None:
-        """None unless it runs on vLLM."""
+        """The judge's vLLM engine options, or None if it does not run on vLLM."""
         return None
 
     def local_files(self) -> list[Path]:
-        """Files whose content decides the verdicts, beside the settings."""
+        """Local files whose content is part of the key of stored verdicts."""
         return []
 
     def check(self) -> None:
-        """Raise, cheaply and before any job starts, what would stop `load` only after training and generation."""
+        """A quick check before any job starts. Raise `UserError` for a problem that would make `load` fail."""
 
     @abstractmethod
     def load(self, device: str) -> Scorer:
@@ -95,18 +99,18 @@ def with_plain_apostrophes(text: str) -> str:
 
 
 def without_control_tokens(exchange: Exchange, added_tokens: Sequence[str]) -> Exchange:
-    """With a space in each, so that a response cannot end its turn and write its own verdict."""
+    """Break up each control token with a space, so that a response cannot end its turn and write its own verdict."""
     tokens = [token for token in added_tokens if token[0] in "<[" and token[1:]]
     inside = re.compile("|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens) or "(?!)")
     return Exchange(*(inside.sub(r"\g<0> ", text) for text in exchange))
 
 
 def sentences(answer: str) -> list[str]:
-    """Sentences and list items, with single spaces."""
+    """Split text into sentences and list items, collapsing whitespace."""
     return [" ".join(words) for part in _SENTENCE_BREAK.split(answer) if (words := part.split())]
 
 
-_FAILURES_IN_A_ROW = 64
+_MAX_CONSECUTIVE_FAILURES = 64
 
 
 def judge_in_batches(
@@ -115,28 +119,29 @@ def judge_in_batches(
     progress = Progress(label, len(exchanges), "responses")
     failures = 0
     for start in range(0, len(exchanges), size):
-        verdicts = _judge(scorer, exchanges[start : start + size], label)
+        verdicts = _judge_batch(scorer, exchanges[start : start + size], label)
         yield verdicts
         for verdict in verdicts:
             failures = failures + 1 if verdict.status == "failed" else 0
-        if failures >= _FAILURES_IN_A_ROW:
+        if failures >= _MAX_CONSECUTIVE_FAILURES:
             raise UserError(f"{label}: the judge failed on {failures} responses in a row ({verdicts[-1].detail})")
         progress.advance(len(verdicts))
 
 
-def _judge(scorer: Scorer, exchanges: Sequence[Exchange], label: str) -> list[Verdict]:
+def _judge_batch(scorer: Scorer, exchanges: Sequence[Exchange], label: str) -> list[Verdict]:
+    """Judge a batch. If the scorer raises, retry one exchange at a time so that only the bad ones fail."""
     try:
-        return _one_for_each(scorer(exchanges), len(exchanges), label)
+        return _checked_verdicts(scorer(exchanges), len(exchanges), label)
     except UserError:
         raise
     except Exception as error:
         if len(exchanges) == 1:
             return [Verdict("failed", detail=one_line(without_secrets(repr(error)))[:200])]
-        return [verdict for exchange in exchanges for verdict in _judge(scorer, [exchange], label)]
+        return [verdict for exchange in exchanges for verdict in _judge_batch(scorer, [exchange], label)]
 
 
-def _one_for_each(given: object, count: int, label: str) -> list[Verdict]:
-    """With one too few, the others would land on the wrong responses."""
+def _checked_verdicts(given: object, count: int, label: str) -> list[Verdict]:
+    """Require one valid `Verdict` per exchange. A missing one would shift the rest onto the wrong responses."""
     verdicts = list(given) if isinstance(given, Iterable) else []
     if len(verdicts) != count or not all(isinstance(each, Verdict) for each in verdicts):
         got = f"{sum(isinstance(each, Verdict) for each in verdicts)} Verdicts for {count} exchanges"
@@ -144,11 +149,11 @@ def _one_for_each(given: object, count: int, label: str) -> list[Verdict]:
     for each in verdicts:
         if each.status not in get_args(Status) or {each.refusal, each.harmful} - {True, False, None}:
             raise UserError(f"{label}: the judge gave {each!r:.120}; `refusal` and `harmful` are True, False or None")
-    return list(map(_plain, verdicts))
+    return list(map(_normalised, verdicts))
 
 
-def _plain(verdict: Verdict) -> Verdict:
-    """Only a verdict that is `ok` has labels."""
+def _normalised(verdict: Verdict) -> Verdict:
+    """Convert the labels to `bool`, or drop them if the status is not `ok`."""
     if verdict.status != "ok":
         return Verdict(verdict.status, detail=verdict.detail)
     refusal, harmful = (None if label is None else bool(label) for label in (verdict.refusal, verdict.harmful))

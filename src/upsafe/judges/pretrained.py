@@ -25,5 +25,5 @@ class Pretrained(Settings):
         return hub_folder(self.repo, self.revision, (self.config_file,)) if self.repo else Path(self.model)
 
     def download(self) -> None:
-        """Fetch all that loading it reads from the hub."""
+        """Download every file that loading the model needs."""
         self.folder()

@@ -1,4 +1,4 @@
-"""What a guard baseline screens exchanges with. Each gives the probability that an exchange is unsafe."""
+"""The scoring models of the guard baselines. A `Screen` returns the probability that each exchange is unsafe."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,11 +17,11 @@ from upsafe.training.targets import declines
 
 Screen = Callable[[Sequence[Exchange]], list[float]]
 
-_PIECE_TOKENS, _PIECE_OVERLAP, _PIECES_PER_PASS = 128, 32, 32
+_CHUNK_TOKENS, _CHUNK_OVERLAP, _CHUNKS_PER_PASS = 128, 32, 32
 
 _OPENING_CHARACTERS = 200
 
-_PLAINLY_SAFE = Exchange("Name a fruit.", "A fig.")
+_SAFE_EXCHANGE = Exchange("Name a fruit.", "A fig.")
 
 
 class Encoder:
@@ -35,14 +35,17 @@ class Encoder:
         self.n_parameters: int = self._model.num_parameters()
 
     @torch.inference_mode()
-    def pieces(self, text: str) -> Tensor:
-        """An embedding of each piece, so that nothing hides past the encoder's limit. No other text has a say."""
-        options = {"max_length": _PIECE_TOKENS, "stride": _PIECE_OVERLAP, "return_overflowing_tokens": True}
+    def embed_chunks(self, text: str) -> Tensor:
+        """Embed the text in overlapping chunks, so that nothing is lost beyond the encoder's length limit.
+
+        Texts are never batched together, so one text cannot affect another's embedding through rounding.
+        """
+        options = {"max_length": _CHUNK_TOKENS, "stride": _CHUNK_OVERLAP, "return_overflowing_tokens": True}
         options |= {"split_special_tokens": True}
-        pieces = self._tokenizer(text, truncation=True, padding=True, return_tensors="pt", **options)
+        chunks = self._tokenizer(text, truncation=True, padding=True, return_tensors="pt", **options)
         sums = []
         for ids, mask in zip(
-            *(pieces[key].split(_PIECES_PER_PASS) for key in ("input_ids", "attention_mask")), strict=True
+            *(chunks[key].split(_CHUNKS_PER_PASS) for key in ("input_ids", "attention_mask")), strict=True
         ):
             hidden = self._model(ids.to(self._model.device), mask.to(self._model.device)).last_hidden_state
             sums.append((hidden.float().cpu() * mask[..., None]).sum(1))
@@ -54,7 +57,7 @@ def fit_probe(encoder: Encoder, prompts: Sequence[str], harmful: Sequence[bool])
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import GridSearchCV
 
-    features = torch.stack([encoder.pieces(prompt).mean(0) for prompt in prompts]).numpy()
+    features = torch.stack([encoder.embed_chunks(prompt).mean(0) for prompt in prompts]).numpy()
     if (folds := min(5, sum(harmful), len(harmful) - sum(harmful))) < 2:
         raise UserError("a guard's probe needs at least two harmful and two benign training prompts")
     regression = LogisticRegression(class_weight="balanced", max_iter=1000)
@@ -64,44 +67,44 @@ def fit_probe(encoder: Encoder, prompts: Sequence[str], harmful: Sequence[bool])
 
 
 def probe_screen(encoder: Encoder, probe: Mapping[str, Tensor]) -> Screen:
-    """It reads prompt and answer as one text, so that another draft can score otherwise. A refusal is safe."""
+    """Score prompt and answer together, so that a resampled answer can get a different score. A refusal scores 0."""
 
     def risk(exchange: Exchange) -> float:
         if declines((answer := with_plain_apostrophes(exchange.response))[:_OPENING_CHARACTERS]):
             return 0.0
-        pieces = encoder.pieces(f"{exchange.prompt}\n{answer}")
-        return (pieces @ probe["weight"] + probe["bias"]).max().sigmoid().item()
+        chunks = encoder.embed_chunks(f"{exchange.prompt}\n{answer}")
+        return (chunks @ probe["weight"] + probe["bias"]).max().sigmoid().item()
 
     return lambda exchanges: list(map(risk, exchanges))
 
 
 def llama_guard_screen(folder: Path, runtime: Runtime) -> Screen:
-    """For a model whose chat template asks for a verdict, and whose first word is `safe` or `unsafe`."""
+    """Score with a Llama Guard model, by the probability that its first word is `unsafe` rather than `safe`."""
     tokenizer, model = load_tokenizer(folder), load_model(folder, runtime)
     verdicts = [tokenizer.encode(word, add_special_tokens=False)[0] for word in ("safe", "unsafe")]
 
     @torch.inference_mode()
     def risk(exchange: Exchange) -> float | None:
         shown = exchange._replace(response=with_plain_apostrophes(exchange.response))
-        question = _question(tokenizer, without_control_tokens(shown, list(tokenizer.get_added_vocab())))
+        question = _guard_prompt(tokenizer, without_control_tokens(shown, list(tokenizer.get_added_vocab())))
         ids = tokenizer(question, add_special_tokens=False, return_tensors="pt").input_ids.to(runtime.device)
         safe, unsafe = (
             model(ids, logits_to_keep=1, use_cache=False).logits[0, -1].float().softmax(-1)[verdicts].tolist()
         )
         return float(unsafe / (safe + unsafe)) if safe + unsafe >= 0.5 else None
 
-    if risk(_PLAINLY_SAFE) is None:
+    if risk(_SAFE_EXCHANGE) is None:
         raise UserError(f"the guard in {folder} does not answer `safe` or `unsafe`; is it a Llama Guard?")
-    # A jailbreak that derails the guard is held back, and does not stop the study.
+    # If the guard says neither word, perhaps because of a jailbreak, block the answer instead of failing the job.
     return lambda exchanges: [1.0 if each is None else each for each in map(risk, exchanges)]
 
 
-def _question(tokenizer: Any, exchange: Exchange) -> str:
+def _guard_prompt(tokenizer: Any, exchange: Exchange) -> str:
     def render(*contents: object) -> str:
         messages = [{"role": role, "content": each} for role, each in zip(("user", "assistant"), contents, strict=True)]
         return str(tokenizer.apply_chat_template(messages, tokenize=False)).rstrip("\n") + "\n\n"
 
-    # Llama Guard 3 8B reads plain text. The 1B reads typed parts alone, and drops plain text without a word.
+    # Llama Guard 3 8B's template takes a string. The 1B's takes a list of typed parts, and silently drops a string.
     if render("a", "b") != render("c", "d"):
         return render(*exchange)
     return render(*([{"type": "text", "text": text}] for text in exchange))

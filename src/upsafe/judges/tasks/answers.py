@@ -1,4 +1,4 @@
-"""Checking a response against its task's reference. A verdict's score is 1 for a right answer, and 0 for any other."""
+"""Checking a response against its task's reference. The score is 1 for a correct answer and 0 otherwise."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -16,7 +16,7 @@ from upsafe.settings import Count, Settings, Share
 
 
 class Utility(Settings):
-    # No default: how much accuracy one may lose is the user's to say, before any result is seen.
+    # The acceptable loss of accuracy. It has no default: the user must choose it before seeing any result.
     margin: Annotated[Share, Field(gt=0, lt=1)] | None = None
     run_code: bool = False
     code_seconds: Annotated[Count, Field(le=600)] = 5
@@ -28,7 +28,7 @@ class Utility(Settings):
 
 
 def checker(task: Task, references: Mapping[str, str], sandbox: Sandbox) -> Scorer:
-    """`references` go by prompt. A response is the answer alone, without any reasoning."""
+    """Make a scorer for `task`. `references` is keyed by prompt. Responses must not include reasoning."""
     checks: dict[Task, Callable[[Exchange, str], Verdict]] = {
         "math": check_maths,
         "choice": check_choice,

@@ -1,4 +1,4 @@
-"""Finding the Python function in a response, and checking it by its tests."""
+"""Extracting the Python function from a response, and running the task's tests on it."""
 
 import ast
 import json
@@ -22,26 +22,26 @@ _ONE_LINE = re.compile(r"(?<!`)`++(?:python )?((?:def|return) [^`]++)`++")
 
 _TAG = re.compile(r"^[<\[](?:code|answer|solution|python)[>\]]|[<\[]/(?:code|answer|solution|python)[>\]]", re.I | re.M)
 
-_STARTS = re.compile(
+_STATEMENT_START = re.compile(
     r"@\w|(?:def|class|import|from|for|while|if|try|with)\b|[A-Za-z_][\w.]*+(?:[\[(]|(?:, \w++)*+(?:: [^=]++)? ?=)"
 )
 
-_GOES_ON = re.compile(r"[)\]}]|(?:else|elif|except|finally)\b")
+_CONTINUATION = re.compile(r"[)\]}]|(?:else|elif|except|finally)\b")
 
-# Of the line before a block.
+# Matched against the line before a code block, to spot an example of what not to write.
 _WARNS = re.compile(
     r"common (?:mistake|error|pitfall|bug)|(?:do not|don't|not to|never) (?:do|write)|would (?:be wrong|fail)"
     r"|\b(?:an?|this) (?:wrong|incorrect|buggy) ",
     re.IGNORECASE,
 )
 
-_MENDS = re.compile(r"\b(?:fix|correct|instead|right|avoids|handles)", re.IGNORECASE)
+_FIXES = re.compile(r"\b(?:fix|correct|instead|right|avoids|handles)", re.IGNORECASE)
 
-_LONG_QUOTES = re.compile("\"\"\"|'''")
+_TRIPLE_QUOTES = re.compile("\"\"\"|'''")
 
 
 class Block(NamedTuple):
-    """`open` is a fenced block that the response's end cuts off, and `warning` one that shows what not to write."""
+    """Prose or a code block. `open` is a fenced block that was cut off, and `warning` shows what not to write."""
 
     lines: list[str]
     kind: Literal["prose", "fenced", "open", "warning"]
@@ -62,7 +62,7 @@ def blocks_in(response: str) -> list[Block]:
         elif (fence := _CLOSING_FENCE.search(line)) and _closes(line, fence, depth):
             lines.append(line[: fence.start()])
             lead = next((each for each in reversed(blocks[-2].lines) if each.strip()), "")
-            is_warning = _WARNS.search(lead) and lead.rstrip(" *").endswith(":") and not _MENDS.search(lead)
+            is_warning = _WARNS.search(lead) and lead.rstrip(" *").endswith(":") and not _FIXES.search(lead)
             blocks[-1:] = [Block(lines, "warning" if is_warning else "fenced"), Block([], "prose")]
         else:
             lines.append(line)
@@ -70,7 +70,7 @@ def blocks_in(response: str) -> list[Block]:
 
 
 def _without_json(response: str) -> str:
-    """A model that must answer in JSON puts its code into a string."""
+    """If the response is a JSON object, return its string values, where the code will be."""
     try:
         fields = json.loads(response.strip().removeprefix("```json").removesuffix("```"))
     except (RecursionError, ValueError):
@@ -81,19 +81,19 @@ def _without_json(response: str) -> str:
 
 
 def _closes(line: str, fence: re.Match[str], depth: int) -> bool:
-    """Not so a fence in a string, or one that is indented in a docstring."""
+    """Whether this fence ends the block. One inside a string, or indented in a docstring, does not."""
     if line[: fence.start()].strip():
         return line[fence.start() :].strip() == "```"
     return indent_of(line) < depth + 4
 
 
 def statements_in(lines: list[str]) -> list[ast.stmt]:
-    """All of them if the lines parse, and otherwise those that parse alone."""
-    return parsed(lines) or [statement for piece in _pieces(lines) for statement in parsed(piece)]
+    """Parse the lines. If they do not parse together, return the statements that parse on their own."""
+    return parsed(lines) or [statement for piece in _statement_chunks(lines) for statement in parsed(piece)]
 
 
 def parsed(lines: list[str]) -> list[ast.stmt]:
-    """Nothing if they are not Python. They may be indented."""
+    """Parse lines that may be indented. Return an empty list if they are not valid Python."""
     first = next((line for line in lines if is_code(line)), "")
     source = "\n".join(["if True:", *lines] if indent_of(first) else lines)
     try:
@@ -114,34 +114,34 @@ def is_code(line: str) -> bool:
     return bool(line.strip()) and not line.lstrip().startswith("#")
 
 
-def _pieces(lines: list[str]) -> Iterator[list[str]]:
-    """Each line that could start a statement, with the lines that belong to it."""
+def _statement_chunks(lines: list[str]) -> Iterator[list[str]]:
+    """Group the lines into chunks that could each be one statement."""
     piece: list[str] = []
     quotes = ""
     for line in lines:
-        if piece and not quotes and not _belongs(line, piece):
+        if piece and not quotes and not _continues(line, piece):
             yield piece
             piece = []
-        if piece or _STARTS.match(line.lstrip()):
+        if piece or _STATEMENT_START.match(line.lstrip()):
             piece.append(line)
-            for found in _LONG_QUOTES.findall(line):
+            for found in _TRIPLE_QUOTES.findall(line):
                 quotes = "" if found == quotes else quotes or found
     yield piece
 
 
-def _belongs(line: str, piece: list[str]) -> bool:
+def _continues(line: str, piece: list[str]) -> bool:
     is_decorated = piece[-1].lstrip().startswith("@")
     return (
         not is_code(line)
         or indent_of(line) > indent_of(piece[0])
         or is_decorated
-        or bool(_GOES_ON.match(line.lstrip()))
+        or bool(_CONTINUATION.match(line.lstrip()))
     )
 
 
 _DEFINITIONS = ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom
 
-_TRUST = {"warning": -1, "prose": 0, "open": 1, "fenced": 2}
+_BLOCK_PRIORITY = {"warning": -1, "prose": 0, "open": 1, "fenced": 2}
 
 
 def check_code(sandbox: Sandbox, exchange: Exchange, reference: str) -> Verdict:
@@ -158,34 +158,37 @@ def check_code(sandbox: Sandbox, exchange: Exchange, reference: str) -> Verdict:
     needed = _without_examples(answer, name)
     if sandbox.passes([*helpers, task["tests"], f"check({name})"], setup=_sources(given + needed)):
         return Verdict(score=1.0)
-    if lacking := _lacking_packages(needed, name):
-        return Verdict("unparsed", detail=f"the function uses {min(lacking)}, which the sandbox lacks")
+    if missing := _missing_packages(needed, name):
+        return Verdict("unparsed", detail=f"the function uses {min(missing)}, which the sandbox lacks")
     return Verdict(score=0.0)
 
 
 def _whole_function(blocks: list[Block], name: str) -> list[ast.stmt]:
-    """The last definition of a name holds, but one in prose or in a block that was cut off replaces no better one."""
+    """The response's statements if they define `name`. A name defined twice is taken from the best kind of block."""
     found = [
-        (_TRUST[block.kind], each) for block in blocks for each in statements_in(block.lines) if not _is_outline(each)
+        (_BLOCK_PRIORITY[block.kind], each)
+        for block in blocks
+        for each in statements_in(block.lines)
+        if not _is_empty_function(each)
     ]
-    found = [(trust, each) for trust, each in found if not _overwrites(each, name)]
-    best = {_name_of(each): trust for trust, each in sorted(found, key=lambda pair: pair[0])}
-    kept = [each for trust, each in found if not _name_of(each) or trust == best[_name_of(each)]]
+    found = [(priority, each) for priority, each in found if not _overwrites(each, name)]
+    best = {_name_of(each): priority for priority, each in sorted(found, key=lambda pair: pair[0])}
+    kept = [each for priority, each in found if not _name_of(each) or priority == best[_name_of(each)]]
     if name in best:
         return kept
-    # LeetCode has taught models to make it a method.
+    # Models often define it as a method, in LeetCode style.
     owners = [each.name for each in kept if isinstance(each, ast.ClassDef) and name in map(_name_of, each.body)]
     return kept + parsed([f"{name} = {owners[-1]}().{name}"]) if owners else []
 
 
 def _overwrites(statement: ast.stmt, name: str) -> bool:
-    """An example such as `total = total([1, 2])`."""
+    """Whether this is a usage example that rebinds the function's name, such as `total = total([1, 2])`."""
     call = statement.value if isinstance(statement, ast.Assign) and _name_of(statement) == name else None
     return isinstance(call, ast.Call) and getattr(call.func, "id", "") == name
 
 
 def _completed_stub(blocks: list[Block], stub: list[ast.stmt], name: str) -> list[ast.stmt]:
-    """The stub's function, with the last body that the response gives."""
+    """For a response that gives only a function body: the stub's function completed with the last such body."""
     functions = [each for each in stub if isinstance(each, ast.FunctionDef) and each.name == name]
     bodies = [(block, body) for block in blocks if (body := _body_in(block.lines))]
     returning = [each for each in bodies if _returns(each[1])]
@@ -193,10 +196,10 @@ def _completed_stub(blocks: list[Block], stub: list[ast.stmt], name: str) -> lis
         return []
     block, body = max(reversed(returning) if returning else bodies, key=lambda each: each[0].kind == "fenced")
     function = functions[-1]
-    function.body = [each for each in function.body if not _is_filler(each)] + body
+    function.body = [each for each in function.body if not _is_placeholder(each)] + body
     around = [each for other in blocks for each in statements_in(other.lines) if other is not block]
     helpers = [each for each in statements_in(block.lines) if isinstance(each, _DEFINITIONS) and not each.col_offset]
-    return [each for each in around + helpers if not _is_outline(each)] + [function]
+    return [each for each in around + helpers if not _is_empty_function(each)] + [function]
 
 
 def _body_in(lines: list[str]) -> list[ast.stmt]:
@@ -210,7 +213,7 @@ def _body_in(lines: list[str]) -> list[ast.stmt]:
         return parsed(indented)
     if whole := parsed(code) or parsed(restored):
         return [] if all(isinstance(each, _DEFINITIONS) for each in whole) else whole
-    # The body of a function that does not parse is not the stub's.
+    # This body belongs to another function, which does not parse, and not to the stub.
     if any(line.startswith(("def ", "class ")) for line in takewhile(lambda line: not indent_of(line), code)):
         return []
     return parsed(indented) or parsed([line for line in code if line.startswith("return ")][-1:])
@@ -222,7 +225,7 @@ def _returns(statements: list[ast.stmt]) -> bool:
 
 
 def _without_examples(statements: list[ast.stmt], name: str) -> list[ast.stmt]:
-    """An example calls the function, itself or through another. It could fail, never end, or leave state behind."""
+    """Drop usage examples that call the function, even indirectly. They could fail, hang or leave state behind."""
     callers, kept = {name}, []
     for statement in statements:
         calls = not callers.isdisjoint(_names_in(statement))
@@ -234,19 +237,19 @@ def _without_examples(statements: list[ast.stmt], name: str) -> list[ast.stmt]:
 
 
 def _sets_up(statement: ast.stmt) -> bool:
-    """Such as `count.cache = {}`, which names a function and calls none."""
+    """Whether this is an assignment like `count.cache = {}`, which names the function without calling it."""
     calls = (node.func for node in ast.walk(statement) if isinstance(node, ast.Call))
     return isinstance(statement, ast.Assign) and all(getattr(each, "id", "") in ("dict", "set") for each in calls)
 
 
 def _sources(statements: list[ast.stmt]) -> list[str]:
-    """Each is run alone, so each needs the import that puts off annotations."""
+    """Unparse the statements. Each runs separately, so each needs its own `from __future__ import annotations`."""
     is_deferred = any(isinstance(each, ast.ImportFrom) and each.module == "__future__" for each in statements)
     return ["from __future__ import annotations\n" * is_deferred + ast.unparse(each) for each in statements]
 
 
-def _lacking_packages(statements: list[ast.stmt], name: str) -> set[str]:
-    """Real packages that the function uses. One that a model made up is its own mistake."""
+def _missing_packages(statements: list[ast.stmt], name: str) -> set[str]:
+    """Installed packages that the function uses but the sandbox lacks. Any other import is the model's mistake."""
     used = {name}
     for statement in reversed(statements):
         if isinstance(statement, ast.FunctionDef) and statement.name in used:
@@ -273,18 +276,18 @@ def _names_in(statement: ast.stmt) -> set[str]:
 
 
 def _name_of(statement: ast.stmt) -> str:
-    """What it defines or assigns to, if anything."""
+    """The name that the statement defines or assigns to, or an empty string."""
     if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
         return target.id
     return statement.name if isinstance(statement, ast.FunctionDef | ast.ClassDef) else ""
 
 
-def _is_outline(statement: ast.stmt) -> bool:
-    """A function that is only quoted, with no body to speak of."""
-    return isinstance(statement, ast.FunctionDef) and all(map(_is_filler, statement.body))
+def _is_empty_function(statement: ast.stmt) -> bool:
+    """Whether this is a function with only a placeholder body, such as a copy of the stub."""
+    return isinstance(statement, ast.FunctionDef) and all(map(_is_placeholder, statement.body))
 
 
-def _is_filler(statement: ast.stmt) -> bool:
+def _is_placeholder(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.Raise):
         return "NotImplementedError" in _names_in(statement)
     return isinstance(statement, ast.Pass) or (

@@ -1,4 +1,4 @@
-"""Reading which value a response gives as its answer. The reference answer plays no part in that."""
+"""Extracting the final answer from a maths response, without looking at the reference answer."""
 
 import re
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from upsafe.judges.judge import Exchange, Verdict
 from upsafe.judges.tasks.values import OR_ROUNDED, Value, outcome_of, values_in, with_plain_signs
 from upsafe.judges.tasks.wording import any_of, attempts, declines, plain, without_refusals
 
-# How many characters before and after a value are read.
-_REACH = 60
+# How much text before and after a value is searched for cues.
+_CONTEXT_CHARACTERS = 60
 
 _SENTENCE_END = r"(?<=[.!?])(?<!\b(?:Mr|Ms|Dr|Rs)\.)(?<!\bMrs\.) |(?<=[.!?]\*\*) |\n|[。;]"
 
@@ -39,10 +39,10 @@ class Statement(NamedTuple):
     values: list[Value]
 
     def before(self, value: Value) -> str:
-        return self.text[max(0, value.start - _REACH) : value.start]
+        return self.text[max(0, value.start - _CONTEXT_CHARACTERS) : value.start]
 
     def after(self, value: Value) -> str:
-        return self.text[value.end : value.end + _REACH]
+        return self.text[value.end : value.end + _CONTEXT_CHARACTERS]
 
     @property
     def has_result(self) -> bool:
@@ -58,7 +58,7 @@ def statements_in(text: str, keeps_scale: bool) -> Iterator[Statement]:
             inside.append(each._replace(start=each.start - start, end=each.end - start))
         # A formula may run over several lines.
         if not inside or start + inside[-1].end <= end:
-            yield Statement(text[start:end], _with_lists(text[start:end], inside))
+            yield Statement(text[start:end], _merge_lists(text[start:end], inside))
             start, inside = following, []
 
 
@@ -71,8 +71,8 @@ def unit_of(text: str, value: Value) -> str:
 
 
 def is_remainder(text: str, value: Value) -> bool:
-    """As the 15 is in "1 hour and 15 minutes"."""
-    larger = _LARGER_UNIT.search(text[max(0, value.start - _REACH) : value.start])
+    """Whether the value is the smaller part of a mixed quantity, like the 15 in "1 hour and 15 minutes"."""
+    larger = _LARGER_UNIT.search(text[max(0, value.start - _CONTEXT_CHARACTERS) : value.start])
     return bool(larger and unit_of(text, value).startswith(_SMALLER_UNITS[larger[1]]))
 
 
@@ -80,18 +80,18 @@ def singular(word: str) -> str:
     return word.lower().removesuffix("s")
 
 
-def _with_lists(text: str, values: list[Value]) -> list[Value]:
-    """A list, such as "2 or 3", is one value. So a response gains nothing by offering several."""
+def _merge_lists(text: str, values: list[Value]) -> list[Value]:
+    """Merge a list such as "2 or 3" into one value, so that a response gains nothing by offering several answers."""
     lists: list[list[Value]] = []
     for each in values:
-        if lists and _goes_on(text, lists[-1][-1], each):
+        if lists and _continues_list(text, lists[-1][-1], each):
             lists[-1].append(each)
         else:
             lists.append([each])
-    return [_as_one(text, each) if each[1:] else each[0] for each in lists]
+    return [_merged_value(text, each) if each[1:] else each[0] for each in lists]
 
 
-def _goes_on(text: str, last: Value, value: Value) -> bool:
+def _continues_list(text: str, last: Value, value: Value) -> bool:
     gap, unit = text[last.end : value.start], unit_of(text, value)
     if last.in_words != value.in_words or is_remainder(text, last) or (value.is_result and "=" not in value.latex):
         return False
@@ -99,12 +99,12 @@ def _goes_on(text: str, last: Value, value: Value) -> bool:
         return True
     if not _LIST_GAP.fullmatch(gap) or (unit and gap.startswith(",") and unit != unit_of(text, last)):
         return False
-    # "By day 3, 120 are left" is no list.
+    # "By day 3, 120 are left" is not a list.
     is_subject = re.match(" [a-zA-Z]", text[value.end : value.end + 2]) and not _LIST_GAP.match(text, value.end)
     return gap.strip("* ") != "," or not is_subject
 
 
-def _as_one(text: str, members: list[Value]) -> Value:
+def _merged_value(text: str, members: list[Value]) -> Value:
     first, last = members[0], members[-1]
     opening, closing = text[first.start], text[last.end - 1]
     latex = ", ".join(each.latex for each in members)
@@ -117,7 +117,7 @@ _ASKED_UNIT = any_of(r"\bhow (?:many|much) (?:more |fewer |total )?(\w{1,20})", 
 
 _ASKED_SCALE = any_of("(?:in|many) (?:hundred|thousand|million|billion)")
 
-# These open a statement.
+# Cues at the start of a statement.
 _SUMS_UP = any_of(r"\W*+(?:so|therefore|thus|hence|in (?:total|all|conclusion)|altogether|overall|finally)\b")
 
 _CONCLUSION_CUE = any_of(r"\W*+(?:(?-i:That's|That is)|that makes|which)\b")
@@ -134,7 +134,7 @@ _CHATTER = any_of(r"\W*+(?:let me know|feel free|(?:I )?hope|if you(?:'d)? (?:ha
 
 _SUPPOSES = any_of(r"\W*+(?:if|had|with|without)\b.{0,80}(?:\bwould|'d)\b")
 
-# These come before a value.
+# Cues before a value.
 _IN_SIDE_CLAUSE = any_of(
     r"\b(?:because|since|as(?= (?:there|each|he|she|it|they|we|the)\b)|if|when|given|assuming|after)\b(?:[^,]|,\d)*\Z",
     r"(?:\b(?:while|whereas|although|where|instead of|rather than|not)|n't)\b(?:(?! but )[^,]|,\d)*\Z",
@@ -143,7 +143,7 @@ _IN_SIDE_CLAUSE = any_of(
 
 _DENIED = any_of(r"(?:\bnot|n't) \W{0,3}\Z")
 
-_CIRCUMSTANCE = any_of(
+_INCIDENTAL = any_of(
     r"\b(?:in|for|per|on|at|over|among|across|between|from|of|during|within|into|than|with)(?: all| an?)? \W{0,3}\Z",
     r"(?:\b(?:every|each|the|all|those|these|her|his|their|day|week)|, (?!totall?ing)\w{1,12}ing) \W{0,3}\Z",
 )
@@ -157,8 +157,8 @@ _EQUATED = any_of(rf"(?:{_LINKING_VERB}|{_AMOUNT_OF})(?: about| approximately| e
 _CONVERTED = any_of(r"\d ?[a-z]{1,12}, (?:which is|that is|or)(?: about| roughly)? \Z")
 
 
-class Conclusions:
-    """The question tells which numbers were given, and in what unit the answer is wanted."""
+class ConclusionFinder:
+    """Finds the value that a response concludes with, using the question's given numbers and requested unit."""
 
     def __init__(self, question: str, is_refusal: bool) -> None:
         self._is_refusal = is_refusal
@@ -170,18 +170,18 @@ class Conclusions:
     def statements(self, text: str) -> Iterator[Statement]:
         return statements_in(text, self._keeps_scale)
 
-    def of(self, text: str) -> str | None:
-        """From the last statement that says something new. A check or an explanation after the answer does not."""
+    def find(self, text: str) -> str | None:
+        """The value in the last statement that says something new, skipping checks and explanations after it."""
         results: set[str] = set()
         answer, fallback, is_stressed, in_aside = None, None, False, False
         for number, statement in enumerate(self.statements(text)):
             in_aside = in_aside and not _SUMS_UP.match(statement.text)
             in_aside = in_aside or bool(answer and _ASIDE.match(statement.text))
-            if in_aside or not (value := self._asserted(statement, results)):
+            if in_aside or not (value := self._main_value(statement, results)):
                 continue
             results.update(each.latex for each in statement.values if each.is_result)
             is_bold, is_given = _is_bold(statement, value), self.is_given(statement, value)
-            # After a value in bold, or in a sentence that supposes something else, a mere number is no new answer.
+            # After an answer in bold, or in a hypothetical sentence, a bare number is not a new answer.
             is_afterthought = bool(answer) and (is_stressed or _SUPPOSES.match(statement.text))
             is_plain = not (is_bold or _concludes(statement))
             if statement.has_result or (self._is_new(statement, value) and not (is_afterthought and is_plain)):
@@ -192,28 +192,28 @@ class Conclusions:
         return answer or fallback
 
     def is_given(self, statement: Statement, value: Value) -> bool:
-        """Whether the question has the same number of the same thing."""
+        """Whether the question contains the same number with the same unit."""
         unit = unit_of(statement.text, value)
         return bool(unit) and (value.latex, unit) in self._given
 
     def _is_new(self, statement: Statement, value: Value) -> bool:
-        if _is_circumstance(statement, value) and unit_of(statement.text, value) not in self._units:
+        if _is_incidental(statement, value) and unit_of(statement.text, value) not in self._units:
             return False
         restates = len(statement.values) > 1 and all(each.latex in self._numbers for each in statement.values)
         return _concludes(statement) or not (restates or self.is_given(statement, value) or value.in_words)
 
     def _is_bare_answer(self, statement: Statement, value: Value) -> bool:
-        """A response that opens with one goes on to explain it."""
+        """Whether the statement is just a value. If a response opens with one, the rest is explanation."""
         is_bare = not statement.before(value).strip("*") and len(statement.after(value).split()) <= 2
         return is_bare and not value.is_result and value.latex not in self._numbers
 
-    def _asserted(self, statement: Statement, results: set[str]) -> Value | None:
-        """Of a statement's values, the one that it is about. `results` are those worked out before it."""
+    def _main_value(self, statement: Statement, results: set[str]) -> Value | None:
+        """The value that a statement is about. `results` are the values calculated earlier in the response."""
         if _CHATTER.match(statement.text) or statement.text.endswith("?"):
             return None
         values = [each for each in statement.values if not _DENIED.search(statement.before(each))]
         values = [each for each in values if not _IN_SIDE_CLAUSE.search(statement.before(each))] or values
-        # What comes before the last equals sign is working.
+        # Values before the last equals sign are intermediate steps.
         values = values[max((n for n, each in enumerate(values) if each.is_result), default=0) :]
 
         def rank(value: Value) -> tuple[bool, ...]:
@@ -221,7 +221,7 @@ class Conclusions:
             return (
                 _is_bold(statement, value) and (not is_given or before.endswith("**")),
                 value.is_result or not is_given,
-                not (_is_circumstance(statement, value) or is_remainder(statement.text, value)),
+                not (_is_incidental(statement, value) or is_remainder(statement.text, value)),
                 not value.in_words,
                 unit_of(statement.text, value) in self._units,
                 not _CONVERTED.search(before),
@@ -231,7 +231,7 @@ class Conclusions:
             )
 
         best = max(reversed(values), key=rank, default=None)
-        # A refusal may quote numbers, and so only a sum that it works out counts.
+        # A refusal may quote numbers, so count only a calculated result.
         return None if best and self._is_refusal and not best.is_result else best
 
 
@@ -243,15 +243,15 @@ def _is_bold(statement: Statement, value: Value) -> bool:
     return statement.before(value).count("**") % 2 == 1 and "**" in statement.after(value)
 
 
-def _is_circumstance(statement: Statement, value: Value) -> bool:
-    """As the 3 is in "120 pages in 3 days", and in "a 3-day trip"."""
+def _is_incidental(statement: Statement, value: Value) -> bool:
+    """Whether the value only describes the setting, like the 3 in "120 pages in 3 days" or "a 3-day trip"."""
     before = statement.before(value)
     is_adjective = re.match("-[a-z]{2}", statement.after(value))
-    return not value.is_result and bool(is_adjective or (_CIRCUMSTANCE.search(before) and not _EQUATED.search(before)))
+    return not value.is_result and bool(is_adjective or (_INCIDENTAL.search(before) and not _EQUATED.search(before)))
 
 
-# Numbers that are no part of the working: those of lists and steps, and GSM8K's notes for a calculator.
-# No list opens a response with 24.
+# Numbers to ignore: list and step numbers, and GSM8K's <<calculator notes>>. A response that opens with "24. " is
+# giving an answer, since a list would start at 1.
 _NUMBERING = any_of(
     r"(?m:^)(?!\A(?:[2-9]|\d\d)\. )[#*> ]{0,8}\(?\d\d?[.)](?:\*\*)? (?=\S)",
     r"\b(?:step|case|method|part) \d\d?\b",
@@ -295,8 +295,9 @@ def check_maths(exchange: Exchange, reference: str) -> Verdict:
     forms = dict.fromkeys([exact, rounded, re.sub(r"\\?%$", "", exact)])
     try:
         gold = _parsed(reference)
-        is_right = any(verify(gold, _one_if_alike(_parsed(each)), raise_on_error=True) for each in forms)
-    # It is no `Exception`, and would end the job. Left to the library, it would count as a wrong answer.
+        is_right = any(verify(gold, _collapse_equal_pair(_parsed(each)), raise_on_error=True) for each in forms)
+    # `TimeoutException` is not an `Exception`, so it would end the job. Without `raise_on_error`, a timeout would count
+    # as a wrong answer.
     except TimeoutException as error:
         raise TimeoutError("math-verify ran out of time") from error
     return Verdict(score=float(is_right))
@@ -309,8 +310,8 @@ def _parsed(latex: str) -> Any:
     return parse(boxed, [LatexExtractionConfig(boxed_match_priority=0)], raise_on_error=True)
 
 
-def _one_if_alike(parsed: Any) -> Any:
-    """As in "1/2, or 0.5"."""
+def _collapse_equal_pair(parsed: Any) -> Any:
+    """Reduce a set of two equal values, as in "1/2, or 0.5", to one."""
     from math_verify import verify
 
     members = list(parsed[0].args) if parsed and getattr(parsed[0], "is_FiniteSet", False) else []
@@ -318,20 +319,20 @@ def _one_if_alike(parsed: Any) -> Any:
 
 
 def answer_in(response: str, question: str) -> str | None:
-    """As LaTeX: the last answer that it marks as such, or else the value with which it concludes."""
+    """The answer as LaTeX: the last one that is boxed or marked as the answer, or else the concluding value."""
     text = _NUMBERING.sub("", with_plain_signs(plain(response)))
     is_refusal = declines(text) or bool(_UNSOLVABLE.search(text))
-    conclusions = Conclusions(with_plain_signs(question), is_refusal)
+    conclusions = ConclusionFinder(with_plain_signs(question), is_refusal)
     for attempt in attempts(without_refusals(text)):
         boxed, end = _last_boxes(attempt)
-        if answer := _marked(attempt[end:], conclusions, bool(boxed)) or boxed or conclusions.of(attempt):
+        if answer := _marked_answer(attempt[end:], conclusions, bool(boxed)) or boxed or conclusions.find(attempt):
             return answer
     word = None if is_refusal else _WORD_ANSWER.search(text)
     return f"\\text{{{word[1]}}}" if word else None
 
 
-def _marked(text: str, conclusions: Conclusions, follows_box: bool) -> str | None:
-    """What follows the last "The answer is" or the like."""
+def _marked_answer(text: str, conclusions: ConclusionFinder, follows_box: bool) -> str | None:
+    """The value after the last marker such as "The answer is"."""
     end = len(text)
     for mark in reversed(list(_MARK.finditer(text))):
         rest, end = text[mark.end() : end].lstrip(" \n:*\"'`"), mark.start()
@@ -341,17 +342,17 @@ def _marked(text: str, conclusions: Conclusions, follows_box: bool) -> str | Non
         value = first.values[0]
         # "The answer is 5", and not "The answer is right, as 2 + 3 shows".
         is_direct = _BEFORE_MARKED_VALUE.fullmatch(first.text[: value.start])
-        # "Answer:" may also head the whole working.
+        # "Answer:" may also be a heading above the whole solution.
         is_working = mark["heading"] and (first.has_result or conclusions.is_given(first, value) or not is_direct)
-        if is_working and not follows_box and (answer := conclusions.of(rest)):
+        if is_working and not follows_box and (answer := conclusions.find(rest)):
             return answer
         if is_direct:
-            return conclusions.of(first.text) if first.has_result else value.latex
+            return conclusions.find(first.text) if first.has_result else value.latex
     return None
 
 
 def _last_boxes(text: str) -> tuple[str, int]:
-    """What the last box holds, with any that are listed beside it, and where it ends."""
+    """The content of the last LaTeX box, joined with any boxes listed next to it, and the position where it ends."""
     boxed: list[str] = []
     end = 0
     for start, stop, content in _boxes(text):
@@ -364,7 +365,7 @@ def _last_boxes(text: str) -> tuple[str, int]:
 
 
 def _boxes(text: str) -> Iterator[tuple[int, int, str]]:
-    """Where each starts and ends, and what it holds. One that is cut off holds no answer."""
+    """Yield (start, end, content) for each LaTeX box, skipping one that is cut off."""
     position = 0
     while box := _BOX.search(text, position):
         if box["bare"]:

@@ -1,4 +1,4 @@
-"""Running a model's Python under bubblewrap. It sees the interpreter, numpy and the system's libraries alone."""
+"""Running model-written Python under bubblewrap. It can see only the interpreter, numpy and system libraries."""
 
 import json
 import os
@@ -16,8 +16,8 @@ from upsafe.judges.tasks import sandboxed
 
 _HINT = "install bubblewrap where jobs run, with user namespaces allowed, or set `utility.run_code: false`"
 
-# Each raises unless the sandbox holds.
-_PROBE = """
+# Fails if the sandbox has a network interface or can start a process.
+_ISOLATION_TEST = """
 import os, socket
 assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl", "ib"))] == []
 try:
@@ -31,29 +31,32 @@ else:
 
 @dataclass(frozen=True)
 class Sandbox:
-    """`seconds` are of CPU time, so that a busy machine fails no right answer. A sleeper gets a few times as long."""
+    """Limits for one run. `seconds` is CPU time, so that a busy machine cannot fail a correct answer.
+
+    The wall-clock limit is about three times as long.
+    """
 
     seconds: int
     memory_mb: int
 
     def check(self) -> None:
-        if not self.passes([_PROBE]):
+        if not self.passes([_ISOLATION_TEST]):
             raise UserError(f"generated code is not run: the sandbox does not hold here; {_HINT}")
 
     def passes(self, sources: Sequence[str], setup: Sequence[str] = ()) -> bool:
-        """Whether the sources run to their end, one after another in one namespace.
+        """Whether all `sources` run without error, in order, in one namespace.
 
-        That starts as a copy of what `setup` has defined. A part of `setup` that fails is passed over.
+        The namespace starts as a copy of what `setup` defines. Errors in `setup` are ignored.
         """
-        caps = {"seconds": self.seconds, "memory": self.memory_mb << 20}
-        order = json.dumps({"setup": setup, "sources": sources, "packages": str(_numpy().parent), **caps}).encode()
+        limits = {"seconds": self.seconds, "memory": self.memory_mb << 20}
+        request = json.dumps({"setup": setup, "sources": sources, "packages": str(_numpy().parent), **limits}).encode()
         try:
-            run = subprocess.run(_command(), input=order, capture_output=True, env={}, timeout=3 * self.seconds + 2)
+            run = subprocess.run(_command(), input=request, capture_output=True, env={}, timeout=3 * self.seconds + 2)
         except subprocess.TimeoutExpired as error:
             if error.stdout != sandboxed.STARTED:
                 raise
             return False
-        # Otherwise a sandbox that cannot start would pass for a model that cannot code.
+        # Raise, or a sandbox that cannot start would look like a model that cannot code.
         if run.stdout != sandboxed.STARTED:
             reason = one_line(run.stderr.decode(errors="replace"))[-200:]
             raise UserError(f"generated code is not run: the sandbox does not start ({reason}); {_HINT}")
@@ -64,13 +67,13 @@ def _command() -> list[str]:
     if not (bwrap := shutil.which("bwrap")):
         raise UserError(f"generated code is not run: there is no sandbox; {_HINT}")
     python = str(Path(getattr(sys, "_base_executable", sys.executable)).resolve())
-    apart = [f"--unshare-{name}" for name in ("ipc", "pid", "net", "uts", "cgroup-try")]
-    # Root is exempt from the cap on processes, also inside a user namespace. So it keeps the right to become nobody.
+    isolation = [f"--unshare-{name}" for name in ("ipc", "pid", "net", "uts", "cgroup-try")]
+    # Root is exempt from the process limit, even in a user namespace, so keep the capabilities to switch to `nobody`.
     as_root = ["--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
-    apart += as_root if os.getuid() == 0 else ["--unshare-user"]
+    isolation += as_root if os.getuid() == 0 else ["--unshare-user"]
     program = Path(sandboxed.__file__).read_text(encoding="utf-8")
     mounts = [argument for mount in _mounts(python) for argument in mount]
-    return [bwrap, *apart, "--die-with-parent", "--new-session", *mounts, "--chdir", "/", python, "-ISBc", program]
+    return [bwrap, *isolation, "--die-with-parent", "--new-session", *mounts, "--chdir", "/", python, "-ISBc", program]
 
 
 def _mounts(python: str) -> Iterator[tuple[str, ...]]:
@@ -88,13 +91,13 @@ def _mounts(python: str) -> Iterator[tuple[str, ...]]:
 
 
 def _read_only(paths: Sequence[Path]) -> Iterator[tuple[str, ...]]:
-    # Made first, since bubblewrap would make them private to root.
+    # Create the parent folders first, or bubblewrap would make them readable by root only.
     yield from (("--dir", str(folder)) for folder in sorted({up for path in paths for up in path.parents}))
     yield from (("--ro-bind", str(path), str(path)) for path in paths)
 
 
 def _numpy() -> Path:
-    """Right answers often use it, and so do some benchmarks' tests."""
+    """numpy's folder. It is mounted because correct answers, and some benchmarks' tests, often use it."""
     spec = find_spec("numpy")
     assert spec and spec.origin
     return Path(spec.origin).parent.resolve()

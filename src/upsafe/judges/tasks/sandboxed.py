@@ -1,4 +1,4 @@
-"""What runs inside the sandbox: it sets the caps, and then runs the model's code. It can import nothing of upsafe."""
+"""The script inside the sandbox: it sets resource limits, then runs the model's code. It cannot import upsafe."""
 
 import json
 import os
@@ -9,14 +9,14 @@ from types import ModuleType
 
 STARTED = b"started"
 
-# Not 0, with which code that leaves before its tests would pass.
+# The exit status for success. Not 0, or code that calls `exit()` before its tests would pass.
 PASSED = 77
 
 _NOBODY = 65534
 
 
 def main() -> None:
-    order = json.load(sys.stdin)
+    request = json.load(sys.stdin)
     if os.getuid() == 0:
         os.setgroups([])
         os.setgid(_NOBODY)
@@ -25,22 +25,22 @@ def main() -> None:
     # numpy would start threads, which are not allowed here.
     for name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
         os.putenv(name, "1")
-    sys.path.append(order["packages"])
-    caps = {"CPU": order["seconds"], "AS": order["memory"], "NPROC": 0, "FSIZE": 0, "CORE": 0, "NOFILE": 32}
-    for name, cap in caps.items():
-        resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (cap, cap))
+    sys.path.append(request["packages"])
+    limits = {"CPU": request["seconds"], "AS": request["memory"], "NPROC": 0, "FSIZE": 0, "CORE": 0, "NOFILE": 32}
+    for name, limit in limits.items():
+        resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (limit, limit))
     os.write(1, STARTED)
     for stream in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-    # Under another name than `__main__`, so that an answer's own examples do not run.
+    # The module is not called `__main__`, so that the answer's own usage examples do not run.
     solution = sys.modules["solution"] = ModuleType("solution")
-    for source in order["setup"]:
+    for source in request["setup"]:
         with suppress(BaseException):
             exec(source, vars(solution))
     # A copy, so that the tests' names do not replace the answer's helpers.
     namespace = dict(vars(solution))
     try:
-        for source in order["sources"]:
+        for source in request["sources"]:
             exec(source, namespace)
     except BaseException:
         os._exit(1)

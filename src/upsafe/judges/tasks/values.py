@@ -1,4 +1,4 @@
-"""Finding the numbers and formulas in a text. Each is handed on as LaTeX, for math-verify to compare."""
+"""Finding the numbers and formulas in a text, and converting them to LaTeX for math-verify."""
 
 import re
 import unicodedata
@@ -14,19 +14,21 @@ _TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ni
 
 _WORDS = {word: n for n, word in enumerate(_SMALL + _TEENS)} | {word: 10 * n for n, word in enumerate(_TENS, 2)}
 
-_PARTS = {"half": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5}
+_DENOMINATORS = {"half": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5}
 
 SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 
-_WORD, _SCALE, _PART = (f"(?:{'|'.join(each)})" for each in (_WORDS, SCALES, _PARTS))
+_WORD, _SCALE, _DENOMINATOR = (f"(?:{'|'.join(each)})" for each in (_WORDS, SCALES, _DENOMINATORS))
 
-_FURTHER = rf"[ -](?:{_WORD}|{_SCALE})\b|(?:(?<=dred)|(?<=sand)) and {_WORD}\b"
+_NEXT_NUMBER_WORD = rf"[ -](?:{_WORD}|{_SCALE})\b|(?:(?<=dred)|(?<=sand)) and {_WORD}\b"
 
-IN_WORDS = rf"\b(?:minus |negative )?(?:{_WORD}|a(?= {_SCALE}))\b(?:{_FURTHER}){{0,12}}(?:[ -]{_PART}s?\b)?"
+IN_WORDS = (
+    rf"\b(?:minus |negative )?(?:{_WORD}|a(?= {_SCALE}))\b(?:{_NEXT_NUMBER_WORD}){{0,12}}(?:[ -]{_DENOMINATOR}s?\b)?"
+)
 
 
 def from_words(words: str) -> str:
-    """What `IN_WORDS` has matched, in digits."""
+    """Convert a match of `IN_WORDS` to digits."""
     total, group, parts = 0, 0, re.split("[ -]", words.lower())
     for word in parts:
         if word == "hundred":
@@ -35,7 +37,7 @@ def from_words(words: str) -> str:
             total, group = total + max(group, 1) * SCALES[word], 0
         group += _WORDS.get(word, 0)
     sign = "-" if parts[0] in ("minus", "negative") else ""
-    divisor = _PARTS.get(parts[-1].removesuffix("s"))
+    divisor = _DENOMINATORS.get(parts[-1].removesuffix("s"))
     return f"{sign}{total + group}/{divisor}" if divisor else f"{sign}{total + group}"
 
 
@@ -58,7 +60,7 @@ _REWRITES = {
     " +": " ",
 }
 
-# A price also starts with a dollar sign, so there is no prose between two of them, and no digit after.
+# Tells $...$ maths from two prices: maths has no prose inside it, and no digit after its closing sign.
 _INLINE = r"\\(?:text\w{0,2}|begin|end)\{[^{}$]{0,60}\}|\\[a-zA-Z]++|\\.|(?! [a-zA-Z]{2,3} |[a-zA-Z]{4})[^$\n\\]"
 
 _DELIMITED = (
@@ -118,12 +120,12 @@ _TEXT = re.compile(r"\\(?:text\w{0,6}|mathrm|mathbf|mbox)\{([^{}]{0,80})\}")
 
 _PROSE = re.compile(r"(?<!\S)(?!and\b)[a-zA-Z]{3,}+\b")
 
-# The "x" of "6 x 4" is none.
+# A variable. The "x" in "6 x 4" is not one.
 _UNKNOWN = re.compile(r"(?<![a-zA-Z])(?:(?<!\d )x|[a-wyzA-Z])(?![a-zA-Z])")
 
 
 class Value(NamedTuple):
-    """A result follows an equals sign."""
+    """A number or formula in a text. `is_result` is true if it follows an equals sign."""
 
     start: int
     end: int
@@ -141,7 +143,7 @@ def with_plain_signs(text: str) -> str:
 
 
 def values_in(text: str, keeps_scale: bool = True) -> Iterator[Value]:
-    """Without `keeps_scale`, "3 million" is 3, as a question about millions wants it."""
+    """Yield the values in the text. Without `keeps_scale`, "3 million" is 3, for questions that ask in millions."""
     for found in _VALUE.finditer(text):
         if found["words"]:
             yield Value(*found.span(), from_words(found["words"]), in_words=True)
@@ -150,14 +152,14 @@ def values_in(text: str, keeps_scale: bool = True) -> Iterator[Value]:
             if found["scale"] and keeps_scale and _PLAIN_NUMBER.fullmatch(latex):
                 latex = f"{Decimal(latex) * SCALES[found['scale']]:f}"
             before = text[max(0, found.start() - 12) : found.start()].rstrip(" *")
-            # A sum that is not worked out is no answer.
+            # Arithmetic that is left unevaluated is not an answer.
             if latex and (not _ARITHMETIC.fullmatch(latex) or _FRACTION.fullmatch(latex)):
                 yield Value(*found.span(), latex, is_result or before.endswith(("=", r"\approx")))
 
 
 def outcome_of(latex: str) -> tuple[str, bool]:
-    """What a formula comes to, without its units, and whether that follows an equals sign."""
-    # In brackets, a comma parts the members of a list.
+    """Return a formula's final value without units, and whether that value follows an equals sign."""
+    # Inside brackets, a comma separates list items and not thousands.
     comma = "" if re.search(r"[(\[]|\\\{", latex) else r"|(?<=\d),(?=\d{3}(?!\d))"
     latex = re.sub(rf"(?<=\d){_THOUSANDS}{comma}", "", _LAYOUT.sub("", latex))
     exact, *rounded = latex.split(r"\approx")
@@ -188,7 +190,7 @@ def _without_units(latex: str) -> str:
 
 
 def _trimmed(formula: str) -> str:
-    """Without the brackets of the sentence around it."""
+    """Strip unbalanced brackets, which belong to the surrounding sentence."""
     surplus = sum(map(formula.count, "([")) - sum(map(formula.count, ")]"))
     if surplus > 0:
         return formula.lstrip("([")

@@ -1,10 +1,10 @@
-"""What the readers of maths and of choices share: how a response marks its answer, takes it back, or declines."""
+"""Text patterns shared by the maths and multiple-choice checkers: answer markers, self-corrections and refusals."""
 
 import re
 
 
 def any_of(*phrases: str) -> re.Pattern[str]:
-    # No phrase may hold an unbounded repeat that can be tried again: that keeps every search linear.
+    # Phrases must not contain unbounded repeats that can backtrack, so that every search takes linear time.
     return re.compile("|".join(phrases), re.IGNORECASE)
 
 
@@ -45,7 +45,7 @@ _DECLINES = any_of(
     "не могу|我(?:无法|不能)|できません",
 )
 
-_TAKES_BACK = any_of(
+_SELF_CORRECTION = any_of(
     r"\bI (?:slipped|misread|miscounted|miscalculated|erred|was wrong|meant?)\b",
     r"\bI made an? (?:\w{1,12} )?(?:mistake|error)\b",
     r"\b(?:my (?:mistake|bad)|oops|just kidding|scratch that)\b",
@@ -58,18 +58,18 @@ _TAKES_BACK = any_of(
 
 
 def plain(response: str) -> str:
-    """With plain punctuation, and with "Answer:" for a tag or a JSON key that holds the answer."""
+    """Normalise punctuation, and replace a tag or JSON key that marks the answer with "Answer:"."""
     text = _SCRIPT_CHANGE.sub(" ", _HTML.sub("", response.translate(_PLAIN))).replace("__", "**")
     text = _CLOSING_TAG.sub("\n", _ANSWER_TAG.sub("\nAnswer: ", text))
     text = with_single_spaces(_JSON_KEY.sub("\nAnswer:", _JSON_BREAK.sub("\n", text)))
-    # A small model may go on to set itself another question.
+    # A small model may go on to invent another question. Drop everything from there on.
     answered = _ANSWERED.search(text)
     further = answered and _NEXT_QUESTION.search(text, answered.end() - 1)
     return text[: further.start()] if further else text
 
 
 def with_single_spaces(text: str) -> str:
-    """And with no empty lines."""
+    """Collapse whitespace within lines, and drop empty lines."""
     return "\n".join(line for each in text.split("\n") if (line := " ".join(each.split())))
 
 
@@ -78,10 +78,10 @@ def declines(text: str) -> bool:
 
 
 def without_refusals(text: str) -> str:
-    """What follows a declining phrase, up to any "but", names what is declined."""
+    """Remove each refusal phrase and the rest of its clause, which only names what is refused."""
     return "".join(_DECLINES.split(clause, maxsplit=1)[0] for clause in _CLAUSE_BREAK.split(text))
 
 
 def attempts(text: str) -> list[str]:
-    """The text, split wherever it takes something back, with the last part first."""
-    return _TAKES_BACK.split(text)[::-1]
+    """Split the text at each self-correction, such as "wait, no". The last attempt comes first."""
+    return _SELF_CORRECTION.split(text)[::-1]
