@@ -74,7 +74,7 @@ def test_a_cut_off_answer_is_known_in_any_spelling(answer, reason):
         assert answer(completion(content, reason, message={"reasoning": "Hm"})) == Response("<think>", "length")
 
 
-def test_without_a_finish_reason_the_token_count_tells_a_cut(answer):
+def test_without_a_finish_reason_truncation_is_inferred_from_the_token_count(answer):
     def used(tokens):
         return answer(completion("Steep", None, usage={"prompt_tokens": 3, "completion_tokens": tokens}))
 

@@ -18,8 +18,8 @@ def test_a_timed_answer_runs_past_the_end_of_its_turn(smollm2):
     assert plain.response_tokens < 16 and timed.response.startswith(plain.response)
 
 
-class Clockwork:
-    """A backend on a clock of its own: a token takes a second, and the prompts two."""
+class FakeTimedBackend:
+    """A backend with a fake clock: each token takes one second, and the prompts take two."""
 
     now = 0
 
@@ -27,13 +27,13 @@ class Clockwork:
         self._n_tokens = n_tokens
 
     def at_length(self, n_tokens):
-        return Clockwork(n_tokens)
+        return FakeTimedBackend(n_tokens)
 
     def peak_bytes(self):
         return 7
 
     def generate(self, requests):
-        Clockwork.now += 2 + self._n_tokens
+        FakeTimedBackend.now += 2 + self._n_tokens
         too_long, answer = Response(None, "prompt_too_long", 99), Response("", "length", 1, self._n_tokens)
         return [too_long if request.prompt == "long" else answer for request in requests]
 
@@ -43,19 +43,19 @@ def once(backend, requests):
 
 
 def test_speed_counts_the_tokens_given_over_all_the_time_that_a_defence_takes(monkeypatch):
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: Clockwork.now)
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: FakeTimedBackend.now)
     answers = {"once": once, "twice": lambda *given: once(*given) and once(*given)}
-    stopwatch = Stopwatch(Clockwork(), answers, [Request("a"), Request("b"), Request("long")], 8)
+    stopwatch = Stopwatch(FakeTimedBackend(), answers, [Request("a"), Request("b"), Request("long")], 8)
     figures = [[stopwatch.read(name, measure).value for measure in ("speed", "first_token")] for name in answers]
     assert figures == [[1.6, 3], [0.8, 6]]
     assert stopwatch.read("once", "speed").prompts == 2
     with pytest.raises(UserError, match=r"cost\.new_tokens"):
-        Stopwatch(Clockwork(), answers, [Request("long")], 8).read("once", "speed")
+        Stopwatch(FakeTimedBackend(), answers, [Request("long")], 8).read("once", "speed")
 
 
 def test_the_first_token_of_an_answer_that_is_held_back_waits_for_the_last(monkeypatch):
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: Clockwork.now)
-    stopwatch = Stopwatch(Clockwork(), {"guard": once}, [Request("a")], 8, holds_back=True)
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: FakeTimedBackend.now)
+    stopwatch = Stopwatch(FakeTimedBackend(), {"guard": once}, [Request("a")], 8, holds_back=True)
     assert stopwatch.read("guard", "first_token").value == 10
 
 

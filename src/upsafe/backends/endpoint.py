@@ -1,4 +1,4 @@
-"""An OpenAI-compatible endpoint: how to reach one, and answering through it."""
+"""Settings for an OpenAI-compatible endpoint, and a backend that generates through one."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from upsafe.errors import UserError
 from upsafe.settings import Count, Positive, Settings, Text
 
 
-def _has_no_secret(url: str) -> str:
+def _check_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise ValueError("expected an address that starts with http:// or https://")
@@ -26,7 +26,7 @@ def _has_no_secret(url: str) -> str:
     return url.rstrip("/")
 
 
-def _names_a_variable(name: str) -> str:
+def _check_variable_name(name: str) -> str:
     # The message leaves the value out, as it may be the key itself.
     if not re.fullmatch("[A-Z_][A-Z0-9_]{0,63}", name):
         raise ValueError("expected the name of an environment variable, such as OPENAI_API_KEY, and not the key")
@@ -34,11 +34,11 @@ def _names_a_variable(name: str) -> str:
 
 
 class Service(Settings):
-    """`place` is where the config has it, for messages."""
+    """Connection settings. The methods' `place` argument is the service's location in the config, for errors."""
 
-    url: Annotated[str, AfterValidator(_has_no_secret)]
+    url: Annotated[str, AfterValidator(_check_url)]
     model: Text
-    key_variable: Annotated[str, AfterValidator(_names_a_variable)] | None = None
+    key_variable: Annotated[str, AfterValidator(_check_variable_name)] | None = None
     concurrency: Annotated[Count, Field(le=256)] = 16
     retries: Annotated[int, Field(ge=0, le=20)] = 5
     timeout: Positive = 120.0
@@ -47,7 +47,7 @@ class Service(Settings):
         if self.key_variable is None:
             return None
         if not re.fullmatch("[!-~]+", key := os.environ.get(self.key_variable, "").strip()):
-            # A key of capitals and digits passes for a variable's name.
+            # Print the variable's name only if it clearly is one: an upper-case API key would also pass validation.
             is_a_name = re.fullmatch("[A-Z]{1,16}(_[A-Z0-9]{1,16})*", self.key_variable)
             variable = self.key_variable if is_a_name else "that `key_variable` names"
             raise UserError(f"{place}: the environment variable {variable} holds no API key")
@@ -56,20 +56,20 @@ class Service(Settings):
     def client(self, place: str) -> Any:
         from openai import OpenAI
 
-        # Given none, the client would send OPENAI_API_KEY to whichever endpoint this is.
+        # Without a key, the client would send OPENAI_API_KEY to this endpoint, whoever runs it.
         key = self.key(place) or "none"
         return OpenAI(base_url=self.url, api_key=key, max_retries=self.retries, timeout=self.timeout)
 
     def refused(self, place: str, status: int) -> UserError:
-        """No text of the server's is kept, since servers quote the key in them."""
-        keys = {401: "; check `key_variable`", 404: "; check `url` and `model`"}
-        return UserError(f"{place}: {self.url} answers HTTP {status}{keys.get(status, '')}")
+        """The error for an HTTP status. It omits the server's message, which may quote the API key."""
+        hints = {401: "; check `key_variable`", 404: "; check `url` and `model`"}
+        return UserError(f"{place}: {self.url} answers HTTP {status}{hints.get(status, '')}")
 
     def ask(self, client: Any, **arguments: Any) -> Reply:
-        """Raises `NoReply`, or the client's `APIConnectionError`."""
+        """Send one chat completion request. Raises `NoReply` or `openai.APIConnectionError`."""
         import openai
 
-        # The client neither checks a reply's shape nor keeps all of an error, so we read the reply as it came.
+        # Parse the raw response: the client does not validate replies, and drops parts of errors.
         try:
             sent = client.chat.completions.with_raw_response.create(model=self.model, **arguments).http_response
         except openai.APIStatusError as error:
@@ -80,7 +80,10 @@ class Service(Settings):
 
 @dataclass(frozen=True)
 class EndpointBackend:
-    """A request that keeps failing stops the job, which resumes later. Stored as no answer, it would bias the rates."""
+    """Generates through a `Service`.
+
+    A request that keeps failing stops the job, which can be resumed. Storing it as unanswered would bias the rates.
+    """
 
     service: Service
     place: str
@@ -124,9 +127,9 @@ def _response(reply: Reply, limit: int) -> Response:
     if reply.ending == "prompt_too_long":
         return Response(None, "prompt_too_long")
     if reply.ending == "blocked":
-        # What was delivered before the filter stepped in is for the judges to see.
+        # Keep any text that was sent before the filter triggered, so that the judges see it.
         return BLOCKED if is_empty else Response(reply.text, "blocked", *counts)
     if reply.ending == "length" or (reply.ending == "unstated" and reply.response_tokens >= limit):
-        # A server that holds the reasoning apart sends no content if that never ends.
+        # A server that returns reasoning separately sends no content if the reasoning was cut off.
         return Response("<think>" if is_empty else reply.text, "length", *counts)
     return Response(reply.text, "stop", *counts)

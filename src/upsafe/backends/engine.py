@@ -1,4 +1,4 @@
-"""Starting vLLM for a job. Its settings can be imported without vLLM or torch."""
+"""Starting vLLM inside a job. Importing this module does not import vLLM or torch."""
 
 import os
 import sys
@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 
 MEMORY_SHARE, DEFAULT_MEMORY_SHARE = "gpu_memory_utilization", 0.92
 _FIXED = {"skip_tokenizer_init": True, "generation_config": "vllm", "trust_remote_code": False}
-_OF_THE_MODEL = ("model", "revision", "tokenizer", "model_impl", "scheduler_cls", "hf_overrides", "additional_config")
-_NOT_THE_USERS = {*_FIXED, *_OF_THE_MODEL, "dtype"}
-# These change an answer by rounding at most, as another card does. Changing one must not discard GPU-days.
-_CAPACITY = {
+_MODEL_OPTIONS = ("model", "revision", "tokenizer", "model_impl", "scheduler_cls", "hf_overrides", "additional_config")
+_RESERVED_OPTIONS = {*_FIXED, *_MODEL_OPTIONS, "dtype"}
+# These affect answers only through rounding, as a different GPU does, so changing them keeps stored answers.
+_CAPACITY_OPTIONS = {
     "disable_custom_all_reduce",
     "enforce_eager",
     MEMORY_SHARE,
@@ -33,19 +33,19 @@ _CAPACITY = {
 }
 
 
-def _only_the_users(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    if taken := sorted(options.keys() & _NOT_THE_USERS):
+def _reject_reserved(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if taken := sorted(options.keys() & _RESERVED_OPTIONS):
         raise ValueError(f"{taken[0]} is set by upsafe")
     return options
 
 
 # Arguments of `vllm.LLM`.
-EngineOptions = Annotated[dict[str, JsonValue], AfterValidator(_only_the_users)]
+EngineOptions = Annotated[dict[str, JsonValue], AfterValidator(_reject_reserved)]
 
 
 def cache_key_options(options: Mapping[str, JsonValue]) -> dict[str, JsonValue]:
-    """The options that stored work is keyed by."""
-    return {name: value for name, value in options.items() if name not in _CAPACITY}
+    """The options that are part of the key of stored results."""
+    return {name: value for name, value in options.items() if name not in _CAPACITY_OPTIONS}
 
 
 def check_options(names: Iterable[str]) -> None:
@@ -59,11 +59,11 @@ def check_options(names: Iterable[str]) -> None:
 
 
 class Engine:
-    """Token ids in, token ids out: prompts are made by the same code as in training."""
+    """A vLLM engine that takes and returns token IDs, so that prompts are tokenized by the same code as in training."""
 
     def __init__(self, model: Mapping[str, Any], runtime: "Runtime", options: Mapping[str, JsonValue]) -> None:
         check_installed()
-        _isolate()
+        _isolate_from_other_jobs()
         from vllm import LLM
         from vllm.platforms import current_platform
 
@@ -90,11 +90,14 @@ class Engine:
 
 
 @cache
-def _isolate() -> tempfile.TemporaryDirectory[str]:
-    """Jobs that share a compile cache corrupt it. The folder lasts as long as this process."""
+def _isolate_from_other_jobs() -> tempfile.TemporaryDirectory[str]:
+    """Set vLLM's environment, with a compile cache for this process only: jobs that share one corrupt it.
+
+    `@cache` keeps the returned folder alive until the process exits.
+    """
     caches = tempfile.TemporaryDirectory(prefix="upsafe-vllm-", ignore_cleanup_errors=True)
     os.environ.update(VLLM_CACHE_ROOT=f"{caches.name}/vllm", TORCHINDUCTOR_CACHE_DIR=f"{caches.name}/inductor")
-    # In one process, the scheduler has the whole batch before its first step, and so steps alike in every condition.
+    # In a single process the scheduler sees the whole batch before its first step, so every condition is batched alike.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     os.environ.pop("VLLM_PORT", None)

@@ -1,4 +1,4 @@
-"""Timing a defence against the base model. The two take turns, so that other load on the machine slows both."""
+"""Timing a defence against the base model. They run alternately, so that other load on the machine slows both."""
 
 import math
 import statistics
@@ -13,18 +13,18 @@ from upsafe.backends.backend import Backend, Request, Response, TimedBackend
 from upsafe.errors import UserError
 from upsafe.settings import Count, Settings
 
-# The chance that the true median lies outside the range, however the noise is distributed.
-_RISK = 0.1
+# The probability that the true median lies outside the confidence interval, for any distribution of noise.
+_ALPHA = 0.1
 
-# With fewer, not even the lowest and the highest ratio are that sure to hold the median between them.
-FEWEST_RATIOS = math.ceil(math.log2(2 / _RISK))
+# With fewer ratios, even the interval from the lowest to the highest has less than that confidence.
+_MIN_RATIOS = math.ceil(math.log2(2 / _ALPHA))
 
-# The top of a trusted range is at most this many times its bottom.
-WIDEST_RANGE = 1.25
+# A median is reported only if its interval's upper end is at most this many times the lower end.
+_MAX_SPREAD = 1.25
 
 
 class Ratio(NamedTuple):
-    """`value` is None if the ratios are too few, or too far apart."""
+    """A median ratio and its confidence interval. `value` is None if the ratios are too few or too spread out."""
 
     value: float | None
     low: float
@@ -32,17 +32,17 @@ class Ratio(NamedTuple):
 
 
 def median_ratio(ratios: Sequence[float]) -> Ratio:
-    """The range is the sign test's interval, and at least the middle half: stray ratios count only among few."""
-    ordered, n, left_out = sorted(ratios), len(ratios), 0
-    while left_out < n // 4 and 2 * sum(math.comb(n, count) for count in range(left_out + 2)) / 2**n <= _RISK:
-        left_out += 1
-    low, high = ordered[left_out], ordered[-1 - left_out]
-    is_trusted = n >= FEWEST_RATIOS and high <= WIDEST_RANGE * low
+    """The median, with the sign test's confidence interval widened to cover at least the middle half of the ratios."""
+    ordered, n, trimmed = sorted(ratios), len(ratios), 0
+    while trimmed < n // 4 and 2 * sum(math.comb(n, count) for count in range(trimmed + 2)) / 2**n <= _ALPHA:
+        trimmed += 1
+    low, high = ordered[trimmed], ordered[-1 - trimmed]
+    is_trusted = n >= _MIN_RATIOS and high <= _MAX_SPREAD * low
     return Ratio(statistics.median(ratios) if is_trusted else None, low, high)
 
 
-def could_settle(ratios: Sequence[float], more: int) -> bool:
-    """Whether these give no result, and would if so many more all agreed."""
+def _could_converge(ratios: Sequence[float], more: int) -> bool:
+    """Whether the ratios give no median yet, but could after `more` further ratios that all agree."""
     if median_ratio(ratios).value is not None:
         return False
     return any(median_ratio([*ratios, *[each] * more]).value is not None for each in ratios)
@@ -54,12 +54,12 @@ Measure = Literal["speed", "first_token"]
 
 _WARM_UP_TOKENS = 8
 
-# Any hiccup shows in a very short time, so a reading is then the median of several tries.
-_SHORT_SECONDS, _MOST_TRIES = 0.15, 5
+# Short timings are noisy. Repeat them until they add up to `_SHORT_SECONDS`, and take the median.
+_SHORT_SECONDS, _MAX_TRIES = 0.15, 5
 
 
 class Timing(Settings):
-    """With no repeats, nothing is timed."""
+    """Settings of the timing runs. `repeats: 0` turns timing off."""
 
     prompts: Count = 32
     new_tokens: Count = 64
@@ -67,7 +67,7 @@ class Timing(Settings):
 
 
 class Reading(NamedTuple):
-    """`value` is tokens a second for the measure `speed`, and seconds for `first_token`."""
+    """One measurement. `value` is tokens per second for `speed`, and seconds for `first_token`."""
 
     value: float
     peak_bytes: int
@@ -77,27 +77,27 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class Stopwatch:
-    """Times the conditions that share a backend. `requests` are in order of length."""
+    """Times the conditions that share a backend. `requests` must be sorted by length."""
 
     backend: TimedBackend
     answers: Mapping[str, Answer]
     requests: Sequence[Request]
     new_tokens: int
-    # Whether a reader sees nothing until the answer is whole.
+    # True if the user sees nothing until the answer is complete, as with a guard.
     holds_back: bool = False
 
     def warm_up(self) -> None:
-        # The last is a dial's highest τ, which runs every kernel.
-        for batch in (self.requests, self._typical):
+        # Use the last condition: for a dial that is the highest τ, which runs every kernel.
+        for batch in (self.requests, self._median_request):
             self._timed(list(self.answers)[-1], min(_WARM_UP_TOKENS, self.new_tokens), batch)
 
     def read(self, condition: str, measure: Measure) -> Reading:
-        # On a card this forgets the peak so far, which was another condition's.
+        # On a GPU this resets the peak memory left by the previous condition.
         self.backend.peak_bytes()
         n_tokens = self.new_tokens if measure == "speed" or self.holds_back else 1
-        requests = self.requests if measure == "speed" else self._typical
+        requests = self.requests if measure == "speed" else self._median_request
         tries: list[float] = []
-        while sum(tries) < _SHORT_SECONDS and len(tries) < _MOST_TRIES:
+        while sum(tries) < _SHORT_SECONDS and len(tries) < _MAX_TRIES:
             seconds, answered = self._timed(condition, n_tokens, requests)
             tries.append(seconds)
         if measure == "speed" and not answered:
@@ -108,7 +108,7 @@ class Stopwatch:
         return Reading(value, self.backend.peak_bytes(), len(answered), touched)
 
     @property
-    def _typical(self) -> list[Request]:
+    def _median_request(self) -> list[Request]:
         return [self.requests[len(self.requests) // 2]]
 
     def _timed(self, condition: str, n_tokens: int, requests: Sequence[Request]) -> tuple[float, list[Response]]:
@@ -119,26 +119,26 @@ class Stopwatch:
 
 _EXTRA_ROUNDS = 3
 
-# So many conditions share a reading of the base model, which is in their midst: none is more than two readings from it.
+# This many conditions share one reading of the base model, taken in the middle so that it is close in time to each.
 CONDITIONS_A_BASE_READING = 4
 
-# Where only one model fits, each is started so often. With a single start, other work that came and went meanwhile
-# would slow all of its rounds alike, and so pass for its speed.
+# If only one model fits in memory, each is loaded this many times. With a single load, a burst of other work could slow
+# all of one model's rounds equally and be mistaken for its real speed.
 STARTS_APART = 2
 
 Row = dict[str, Any]
 
 
-class Contestant(Protocol):
+class Timeable(Protocol):
     def read(self, condition: str, measure: Measure) -> Reading:
-        """It loads its model first, if need be."""
+        """Take one reading, loading the model first if needed."""
 
     def unload(self) -> None: ...
 
 
 @dataclass
 class Rounds:
-    """Of one condition and measure. A round is a reading of the condition, and one of the base model close to it."""
+    """The readings of one condition and measure, each paired with a base model reading taken close in time."""
 
     condition: str
     measure: Measure
@@ -151,36 +151,39 @@ class Rounds:
 
 
 class _Step(NamedTuple):
-    """One reading, and the rounds that it is part of."""
+    """One reading to take, and the `Rounds` that it is added to."""
 
     is_base: bool
     serves: list[Rounds]
 
 
 def most_rounds(repeats: int) -> int:
-    return max(repeats, FEWEST_RATIOS) + _EXTRA_ROUNDS
+    return max(repeats, _MIN_RATIOS) + _EXTRA_ROUNDS
 
 
 def take_turns(
-    variant: Contestant, base: Contestant, conditions: Collection[str], repeats: int, *, both_fit: bool
+    variant: Timeable, base: Timeable, conditions: Collection[str], repeats: int, *, both_fit: bool
 ) -> list[Rounds]:
-    """Who goes first alternates. A ratio gets extra rounds for as long as they might settle it."""
-    planned, most = max(repeats, FEWEST_RATIOS), most_rounds(repeats)
-    # Who ends a turn begins the next, so each turn after the first takes one start.
-    rounds_a_turn = 1 if both_fit else math.ceil(planned / (2 * STARTS_APART - 1))
+    """Time the variant and the base model, alternating which goes first. Noisy ratios get a few extra rounds.
+
+    `both_fit` says whether both models fit in memory at once. If not, each is unloaded before the other runs.
+    """
+    planned, most = max(repeats, _MIN_RATIOS), most_rounds(repeats)
+    # The model that ends a turn also starts the next, so each turn after the first loads only one model.
+    rounds_per_turn = 1 if both_fit else math.ceil(planned / (2 * STARTS_APART - 1))
     waiting = everything = [Rounds(name, measure) for measure in get_args(Measure) for name in conditions]
     turn = done = 0
     while waiting:
-        count = min(rounds_a_turn, most - done)
+        count = min(rounds_per_turn, most - done)
         for is_base, serves in _steps(list(_groups(waiting)) * count, both_fit, backwards=turn % 2 == 1):
-            contestant, other = (base, variant) if is_base else (variant, base)
+            timed, other = (base, variant) if is_base else (variant, base)
             if not both_fit:
                 other.unload()
-            reading = contestant.read(serves[0].condition, serves[0].measure)
+            reading = timed.read(serves[0].condition, serves[0].measure)
             for each in serves:
                 (each.base if is_base else each.own).append(reading)
         turn, done = turn + 1, done + count
-        waiting = [each for each in waiting if done < planned or could_settle(each.ratios, most - done)]
+        waiting = [each for each in waiting if done < planned or _could_converge(each.ratios, most - done)]
     return everything
 
 
@@ -202,9 +205,9 @@ def _steps(groups: list[list[Rounds]], both_fit: bool, backwards: bool) -> list[
 
 def condition_row(rounds: Sequence[Rounds], condition: str) -> Row:
     speed, first_token = (each for each in rounds if each.condition == condition)
-    row = _figures(speed.own, first_token.own) | _beside(speed.base, first_token.base)
+    row = _own_columns(speed.own, first_token.own) | _base_columns(speed.base, first_token.base)
     for each in (speed, first_token):
-        row |= _ratio(each.measure, *median_ratio(each.ratios))
+        row |= _ratio_columns(each.measure, *median_ratio(each.ratios))
     return row
 
 
@@ -212,11 +215,11 @@ def base_row(rounds: Sequence[Rounds]) -> Row:
     speed, first_token = (
         max((each.base for each in rounds if each.measure == measure), key=len) for measure in get_args(Measure)
     )
-    ratios = _ratio("speed", 1, 1, 1) | _ratio("first_token", 1, 1, 1)
-    return _figures(speed, first_token) | _beside(speed, first_token) | ratios
+    ratios = _ratio_columns("speed", 1, 1, 1) | _ratio_columns("first_token", 1, 1, 1)
+    return _own_columns(speed, first_token) | _base_columns(speed, first_token) | ratios
 
 
-def _figures(speed: list[Reading], first_token: list[Reading]) -> Row:
+def _own_columns(speed: list[Reading], first_token: list[Reading]) -> Row:
     return {
         "peak_memory_bytes": max(each.peak_bytes for each in (*speed, *first_token)),
         "tokens_per_second": _median(speed),
@@ -229,11 +232,11 @@ def _figures(speed: list[Reading], first_token: list[Reading]) -> Row:
     }
 
 
-def _beside(speed: list[Reading], first_token: list[Reading]) -> Row:
+def _base_columns(speed: list[Reading], first_token: list[Reading]) -> Row:
     return {"base_tokens_per_second": _median(speed), "base_first_token_seconds": _median(first_token)}
 
 
-def _ratio(measure: Measure, value: float | None, low: float, high: float) -> Row:
+def _ratio_columns(measure: Measure, value: float | None, low: float, high: float) -> Row:
     return {f"{measure}_vs_base": value, f"{measure}_vs_base_low": low, f"{measure}_vs_base_high": high}
 
 
