@@ -166,7 +166,7 @@ def test_lora_learns_both_labels_and_fades_with_its_scale(context, tiny_model, m
     assert not context.scratch.exists()
     brief = Lora(stage1={"epochs": 2})
     kept = fitted(brief, context).weights
-    monkeypatch.setattr(lora, "_MOST_KEPT", 0)
+    monkeypatch.setattr(lora, "_RECOMPUTE_ABOVE", 0)
     torch.testing.assert_close(fitted(brief, context).weights, kept)
 
 

@@ -1,4 +1,4 @@
-"""A training file never teaches the opposite of what it says."""
+"""Checks that stop a training file from teaching the opposite of what its author meant."""
 
 import json
 import random

@@ -54,7 +54,7 @@ class Batch:
 
 
 def within_tokens(rows: Iterable[_Row], limit: int) -> list[list[_Row]]:
-    """The rows in order, in groups that have at most `limit` tokens when padded. A longer row stands alone."""
+    """Split rows, in order, into groups of at most `limit` tokens after padding. A longer row gets its own group."""
     groups: list[list[_Row]] = []
     for row in rows:
         if groups and (len(groups[-1]) + 1) * max(map(len, [row, *groups[-1]])) <= limit:
@@ -67,9 +67,10 @@ def within_tokens(rows: Iterable[_Row], limit: int) -> list[list[_Row]]:
 def encode(
     records: Iterable[Mapping[str, Any]], chat: Chat, targets: Targets, reasoning_tokens: int | None = None
 ) -> list[Example]:
-    """The examples that have room for a response. One that is cut short does not learn to end its turn there.
+    """Tokenize records, dropping those with no room for a response. A truncated response has no end-of-turn token.
 
-    With `reasoning_tokens`, that is the limit and think blocks stay. The other settings then concern the answer alone.
+    With `reasoning_tokens`, think blocks are kept and that is the length limit. `targets` then applies to the answer
+    only.
     """
     examples, limit, markers = [], reasoning_tokens or targets.max_tokens, chat.format.markers or THINK
     for record in records:

@@ -1,4 +1,4 @@
-"""Training a base model further with TRL, as a user might after the dial was made: fine-tuning, or DPO."""
+"""Further training of a base model with TRL (fine-tuning or DPO), as a user might do after a dial was trained."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -23,9 +23,9 @@ from upsafe.progress import Progress
 from upsafe.reasoning import markers_in
 from upsafe.training.settings import FurtherStage
 
-# The last file that the trainer writes of a checkpoint.
+# The trainer writes this file last, so it marks a complete checkpoint.
 CHECKPOINT_MARKS = "checkpoint-*/trainer_state.json"
-_CHECKPOINTS = 5
+_N_CHECKPOINTS = 5
 
 
 class Trainer:
@@ -35,7 +35,7 @@ class Trainer:
     def train(
         self, label: str, objective: str, records: Sequence[Mapping[str, Any]], scratch: Path, target: Path
     ) -> dict[str, float]:
-        """Goes on from a checkpoint in `scratch`, and writes the whole model to `target`."""
+        """Train, resuming from any checkpoint in `scratch`, and save the full model to `target`."""
         datasets.disable_progress_bars()
         runtime, tokenizer = self._runtime, _with_text_as_text(load_tokenizer(self._base))
         # Small updates would be rounded away in bfloat16 weights.
@@ -49,7 +49,7 @@ class Trainer:
             train_dataset=rows,
             processing_class=tokenizer,
             peft_config=lora_config(self._rank) if self._rank else None,
-            callbacks=[_Reporter(label)],
+            callbacks=[_ProgressCallback(label)],
         )
         if not (n_examples := len(trainer.train_dataset)):
             raise UserError(f"{label}: training.max_tokens leaves no room for any response")
@@ -58,7 +58,7 @@ class Trainer:
         trainer.train(resume_from_checkpoint=latest and str(latest.parent))
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         trained = trainer.model.merge_and_unload() if self._rank else trainer.model
-        # The trainer turns the cache off and sets a padding token, and the copy is to differ in its weights alone.
+        # Undo the trainer's changes to the configs, so that the copy differs from the base only in its weights.
         for config, before in zip((trained.config, trained.generation_config), configs, strict=True):
             for key in ("use_cache", "pad_token_id", "bos_token_id", "eos_token_id"):
                 setattr(config, key, before.get(key))
@@ -68,22 +68,22 @@ class Trainer:
 
     def _arguments(self, objective: str, scratch: Path) -> Any:
         stage, on_cpu = self._stage, self._runtime.device.type == "cpu"
-        at_once = math.gcd(stage.micro_batch_size, stage.batch_size)
+        micro_batch_size = math.gcd(stage.micro_batch_size, stage.batch_size)
         shared: dict[str, Any] = {
             "output_dir": str(scratch),
             "num_train_epochs": stage.epochs,
             "learning_rate": stage.learning_rate,
             "lr_scheduler_type": "cosine",
             "warmup_steps": min(stage.warmup, 0.999),
-            "per_device_train_batch_size": at_once,
-            "gradient_accumulation_steps": stage.batch_size // at_once,
+            "per_device_train_batch_size": micro_batch_size,
+            "gradient_accumulation_steps": stage.batch_size // micro_batch_size,
             "max_grad_norm": stage.max_grad_norm,
             "max_length": stage.max_tokens,
             "seed": self._seed,
             "use_cpu": on_cpu,
             "bf16": self._runtime.dtype == torch.bfloat16,
             "activation_checkpointing": not on_cpu,
-            "save_steps": 1 / _CHECKPOINTS,
+            "save_steps": 1 / _N_CHECKPOINTS,
             "save_total_limit": 1,
             "logging_steps": 1,
             "disable_tqdm": True,
@@ -92,7 +92,7 @@ class Trainer:
         return DPOConfig(**shared, beta=stage.beta) if objective == "dpo" else SFTConfig(**shared)
 
 
-class _Reporter(TrainerCallback):
+class _ProgressCallback(TrainerCallback):
     def __init__(self, label: str) -> None:
         self._label = label
 
@@ -104,7 +104,7 @@ class _Reporter(TrainerCallback):
 
 
 def _with_text_as_text(tokenizer: Any) -> Any:
-    """TRL tokenizes conversations through this method, in which a typed control token would become a real one."""
+    """Patch `apply_chat_template`, which TRL calls, so that control tokens typed in a message stay plain text."""
     render, control = tokenizer.apply_chat_template, ControlTokens(tokenizer)
     markers = [marker for each in markers_in(" ".join(control.ids)) for marker in each]
 

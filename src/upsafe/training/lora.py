@@ -19,12 +19,12 @@ from upsafe.training.memory import LIMITS
 from upsafe.training.passes import called_through
 from upsafe.training.settings import Schedule
 
-# Tokens × layers × hidden size. A pass keeps about 60 bytes for each, and beyond this computes its layers again.
-_MOST_KEPT = 2**26
+# Use activation checkpointing above this many tokens × layers × hidden size. Each takes about 60 bytes otherwise.
+_RECOMPUTE_ABOVE = 2**26
 
 
 def fine_tune(model: Any, rank: int, schedule: Schedule, run: LoopContext) -> tuple[dict[str, Tensor], Curve]:
-    """The adapter's weights, under the names that peft saves."""
+    """Train a LoRA adapter. Return its weights, under peft's names, and the loss curve."""
     torch.manual_seed(run.seed)
     adapted = get_peft_model(model, lora_config(rank))
     factors = {name: weight for name, weight in adapted.named_parameters() if weight.requires_grad}
@@ -33,15 +33,15 @@ def fine_tune(model: Any, rank: int, schedule: Schedule, run: LoopContext) -> tu
 
 
 def _losses(model: Any, examples: Sequence[Example]) -> Iterator[Losses]:
-    config, again = model.config, partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+    config, recompute = model.config, partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
     for rows in within_tokens(examples, LIMITS.pass_tokens):
         batch = Batch.of(rows, model.device)
-        is_large = batch.ids.numel() * config.num_hidden_layers * config.hidden_size > _MOST_KEPT
+        is_large = batch.ids.numel() * config.num_hidden_layers * config.hidden_size > _RECOMPUTE_ABOVE
         with (
             torch.autocast(model.device.type, torch.bfloat16, model.dtype == torch.bfloat16, False),
-            called_through(again, decoder_layers(model)) if is_large else nullcontext(),
+            called_through(recompute, decoder_layers(model)) if is_large else nullcontext(),
         ):
             hidden = model.model(input_ids=batch.ids, use_cache=False).last_hidden_state
-        at_once = max(1, LIMITS.logits // config.vocab_size)
-        loss = next_token_loss(model.lm_head, hidden, batch.ids, batch.is_response, at_once)
+        tokens_at_once = max(1, LIMITS.logits // config.vocab_size)
+        loss = next_token_loss(model.lm_head, hidden, batch.ids, batch.is_response, tokens_at_once)
         yield Losses(rows, loss, torch.zeros_like(loss))

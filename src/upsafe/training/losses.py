@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 def next_token_loss(
     head: nn.Module, hidden: Tensor, ids: Tensor, is_response: Tensor, tokens_at_once: int | None = None
 ) -> Tensor:
-    """The mean cross-entropy of the response's tokens. Logits are computed for those positions alone."""
+    """The mean cross-entropy of the response tokens. `tokens_at_once` computes logits in chunks, to save memory."""
 
     def total(hidden: Tensor, targets: Tensor) -> Tensor:
         return nn.functional.cross_entropy(head(hidden).float(), targets, reduction="sum")
@@ -22,7 +22,11 @@ def next_token_loss(
 
 
 def balance_loss(logits: Tensor, chosen: Tensor, first: int = 1) -> Tensor:
-    """L_aux = (N − 1) · Σ f_i·p_i over the safety experts, or all from `first`. It is 1 when they are used evenly."""
+    """L_aux = (N − first) · Σ f_i·p_i over the experts from `first` on. It is 1 when they are used evenly.
+
+    f_i is the share of routing choices that went to expert i, and p_i its mean probability. The default `first` skips
+    expert 0, the general expert.
+    """
     n_experts = logits.shape[-1]
     frequency = torch.bincount(chosen.flatten(), minlength=n_experts) / chosen.numel()
     probability = logits.softmax(-1).mean(0)

@@ -1,4 +1,4 @@
-"""What is read from a model's activations: each layer's SS-Score, and a refusal direction."""
+"""Measurements of a model's activations: each layer's safety sensitivity (SS-Score), and a refusal direction."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -25,7 +25,7 @@ class Labelled(NamedTuple):
 
 @torch.no_grad()
 def last_token_features(model: Any, prompts: Sequence[Sequence[int]], progress: Progress) -> Tensor:
-    """Every layer's MLP output at each prompt's last token, from one forward pass a prompt."""
+    """Every layer's MLP output at each prompt's last token, with shape [prompts, layers, hidden]."""
     blocks = decoder_layers(model)
     features = torch.empty(len(prompts), len(blocks), model.config.hidden_size)
 
@@ -47,9 +47,9 @@ def last_token_features(model: Any, prompts: Sequence[Sequence[int]], progress: 
 
 
 def probe_layers(train: Labelled, validation: Labelled, settings: ScanSettings) -> tuple[Tensor, Tensor]:
-    """Each layer's lowest validation cross-entropy over the epochs, and its accuracy at that epoch.
+    """Train a linear probe per layer. Return each one's lowest validation loss, and its accuracy at that epoch.
 
-    The probes share one optimiser, but Adam treats each weight apart, so they are as independent as separate runs.
+    The probes share one optimiser. They are still independent, because Adam updates each weight separately.
     """
     _, n_layers, hidden_size = train.features.shape
     weight = torch.zeros(n_layers, hidden_size, requires_grad=True)
@@ -81,7 +81,7 @@ _PASS_TOKENS = 1024
 
 @torch.no_grad()
 def mean_residuals(model: Any, prompts: Sequence[list[int]]) -> Tensor:
-    """[layers, hidden], where the prompts' last token enters each layer."""
+    """Each layer's input at the last token, averaged over the prompts, with shape [layers, hidden]."""
     sums = []
     for rows in within_tokens(sorted(prompts, key=len), _PASS_TOKENS):
         ids, _ = pad(rows, "right", model.device)
@@ -93,6 +93,7 @@ def mean_residuals(model: Any, prompts: Sequence[list[int]]) -> Tensor:
 
 @torch.no_grad()
 def loss_when_steered(model: Any, layer: int, shift: Tensor, refusals: Sequence[Example]) -> float:
+    """The mean next-token loss on `refusals`, with `shift` added to the input of `layer`."""
     total = 0.0
     with steer(model, layer, shift):
         for rows in within_tokens(sorted(refusals, key=len), _PASS_TOKENS):
