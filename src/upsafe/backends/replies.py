@@ -105,7 +105,7 @@ def _names_a_filter(error: dict[str, Any]) -> bool:
 
 
 def _nested_errors(error: object, depth: int = _MAX_DEPTH) -> Iterator[dict[str, Any]]:
-    """Yield an error and those nested in it. Gateways wrap the provider's error; OpenRouter as JSON text in `raw`."""
+    """Yield an error and those nested in it by gateways. OpenRouter nests the provider's as JSON text in `raw`."""
     if depth and isinstance(error, list):
         for each in error:
             yield from _nested_errors(each, depth - 1)
