@@ -19,8 +19,8 @@ _STUDY_COMMANDS = (doctor, plan, status, report, clean)
 for _command in (init, data, export, generate, calibrate, rebase, compare, validate_judge, *_STUDY_COMMANDS):
     app.command()(_command)
 # These pass the options that they do not know on to Snakemake or vLLM.
-for _command in (run, serve, launch):
-    app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(_command)
+for _wrapper in (run, serve, launch):
+    app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(_wrapper)
 
 
 @app.callback(invoke_without_command=True)
