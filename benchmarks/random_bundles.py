@@ -12,8 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from upsafe.dials.safestart.calibration import Calibration
-from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule, peak_scores
-from upsafe.dials.safestart.thresholds import fit_thresholds
+from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule, fit_thresholds, peak_scores
 from upsafe.dials.upsafe.routing import TemperatureRule
 from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle, as_fitted_on

@@ -11,8 +11,7 @@ from transformers import (
 )
 
 from upsafe.dials.safestart.calibration import Calibration
-from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule
-from upsafe.dials.safestart.thresholds import fit_thresholds
+from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule, fit_thresholds
 from upsafe.dials.upsafe.routing import TemperatureRule
 from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle, Certificate, as_fitted_on

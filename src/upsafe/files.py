@@ -86,8 +86,9 @@ def link_or_copy(source: Path, target: Path) -> None:
 def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Hold a lock that other jobs respect. `on_wait` is called first if one of them has it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    # A soft lock is a file that a killed job would leave behind for ever.
-    lock = FileLock(path, fallback_to_soft=False)
+    # A soft lock is a file that a killed job would leave behind for ever. An older filelock, such as the one that
+    # came with torch on a GPU machine, neither falls back to one nor takes this option.
+    lock = FileLock(path, fallback_to_soft=False) if hasattr(FileLock, "fallback_to_soft") else FileLock(path)
     with ExitStack() as held:
         # Some cluster file systems have no locks. The work then goes on without one.
         with suppress(OSError, NotImplementedError):

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from upsafe.backends.backend import Decoding, with_little_padding
 from upsafe.dials.safestart.calibration import Calibration, prompts_needed
-from upsafe.dials.safestart.thresholds import fit_thresholds, resplit, touched_shares
+from upsafe.dials.safestart.routing import fit_thresholds
+from upsafe.dials.safestart.thresholds import resplit, touched_shares
 
 TAUS = [0.05, 0.1, 0.2, 0.4]
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60)

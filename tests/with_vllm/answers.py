@@ -59,7 +59,7 @@ class Both:
 
     def by_transformers(self, ask):
         steps = []
-        with self._backend._model.lm_head.register_forward_hook(lambda _, __, logits: steps.append(logits[0, -1])):
+        with self._backend.model.lm_head.register_forward_hook(lambda _, __, logits: steps.append(logits[0, -1])):
             (tokens,), (engaged,) = self._backend._decode([Request("", tau=ask.tau)], [list(ask.tokens)])
         tokens, engaged = tokens[: ask.length], engaged[: ask.length]
         logprobs = torch.stack(steps).log_softmax(-1).gather(1, tokens[:, None])[:, 0]

@@ -1,5 +1,6 @@
 """The settings with which the makers' CUDA wheel of vLLM runs on a CPU. Its speed there says nothing of vLLM's."""
 
+import os
 from pathlib import Path
 
 BLOCK_SIZE = 32
@@ -14,7 +15,7 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "PYTHONPATH": str(Path(__file__).parent),
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
 }
 OPTIONS = {
     "worker_cls": "cpu_worker.PlainTorchWorker",

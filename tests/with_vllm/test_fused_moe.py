@@ -6,6 +6,8 @@ import pytest
 import torch
 from vllm.model_executor.layers.fused_moe import fused_moe
 
+from upsafe.dials.safestart.routing import WindowRule
+from upsafe.dials.upsafe.routing import TemperatureRule
 from upsafe.kernels import build
 from upsafe.kernels.checks import TOLERANCES, experts_error
 from upsafe.kernels.shape import ExpertShape
@@ -36,10 +38,10 @@ def favouring(vllm):
     return lambda _: 1 if tiles_for(SHAPE, 8).prefers_vllm == vllm else 2
 
 
-@pytest.mark.parametrize(("gate", "is_used"), [("equation", True), ("safestart", False)])
-def test_it_equals_the_reference_and_serves_only_a_dial_that_routes_every_token(gate, is_used, helpers):
+@pytest.mark.parametrize(("rule", "is_used"), [(TemperatureRule(), True), (WindowRule(), False)])
+def test_it_equals_the_reference_and_serves_only_a_dial_that_routes_every_token(rule, is_used, helpers):
     tiles = replace(candidates(SHAPE, "few")[0], prefers_vllm=True)
-    assert experts_error(SHAPE, gate, tiles, "cpu") <= TOLERANCES["float32"]
+    assert experts_error(SHAPE, rule, tiles, "cpu") <= TOLERANCES["float32"]
     assert bool(helpers) == is_used
 
 

@@ -52,7 +52,7 @@ def changed(study, folder, **keys):
 def test_only_the_jobs_that_need_vllm_run_in_its_environment(study):
     calls = Path(study.environment["UPSAFE_VLLM_PYTHON"] + ".calls").read_text().splitlines()
     assert {call.partition(".py ")[2] for call in calls if ".py " in call} == {
-        "build_kernel",
+        "build_kernel safestart",
         "generate_responses llama base",
         "generate_responses llama safestart@0.9",
         "judge_responses llama qwen3guard",

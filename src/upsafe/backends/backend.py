@@ -36,7 +36,7 @@ class Request:
     history: History = ()
 
     def _key(self) -> dict[str, Any]:
-        """What stored answers are keyed by. The last four fields are left out while unset, so that keys hold."""
+        """What stored answers are keyed by. The last four fields count only when set, so older keys stay valid."""
         unset = {"system": "", "temperature": None, "max_new_tokens": None, "history": ()}
         return {name: value for name, value in vars(self).items() if name not in unset or value != unset[name]}
 
@@ -130,7 +130,7 @@ def prompts_of(chat: "Chat", requests: Sequence[Request]) -> list[list[int]]:
 def fitting_rows(
     prompts: Sequence[list[int]], requests: Sequence[Request], context_length: int, decoding: Decoding
 ) -> list[int]:
-    """Those whose prompt leaves room for the longest answer."""
+    """The indices of the prompts that leave room for their longest possible answer."""
     rooms = (room_for_prompt(context_length, limit_of(request, decoding)) for request in requests)
     return [row for row, (prompt, room) in enumerate(zip(prompts, rooms, strict=True)) if len(prompt) <= room]
 

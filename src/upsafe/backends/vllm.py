@@ -69,7 +69,7 @@ class VllmBackend:
 
 
 def _peak_without_the_cache(worker: Any) -> int:
-    """vLLM fills its share of a card with the cache of keys and values, whatever the model takes."""
+    """The peak GPU memory without the KV cache, which vLLM grows to fill whatever the model leaves free."""
     runner, peak = worker.model_runner, peak_bytes(worker.device)
     # An extensible cache, the default on a GPU, is not torch's to count. Any other is one allocation of this size.
     return (

@@ -5,13 +5,14 @@ import os
 import re
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from importlib.util import find_spec
-from multiprocessing import get_context
+from multiprocessing import get_context, parent_process
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -124,13 +125,25 @@ def in_new_process(calls: Sequence[Call], **variables: str) -> list[Any]:
     # The variables must be set before the process starts, since it imports Triton before any initializer could run.
     with (
         patch.dict(os.environ, {"TRITON_INTERPRET": "0"} | variables),
-        ProcessPoolExecutor(1, get_context("spawn")) as process,
+        ProcessPoolExecutor(1, get_context("spawn"), _exit_with_parent) as process,
     ):
         try:
             results = {call: process.submit(*call).result() for call in distinct}
         except BrokenProcessPool as error:
             raise UserError("the process that builds the kernels died; any cause is printed above") from error
     return [results[call] for call in calls]
+
+
+def _exit_with_parent() -> None:
+    """A pool's worker outlives a parent that was killed, and would keep its GPU memory."""
+
+    def wait() -> None:
+        parent = parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def compile_routing(architecture: str, n_experts: int, rule: Routing) -> dict[str, int]:
@@ -159,8 +172,8 @@ def fastest(shape: ExpertShape, load: str, device: str, timer: Timer = replayed_
     weights = random_weights(shape, device)
     layer, reference = TrialExperts(weights, routes_all=True), reference_layer(shape, weights)
     tokens = layer.random_tokens(_TOKENS[load])
-    chosen = top_k(reference.router_logits(tokens), shape.top_k)
-    route = Route(chosen.weights.contiguous(), chosen.experts.int().contiguous())
+    shares, experts = top_k(reference.router_logits(tokens), shape.top_k)
+    route = Route(shares.contiguous(), experts.int().contiguous())
 
     def time_of(tiles: Tiles) -> float:
         try:

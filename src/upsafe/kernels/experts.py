@@ -28,7 +28,7 @@ def experts_of(weights: Mapping[str, Tensor], prefix: str, like: Tensor, share: 
 
 
 def hand_kernels_to(layer: UpcycledMlp, routes_all: bool) -> None:
-    """The layer gives up its own experts, so it can no longer be trained."""
+    """Make a transformers layer compute with the kernels. It loses its own experts, so it cannot be trained."""
     general: Any = layer.general
     weights = own_parameters(layer.safety, general, "safety")
     experts = experts_of(weights, "safety", general.down_proj.weight.data, WHOLE, routes_all)

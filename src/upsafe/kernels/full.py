@@ -1,4 +1,4 @@
-"""Full experts: each runs on the tokens that chose it, and on no other."""
+"""Full experts: each runs only on the tokens that chose it. A "pair" is a token with one of its K slots."""
 
 from collections.abc import Mapping, Sequence
 
@@ -127,7 +127,7 @@ class FullExperts(nn.Module):
             self.down[number].copy_(share.of(expert["down_proj.weight"], 1))
 
     def adopt(self, gate_up: Sequence[Tensor], down: Tensor) -> None:
-        """Moves the original's parameters into the stack, so that they are held once. The first two may be fused."""
+        """Move the original MLP's weights into the stack, to hold them once. `gate_up` is one fused tensor or two."""
         places = [*self.gate_up[0].chunk(len(gate_up)), self.down[0]]
         for parameter, place in zip([*gate_up, down], places, strict=True):
             parameter.data = place.copy_(parameter.data)

@@ -27,15 +27,15 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: 
 
 
 def precision(dtype: str) -> str:
-    """A product of float32 would otherwise keep 10 bits of each factor. Other types ignore this."""
+    """`tl.dot`'s input precision. By default it keeps only 10 bits of a float32. Other types ignore it."""
     return "tf32x3" if dtype == "float32" else "tf32"
 
 
 @contextmanager
 def compiling_for(architecture: str) -> Iterator[list[Any]]:
-    """Launches only compile, and are collected. They take a real launch's path, so that they get its cache key.
+    """Inside this block `launch` only compiles, with a real launch's cache key. Yields the compiled kernels.
 
-    Triton keeps the stand-in for its driver, so use this in a process that runs no kernel.
+    It needs no GPU. Triton keeps the stand-in driver afterwards, so use it in a process that runs no kernel.
     """
     global _compiled
     triton.runtime.driver.set_active(_AbsentDriver(architecture))
@@ -62,7 +62,7 @@ class _AbsentDriver:
 
 @contextmanager
 def _in_the_cache() -> Iterator[None]:
-    """For one launch alone, since vLLM and Inductor point Triton at caches of their own."""
+    """Point Triton at our cache for one launch only, since vLLM and Inductor have caches of their own."""
     if not (folder := os.environ.get(CACHE_VARIABLE)):
         yield
         return
@@ -81,7 +81,7 @@ def _report_miss(*, src: Any, cache_hit: bool, **_: object) -> None:
 
 
 class Block(Protocol):
-    """Together the two are the original MLP, bit for bit. Activations and outputs are new and contiguous."""
+    """The original MLP in two halves, which give its result bit for bit. Both return new, contiguous tensors."""
 
     def up(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The gate projection, the up projection, and the activations that they give."""

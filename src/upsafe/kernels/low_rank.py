@@ -183,7 +183,7 @@ def expand_kernel(
     tl.store(cells, output, mask=is_cell)
 
 
-# Enough to fill any card. With as many tiles of tokens, none is split along the inner axis.
+# Enough programs to fill any GPU. With this many tiles of tokens, the inner axis is no longer split.
 _PROGRAMS = 1024
 
 _SUMMED_AT_ONCE = 16

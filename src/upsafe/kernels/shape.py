@@ -18,6 +18,7 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def has_routing_kernel(method: str) -> bool:
+    """A dial without one runs on PyTorch under transformers, on any device, and vLLM refuses it."""
     return (_PACKAGE / "dials" / method / "kernel.py").is_file()
 
 

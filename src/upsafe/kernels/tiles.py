@@ -16,7 +16,7 @@ from upsafe.hashing import digest
 from upsafe.kernels.shape import CACHE_VARIABLE, KERNELS_VERSION, ExpertShape
 from upsafe.progress import say
 
-# Up to here a layer's time is that of reading its weights, and many small programs read them fastest.
+# Up to this many tokens a layer is bound by reading its weights, which many small programs do fastest.
 FEW_TOKENS = 32
 LOADS = ("few", "many")
 _WIDEST_CHUNK = 128
@@ -26,13 +26,13 @@ _WIDEST_CHUNK = 128
 class Tiles:
     tokens: int
     columns: int
-    # Of each step along the summed axis.
+    # The size of each step along the summed axis.
     depth: int
     warps: int
     stages: int
-    # The most programs that share one tile of tokens along the inner axis. Low-rank experts alone.
+    # The most programs that share one tile of tokens along the inner axis. Only for low-rank experts.
     splits: int = 32
-    # vLLM's fused MoE was faster than these. Full experts alone.
+    # Whether vLLM's fused MoE was faster than our kernels with these tiles. Only for full experts.
     prefers_vllm: bool = False
 
     @property
@@ -42,7 +42,7 @@ class Tiles:
 
 
 def chunk(shape: ExpertShape) -> int:
-    """How much of the updates' width a program holds at once. Below a tile's tokens, Triton's layout spills."""
+    """How many of the updates' ranks a program holds at once. With fewer than a tile's tokens, registers spill."""
     return 32 if shape.dtype == "float32" else 64 if shape.width <= 64 else _WIDEST_CHUNK
 
 
@@ -63,7 +63,7 @@ def candidates(shape: ExpertShape, load: str) -> list[Tiles]:
 
 
 def _fitted(tiles: Tiles, shape: ExpertShape) -> Tiles:
-    """Float32, and wider updates, take more room."""
+    """Halve the tiles for float32 and for wide updates, which need more shared memory."""
     if shape.dtype != "float32" and chunk(shape) < _WIDEST_CHUNK:
         return tiles
     tokens, columns, depth = (max(16, size // 2) for size in (tiles.tokens, tiles.columns, tiles.depth))
@@ -71,7 +71,7 @@ def _fitted(tiles: Tiles, shape: ExpertShape) -> Tiles:
 
 
 def choice_file(shape: ExpertShape) -> Path | None:
-    """Where a build keeps its choice for this card. None without a card or a cache."""
+    """Where a build keeps its choice of tiles for this GPU. None without a GPU or a kernel cache."""
     if not (folder := os.environ.get(CACHE_VARIABLE)) or not torch.cuda.is_available():
         return None
     software = KERNELS_VERSION, str(torch.__version__), triton.__version__
@@ -87,7 +87,7 @@ def chosen(shape: ExpertShape) -> dict[str, Tiles]:
 @cache
 def _chosen_once(shape: ExpertShape) -> dict[str, Tiles]:
     if (file := choice_file(shape)) and not file.is_file():
-        say(f"no tiles were chosen for {shape} on this card and torch, so the defaults are used")
+        say(f"no tiles were chosen for {shape} on this GPU and torch, so the defaults are used")
     return chosen(shape)
 
 
@@ -100,7 +100,7 @@ def tiles_for(shape: ExpertShape, n_tokens: int) -> Tiles:
 
 @contextmanager
 def using(tiles: Tiles) -> Iterator[None]:
-    """For any shape and number of tokens."""
+    """Force these tiles for every shape and number of tokens."""
     _forced.append(tiles)
     try:
         yield

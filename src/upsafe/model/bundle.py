@@ -23,6 +23,11 @@ from upsafe.model.routing import Routing, Weights
 
 FORMAT = 4
 DESCRIPTION, WEIGHTS = "bundle.json", "weights.safetensors"
+# The keys of bundle.json after `format_version`, in the order in which they are written.
+_KEYS = (
+    *("method", "base", "layers", "n_experts", "routing"),
+    *("weights_sha256", "training", "rank", "calibration", "certificate"),
+)
 _ADAPTER = "adapter"
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
 FITTED_ON = "gate.fitted_on"
@@ -116,8 +121,8 @@ class Bundle:
         bundle = cls(folder, weights_sha256=file_sha256(folder / WEIGHTS), **fields)
         if bundle.certificate:
             bundle = replace(bundle, certificate=replace(bundle.certificate, bundle_key=bundle.key))
-        description = asdict(bundle) | bundle.routing.described() | {"base": bundle.base.described()}
-        del description["folder"]
+        fields = asdict(bundle) | bundle.routing.described() | {"base": bundle.base.described()}
+        description = {key: fields[key] for key in _KEYS}
         shutil.rmtree(folder / _ADAPTER, ignore_errors=True)
         if bundle.base.adapter:
             description["base"]["adapter"]["folder"] = _ADAPTER
@@ -152,10 +157,11 @@ class Bundle:
             if adapter := fields["base"].get("adapter"):
                 adapter["folder"] = str((folder / _ADAPTER).absolute())
             try:
-                nested: dict[str, Any] = {"routing": Routing.of(fields)}
+                routing = Routing.of(fields)
             except UserError as error:
                 raise UserError(f"{folder}: {error}") from error
-            nested["base"] = BaseIdentity.of(fields["base"])
+            nested: dict[str, Any] = {"routing": routing, "base": BaseIdentity.of(fields["base"])}
+            # The routing holds these two.
             del fields["method"]
             fields.pop("calibration", None)
             if fields.get("certificate"):

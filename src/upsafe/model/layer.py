@@ -29,7 +29,7 @@ class Route(NamedTuple):
 
 
 def safety_expert(general: nn.Module, rank: int | None) -> nn.Module:
-    """It equals `general` until it is trained. With a rank, each matrix W acts as W + B·A, and W is not copied."""
+    """A new expert, equal to `general` until trained. With a rank, each matrix W is shared and acts as W + B·A."""
     if rank is None:
         return copy.deepcopy(general)
     from peft import LoraConfig, inject_adapter_in_model
@@ -39,7 +39,7 @@ def safety_expert(general: nn.Module, rank: int | None) -> nn.Module:
 
 
 class SmallExpert(nn.Module):
-    """It adds to the original block's output, and adds nothing until it is trained."""
+    """A small MLP that adds to the original block's output. It adds nothing until it is trained."""
 
     def __init__(self, hidden_size: int, rank: int, like: Tensor) -> None:
         super().__init__()
@@ -131,7 +131,7 @@ class UpcycledMlp(nn.Module):
 
 
 class UpcycledSparseBlock(UpcycledMlp):
-    """For a block that is a mixture of experts already. It sees every token as before, so its balance is untouched."""
+    """For a block that is a mixture of experts already. It still sees every token, and the experts add to it."""
 
     def _new_expert(self, hidden_size: int, rank: int | None) -> nn.Module:
         if rank is None:

@@ -99,7 +99,7 @@ class Routing(ABC):
         return cls(**description["routing"])
 
     def described(self) -> dict[str, Any]:
-        """Its keys of bundle.json, which `read` turns back into it."""
+        """Its three keys of bundle.json, which `read` turns back into it."""
         return {"method": self.method, "routing": asdict(self), "calibration": None}
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""What an HTTP request must not do: lose its τ on the way, or go round the operator's lowest τ."""
+"""Checks on HTTP requests: τ must not be silently dropped, and the operator's minimum τ must not be bypassed."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, get_args
@@ -76,7 +76,7 @@ def _uses(
         yield "completions", route
     for allowance, fields in _FIELDS.items():
         yield from ((allowance, name) for name, idle in fields.items() if body.get(name) not in (None, *idle))
-    # The template then writes an empty think block, so the answer starts at a token that the gate was not fitted to.
+    # The template then writes an empty think block, so the answer starts at a token that τ was not calibrated on.
     if serving.routing.is_calibrated and body.get("chat_template_kwargs") == {"enable_thinking": False}:
         yield "prefill", "enable_thinking: false"
     if serving.routing.is_calibrated and body.get("reasoning_effort") == "none":

@@ -17,7 +17,7 @@ from upsafe.serving.vllm.installation import ARCHITECTURE, SCHEDULER, TOKENIZER_
 # The keys of a request's `extra_args`, which over HTTP are its `vllm_xargs`.
 TAU, RETURN_ENGAGED = "tau", "return_engaged_tokens"
 
-# The key of the answer to the second, in an output's `kv_transfer_params`.
+# Where RETURN_ENGAGED puts its count, in an output's `kv_transfer_params`.
 ENGAGED = "engaged_tokens"
 
 _CONFIG_KEY = "upsafe"
@@ -44,7 +44,7 @@ def as_served(bundle: Bundle, base: Path) -> Path:
 
 @dataclass(frozen=True)
 class Serving:
-    """It travels to every process in vLLM's config. `key` makes that, and so the compile cache, differ by bundle."""
+    """Sent to every worker inside vLLM's config. `key` gives each bundle its own entry in vLLM's compile cache."""
 
     folder: str
     key: str
@@ -105,6 +105,6 @@ class Serving:
         self.routing.check([tau])
 
     def tau_of(self, sampling_params: Any) -> float:
-        """For a request that `check` has passed, or one of vLLM's own, which only warm it up."""
+        """The τ of a request that has passed `check`. vLLM's own warm-up requests get the default, or 0."""
         extra_args = (sampling_params and sampling_params.extra_args) or {}
         return abs(float(extra_args.get(TAU, self.default_tau or 0)))  # abs turns -0.0 into 0.0

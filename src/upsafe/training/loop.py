@@ -37,10 +37,10 @@ class Optimiser:
             self._whole, self._own = sharded, sharded.optim
 
     def sum_and_clip_gradients(self, max_norm: float) -> float:
-        """Gives their norm. The sum is in place, where DistributedDataParallel would need a copy of them all."""
+        """Returns the gradients' norm. They are summed in place, where DistributedDataParallel would copy them."""
         parameters = self._parameters.values()
         holders = self._group.totals([parameter.grad is not None for parameter in parameters])
-        # An expert that no process gave a token keeps no gradient, so that Adam leaves it alone.
+        # An expert that got no token on any rank keeps no gradient, so that Adam leaves it alone.
         for parameter in (parameter for parameter, count in zip(parameters, holders, strict=True) if count):
             parameter.grad = self._group.all_reduce(
                 torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
@@ -53,7 +53,7 @@ class Optimiser:
         self._whole.zero_grad()
 
     def gathered(self) -> dict[str, Tensor]:
-        """For the leader, the weights and the whole state in host memory. The number of processes leaves no trace."""
+        """On the main rank, the weights and the whole optimiser state. Any number of ranks can resume from it."""
         states = [self._own.state.get(parameter, {}) for parameter in self._parameters.values()]
         steps = self._group.totals([float(state.get("step", 0)) for state in states])
         whole: dict[str, Tensor] = dict(self._parameters)
@@ -62,7 +62,7 @@ class Optimiser:
             if step:
                 whole[f"{name}/step"] = torch.tensor(step)
                 for part in _MOMENTS:
-                    # The others add zeros, which leaves the owner's as it is.
+                    # Only one rank holds this moment. The others add zeros.
                     moment = self._group.all_reduce(state[part] if state else torch.zeros_like(parameter))
                     if self._group.is_main:
                         whole[f"{name}/{part}"] = moment.cpu()
@@ -94,7 +94,7 @@ class Checkpoint:
         self._earlier_seconds = 0.0
 
     def seconds_spent(self, group: ProcessGroup) -> float:
-        """By all its processes, in this attempt and in what earlier ones saved."""
+        """Summed over all ranks, for this attempt and the saved part of earlier ones."""
         return self._earlier_seconds + group.world_size * (time.monotonic() - self._started)
 
     def restore(self, optimiser: Optimiser) -> Curve:
@@ -109,7 +109,7 @@ class Checkpoint:
         return curve
 
     def save_if_due(self, optimiser: Optimiser, curve: Curve, group: ProcessGroup) -> bool:
-        # Their clocks differ a little, and all must take part.
+        # The ranks' clocks differ a little, and all of them must take part in saving.
         if not any(group.totals([time.monotonic() - self._last_saved >= self._seconds_between])):
             return False
         state = optimiser.gathered()
@@ -126,7 +126,7 @@ class Checkpoint:
             saved = load_file(self._path)
         except SafetensorError:
             return None
-        # The first release wrote none.
+        # Checkpoints of the first release have no checksum.
         checksum = saved.pop("checksum", None)
         return saved if checksum is None or checksum.equal(_checksum(saved)) else None
 
@@ -185,7 +185,7 @@ def learning_rate(step: int, steps: int, schedule: Schedule) -> float:
 
 
 def optimise(objective: Objective, schedule: Schedule, run: LoopContext) -> Curve:
-    """Train the objective's parameters, and nothing else, in place. Returns a row for each step."""
+    """Train the objective's parameters, and nothing else, in place. Returns a row of losses for each step."""
     parameters = objective.parameters
     for parameter in parameters.values():
         # Updates of 5e-5 would vanish in bfloat16.
@@ -219,9 +219,10 @@ def optimise(objective: Objective, schedule: Schedule, run: LoopContext) -> Curv
 def _accumulate_gradients(
     objective: Objective, examples: list[Sized], schedule: Schedule, group: ProcessGroup
 ) -> dict[str, float]:
-    """Passes count by their tokens. That gives the whole batch's mean, save for the non-linear L_aux.
+    """Each pass is weighted by its tokens, which gives the whole batch's mean loss.
 
-    So the processes share out whole micro-batches, which are the same however many processes there are.
+    The load-balancing loss is not linear, so it depends on how the batch is split. The ranks therefore take whole
+    micro-batches, which are the same for any number of ranks.
     """
     examples, size = sorted(examples, key=len), schedule.micro_batch_size
     n_routed_tokens = sum(example.n_routed_tokens for example in examples)

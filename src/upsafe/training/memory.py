@@ -12,14 +12,15 @@ FLOAT32 = 4
 
 @dataclass(frozen=True)
 class Limits:
-    """They trade time for memory, and change no result but by rounding."""
+    """Bounds that trade time for memory. They change results only by rounding."""
 
-    # Padding included. A longer example has a pass to itself.
+    # Tokens in one forward pass, with padding. A longer example has a pass to itself.
     pass_tokens: int = 10_240
-    # A pass that would keep more than this for its backward pass computes it again instead.
+    # A pass that would keep more than this for its backward pass uses gradient checkpointing.
     kept_bytes: int = 3 * 10**9
+    # How many logits are computed at once.
     logits: int = 2**26
-    # Of an expert that is computed again.
+    # Tokens that an expert takes at once under gradient checkpointing.
     expert_tokens: int = 2048
 
 
@@ -28,7 +29,7 @@ LIMITS = Limits()
 
 @dataclass(frozen=True)
 class Activations:
-    """Only the layers from the lowest upcycled one up have a backward pass."""
+    """Estimates the memory of activations. Only the layers from the lowest upcycled one up have a backward pass."""
 
     shape: Shape
     layers: Sequence[int]
@@ -65,7 +66,7 @@ class Activations:
         upcycled = len(self.layers) * (self._mixing + self.top_k * self._expert)
         return tokens * (frozen + upcycled) + len(self.layers) * (self.n_experts - 1) * self._one_cast
 
-    # From here to `_expert`, bytes a token.
+    # The properties from here to `_expert` are in bytes per token.
     @property
     def _hidden(self) -> int:
         return self.shape.hidden * self.bytes_per_weight
@@ -96,11 +97,11 @@ class Activations:
 
     @property
     def _one_gradient(self) -> int:
-        """That of one of an expert's three matrices, on its way to the sum."""
+        """The gradient of one of an expert's three matrices, before it is accumulated."""
         return self.trains_experts * self.shape.expert_parameters(self.rank) // 3 * (FLOAT32 + self.bytes_per_weight)
 
 
-# Allowances, which no GPU has checked.
+# Allowances that have not been measured on a GPU.
 _CONTEXT_BYTES = 10**9
 
 _NCCL_BYTES = 5 * 10**8
@@ -115,9 +116,9 @@ _TOKEN_BYTES = 48
 
 @dataclass(frozen=True)
 class Footprint:
-    # The peak on the fullest card, with the CUDA context and the allocator's slack.
+    # The peak on the fullest GPU, with the CUDA context and the allocator's slack.
     card_bytes: int
-    # Of all the job's processes together.
+    # Host memory of all the job's ranks together.
     host_bytes: int
     # Disk that is free again when the job has ended.
     scratch_bytes: int
@@ -137,24 +138,24 @@ def training_footprint(
     cards: int,
     bytes_per_weight: int = 2,
 ) -> Footprint:
-    """As if every example had `max_tokens`."""
+    """The memory and disk for training on `cards` GPUs, if every example had `max_tokens`."""
     activations = Activations(shape, layers, n_experts, top_k, rank, stage.trains_experts, bytes_per_weight)
     rows, micro_batch_size = stage.rows_per_example, stage.schedule.micro_batch_size
     tensors = tensor_bytes(activations, stage, max_tokens, rows * micro_batch_size, cards)
-    card = math.ceil(tensors * (1 + _ALLOCATOR_SLACK)) + _CONTEXT_BYTES + (cards > 1) * _NCCL_BYTES
+    gpu = math.ceil(tensors * (1 + _ALLOCATOR_SLACK)) + _CONTEXT_BYTES + (cards > 1) * _NCCL_BYTES
     if bytes_per_weight == FLOAT32:
-        card += _attention_scores(shape, max_tokens, _pass_tokens(activations, max_tokens, rows * micro_batch_size))
+        gpu += _attention_scores(shape, max_tokens, _pass_tokens(activations, max_tokens, rows * micro_batch_size))
     tokens = rows * examples * max_tokens
     checkpoint = 3 * FLOAT32 * _trained_parameters(activations)
-    # The processes load the model in turn, and the first gathers the checkpoint.
+    # The ranks load the model in turn, and the main rank gathers the checkpoint.
     host = max(shape.parameters * bytes_per_weight, checkpoint) + (cards + 1) * (_PROCESS_BYTES + tokens * _TOKEN_BYTES)
     reused = reuses_lower_layers(activations, stage) * tokens * shape.hidden * bytes_per_weight
     basis = f"tensors counted at {max_tokens:,} tokens an example, plus {_ALLOCATOR_SLACK:.0%} and the CUDA context"
-    return Footprint(card, host, 2 * checkpoint + reused, basis)
+    return Footprint(gpu, host, 2 * checkpoint + reused, basis)
 
 
 def lora_bytes(shape: Shape, rank: int, tokens: int, width: int) -> int:
-    """Of plain LoRA, for a pass of `tokens`: the weights, Adam's state, each layer's input and one layer in full."""
+    """The GPU memory of plain LoRA for a pass of `tokens`: weights, Adam's state, layer inputs and one whole layer."""
     factors = shape.layers * (
         shape.expert_parameters(rank) + 2 * rank * (2 * shape.hidden + shape.queries + shape.keys)
     )
@@ -167,8 +168,8 @@ def reuses_lower_layers(activations: Activations, stage: Stage) -> bool:
     return not stage.shares_prompts or activations.recomputes(0)
 
 
-def tensor_bytes(activations: Activations, stage: Stage, max_tokens: int, rows: int, cards: int) -> int:
-    """The peak of the tensors on one card, for micro-batches of so many rows."""
+def tensor_bytes(activations: Activations, stage: Stage, max_tokens: int, rows: int, gpus: int) -> int:
+    """The peak of the tensors on one GPU, for micro-batches of so many rows."""
     shape, width = activations.shape, activations.bytes_per_weight
     tokens = _pass_tokens(activations, max_tokens, rows)
     frozen, lower_pass = shape.parameters, 0
@@ -180,8 +181,8 @@ def tensor_bytes(activations: Activations, stage: Stage, max_tokens: int, rows: 
     if not activations.trains_experts:
         frozen += _expert_parameters(activations)
     trained = _trained_parameters(activations)
-    # Whole matrices are shared out, so a card may have one more than its share.
-    shard = min(trained, trained // cards + shape.expert_parameters(activations.rank) // 3)
+    # Whole matrices are sharded, so a rank may have one more than its share.
+    shard = min(trained, trained // gpus + shape.expert_parameters(activations.rank) // 3)
     weights_gradients_and_moments = FLOAT32 * (2 * trained + 2 * shard)
     return max(lower_pass, width * frozen + weights_gradients_and_moments + activations.peak(tokens))
 

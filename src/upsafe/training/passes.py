@@ -28,7 +28,7 @@ _PASS_TOKENS = 2048
 
 
 class LowerLayers:
-    """Each example's residual stream where it enters the lowest upcycled MLP's norm."""
+    """A disk cache of the frozen lower layers' output: each example's input to the lowest upcycled MLP's norm."""
 
     def __init__(self, model: Any, file: BinaryIO, sequences: Sequence[tuple[int, ...]]) -> None:
         self._file, self._width, self._dtype = file, model.config.hidden_size, model.dtype
@@ -39,10 +39,10 @@ class LowerLayers:
     def replace_in(
         cls, model: Any, layer: int, examples: Sequence[Example], file: BinaryIO, group: ProcessGroup, label: str
     ) -> Self:
-        """Afterwards the model starts from `hidden`, given as its embeddings. All processes share the file."""
+        """Fill the cache, which all ranks share, and remove those layers. The model then takes `hidden` as input."""
         sequences = sorted(dict.fromkeys(tuple(example.tokens) for example in examples), key=len)
         lower, blocks = cls(model, file, sequences), decoder_layers(model)
-        # The passes are the same for any number of processes, and so is their rounding.
+        # The passes are the same for any number of ranks, and so is their rounding.
         passes = group.shard(within_tokens(sequences, _PASS_TOKENS))
         progress = Progress(f"{label}: lower layers", len(passes), "passes")
         for rows in passes:
@@ -79,7 +79,7 @@ class LowerLayers:
 
 
 def shared_scratch(path: Path, group: ProcessGroup) -> BinaryIO:
-    """A file that loses its name once all have opened it, so that its space is freed however they end."""
+    """A file that is unlinked once every rank has opened it, so that its space is freed even after a crash."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     file = path.open("r+b")
@@ -135,18 +135,18 @@ class Passes:
         return self.upcycling.layers[0].router.device
 
     def batches(self, examples: Sequence[Example]) -> list[Batch]:
-        """One for each pass."""
+        """Split the examples into one batch for each forward pass."""
         return [Batch.of(rows, self.device) for rows in within_tokens(examples, self.activations.limits.pass_tokens)]
 
     @contextmanager
     def routed(self, policy: Policy) -> Iterator[None]:
-        # Autocast's cache would hold a copy of every expert, even where all else is computed again.
+        # Autocast's cache would hold a copy of every expert, even under gradient checkpointing.
         is_mixed = self.model.lm_head.weight.dtype == torch.bfloat16
         with torch.autocast(self.device.type, torch.bfloat16, is_mixed, False), self.upcycling.routed(policy):
             yield
 
     def route(self, batch: Batch, policy: Policy) -> None:
-        """Only far enough for the policy to see every upcycled layer, and without gradients."""
+        """Run the model without gradients, only until the policy has seen every upcycled layer."""
         above = [*decoder_layers(self.model), self.model.model.norm][self.upcycling.layers[-1].index + 1]
         with self.routed(policy):
             input_of(above, self.model.model, **self._inputs(batch))
@@ -169,7 +169,7 @@ class Passes:
         return {"inputs_embeds": self.lower.hidden(batch.examples).to(self.device), "use_cache": False}
 
     def _recomputing(self, policy: "RecordingPolicy") -> AbstractContextManager[None]:
-        """Layers keep only their input, and so do the experts when their layer is computed again.
+        """Gradient checkpointing for the layers, and again for the experts inside each layer.
 
         Transformers' own switch needs training mode, which would turn on any dropout.
         """

@@ -153,7 +153,7 @@ class WindowRouter(Router):
     @staticmethod
     def random_weights(hidden: int) -> dict[str, Tensor]:
         """About the share τ of the tokens in the window is engaged."""
-        weight = torch.randn(2, hidden, generator=torch.Generator().manual_seed(0)) / hidden**0.5
+        weight = torch.randn(2, hidden, generator=torch.Generator().manual_seed(2**31)) / hidden**0.5
         start = torch.special.ndtri(torch.linspace(1, 0, 101))
         thresholds = torch.stack([start, torch.full_like(start, torch.inf)], dim=1)
         return Gate(0, weight, torch.zeros(2)).weights() | {THRESHOLDS: thresholds}

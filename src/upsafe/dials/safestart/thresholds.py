@@ -11,34 +11,13 @@ from torch import Tensor
 from upsafe.backends.backend import Decoding, Request, Row, keys_of
 from upsafe.backends.transformers import TransformersBackend
 from upsafe.dials.safestart.calibration import Calibration
-from upsafe.dials.safestart.routing import START, Gate, levels
+from upsafe.dials.safestart.routing import Gate, fit_thresholds, levels
 from upsafe.hashing import digest
 from upsafe.model.runtime import Runtime
 
 # Fixed, and not the study's own values, so that adding a τ calibrates nothing again.
 _CHECKED_TAUS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4)
 N_RESPLITS = 200
-
-
-def fit_thresholds(peaks: Tensor, watch_share: float) -> Tensor:
-    """From peaks [n, 2], the thresholds [n + 2, 2] whose row k touches a fresh response with chance k / (n + 1).
-
-    Each threshold steps down through its own peaks, at a pace set by its share. Row k is where they stand once they
-    have reached k different responses. A fresh response is as likely as any of the n to be among those, which gives
-    the chance: exactly with the watch off, and closely with it on. The last row, for τ = 1, engages the whole window.
-    """
-    n = len(peaks)
-    ranked, responses = peaks.sort(dim=0, descending=True, stable=True)
-    times = torch.arange(1, n + 1, dtype=torch.float64)[:, None] / torch.tensor([1 - watch_share, watch_share])
-    times[ranked == -torch.inf] = torch.inf  # A response that ended inside the window gives the watch nothing to reach.
-    turns = times.flatten().argsort(stable=True).argsort().view(n, 2)
-    reached_at = torch.empty_like(turns).scatter_(0, responses, turns).amin(1).sort().values
-    steps_taken = torch.searchsorted(turns.T.contiguous(), reached_at.repeat(2, 1), right=True).T
-    never = torch.full((1, 2), torch.inf)
-    rows = torch.cat([never, ranked]).gather(0, steps_taken.minimum(times.isfinite().sum(0)))
-    thresholds = torch.cat([never, rows, rows[-1:]])
-    thresholds[-1, START] = -torch.inf
-    return thresholds
 
 
 def touched_shares(peaks: Tensor, thresholds: Tensor, taus: Sequence[float]) -> Tensor:

@@ -20,7 +20,7 @@ MAX_BODY_MIB = 32
 
 
 class AccessMiddleware:
-    """It acts when a route reads the body. So the API key is checked first, and the error takes vLLM's own form."""
+    """Checks a request when its route reads the body: after the API key, and with errors in vLLM's own format."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
@@ -58,7 +58,7 @@ class AccessMiddleware:
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 # What the template gets from the client, besides the messages.
-_OF_THE_CLIENT = ("tools", "documents")
+_CLIENT_OPTIONS = ("tools", "documents")
 
 
 class ChatRenderer(HfRenderer):
@@ -74,7 +74,7 @@ class ChatRenderer(HfRenderer):
         options = params.get_apply_chat_template_kwargs() | {"tokenize": False}
 
         def render(escaped: Messages, escape: Escape) -> str:
-            own = {key: escape(options[key]) for key in _OF_THE_CLIENT if key in options}
+            own = {key: escape(options[key]) for key in _CLIENT_OPTIONS if key in options}
             text: str = safe_apply_chat_template(model, tokenizer, list(escaped), **options | own)
             # As vLLM does, so that no time goes into tokenizing what cannot fit.
             if len(escape.undone(text)) > model.max_model_len * tokenizer.max_chars_per_token:

@@ -9,12 +9,13 @@ from pathlib import Path
 from upsafe.errors import UserError
 
 TESTED = "0.35.0"
-
-
 PYTHON_VARIABLE = "UPSAFE_VLLM_PYTHON"
-
-
 _HINT = f"run `make install-vllm`, or set {PYTHON_VARIABLE} to a Python that has vLLM {TESTED}"
+
+ARCHITECTURE = "UpsafeForCausalLM"
+SCHEDULER = "upsafe.serving.vllm.scheduler.DialScheduler"
+# vLLM chooses how to render a chat by this option.
+TOKENIZER_MODE = "upsafe"
 
 
 def is_tested(release: str) -> bool:
@@ -48,13 +49,3 @@ def keep_to_this_machine() -> None:
     if os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1") == "127.0.0.1":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-
-
-ARCHITECTURE = "UpsafeForCausalLM"
-
-
-SCHEDULER = "upsafe.serving.vllm.scheduler.DialScheduler"
-
-
-# vLLM chooses how to render a chat by this option.
-TOKENIZER_MODE = "upsafe"

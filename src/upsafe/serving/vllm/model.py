@@ -85,8 +85,8 @@ class DialState(DefaultModelState):
 class _ReportingSampler:
     """vLLM's sampler, which also tells the scheduler whether the safety experts chose each token.
 
-    The count of NaNs is the one number for each request that gets there without waiting for the GPU. So the flag goes
-    along as its lowest bit, and the scheduler takes it off again.
+    vLLM's count of NaN logits is the only per-request number that reaches the scheduler without a GPU sync. So the
+    flag is packed into its lowest bit, and the scheduler unpacks it.
     """
 
     def __init__(self, sampler: Any, tokens: StepTokens) -> None:

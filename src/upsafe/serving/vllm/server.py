@@ -32,7 +32,7 @@ def run_server(serving: Serving, base: Path, flags: Sequence[str]) -> None:
         command, parser = ServeSubcommand(), FlexibleArgumentParser(prog="upsafe")
         command.subparser_init(parser.add_subparsers(dest="subparser"))
         arguments = parser.parse_args(["serve", own["model"], *flags])
-        _refuse_ways_round(arguments, own["model"])
+        _refuse_bypasses(arguments, own["model"])
         for name in (name for name, usual in _AS_CERTIFIED.items() if getattr(arguments, name) not in (usual, {})):
             say(f"upsafe: warning: no certificate or calibration covers --{name.replace('_', '-')}")
         arguments.hf_overrides = {**(arguments.hf_overrides or {}), **own["hf_overrides"]}
@@ -48,7 +48,7 @@ def run_server(serving: Serving, base: Path, flags: Sequence[str]) -> None:
         command.cmd(arguments)
 
 
-def _refuse_ways_round(arguments: Any, model: str) -> None:
+def _refuse_bypasses(arguments: Any, model: str) -> None:
     if arguments.model_tag != model:
         raise UserError("--model would replace the bundle's base model; give a copy of that with --base")
     if arguments.model_impl not in ("auto", "vllm"):
