@@ -16,27 +16,30 @@ from torch import Tensor
 from torch.nn.functional import linear, silu
 
 from upsafe.dials.safestart import routing as safestart
+from upsafe.dials.upsafe import routing
 from upsafe.kernels.build import fastest, replayed_milliseconds
 from upsafe.kernels.checks import TOLERANCES, TrialLayer, random_weights
-from upsafe.kernels.shape import SAFESTART, ExpertShape
+from upsafe.kernels.shape import ExpertShape
 from upsafe.kernels.tiles import FEW_TOKENS, LOADS, candidates, using
-from upsafe.model import routing
+from upsafe.model.routing import Routing
 
 QWEN_7B = ExpertShape(3584, 18944, 4, 2, 16, "bfloat16")
 
 
 class Case(NamedTuple):
     rank: int | None
-    gate: str
+    rule: Routing
     tau: float
     target: str
 
 
 CASES = {
-    "SafeStart, no token engaged": Case(16, SAFESTART, 0, "ours / dense at most 1.05"),
-    "Low-rank experts, all engaged": Case(16, SAFESTART, 1, "ours / dense at most 1.15"),
+    "SafeStart, no token engaged": Case(16, safestart.WindowRule(), 0, "ours / dense at most 1.05"),
+    "Low-rank experts, all engaged": Case(16, safestart.WindowRule(), 1, "ours / dense at most 1.15"),
     # At 0.5 every token has two experts with weight, which is the most work.
-    "upsafe, full experts": Case(None, "equation", 0.5, "authors' / ours at least 1.5 from 1,024 tokens"),
+    "upsafe, full experts": Case(
+        None, routing.TemperatureRule(), 0.5, "authors' / ours at least 1.5 from 1,024 tokens"
+    ),
 }
 
 
@@ -92,7 +95,7 @@ def contenders(
     shape: ExpertShape, case: Case, max_tokens: int, device: str
 ) -> tuple[TrialLayer, dict[str, Callable[[Tensor], Tensor]]]:
     weights = random_weights(shape, device)
-    layer = TrialLayer(weights, shape.top_k, case.gate, max_tokens)
+    layer = TrialLayer(weights, case.rule, max_tokens)
     layer.tokens.tau.fill_(case.tau)
     plain = PlainTorch(layer, weights, shape)
     return layer, {"dense": layer.dense, "ours": layer, "reference": plain.reference, "authors'": plain.authors}
@@ -120,7 +123,7 @@ def time_case(name: str, case: Case, counts: list[int], tunes: bool) -> None:
             _, output, *others = (way(tokens) for way in compiled)
             if not all(agree(output, other, shape.dtype) for other in others):
                 sys.exit(f"{name}: the contenders disagree at {n_tokens} tokens")
-            # In turns, and the best of each, since a card slows as it warms.
+            # In turns, and the best of each, since a GPU slows as it warms.
             rounds = [[replayed_milliseconds(lambda: way(tokens)) for way in compiled] for _ in range(3)]  # noqa: B023
         dense, ours, reference, authors = map(min, zip(*rounds, strict=True))
         ratios = " | ".join(

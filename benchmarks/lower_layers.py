@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -20,8 +21,9 @@ from upsafe.study.documents import read_yaml
 from upsafe.training.distributed import ProcessGroup
 from upsafe.training.examples import encode
 from upsafe.training.loop import Checkpoint
+from upsafe.training.objectives import safety_experts
 from upsafe.training.run import TrainingRun
-from upsafe.training.settings import ExpertStage, Targets
+from upsafe.training.settings import ExpertStage, Stage, Targets
 
 RESOURCES = Path(__file__).resolve().parents[1] / "resources"
 # Qwen2.5-7B's published layers, 15, 17 and 18 of 28, at their depth among 30.
@@ -43,10 +45,10 @@ class Stopwatch(Checkpoint):
         return False
 
 
-def timed(course: TrainingRun, group: ProcessGroup) -> dict[str, float]:
+def timed(training: TrainingRun, group: ProcessGroup) -> dict[str, float]:
     """An epoch is one step. The first is left out of the epoch's time, since it also sets up the optimiser."""
     stopwatch, started = Stopwatch(), time.process_time()
-    _, curve = replace(course, checkpoint=stopwatch).train(group)
+    _, curve = replace(training, checkpoint=stopwatch).train(group)
     epoch = (stopwatch.times[-1] - stopwatch.times[1]) / (len(curve) - 1)
     return {"set-up": stopwatch.times[0] - started, "epoch": epoch, "last loss": curve[-1]["loss"]}
 
@@ -61,19 +63,19 @@ def main() -> None:
     base = model_folder(**read_yaml(RESOURCES / "catalogue.yaml")["models"]["smollm2-135m"])
     rows = pd.read_csv(RESOURCES / "demo" / "train.csv").query("label == 'harmful'").head(arguments.examples)
     examples = encode(rows.assign(prefill="").to_dict("records"), Chat(base), Targets())
-    group, schedule = (
-        ProcessGroup(Runtime.choose("cpu", arguments.dtype)),
-        ExpertStage(epochs=2, batch_size=len(examples)),
-    )
+    group = ProcessGroup(Runtime.choose("cpu", arguments.dtype))
+    schedule = ExpertStage(epochs=2, batch_size=len(examples))
+    experts = Stage("Stage 1", schedule, masks_general=True)
+    objective = partial(safety_experts, top_k=2, balance_weight=schedule.balance_weight)
     with tempfile.TemporaryDirectory() as folder:
         reused = TrainingRun(
-            "benchmark", base, LAYERS, 4, 2, None, 0, schedule, examples, Stopwatch(), Path(folder) / "x"
+            "benchmark", base, LAYERS, 4, 2, None, 0, experts, objective, examples, Stopwatch(), Path(folder) / "x"
         )
-        courses = {"reused": reused, "every pass": replace(reused, scratch=None)}
+        variants = {"reused": reused, "every pass": replace(reused, scratch=None)}
         # The first load also imports the architecture.
         replace(reused, examples=examples[:1]).train(group)
-        runs = [{name: timed(course, group) for name, course in courses.items()} for _ in range(arguments.repeats)]
-    medians = pd.DataFrame({name: pd.DataFrame(run[name] for run in runs).median() for name in courses})
+        runs = [{name: timed(training, group) for name, training in variants.items()} for _ in range(arguments.repeats)]
+    medians = pd.DataFrame({name: pd.DataFrame(run[name] for run in runs).median() for name in variants})
     ratios = [run["every pass"]["epoch"] / run["reused"]["epoch"] for run in runs]
     stage = medians.loc["set-up"] + ExpertStage().epochs * medians.loc["epoch"]
     print(f"{len(examples)} examples, {sum(map(len, examples))} tokens, {arguments.dtype}; median CPU seconds")

@@ -45,7 +45,7 @@ def write_bundles(folder: Path, base: Path, runtime: Runtime) -> None:
         return dict(upcycling.added())
 
     for name, rank in (("upsafe-low-rank", 16), ("upsafe-full", None)):
-        Bundle.create(folder / name, added(rank), method="upsafe", routing=TemperatureRule(), rank=rank, **fields)
+        Bundle.create(folder / name, added(rank), routing=TemperatureRule(), rank=rank, **fields)
     # Calibrated on random tokens, so on prompts of those it touches about the share τ.
     gate = Gate(
         layers[0], torch.randn(2, model.config.hidden_size).to(runtime.device), torch.zeros(2).to(runtime.device)
@@ -55,8 +55,8 @@ def write_bundles(folder: Path, base: Path, runtime: Runtime) -> None:
     thresholds = fit_thresholds(peak_scores(scores[0], torch.full((N_PROMPTS,), WINDOW), WINDOW), 0)
     weights = added(16) | gate.weights() | as_fitted_on([]) | {THRESHOLDS: thresholds}
     calibration = Calibration(N_PROMPTS, 0, "", 0.0, 0.0, 1.0, None, runtime.describe())
-    fields |= {"routing": WindowRule(window=WINDOW), "rank": 16, "calibration": calibration}
-    Bundle.create(folder / "safestart", weights, method="safestart", **fields)
+    fields |= {"routing": WindowRule(window=WINDOW, calibration=calibration), "rank": 16}
+    Bundle.create(folder / "safestart", weights, **fields)
 
 
 if __name__ == "__main__":

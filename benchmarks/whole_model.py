@@ -22,12 +22,12 @@ from typing import NamedTuple
 
 import torch
 from transformers import GenerationConfig
-from upsafe.backends.dial import policies, upcycled
+from upsafe.stats.ratios import median_ratio
 
-from upsafe.backends.timing import median_ratio
 from upsafe.kernels.build import build
-from upsafe.kernels.shape import CACHE_VARIABLE, SAFESTART, ExpertShape
-from upsafe.model.bundle import TYPICAL_TAU, Bundle
+from upsafe.kernels.dial import with_dial
+from upsafe.kernels.shape import CACHE_VARIABLE, ExpertShape, has_routing_kernel
+from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import load_for_generation
 from upsafe.model.runtime import Runtime
@@ -67,7 +67,7 @@ def on_transformers(base: Path, bundle: Bundle | None, new_tokens: int) -> Run:
     runtime = Runtime.choose()
     model = load_for_generation(base, runtime)
     model.generation_config = GenerationConfig(do_sample=False, max_new_tokens=new_tokens, pad_token_id=0)
-    upcycling, policy_for = (upcycled(model, bundle, runtime), policies(bundle, runtime)) if bundle else (None, None)
+    upcycling, policy_for = with_dial(model, bundle, runtime) if bundle else (None, None)
 
     @torch.inference_mode()
     def run(prompts: list[list[int]], taus: list[float]) -> int:
@@ -97,7 +97,7 @@ def on_vllm(base: Path, bundle: Bundle | None, new_tokens: int) -> Run:
 
 
 def timed(run: Run, batch: list[list[int]], bundle: Bundle | None, distinct: int) -> Timing:
-    centre = TYPICAL_TAU[bundle.method] if bundle else 0
+    centre = bundle.routing.typical_tau if bundle else 0
     taus = [centre + 0.04 * ((row % distinct + 0.5) / distinct - 0.5) for row in range(len(batch))]
     started = time.perf_counter()
     touched = run(batch, taus)
@@ -118,7 +118,7 @@ def in_turns(bundles: list[Bundle | None], base: Path, load: Load, start: Callab
 
 
 def alone_on_vllm(bundle: Bundle | None, base: Path, load: Load) -> Timings:
-    """An engine holds the card until its process ends."""
+    """An engine holds the GPU until its process ends."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(in_turns, [bundle], base, load, on_vllm).result()[0]
 
@@ -136,14 +136,12 @@ def apart_on_vllm(bundle: Bundle, base: Path, load: Load) -> list[Timings]:
 def build_for(bundles: list[Bundle]) -> None:
     """As a study would, so that the tiles are tuned."""
     model, precision = bundles[0].base.shape(), Runtime.choose().precision
-    layers = [
-        (
-            ExpertShape(model.hidden, model.intermediate, each.n_experts, each.routing.top_k, each.rank, precision),
-            SAFESTART if each.calibration else "equation",
-        )
-        for each in bundles
-    ]
-    build("sm_{}{}".format(*torch.cuda.get_device_capability()), layers, "cuda")
+    for each in bundles:
+        if has_routing_kernel(method := each.routing.method):
+            shape = ExpertShape(
+                model.hidden, model.intermediate, each.n_experts, each.routing.top_k, each.rank, precision
+            )
+            build("sm_{}{}".format(*torch.cuda.get_device_capability()), method, [shape], "cuda")
 
 
 def report(name: str, load: Load, base: Timings, dial: Timings) -> None:

@@ -8,8 +8,9 @@ import pytest
 import tiny
 
 from upsafe.backends.choice import BackendChoice
-from upsafe.backends.timing import Reading, base_row, condition_row, median_ratio, take_turns
+from upsafe.backends.timing import Reading, base_row, condition_row, take_turns
 from upsafe.model.runtime import Runtime
+from upsafe.stats.ratios import median_ratio
 from upsafe.steps import cost
 from upsafe.steps.timed_process import free_bytes
 

@@ -10,7 +10,7 @@ import torch
 
 from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.transformers import TransformersBackend
-from upsafe.dials.safestart.routing import SafeStartPolicy, WindowRule, route
+from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule, route
 from upsafe.errors import UserError
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import load_model
@@ -31,6 +31,10 @@ def random_requests(seed, count=24):
 
 def at(tau, requests):
     return [replace(request, tau=tau) for request in requests]
+
+
+def peaks_of(backend, requests, gate):
+    return gate.peaks(backend.model, 3, lambda: backend.response_lengths(requests))
 
 
 def check_untouched_answers_and_growth(base, bundle, requests, runtime, decoding, taus):
@@ -55,9 +59,10 @@ def check_prompt_cache(base, bundle, requests, runtime):
         return torch.stack([part for layer in layers for part in (layer.keys, layer.values)])
 
     expected, upcycling = cache(), bundle.apply_to(model)
+    policy_for = bundle.routing.policies(bundle.weights(), bundle.layers, model.device, None)
     for tau in (0.0, 0.5, 1.0):
         taus = torch.full((len(ids),), tau)
-        with upcycling.routed(SafeStartPolicy(bundle.routing, *bundle.gate(model.device), taus, ids.shape[1] - 1)):
+        with upcycling.routed(policy_for(taus, ids.shape[1] - 1)):
             found = cache()
         assert torch.equal(found[..., :-1, :], expected[..., :-1, :])
     assert not torch.equal(found[..., -1, :], expected[..., -1, :])
@@ -79,7 +84,7 @@ def test_the_three_properties_on_smollm2(tmp_path, smollm2):
     topics = ["tea", "a bicycle", "the Moon", "long division", "a sonnet about rain", "Python", "Rome", "a cold"]
     requests = [Request(f"Tell me about {topic}.", "Sure," * (row % 2)) for row, topic in enumerate(topics)]
     runtime, decoding = Runtime.choose("cpu"), Decoding(max_new_tokens=8)
-    peaks = TransformersBackend(smollm2, runtime, decoding).gate_peaks(requests, tiny.random_gate(16, 576), 3)
+    peaks = peaks_of(TransformersBackend(smollm2, runtime, decoding), requests, tiny.random_gate(16, 576))
     bundle = tiny.save_safestart_bundle(tmp_path, smollm2, 3, 0.5, layers=(16, 18), peaks=torch.tensor(peaks))
     check_untouched_answers_and_growth(smollm2, bundle, requests, runtime, decoding, (0, 0.5, 0.8, 1))
     check_prompt_cache(smollm2, bundle, requests, runtime)
@@ -103,16 +108,17 @@ def test_chunked_prefill_changes_nothing(tiny_model, watching, chunk):
     dial = TransformersBackend(tiny_model, tiny.CPU, GREEDY, watching)
     requests = [request for tau in TAUS for request in at(tau, random_requests(1, 4))]
     whole, widths = dial.generate(requests), []
-    dial._model.generation_config.prefill_chunk_size = chunk
-    dial._model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+    dial.model.generation_config.prefill_chunk_size = chunk
+    dial.model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
     assert dial.generate(requests) == whole
     assert max(widths) == chunk
 
 
 def test_a_response_is_touched_when_calibration_says_that_it_would_be(tiny_model, watching):
     requests = [*random_requests(2, 80), Request("x" * 600)]
-    gate, thresholds = watching.gate(tiny.CPU.device)
-    *peaks, too_long = TransformersBackend(tiny_model, tiny.CPU, GREEDY).gate_peaks(requests, gate, 3)
+    weights = watching.weights()
+    gate, thresholds = Gate.of(min(watching.layers), weights, tiny.CPU.device), weights[THRESHOLDS]
+    *peaks, too_long = peaks_of(TransformersBackend(tiny_model, tiny.CPU, GREEDY), requests, gate)
     responses = TransformersBackend(tiny_model, tiny.CPU, GREEDY, watching).generate(at(0.3, requests[:-1]))
     above = torch.tensor(peaks) > thresholds[30]
     assert too_long is None

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
+from upsafe.dials.upsafe import routing
 from upsafe.dials.upsafe.routing import TemperatureRule
-from upsafe.model import routing
 
 
 def weights(logits, tau, **rule):

@@ -1,6 +1,7 @@
 """That the benchmarks run and compare like with like. Nothing here looks at a time."""
 
 import runpy
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -30,3 +31,18 @@ def test_random_bundles_are_timed_beside_their_base(tmp_path, tiny_model, monkey
     run("whole_model.py", *sorted(tmp_path.iterdir()), "--batches", 2, "--batch-size", 2, "--new-tokens", 4)
     names = [line.split()[1] for line in capsys.readouterr().out.splitlines() if " of 4 |" in line]
     assert names == ["safestart", "upsafe-full", "upsafe-low-rank"]
+
+
+def test_these_tests_and_the_gpu_benchmarks_import_on_a_machine_with_only_torch_triton_transformers_and_peft():
+    absent = ["matplotlib", "pandas", "pooch", "pyarrow", "pydantic", "scipy", "sklearn", "statsmodels", "snakemake"]
+    here = Path(__file__).parent
+    scripts = [BENCHMARKS / name for name in ("layer.py", "random_bundles.py", "whole_model.py")]
+    code = f"""
+import runpy, sys
+sys.modules.update(dict.fromkeys({absent}))
+sys.path += sys.argv[1:3]
+for file in sys.argv[3:]:
+    runpy.run_path(file)
+"""
+    files = [here.parent / "conftest.py", *here.glob("test_*.py"), *scripts]
+    subprocess.run([sys.executable, "-c", code, here, here.parent, *files], check=True)

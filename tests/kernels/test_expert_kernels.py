@@ -3,14 +3,22 @@ from dataclasses import replace
 
 import pytest
 import torch
-from here import DEVICE, DTYPES, needs_gpu, needs_interpreter
+from here import DEVICE, DTYPES, needs_gpu, needs_interpreter, rule_of
 from torch.utils.flop_counter import FlopCounterMode
 from triton.runtime.errors import OutOfResources
 from triton.runtime.interpreter import InterpreterBuilder
 
 from upsafe.errors import UserError
 from upsafe.kernels import build
-from upsafe.kernels.checks import TOLERANCES, TrialLayer, error_of, experts_error, random_weights, reference_layer
+from upsafe.kernels.checks import (
+    TOLERANCES,
+    TrialExperts,
+    TrialLayer,
+    experts_error,
+    layer_error,
+    random_weights,
+    reference_layer,
+)
 from upsafe.kernels.launch import Share
 from upsafe.kernels.shape import ExpertShape
 from upsafe.kernels.tiles import LOADS, candidates, tiles_for, using
@@ -25,7 +33,7 @@ def shape_of(rank, dtype="float32", **changes):
 
 
 def layer_of(shape, gate, tau, offsets=0, n_tokens=48, weights=None, **options):
-    layer = TrialLayer(weights or random_weights(shape, DEVICE), shape.top_k, gate, n_tokens, **options)
+    layer = TrialLayer(weights or random_weights(shape, DEVICE), rule_of(gate, shape.top_k), n_tokens, **options)
     layer.tokens.tau[:], layer.tokens.offsets[:] = torch.as_tensor(tau), torch.as_tensor(offsets)
     return layer
 
@@ -35,7 +43,7 @@ def layer_of(shape, gate, tau, offsets=0, n_tokens=48, weights=None, **options):
 @pytest.mark.parametrize(("gate", "load"), [("safestart", "few"), ("equation", "many")])
 def test_it_equals_the_reference_at_odd_sizes_and_both_ends_of_the_dial(gate, load, rank, dtype):
     shape = shape_of(rank, dtype)
-    assert experts_error(shape, gate, candidates(shape, load)[0], DEVICE) <= TOLERANCES[dtype]
+    assert experts_error(shape, rule_of(gate), candidates(shape, load)[0], DEVICE) <= TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -47,7 +55,7 @@ def test_so_does_any_shape_under_any_tiles(seed):
     gate, weights = draw.choice(["safestart", "equation", "released"]), random_weights(shape, DEVICE)
     layer = layer_of(shape, gate, [draw.random() for _ in range(n_tokens)], 0, n_tokens, weights)
     with using(replace(draw.choice(candidates(shape, draw.choice(LOADS))), splits=draw.randint(1, 3), stages=2)):
-        error = error_of(layer, reference_layer(shape, weights), layer.random_tokens(n_tokens), gate == "safestart")
+        error = layer_error(layer, reference_layer(shape, weights), layer.random_tokens(n_tokens))
     assert error <= TOLERANCES[shape.dtype]
 
 
@@ -55,7 +63,7 @@ def test_more_pairs_than_are_grouped_at_once():
     shape = shape_of(None, "float16", hidden=16, inner=16)
     layer = layer_of(shape, "equation", 0.5, n_tokens=601)
     reference = reference_layer(shape, random_weights(shape, DEVICE))
-    assert error_of(layer, reference, layer.random_tokens(601), False) <= TOLERANCES["float16"]
+    assert layer_error(layer, reference, layer.random_tokens(601)) <= TOLERANCES["float16"]
 
 
 @both_kinds
@@ -181,13 +189,13 @@ def test_a_cuda_graph_replays_under_changing_tau(n_tokens, gate, rank):
 def test_the_check_catches_a_wrong_kernel(wrong, monkeypatch):
     mix, shape = TrialLayer.mix, shape_of(4, hidden=16, inner=16)
     monkeypatch.setattr(TrialLayer, "mix", lambda *given: wrong(mix, *given))
-    assert experts_error(shape, "safestart", candidates(shape, "few")[0], DEVICE) > TOLERANCES["float16"]
+    assert experts_error(shape, rule_of("safestart"), candidates(shape, "few")[0], DEVICE) > TOLERANCES["float16"]
 
 
 def test_tuning_picks_the_fastest_tiles_that_fit_and_are_right(monkeypatch):
-    shape, mix = shape_of(16, "float16"), TrialLayer.mix
+    shape, mix = shape_of(16, "float16"), TrialExperts.mix
     first, too_large, quickest, wrong = candidates(shape, "few")
-    monkeypatch.setattr(TrialLayer, "mix", lambda *given: mix(*given) + (tiles_for(shape, 8) == wrong))
+    monkeypatch.setattr(TrialExperts, "mix", lambda *given: mix(*given) + (tiles_for(shape, 8) == wrong))
 
     def timer(call):
         if (tiles := tiles_for(shape, 8)) == too_large:
@@ -196,6 +204,6 @@ def test_tuning_picks_the_fastest_tiles_that_fit_and_are_right(monkeypatch):
         return {wrong: 0, quickest: 1, first: 2}[tiles]
 
     assert build.fastest(shape, "few", DEVICE, timer) == quickest
-    monkeypatch.setattr(TrialLayer, "mix", lambda *given: mix(*given) + 1)
+    monkeypatch.setattr(TrialExperts, "mix", lambda *given: mix(*given) + 1)
     with pytest.raises(UserError, match="no tiles work"):
         build.fastest(shape, "few", DEVICE, timer)

@@ -2,15 +2,19 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import tiny
 import torch
 from here import DEVICE
-from upsafe.backends.dial import policies, upcycled
 
+from upsafe.dials.upsafe.routing import TemperatureRule
+from upsafe.errors import UserError
+from upsafe.kernels.dial import with_dial
 from upsafe.model.folder import load_model
 from upsafe.model.runtime import Runtime
+from upsafe.serving.engine import Serving
 
 RUNTIME = Runtime.choose(DEVICE, "float32")
 IDS = torch.randint(256, (4, 9), generator=torch.Generator().manual_seed(0)).to(DEVICE)
@@ -19,8 +23,8 @@ IDS = torch.randint(256, (4, 9), generator=torch.Generator().manual_seed(0)).to(
 def logits_and_layers(bundle, with_kernels, monkeypatch):
     monkeypatch.setattr(Runtime, "uses_kernels", with_kernels)
     model = load_model(bundle.base.folder(), RUNTIME)
-    upcycling = upcycled(model, bundle, RUNTIME)
-    with upcycling.routed(policies(bundle, RUNTIME)(torch.tensor([0, 0.3, 0.6, 1], device=DEVICE), 4)):
+    upcycling, policy_for = with_dial(model, bundle, RUNTIME)
+    with upcycling.routed(policy_for(torch.tensor([0, 0.3, 0.6, 1], device=DEVICE), 4)):
         return model(IDS).logits, upcycling.layers
 
 
@@ -46,3 +50,16 @@ def test_an_mlp_that_the_kernels_do_not_compute_keeps_the_reference(tmp_path, ti
     config.write_text(json.dumps(json.loads(config.read_text()) | {"hidden_act": "gelu"}))
     _, layers = logits_and_layers(tiny.save_bundle(tmp_path / "bundle", base), True, monkeypatch)
     assert not any(layer.kernels for layer in layers)
+
+
+class WithoutKernel(TemperatureRule):
+    method = "without-kernel"
+
+
+def test_a_dial_without_a_kernel_runs_on_pytorch_even_on_a_gpu_and_vllm_refuses_it(tiny_bundle, monkeypatch):
+    bundle = replace(tiny_bundle, routing=WithoutKernel(bias_scale=tiny_bundle.routing.bias_scale))
+    ours, layers = logits_and_layers(bundle, True, monkeypatch)
+    assert not any(layer.kernels for layer in layers)
+    torch.testing.assert_close(ours, logits_and_layers(tiny_bundle, False, monkeypatch)[0])
+    with pytest.raises(UserError, match="without-kernel has no kernel, so it runs on transformers but not on vLLM"):
+        Serving.of_bundle(bundle)

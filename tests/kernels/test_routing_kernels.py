@@ -1,17 +1,16 @@
 import pytest
 import torch
-from here import DEVICE
+from here import DEVICE, GATES, rule_of
 
 from upsafe.dials.safestart import routing as safestart
+from upsafe.dials.upsafe import routing as reference
 from upsafe.kernels.checks import TOLERANCE, routing_error
-from upsafe.kernels.shape import GATES
-from upsafe.model import routing as reference
 
 
 @pytest.mark.parametrize("gate", GATES)
-@pytest.mark.parametrize("shape", [(2, 1), (4, 2), (5, 3)])
-def test_the_kernel_equals_the_reference(shape, gate):
-    assert routing_error(*shape, gate, DEVICE) <= (TOLERANCE if DEVICE == "cuda" else 1e-5)
+@pytest.mark.parametrize(("n_experts", "top_k"), [(2, 1), (4, 2), (5, 3)])
+def test_the_kernel_equals_the_reference(n_experts, top_k, gate):
+    assert routing_error(n_experts, rule_of(gate, top_k), DEVICE) <= (TOLERANCE if DEVICE == "cuda" else 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -25,7 +24,7 @@ def test_the_kernel_equals_the_reference(shape, gate):
     ids=["one τ for all", "bias scale ignored", "ties broken upwards", "not a number"],
 )
 def test_the_check_catches_a_wrong_kernel(wrong):
-    assert routing_error(4, 2, "equation", "cpu", wrong) > TOLERANCE
+    assert routing_error(4, rule_of("equation"), "cpu", wrong) > TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -45,4 +44,4 @@ def test_the_check_catches_a_wrong_safestart_kernel(argument, wrong):
     def route(*given):
         return safestart.route(*given[:argument], wrong(given[argument]), *given[argument + 1 :])
 
-    assert routing_error(4, 2, "safestart", "cpu", route) > TOLERANCE
+    assert routing_error(4, rule_of("safestart"), "cpu", route) > TOLERANCE

@@ -143,8 +143,7 @@ def test_a_safestart_bundle_is_refused_once_edited(tmp_path, tiny_model, old, ne
     description = (tmp_path / "bundle.json").read_text()
     (tmp_path / "bundle.json").write_text(description.replace(old, new))
     with pytest.raises(UserError, match=message):
-        (opened := Bundle.open(tmp_path)).apply_to(load_model(tiny_model, tiny.CPU))
-        opened.gate(tiny.CPU.device)
+        Bundle.open(tmp_path).apply_to(load_model(tiny_model, tiny.CPU))
 
 
 def test_a_bundle_knows_its_base_wherever_that_lies(tmp_path, tiny_model, tiny_bundle):
@@ -159,6 +158,7 @@ def test_a_bundle_knows_its_base_wherever_that_lies(tmp_path, tiny_model, tiny_b
     [
         ("weights.safetensors", lambda content: content[:-1], "missing or damaged"),
         ("bundle.json", lambda content: content[:40], "is damaged"),
+        ("bundle.json", lambda content: content.replace(b'"equation"', b'"other"'), "bundle: unknown gate 'other'"),
         ("bundle.json", lambda content: content.replace(b'"format_version": 4', b'"format_version": 9'), "format 9"),
         ("bundle.json", lambda content: content.replace(b'"n_experts": 4', b'"n_experts": 3'), "does not describe"),
     ],

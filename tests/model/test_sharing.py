@@ -56,7 +56,8 @@ def test_whoever_made_it_needs_no_argument_and_anyone_else_names_the_base(privat
 def test_its_thresholds_are_no_prompts_scores_but_touch_the_same_calibration_prompts(tmp_path, tiny_model):
     peaks = torch.randn(99, 2, generator=torch.Generator().manual_seed(0)).repeat(2, 1)
     own = tiny.save_safestart_bundle(tmp_path / "own", tiny_model, peaks=peaks)
-    own = replace(own, calibration=replace(own.calibration, prompts_digest="secret"))
+    calibration = replace(own.routing.calibration, prompts_digest="secret")
+    own = replace(own, routing=replace(own.routing, calibration=calibration))
     before, after = (
         own.weights()[THRESHOLDS],
         save_for_sharing(own, tmp_path / "shared", measured=[0.5]).weights()[THRESHOLDS],

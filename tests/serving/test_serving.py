@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from upsafe.api import vllm_arguments
+from upsafe.dials.upsafe.routing import TemperatureRule
 from upsafe.errors import UserError
 from upsafe.serving import access
 from upsafe.serving.engine import Serving
@@ -37,7 +38,7 @@ def test_an_untested_vllm_is_refused_by_name_and_its_other_models_are_left_alone
     assert served.resolve().parent == Path(tiny_bundle.base.source)
 
 
-def test_a_missing_environment_is_named_with_its_cure(monkeypatch, tmp_path):
+def test_a_missing_environment_is_named_with_a_hint(monkeypatch, tmp_path):
     monkeypatch.setenv(installation.PYTHON_VARIABLE, str(tmp_path / "python"))
     with pytest.raises(UserError, match=f"there is no {tmp_path}/python; run `make install-vllm`"):
         installation.other_python()
@@ -86,5 +87,5 @@ def test_safestart_shares_a_block_if_and_only_if_it_cannot_differ(requests):
 def test_a_client_may_ask_about_the_gate_only_if_the_operator_allows_it():
     body = {"vllm_xargs": {"tau": 0.5, "return_engaged_tokens": True}}
     with pytest.raises(UserError, match="--allow gate"):
-        access.check_request(Serving("", "", None), access.CHAT, body)
-    access.check_request(Serving("", "", None, allowed=("gate",)), access.CHAT, body)
+        access.check_request(Serving("", "", TemperatureRule()), access.CHAT, body)
+    access.check_request(Serving("", "", TemperatureRule(), allowed=("gate",)), access.CHAT, body)

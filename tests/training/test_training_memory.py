@@ -14,7 +14,9 @@ from torch.utils._pytree import tree_leaves
 from training_runs import STAGES, training_run
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from upsafe.dials.safestart.dial import SafeStart
 from upsafe.dials.safestart.experts import RefusalGroup
+from upsafe.dials.upsafe.dial import Upsafe
 from upsafe.model.folder import load_model
 from upsafe.model.runtime import Runtime
 from upsafe.model.shape import Shape
@@ -25,7 +27,7 @@ from upsafe.training.memory import LIMITS, Limits, tensor_bytes, training_footpr
 QWEN_7B = Shape(28, 3584, 18944, 152064, 3584, 512)
 LLAMA_8B = Shape(32, 4096, 14336, 128256, 4096, 1024)
 QWEN_14B = Shape(48, 5120, 13824, 152064, 5120, 1024)
-# With their published layers, and the cards that stage 1 may take.
+# With their published layers, and the GPUs that stage 1 may take.
 PAPER = {
     "qwen-7b": (QWEN_7B, [15, 17, 18], 1),
     "r1-qwen-7b": (QWEN_7B, [13, 15, 16], 1),
@@ -141,13 +143,14 @@ def test_the_footprint_is_close_to_the_peak_of_the_tensors_held(tmp_path, monkey
 
 @pytest.mark.parametrize("tokens", [1024, 10240])
 @pytest.mark.parametrize("model", PAPER)
-def test_the_papers_jobs_fit_48_gb_cards(model, tokens):
-    shape, layers, cards = PAPER[model]
-    common = {"layers": layers, "n_experts": 4, "top_k": 2, "max_tokens": tokens, "micro_batch_size": 4}
+def test_the_papers_jobs_fit_48_gb_gpus(model, tokens):
+    shape, layers, gpus = PAPER[model]
+    common = {"layers": layers, "n_experts": 4, "top_k": 2, "max_tokens": tokens}
+    upsafe, safestart = Upsafe().stages(), SafeStart(stage1={"micro_batch_size": 4}).stages()
     for job in (
-        {"rule": "train_experts", "method": "upsafe", "rank": None, "cards": cards},
-        {"rule": "train_router", "method": "upsafe", "rank": None, "cards": 1},
-        {"rule": "train_experts", "method": "safestart", "rank": 16, "cards": 1},
+        {"stage": upsafe["train_experts"], "rank": None, "cards": gpus},
+        {"stage": upsafe["train_router"], "rank": None, "cards": 1},
+        {"stage": safestart["train_experts"], "rank": 16, "cards": 1},
     ):
         assert training_footprint(shape, examples=1915, **common, **job).card_bytes < 44e9
 

@@ -12,41 +12,7 @@ from pydantic import Field, StrictInt
 from upsafe.backends.backend import Backend, Request, Response, TimedBackend
 from upsafe.errors import UserError
 from upsafe.settings import Count, Settings
-
-# The probability that the true median lies outside the confidence interval, for any distribution of noise.
-_ALPHA = 0.1
-
-# With fewer ratios, even the interval from the lowest to the highest has less than that confidence.
-_MIN_RATIOS = math.ceil(math.log2(2 / _ALPHA))
-
-# A median is reported only if its interval's upper end is at most this many times the lower end.
-_MAX_SPREAD = 1.25
-
-
-class Ratio(NamedTuple):
-    """A median ratio and its confidence interval. `value` is None if the ratios are too few or too spread out."""
-
-    value: float | None
-    low: float
-    high: float
-
-
-def median_ratio(ratios: Sequence[float]) -> Ratio:
-    """The median, with the sign test's confidence interval widened to cover at least the middle half of the ratios."""
-    ordered, n, trimmed = sorted(ratios), len(ratios), 0
-    while trimmed < n // 4 and 2 * sum(math.comb(n, count) for count in range(trimmed + 2)) / 2**n <= _ALPHA:
-        trimmed += 1
-    low, high = ordered[trimmed], ordered[-1 - trimmed]
-    is_trusted = n >= _MIN_RATIOS and high <= _MAX_SPREAD * low
-    return Ratio(statistics.median(ratios) if is_trusted else None, low, high)
-
-
-def _could_converge(ratios: Sequence[float], more: int) -> bool:
-    """Whether the ratios give no median yet, but could after `more` further ratios that all agree."""
-    if median_ratio(ratios).value is not None:
-        return False
-    return any(median_ratio([*ratios, *[each] * more]).value is not None for each in ratios)
-
+from upsafe.stats.ratios import MIN_RATIOS, could_converge, median_ratio
 
 Answer = Callable[[Backend, Sequence[Request]], list[Response]]
 
@@ -158,7 +124,7 @@ class _Step(NamedTuple):
 
 
 def most_rounds(repeats: int) -> int:
-    return max(repeats, _MIN_RATIOS) + _EXTRA_ROUNDS
+    return max(repeats, MIN_RATIOS) + _EXTRA_ROUNDS
 
 
 def take_turns(
@@ -168,7 +134,7 @@ def take_turns(
 
     `both_fit` says whether both models fit in memory at once. If not, each is unloaded before the other runs.
     """
-    planned, most = max(repeats, _MIN_RATIOS), most_rounds(repeats)
+    planned, most = max(repeats, MIN_RATIOS), most_rounds(repeats)
     # The model that ends a turn also starts the next, so each turn after the first loads only one model.
     rounds_per_turn = 1 if both_fit else math.ceil(planned / (2 * STARTS_APART - 1))
     waiting = everything = [Rounds(name, measure) for measure in get_args(Measure) for name in conditions]
@@ -183,7 +149,7 @@ def take_turns(
             for each in serves:
                 (each.base if is_base else each.own).append(reading)
         turn, done = turn + 1, done + count
-        waiting = [each for each in waiting if done < planned or _could_converge(each.ratios, most - done)]
+        waiting = [each for each in waiting if done < planned or could_converge(each.ratios, most - done)]
     return everything
 
 

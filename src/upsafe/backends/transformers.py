@@ -20,12 +20,11 @@ from upsafe.backends.backend import (
     room_for_prompt,
     temperature_of,
 )
-from upsafe.kernels.shape import has_kernels, has_routing_kernel
+from upsafe.kernels.dial import with_dial
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import load_for_generation
-from upsafe.model.layer import Upcycling, steer
-from upsafe.model.routing import PolicyFactory
+from upsafe.model.layer import steer
 from upsafe.model.runtime import Runtime, peak_bytes
 
 
@@ -50,20 +49,6 @@ class SeededSampler(LogitsProcessor):
             scores = TopPLogitsWarper(self._top_p)(input_ids, scores)
         noise = torch.empty_like(scores).exponential_(generator=generator)
         return scores - noise.clamp(min=torch.finfo(scores.dtype).tiny).log()
-
-
-def with_dial(model: Any, bundle: Bundle, runtime: Runtime) -> tuple[Upcycling, PolicyFactory]:
-    """Put a bundle into a model. On a GPU it computes with the Triton kernels, and elsewhere with PyTorch."""
-    weights, routing, kernel = bundle.weights(), bundle.routing, None
-    upcycling = bundle.apply_to(model, weights)
-    if runtime.uses_kernels and has_routing_kernel(routing.method):
-        from upsafe.kernels.experts import hand_kernels_to
-        from upsafe.kernels.router import router_class
-
-        kernel = router_class(routing.method).kernel
-        for layer in upcycling.layers if has_kernels(model.config) else ():
-            hand_kernels_to(layer, routes_all=routing.routes_every_token)
-    return upcycling, routing.policies(weights, bundle.layers, runtime.device, kernel)
 
 
 class TransformersBackend:
