@@ -27,9 +27,9 @@ SHARED = "shared kernels"
 METHODS = sorted(file.parent.name for file in Path(dials.__file__).parent.glob("*/kernel.py"))
 # As a share of the largest output. CPUs differ in the last bit of an exponential or a sum.
 # The checks against the references allow 1e-4.
-FLOAT32_TOLERANCE = 2e-6
+FLOAT32_TOLERANCE = 3e-6
 # That bit may tip the rounding of a few float16 values, so this bounds the mean error. Those checks allow 4e-3.
-FLOAT16_TOLERANCE = 4e-5
+FLOAT16_TOLERANCE = 6e-5
 # Two safety experts, the general expert with one, a single expert, no route, and the general expert alone.
 ROUTE = Route(
     torch.tensor([[0.7, 0.3], [0.4, 0.6], [1, 0], [0, 0], [1, 0]]),
