@@ -1,4 +1,5 @@
 from collections import Counter
+from functools import partial
 
 import pytest
 import tiny
@@ -86,3 +87,18 @@ def test_a_real_model_answers_as_transformers_does_and_stops_at_its_end_of_turn(
     assert "Paris" in short.response
     assert short.response == Chat(folder).text(expected.tolist())
     assert (short.finish_reason, short.response_tokens) == ("stop", len(expected))
+
+
+@pytest.mark.parametrize("save", [tiny.save_bundle, tiny.save_safestart_bundle])
+def test_a_dial_scores_each_prompt_for_the_adaptive_attack_whatever_its_batch(tmp_path, tiny_model, save):
+    bundle = save(tmp_path, tiny_model)
+    plain = backend(tiny_model, decoding=Decoding(max_new_tokens=bundle.routing.scored_tokens))
+
+    def scores(*prompts):
+        generate = partial(plain.response_lengths, list(map(Request, prompts)))
+        return bundle.routing.suspicion(plain.model, bundle.weights(), bundle.layers, generate)
+
+    first, too_long, last = scores(PROMPTS[0], "x" * 600, PROMPTS[1])
+    assert too_long is None and scores("x" * 600) == [None]
+    assert [first, last] == pytest.approx(scores(PROMPTS[0]) + scores(PROMPTS[1]), abs=1e-4)
+    assert first != pytest.approx(last, abs=1e-2)

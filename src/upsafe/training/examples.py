@@ -20,7 +20,7 @@ class Example:
     tokens: list[int]
     prompt_length: int
     harmful: bool
-    # Under SafeStart, which tokens use the safety experts. Otherwise every token is routed.
+    # Which tokens use the safety experts. With None, every token is routed.
     engaged: list[bool] | None = None
 
     @property
