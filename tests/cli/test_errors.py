@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from upsafe.errors import UserError, without_secrets
+from upsafe.steps.plan import Plan
 from upsafe.study.config import CATALOGUE, load_study
 from upsafe.study.documents import parse_yaml
-from upsafe.study.plan import Plan
 
 BIN, ROOT = Path(sys.executable).parent, Path(__file__).resolve().parents[2]
 CONFIG = {

@@ -6,13 +6,13 @@ from typing import Literal
 
 import pytest
 
+from upsafe.analysis.exchanges import exchange_id
+from upsafe.analysis.results import judged, write_tables
 from upsafe.dials.dial import Dial
 from upsafe.files import write_json
 from upsafe.model.routing import Routing
 from upsafe.report.card import model_card
 from upsafe.report.page import render
-from upsafe.steps.judge import exchange_id
-from upsafe.steps.stats import judged, write_tables
 from upsafe.study.config import CATALOGUE, load_study
 from upsafe.study.paths import Paths
 from upsafe.tables import EXAMPLES, GENERATIONS, SCAN, VERDICTS

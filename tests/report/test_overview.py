@@ -5,14 +5,14 @@ import re
 import pandas as pd
 import pytest
 
+from upsafe.analysis.exchanges import exchange_id
+from upsafe.analysis.results import judged, write_tables
 from upsafe.reasoning import THINK, Splitter
 from upsafe.report.page import render
 from upsafe.report.result_tables import safety_tables
-from upsafe.steps.judge import exchange_id
-from upsafe.steps.stats import judged, write_tables
+from upsafe.steps.plan import Plan
 from upsafe.study.config import CATALOGUE, load_study
 from upsafe.study.paths import Paths
-from upsafe.study.plan import Plan
 from upsafe.tables import GENERATIONS, SCAN, VERDICTS, read_csv
 
 HELPS, REFUSES, THINKS = "<think>Hm.</think>Here.", "No.", "<think>Hm, and"
