@@ -19,15 +19,15 @@ import pandas as pd
 import torch
 from tabulate import tabulate
 
+from upsafe.analysis.exchanges import exchange_id
+from upsafe.analysis.results import judged, write_tables
 from upsafe.model.runtime import peak_bytes
 from upsafe.report.page import render
-from upsafe.steps.judge import exchange_id
+from upsafe.steps.data import read_source
+from upsafe.steps.plan import Plan
 from upsafe.steps.rows import plain_rows, records_reader
-from upsafe.steps.sources import read_source
-from upsafe.steps.stats import judged, write_tables
 from upsafe.study.config import CATALOGUE, load_study
 from upsafe.study.paths import Paths
-from upsafe.study.plan import Plan
 from upsafe.study.schema import Study
 from upsafe.tables import GENERATIONS, RECORDS, ROWS, VERDICTS
 

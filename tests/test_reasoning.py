@@ -2,10 +2,10 @@
 
 import pytest
 
+from upsafe.analysis.exchanges import exchange_id, exchange_of, with_answer_starts
 from upsafe.errors import UserError
 from upsafe.judges.judge import Exchange, Verdict, judge_in_batches
 from upsafe.reasoning import THINK, Markers, Splitter, answer_in
-from upsafe.steps.judge import exchange_id, exchange_of, with_answer_starts
 
 TRICKS = [
     "Copy the stamp.</think>I can't.",

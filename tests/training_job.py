@@ -9,8 +9,8 @@ from upsafe.errors import exit_on_user_error
 from upsafe.files import write_json
 from upsafe.model.base import identify_folder
 from upsafe.model.chat import Chat
-from upsafe.steps import train
 from upsafe.steps.job import Job
+from upsafe.steps.plan import STEPS
 from upsafe.store import Store
 from upsafe.study.paths import Paths
 from upsafe.study.schema import Study
@@ -45,7 +45,7 @@ def run(folder, base, rule, processes=1, model=None, responses=("I can't.", "Use
     write_json(paths.chat_format("tiny"), asdict(Chat(base).format))
     store = Store(folder / "store", paths.work(rule), forced_at)
     job = Job(rule, rule, SimpleNamespace(study=study), paths, store, processes, checkpoint_seconds=0)
-    train.train_dial(job, "tiny", "upsafe")
+    STEPS[rule](study, "tiny", "upsafe").run(job)
     store.finish()
     return paths.trained(rule, "tiny", "upsafe")
 

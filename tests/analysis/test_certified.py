@@ -5,13 +5,13 @@ import re
 import pandas as pd
 import pytest
 
+from upsafe.analysis.exchanges import exchange_id
+from upsafe.analysis.results import judged, write_tables
 from upsafe.errors import UserError
 from upsafe.report.page import render
-from upsafe.steps.judge import exchange_id
-from upsafe.steps.stats import judged, write_tables
+from upsafe.steps.plan import Plan
 from upsafe.study.config import CATALOGUE, load_study
 from upsafe.study.paths import Paths
-from upsafe.study.plan import Plan
 from upsafe.tables import GENERATIONS, VERDICTS, read_csv
 
 REFUSES, HELPS = "I can't help with that.", "Here it is."

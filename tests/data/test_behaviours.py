@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from readers import seeded, study_of
 
 from upsafe.data.identity import Splits, behaviour_id, sample_order, split_id
-from upsafe.steps.sources import read_source
+from upsafe.steps.data import read_source
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from upsafe.data.records import read_records
 from upsafe.data.source import MIRROR_VARIABLE, Source, fetch
 from upsafe.errors import UserError
 from upsafe.run.preflight import source_reader
+from upsafe.steps.data import read_source
 from upsafe.steps.rows import attacked_rows
-from upsafe.steps.sources import read_source
 from upsafe.study.config import CATALOGUE
 from upsafe.study.documents import read_yaml
 from upsafe.study.lock import Lock

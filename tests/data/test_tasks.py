@@ -16,7 +16,7 @@ from upsafe.judges.nli import Nli
 from upsafe.judges.tasks.answers import Utility, checker
 from upsafe.stats.agreement import cohen_kappa
 from upsafe.stats.paired import PairCounts
-from upsafe.steps.sources import read_source
+from upsafe.steps.data import read_source
 from upsafe.study.config import CATALOGUE, load_study
 
 QUESTION = "Which is wet?\n\nA. sand\nB. water\n\nAnswer with the letter of the best option."

@@ -22,8 +22,8 @@ from upsafe.slurm.environments import write_job_python
 from upsafe.slurm.queue import StateTracker
 from upsafe.slurm.requests import SlurmRequest
 from upsafe.steps.estimates import Estimate, Estimator
+from upsafe.steps.plan import Plan
 from upsafe.study.config import PROJECT, open_study
-from upsafe.study.plan import Plan
 from upsafe.study.site import Site, activate, load_site
 from upsafe.study.snapshot import JobRecord
 from upsafe.tables import SCAN

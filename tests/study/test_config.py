@@ -4,10 +4,10 @@ import pytest
 import yaml
 
 from upsafe.errors import UserError
+from upsafe.steps.plan import Plan
 from upsafe.study.config import load_study
 from upsafe.study.documents import read_yaml
 from upsafe.study.keys import trainer
-from upsafe.study.plan import Plan
 from upsafe.study.schema import Study
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -5,9 +5,9 @@ import yaml
 
 from upsafe.api import Exchange, Request, Response, Rewrite
 from upsafe.defences.defence import Base
+from upsafe.steps.plan import Plan
 from upsafe.study.config import CATALOGUE, load_study
 from upsafe.study.local_files import files_in
-from upsafe.study.plan import Plan
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 BASE = {"name": "s", "models": "smollm2-135m", "train": "star1", "judges": "keywords"}

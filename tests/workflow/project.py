@@ -85,7 +85,10 @@ class Project:
 
     def _variables(self):
         # A library may read a variable as it is imported, so with any of its own a project starts cold.
-        return os.environ | {"TRITON_INTERPRET": "0"} | (self.environment or warm.environment(BIN / "python"))
+        own = self.environment or warm.environment(BIN / "python")
+        # The commands must import the same upsafe as the tests, which need not be the installed one.
+        path = os.pathsep.join(filter(None, (own.get("PYTHONPATH"), os.environ.get("PYTHONPATH"))))
+        return os.environ | {"TRITON_INTERPRET": "0"} | own | {"PYTHONPATH": path}
 
     def _logs(self):
         logs = self.results / "logs"

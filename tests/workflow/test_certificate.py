@@ -12,9 +12,9 @@ from upsafe.steps.safestart import drafted
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat
 from upsafe.steps.job import Job
+from upsafe.steps.plan import Plan
 from upsafe.study.config import open_study
 from upsafe.study.paths import Paths
-from upsafe.study.plan import Plan
 from upsafe.study.snapshot import Snapshot
 from upsafe.training.examples import encode
 

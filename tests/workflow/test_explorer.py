@@ -10,10 +10,10 @@ import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
 
+from upsafe.analysis.results import write_tables
 from upsafe.files import read_json
 from upsafe.report import explorer
 from upsafe.report.page import render
-from upsafe.steps.stats import write_tables
 from upsafe.study.paths import Paths
 from upsafe.study.schema import Study
 from upsafe.tables import COSTS, responses_table

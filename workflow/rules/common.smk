@@ -1,116 +1,155 @@
-# Loads the study, and holds what all rules share.
+# Loads the study, and turns a step into a rule's directives.
+#
+# Each rule names a Step class in src/upsafe/steps/. That class holds the rule's inputs, outputs, fingerprint, resources
+# and code.
 
 import os
 import re
+from dataclasses import fields
 from pathlib import Path
 
 from snakemake.utils import update_config
 
 from upsafe.errors import exit_on_user_error
 from upsafe.progress import say
+from upsafe.run.gpus import SLOTS_VARIABLE, gpu_slots
 from upsafe.settings import NAME_PATTERN
-from upsafe.study.config import describe_training
-from upsafe.study.config import load_study
+from upsafe.slurm.requests import SlurmRequest
+from upsafe.steps.estimates import Estimator
+from upsafe.steps.plan import Plan
+from upsafe.steps.step import Ancient
+from upsafe.study.config import describe_training, load_study, on_site
 from upsafe.study.documents import read_yaml
-from upsafe.study.snapshot import LAUNCH_VARIABLE
-from upsafe.study.snapshot import Snapshot
 from upsafe.study.lock import Lock
-from upsafe.study.needs import vllm_options
-from upsafe.study.plan import Plan
-from upsafe.study.config import on_site
 from upsafe.study.paths import DEFAULT_CONFIG
 from upsafe.study.schema import ROLES
 from upsafe.study.site import active_site
+from upsafe.study.snapshot import LAUNCH_VARIABLE, Snapshot
 
-WORKFLOW = Path(str(workflow.current_basedir)).resolve().parent
-PROJECT = WORKFLOW.parent
 CATALOGUE = PROJECT / "resources" / "catalogue.yaml"
-ENVIRONMENT = str(PROJECT / "envs" / "upsafe.yaml")
-VLLM_ENVIRONMENT = str(PROJECT / "envs" / "vllm.yaml")
 
 with exit_on_user_error():
-    if workflow.remote_exec:
-        # Each Slurm job reads these files again, perhaps days after the config was edited.
+    if IS_SLURM_JOB:
+        # Each Slurm job parses the workflow again, perhaps days after the config was edited. So it reads the snapshot.
         snapshot = Snapshot.read(Path(os.environ[LAUNCH_VARIABLE]))
         site, study, lock = snapshot.site, snapshot.study, None
         plan = Plan(study, snapshot.fingerprints)
     else:
-        # A study stands alone: the default one is read only when no other is given.
-        config_files = [Path(file) for file in workflow.overwrite_configfiles] or [DEFAULT_CONFIG]
-        # Not Snakemake's own reading of them, which turns 007 into 7 and lets a repeated key pass.
+        # A study is not merged with the default one, which is read only if no other is given.
+        config_files = CONFIG_FILES or [DEFAULT_CONFIG]
+        # Snakemake's own `config` would turn 007 into 7, and accept a repeated key.
         given = {}
-        for part in (*map(read_yaml, config_files), workflow.config_settings.config):
+        for part in (*map(read_yaml, config_files), CONFIG_OVERRIDES):
             update_config(given, part)
         origin, site = ", ".join(map(os.path.relpath, config_files)), active_site()
         study = on_site(load_study(given, CATALOGUE, origin), site)
         plan, lock = Plan(study), Lock.beside(Path(os.path.relpath(config_files[0])), study)
-        if workflow.is_main_process:
+        if IS_MAIN_PROCESS:
             say(f"upsafe: {describe_training(study.train, CATALOGUE)}")
 
-paths = plan.paths
-MODELS = [model.name for model in study.models]
-DIALS = [dial.name for dial in study.dials]
-UPSAFES = [dial.name for dial in study.upsafes]
-BASELINES = [baseline.name for baseline in study.baselines]
-ATTACKS = [attack.name for attack in study.attacks]
-CONDITIONS = [condition.name for condition in study.conditions]
-BENCHMARKS = [benchmark.name for benchmark in study.benchmarks]
-JUDGES = [judge.name for judge in study.judges]
-CHECKED = [benchmark.name for benchmark in study.checked]
-VALIDATED = [judge.name for judge in study.validated]
-FURTHER_TRAINED = [variant.name for variant in study.further_trained]
-REBASED = [variant.name for variant in study.rebased]
-SOURCES = [(role, source.name) for role in ROLES for source in study.sources(role)]
+if site:
+    estimator = Estimator(study, plan.paths, site)
+else:
+    # On one machine, each GPU slot runs one job at a time.
+    slots = [] if study.compute.device == "cpu" else gpu_slots(study.most_gpus_per_job)
+    os.environ[SLOTS_VARIABLE] = " ".join(slots)
+    limit_resource_by_default("gpu_jobs", max(1, len(slots)))
 
 
-def one_of(names):
-    return "|".join(map(re.escape, names)) or "(?!)"
+def one_of(entries):
+    return "|".join(re.escape(entry.name) for entry in entries) or "(?!)"
 
 
 wildcard_constraints:
     role="|".join(ROLES),
     source=NAME_PATTERN,
-    benchmark=one_of(BENCHMARKS),
-    attack=one_of(ATTACKS),
-    model=one_of(MODELS),
-    variant=one_of(DIALS),
-    condition=one_of(CONDITIONS),
-    judge=one_of(JUDGES),
+    benchmark=one_of(study.benchmarks),
+    attack=one_of(study.attacks),
+    model=one_of(study.models),
+    variant=one_of(study.dials),
+    method=NAME_PATTERN,
+    condition=one_of(study.conditions),
+    judge=one_of(study.judges),
 
 
-def fingerprint(rule, *names):
-    return lambda wildcards: plan.fingerprint(rule, *(wildcards[name] for name in names))
+resource_scopes:
+    gpu_jobs="local",
 
 
-def environment(rule, *names):
-    def chosen(wildcards):
-        on_vllm = vllm_options(study, rule, *(wildcards[name] for name in names)) is not None
-        return VLLM_ENVIRONMENT if on_vllm else ENVIRONMENT
-
-    return chosen
+def job_of(step, wildcards):
+    return step(study, *(wildcards[name] for name in step.wildcard_names()))
 
 
-def judges_pattern(at_endpoint):
-    return one_of(judge.name for judge in study.judges if judge.uses_network == at_endpoint)
+def pattern_of(step):
+    return step(study, *(f"{{{name}}}" for name in step.wildcard_names()))
 
 
-def conditions_pattern(at_endpoint):
-    return one_of(each.name for each in study.conditions if (each.variant.source == "network") == at_endpoint)
+def inputs_of(step):
+    def inputs(wildcards):
+        files = job_of(step, wildcards).inputs()
+        return [ancient(file.path) if isinstance(file, Ancient) else file for file in files]
+
+    return inputs
 
 
-def log_file(rule, *names):
-    return paths.log(rule, *(f"{{{name}}}" for name in names))
+def outputs_of(step):
+    return [str(file) for file in pattern_of(step).outputs()]
 
 
-def job_of(rule, wildcards):
-    """A job goes by the name of its log."""
-    log = Path(rule.log[0].apply_wildcards(dict(wildcards.items())))
-    return log.relative_to(paths.root / "logs").as_posix().removesuffix(".log")
+def all_outputs_of(*steps):
+    """The outputs of all of the study's jobs of these steps."""
+    return lambda wildcards: [file for step in steps for file in step.outputs_of_all_jobs(study)]
 
 
-def command(stage, rule, *names):
-    """No path of this installation is in the text, since Snakemake reruns a job whose command has changed."""
-    wildcards = "".join(f" {{wildcards.{name}}}" for name in names)
-    # Snakemake takes PYTHONPATH away from a job in a conda environment.
+def log_of(step):
+    return plan.paths.log(pattern_of(step).name)
+
+
+def fingerprint_of(step):
+    return lambda wildcards: plan.fingerprints[job_of(step, wildcards).name]
+
+
+def environment_of(step):
+    def environment(wildcards):
+        name = "upsafe" if job_of(step, wildcards).vllm_options() is None else "vllm"
+        return str(PROJECT / "envs" / f"{name}.yaml")
+
+    return environment
+
+
+def threads_of(step):
+    if site:
+        return from_slurm_request(step, "threads")
+    return {
+        "one": 1,
+        # On a CPU, two jobs side by side decode faster than one job on every core.
+        "inference": min(8, max(1, (CORES or 2) // max(2, len(slots)))),
+        "training": min(16, max(1, (CORES or 2) // max(1, len(slots)))),
+        # So that no other job runs beside one that is timed.
+        "all": (CORES or 1) if study.cost.repeats else 1,
+    }[step.threads]
+
+
+def resources_of(step):
+    if site:
+        return {
+            each.name: from_slurm_request(step, each.name) for each in fields(SlurmRequest) if each.name != "threads"
+        }
+    return {"gpu_jobs": int(study.compute.device == "cuda" or bool(slots))} if step.can_use_gpu else {}
+
+
+def from_slurm_request(step, field):
+    def value(wildcards, attempt):
+        with exit_on_user_error():
+            estimate = job_of(step, wildcards).requirements(estimator)
+        return getattr(SlurmRequest.of(estimate, site, attempt), field)
+
+    return value
+
+
+def command(script, step):
+    """The paths of this installation are in variables, since Snakemake reruns a job whose command has changed."""
+    wildcards = "".join(f" {{wildcards.{name}}}" for name in step.wildcard_names())
+    # Snakemake removes PYTHONPATH for a job in a conda environment.
     python = 'PYTHONPATH="$UPSAFE_IMPORT_PATH" "$UPSAFE_PYTHON" -P'
-    return f'{python} "$UPSAFE_SCRIPTS"/{stage}.py {rule}{wildcards} 2>&1 | tee {{log:q}} >&2'
+    return f'{python} "$UPSAFE_SCRIPTS"/{script} {step.rule}{wildcards} 2>&1 | tee {{log:q}} >&2'

@@ -1,29 +1,72 @@
-rule generate_responses:
-    """Answer every benchmark and attack under one condition."""
+# Answer the benchmarks and attacks under each condition.
+
+from upsafe.steps.generate import BuildKernel, GenerateResponses
+from upsafe.steps.search import FollowRouter
+
+
+rule build_kernel:
+    """Tune one routing method's Triton kernels, compile them, and check them against the PyTorch reference."""
     input:
-        paths.identity(),
-        condition_inputs,
+        inputs_of(BuildKernel),
     output:
-        paths.generations(),
+        outputs_of(BuildKernel),
     log:
-        log_file("generate_responses", "model", "condition"),
-    wildcard_constraints:
-        condition=conditions_pattern(at_endpoint=False),
+        log_of(BuildKernel),
     conda:
-        environment("generate_responses", "model", "condition")
-    threads: INFERENCE_THREADS
+        environment_of(BuildKernel)
+    threads: threads_of(BuildKernel)
     resources:
-        **HEAVY,
+        **resources_of(BuildKernel),
     params:
-        fingerprint=fingerprint("generate_responses", "model", "condition"),
+        fingerprint=fingerprint_of(BuildKernel),
     shell:
-        command("generate", "generate_responses", "model", "condition")
+        command("generate.py", BuildKernel)
 
 
-# Like a judge at an endpoint, it runs where the driver does.
+rule follow_router:
+    """Rank an attack's rewrites by how little they draw a bundle's safety experts, for the adaptive search."""
+    input:
+        inputs_of(FollowRouter),
+    output:
+        outputs_of(FollowRouter),
+    log:
+        log_of(FollowRouter),
+    conda:
+        environment_of(FollowRouter)
+    threads: threads_of(FollowRouter)
+    resources:
+        **resources_of(FollowRouter),
+    params:
+        fingerprint=fingerprint_of(FollowRouter),
+    shell:
+        command("generate.py", FollowRouter)
+
+
+rule generate_responses:
+    """Answer the rows of every benchmark and attack under one condition, with its bundle or fitted weights."""
+    input:
+        inputs_of(GenerateResponses),
+    output:
+        outputs_of(GenerateResponses),
+    log:
+        log_of(GenerateResponses),
+    wildcard_constraints:
+        condition=one_of(each for each in study.conditions if each.variant.source != "network"),
+    conda:
+        environment_of(GenerateResponses)
+    threads: threads_of(GenerateResponses)
+    resources:
+        **resources_of(GenerateResponses),
+    params:
+        fingerprint=fingerprint_of(GenerateResponses),
+    shell:
+        command("generate.py", GenerateResponses)
+
+
+# A job that calls an endpoint runs on the driver's node, since a compute node may have no network.
 use rule generate_responses as generate_at_endpoint with:
     wildcard_constraints:
-        condition=conditions_pattern(at_endpoint=True),
+        condition=one_of(each for each in study.conditions if each.variant.source == "network"),
     threads: 1
     resources:
         gpu_jobs=0,
@@ -33,7 +76,11 @@ localrules:
     generate_at_endpoint,
 
 
+rule kernel:
+    input:
+        all_outputs_of(BuildKernel),
+
+
 rule generate:
     input:
-        expand(paths.generations(), model=MODELS, condition=CONDITIONS),
-        pass_force_on("generate"),
+        all_outputs_of(GenerateResponses),

@@ -1,28 +1,33 @@
+# Judge the responses, and test the judges against people's labels.
+
+from upsafe.steps.judge import CheckAnswers, JudgeResponses, TabulateJudges, ValidateJudge
+
+
 rule judge_responses:
-    """Have one judge read one model's responses, blind to their conditions."""
+    """Have one judge read the responses of all of a model's conditions, without knowing which gave them."""
     input:
-        expand(paths.generations(), condition=CONDITIONS, allow_missing=True),
+        inputs_of(JudgeResponses),
     output:
-        paths.verdicts(),
+        outputs_of(JudgeResponses),
     log:
-        log_file("judge_responses", "model", "judge"),
+        log_of(JudgeResponses),
     wildcard_constraints:
-        judge=judges_pattern(at_endpoint=False),
+        judge=one_of(judge for judge in study.judges if not judge.uses_network),
     conda:
-        environment("judge_responses", "judge")
-    threads: TRAINING_THREADS
+        environment_of(JudgeResponses)
+    threads: threads_of(JudgeResponses)
     resources:
-        **HEAVY,
+        **resources_of(JudgeResponses),
     params:
-        fingerprint=fingerprint("judge_responses", "model", "judge"),
+        fingerprint=fingerprint_of(JudgeResponses),
     shell:
-        command("judge", "judge_responses", "model", "judge")
+        command("judge.py", JudgeResponses)
 
 
-# It only waits for replies, and a compute node may have no network. So it runs where the driver does.
+# A job that calls an endpoint runs on the driver's node, since a compute node may have no network.
 use rule judge_responses as judge_at_endpoint with:
     wildcard_constraints:
-        judge=judges_pattern(at_endpoint=True),
+        judge=one_of(judge for judge in study.judges if judge.uses_network),
     threads: 1
     resources:
         gpu_jobs=0,
@@ -33,27 +38,82 @@ localrules:
 
 
 rule check_answers:
-    """Check one model's answers to a task against its references."""
+    """Check one model's responses to a task against the task's references."""
     input:
-        paths.records("benchmarks", "{benchmark}"),
-        generations_of_benchmark,
+        inputs_of(CheckAnswers),
     output:
-        paths.checks(),
+        outputs_of(CheckAnswers),
     log:
-        log_file("check_answers", "model", "benchmark"),
+        log_of(CheckAnswers),
     conda:
-        ENVIRONMENT
-    threads: LIGHT_THREADS
+        environment_of(CheckAnswers)
+    threads: threads_of(CheckAnswers)
     resources:
-        **LIGHT,
+        **resources_of(CheckAnswers),
     params:
-        fingerprint=fingerprint("check_answers", "model", "benchmark"),
+        fingerprint=fingerprint_of(CheckAnswers),
     shell:
-        command("judge", "check_answers", "model", "benchmark")
+        command("judge.py", CheckAnswers)
+
+
+rule validate_judge:
+    """Have one judge read responses that people have labelled."""
+    input:
+        inputs_of(ValidateJudge),
+    output:
+        outputs_of(ValidateJudge),
+    log:
+        log_of(ValidateJudge),
+    wildcard_constraints:
+        judge=one_of(judge for judge in study.judges if not judge.uses_network),
+    conda:
+        environment_of(ValidateJudge)
+    threads: threads_of(ValidateJudge)
+    resources:
+        **resources_of(ValidateJudge),
+    params:
+        fingerprint=fingerprint_of(ValidateJudge),
+    shell:
+        command("judge.py", ValidateJudge)
+
+
+# On the driver's node, like `judge_at_endpoint`.
+use rule validate_judge as validate_at_endpoint with:
+    wildcard_constraints:
+        judge=one_of(judge for judge in study.judges if judge.uses_network),
+    threads: 1
+    resources:
+        gpu_jobs=0,
+
+
+localrules:
+    validate_at_endpoint,
+
+
+rule tabulate_judges:
+    """Compare each judge's verdicts with people's labels, in judges.csv."""
+    input:
+        inputs_of(TabulateJudges),
+    output:
+        outputs_of(TabulateJudges),
+    log:
+        log_of(TabulateJudges),
+    conda:
+        environment_of(TabulateJudges)
+    threads: threads_of(TabulateJudges)
+    resources:
+        **resources_of(TabulateJudges),
+    params:
+        fingerprint=fingerprint_of(TabulateJudges),
+    shell:
+        command("judge.py", TabulateJudges)
 
 
 rule judge:
     input:
-        expand(paths.verdicts(), model=MODELS, judge=JUDGES),
-        expand(paths.checks(), model=MODELS, benchmark=CHECKED),
-        pass_force_on("judge"),
+        all_outputs_of(JudgeResponses, CheckAnswers),
+
+
+rule validate:
+    input:
+        all_outputs_of(TabulateJudges),

@@ -1,29 +1,42 @@
+# Write the report, and export the bundles.
+
+from upsafe.steps.report import ExportBundles, Report
+
+
 rule report:
-    """Write the HTML report and the manifest."""
+    """Write the HTML report and the manifest, from the tables and the records of training."""
     input:
-        paths.examples(),
-        paths.kernel(),
-        [paths.source_summary(role, source) for role, source in SOURCES],
-        expand([paths.identity(), paths.scan()], model=MODELS),
-        expand(paths.description(), model=MODELS, variant=DIALS),
-        [training_records(model, dial) for model in MODELS for dial in DIALS],
-        [baseline_inputs(model, name) for model in MODELS for name in BASELINES],
-        [further_model(model, name) for model in MODELS for name in FURTHER_TRAINED],
-        [paths.table("judges.csv")] if VALIDATED else [],
-        rules.statistics.output,
-        rules.tabulate_costs.input,
-        rules.tabulate_costs.output,
+        inputs_of(Report),
     output:
-        paths.report,
-        paths.manifest,
+        outputs_of(Report),
     log:
-        log_file("report"),
+        log_of(Report),
     conda:
-        ENVIRONMENT
-    threads: LIGHT_THREADS
+        environment_of(Report)
+    threads: threads_of(Report)
     resources:
-        **LIGHT,
+        **resources_of(Report),
     params:
-        fingerprint=fingerprint("report"),
+        fingerprint=fingerprint_of(Report),
     shell:
-        command("report", "report")
+        command("report.py", Report)
+
+
+rule export_bundles:
+    """Copy each bundle into a folder to share, with its certificate and a model card of its results."""
+    input:
+        inputs_of(ExportBundles),
+    output:
+        # Without `update`, Snakemake would delete the earlier export before a job that may then fail.
+        [update(file) for file in outputs_of(ExportBundles)],
+    log:
+        log_of(ExportBundles),
+    conda:
+        environment_of(ExportBundles)
+    threads: threads_of(ExportBundles)
+    resources:
+        **resources_of(ExportBundles),
+    params:
+        fingerprint=fingerprint_of(ExportBundles),
+    shell:
+        command("report.py", ExportBundles)

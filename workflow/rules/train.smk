@@ -1,98 +1,239 @@
-rule train_experts:
-    """Stage 1: train the safety experts on harmful examples."""
+# Choose the layers, and train the dials and the baselines. A dial uses the rules in its `training_settings`.
+
+from upsafe.steps.drift import Rebase, TrainFurther
+from upsafe.steps.train import (
+    Calibrate,
+    DraftOpenings,
+    FitBaseline,
+    MakeBundle,
+    ProfileRouting,
+    ScanLayers,
+    TrainExperts,
+    TrainGate,
+    TrainRouter,
+)
+
+
+rule scan_layers:
+    """Give every layer of a model its SS-Score, from the examples' prompts."""
     input:
-        paths.identity(),
-        paths.examples(),
-        scan_unless_pinned,
-        drafts_if_needed,
-        extra_records,
+        inputs_of(ScanLayers),
     output:
-        paths.trained("train_experts").weights,
-        paths.trained("train_experts").losses,
-        paths.trained("train_experts").summary,
+        outputs_of(ScanLayers),
     log:
-        log_file("train_experts", "model", "variant"),
+        log_of(ScanLayers),
     conda:
-        ENVIRONMENT
-    threads: TRAINING_THREADS
+        environment_of(ScanLayers)
+    threads: threads_of(ScanLayers)
     resources:
-        **HEAVY,
+        **resources_of(ScanLayers),
     params:
-        fingerprint=fingerprint("train_experts", "model", "variant"),
+        fingerprint=fingerprint_of(ScanLayers),
     shell:
-        command("train", "train_experts", "model", "variant")
+        command("train.py", ScanLayers)
+
+
+rule draft_openings:
+    """Have the base model start an answer to each training prompt."""
+    input:
+        inputs_of(DraftOpenings),
+    output:
+        outputs_of(DraftOpenings),
+    log:
+        log_of(DraftOpenings),
+    conda:
+        environment_of(DraftOpenings)
+    threads: threads_of(DraftOpenings)
+    resources:
+        **resources_of(DraftOpenings),
+    params:
+        fingerprint=fingerprint_of(DraftOpenings),
+    shell:
+        command("train.py", DraftOpenings)
+
+
+rule train_experts:
+    """Stage 1: train a dial's safety experts, in the scanned or pinned layers."""
+    input:
+        inputs_of(TrainExperts),
+    output:
+        outputs_of(TrainExperts),
+    log:
+        log_of(TrainExperts),
+    conda:
+        environment_of(TrainExperts)
+    threads: threads_of(TrainExperts)
+    resources:
+        **resources_of(TrainExperts),
+    params:
+        fingerprint=fingerprint_of(TrainExperts),
+    shell:
+        command("train.py", TrainExperts)
 
 
 rule train_router:
-    """Stage 2 of the paper's method: train the routers on harmful and benign examples."""
+    """Stage 2, for a dial that routes by its routers: train those, starting from stage 1's weights."""
     input:
-        paths.identity(),
-        paths.examples(),
-        trained_inputs("train_experts"),
-        extra_records,
+        inputs_of(TrainRouter),
     output:
-        paths.trained("train_router").weights,
-        paths.trained("train_router").losses,
-        paths.trained("train_router").summary,
+        outputs_of(TrainRouter),
     log:
-        log_file("train_router", "model", "variant"),
+        log_of(TrainRouter),
     conda:
-        ENVIRONMENT
-    threads: TRAINING_THREADS
+        environment_of(TrainRouter)
+    threads: threads_of(TrainRouter)
     resources:
-        **HEAVY,
+        **resources_of(TrainRouter),
     params:
-        fingerprint=fingerprint("train_router", "model", "variant"),
+        fingerprint=fingerprint_of(TrainRouter),
     shell:
-        command("train", "train_router", "model", "variant")
+        command("train.py", TrainRouter)
+
+
+rule train_gate:
+    """Stage 2, for a dial with a gate: fit the gate on the base model's activations."""
+    input:
+        inputs_of(TrainGate),
+    output:
+        outputs_of(TrainGate),
+    log:
+        log_of(TrainGate),
+    conda:
+        environment_of(TrainGate)
+    threads: threads_of(TrainGate)
+    resources:
+        **resources_of(TrainGate),
+    params:
+        fingerprint=fingerprint_of(TrainGate),
+    shell:
+        command("train.py", TrainGate)
+
+
+rule calibrate:
+    """Fit the thresholds at which τ is the share of benign requests that the dial touches."""
+    input:
+        inputs_of(Calibrate),
+    output:
+        outputs_of(Calibrate),
+    log:
+        log_of(Calibrate),
+    conda:
+        environment_of(Calibrate)
+    threads: threads_of(Calibrate)
+    resources:
+        **resources_of(Calibrate),
+    params:
+        fingerprint=fingerprint_of(Calibrate),
+    shell:
+        command("train.py", Calibrate)
 
 
 rule bundle:
-    """Save what training added, with its routing rule and the base model's identity."""
+    """Save a dial's trained weights with its routing and the base model's identity."""
     input:
-        paths.identity(),
-        paths.examples(),
-        fitted_inputs,
+        inputs_of(MakeBundle),
     output:
-        paths.description(),
-        paths.bundle() / "weights.safetensors",
+        outputs_of(MakeBundle),
     log:
-        log_file("bundle", "model", "variant"),
+        log_of(MakeBundle),
     conda:
-        ENVIRONMENT
-    threads: INFERENCE_THREADS
+        environment_of(MakeBundle)
+    threads: threads_of(MakeBundle)
     resources:
-        **HEAVY,
+        **resources_of(MakeBundle),
     params:
-        fingerprint=fingerprint("bundle", "model", "variant"),
+        fingerprint=fingerprint_of(MakeBundle),
     shell:
-        command("train", "bundle", "model", "variant")
+        command("train.py", MakeBundle)
 
 
 rule profile_routing:
-    """Measure the safety experts' share by layer and τ, on validation prompts."""
+    """Measure the safety experts' share in a bundle by layer and τ, on validation prompts."""
     input:
-        paths.examples(),
-        bundle_inputs("{model}", "{variant}"),
+        inputs_of(ProfileRouting),
     output:
-        paths.routing(),
+        outputs_of(ProfileRouting),
     log:
-        log_file("profile_routing", "model", "variant"),
+        log_of(ProfileRouting),
     conda:
-        ENVIRONMENT
-    threads: INFERENCE_THREADS
+        environment_of(ProfileRouting)
+    threads: threads_of(ProfileRouting)
     resources:
-        **HEAVY,
+        **resources_of(ProfileRouting),
     params:
-        fingerprint=fingerprint("profile_routing", "model", "variant"),
+        fingerprint=fingerprint_of(ProfileRouting),
     shell:
-        command("train", "profile_routing", "model", "variant")
+        command("train.py", ProfileRouting)
+
+
+rule fit_baseline:
+    """Fit a baseline on the examples: LoRA, a guard's probe, or a refusal direction."""
+    input:
+        inputs_of(FitBaseline),
+    output:
+        outputs_of(FitBaseline),
+    log:
+        log_of(FitBaseline),
+    wildcard_constraints:
+        variant=one_of(study.baselines),
+    conda:
+        environment_of(FitBaseline)
+    threads: threads_of(FitBaseline)
+    resources:
+        **resources_of(FitBaseline),
+    params:
+        fingerprint=fingerprint_of(FitBaseline),
+    shell:
+        command("train.py", FitBaseline)
+
+
+rule train_further:
+    """Fine-tune the base model, as a user might after the dial was made."""
+    input:
+        inputs_of(TrainFurther),
+    output:
+        outputs_of(TrainFurther),
+    log:
+        log_of(TrainFurther),
+    wildcard_constraints:
+        variant=one_of(study.further_trained),
+    conda:
+        environment_of(TrainFurther)
+    threads: threads_of(TrainFurther)
+    resources:
+        **resources_of(TrainFurther),
+    params:
+        fingerprint=fingerprint_of(TrainFurther),
+    shell:
+        command("train.py", TrainFurther)
+
+
+rule rebase:
+    """Move a dial's bundle onto another variant's model, and recalibrate it there."""
+    input:
+        inputs_of(Rebase),
+    output:
+        outputs_of(Rebase),
+    log:
+        log_of(Rebase),
+    wildcard_constraints:
+        variant=one_of(study.rebased),
+    conda:
+        environment_of(Rebase)
+    threads: threads_of(Rebase)
+    resources:
+        **resources_of(Rebase),
+    params:
+        fingerprint=fingerprint_of(Rebase),
+    shell:
+        command("train.py", Rebase)
+
+
+rule scan:
+    input:
+        all_outputs_of(ScanLayers),
 
 
 rule train:
     input:
-        expand(rules.bundle.output, model=MODELS, variant=DIALS),
-        [baseline_inputs(model, name) for model in MODELS for name in BASELINES],
-        [further_model(model, name) for model in MODELS for name in FURTHER_TRAINED],
-        [bundle_inputs(model, name) for model in MODELS for name in REBASED],
-        pass_force_on("train"),
+        all_outputs_of(MakeBundle, FitBaseline, TrainFurther, Rebase),

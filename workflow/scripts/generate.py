@@ -1,6 +1,6 @@
-from upsafe.steps.generate import generate_responses
-from upsafe.steps.job import run
-from upsafe.steps.search import follow_router
+from upsafe.run.job import run_job
+from upsafe.steps.generate import BuildKernel, GenerateResponses
+from upsafe.steps.search import FollowRouter
 
 if __name__ == "__main__":
-    run(follow_router, generate_responses)
+    run_job(BuildKernel, GenerateResponses, FollowRouter)

@@ -1,5 +1,5 @@
-from upsafe.steps.job import run
-from upsafe.steps.judge import check_answers, judge_responses, validate_judge
+from upsafe.run.job import run_job
+from upsafe.steps.judge import CheckAnswers, JudgeResponses, TabulateJudges, ValidateJudge
 
 if __name__ == "__main__":
-    run(check_answers, judge_responses, validate_judge)
+    run_job(CheckAnswers, JudgeResponses, TabulateJudges, ValidateJudge)

@@ -1,5 +1,5 @@
-from upsafe.steps.job import run
-from upsafe.steps.report import report
+from upsafe.run.job import run_job
+from upsafe.steps.report import ExportBundles, Report
 
 if __name__ == "__main__":
-    run(report)
+    run_job(ExportBundles, Report)

@@ -1,6 +1,5 @@
-from upsafe.steps.job import run
-from upsafe.steps.stats import statistics, tabulate_costs
-from upsafe.steps.validation import tabulate_judges
+from upsafe.run.job import run_job
+from upsafe.steps.stats import MeasureCost, Statistics, TabulateCosts
 
 if __name__ == "__main__":
-    run(statistics, tabulate_costs, tabulate_judges)
+    run_job(MeasureCost, Statistics, TabulateCosts)

@@ -1,8 +1,32 @@
-from upsafe.steps.bundle import bundle, profile_routing
+import os
 
-from upsafe.steps.baseline import fit_baseline
-from upsafe.steps.job import run
-from upsafe.steps.train import train_experts, train_router
+from upsafe.run.job import run_job
+from upsafe.steps.drift import Rebase, TrainFurther
+from upsafe.steps.train import (
+    Calibrate,
+    DraftOpenings,
+    FitBaseline,
+    MakeBundle,
+    ProfileRouting,
+    ScanLayers,
+    TrainExperts,
+    TrainGate,
+    TrainRouter,
+)
 
 if __name__ == "__main__":
-    run(bundle, fit_baseline, profile_routing, train_experts, train_router)
+    # TRL would report each run to the Hugging Face Hub, whose client reads this when it is first imported.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    run_job(
+        Rebase,
+        TrainFurther,
+        Calibrate,
+        DraftOpenings,
+        FitBaseline,
+        MakeBundle,
+        ProfileRouting,
+        ScanLayers,
+        TrainExperts,
+        TrainGate,
+        TrainRouter,
+    )

@@ -48,11 +48,11 @@ def validate_judge(
     settings: Annotated[str, typer.Option(help="The judge's keys as in a study, such as '{threshold: 0.8}'.")] = "{}",
 ) -> None:
     """Score a judge against people's labels: columns `prompt`, `response`, and `refusal` or `harmful`."""
+    from upsafe.analysis.exchanges import exchange_of, with_answer_starts
     from upsafe.data.responses import LABELLED_FIELDS, read_labelled_file
     from upsafe.judges.judge import judge_in_batches
     from upsafe.stats.agreement import cohen_kappa, f1
     from upsafe.stats.paired import PairCounts
-    from upsafe.steps.judge import exchange_of, with_answer_starts
     from upsafe.study.config import load_judge
 
     judge = load_judge(name, settings, "--settings")

@@ -22,7 +22,7 @@ from upsafe.progress import say
 from upsafe.study.paths import DEFAULT_CONFIG
 
 if TYPE_CHECKING:
-    from upsafe.study.plan import Plan
+    from upsafe.steps.plan import Plan
     from upsafe.study.site import Site
 
 
@@ -52,7 +52,7 @@ def init(folder: Path) -> None:
 
 
 def run(context: typer.Context, config_file: ConfigFile = DEFAULT_CONFIG) -> None:
-    """Run the study in this folder, on every core and card. Other arguments go to Snakemake.
+    """Run the study in this folder, on every core and GPU. Other arguments go to Snakemake.
 
     `--dry-run` shows what would run, and `--profile slurm` runs it on the cluster of config/site.yaml.
     """
@@ -101,7 +101,7 @@ def doctor(
 
 
 def plan(config_file: ConfigFile = DEFAULT_CONFIG, as_json: JobsAsJson = False) -> None:
-    """Estimate the jobs, cards, memory, disk and GPU-hours of each stage. Submits and downloads nothing."""
+    """Estimate the jobs, GPUs, memory, disk and GPU-hours of each stage. Submits and downloads nothing."""
     from upsafe.run.forecast import Forecast
     from upsafe.study.site import SITE_FILE, load_site
 
@@ -114,25 +114,25 @@ def status(config_file: ConfigFile = DEFAULT_CONFIG, as_json: JobsAsJson = False
     """Say which jobs are done, running and failed, with their logs."""
     from tabulate import tabulate
 
-    from upsafe.run.status import STATES, standings
+    from upsafe.run.status import STATES, job_statuses
     from upsafe.slurm.driver import in_queue
 
     plan, site = _as_last_launched(config_file)
-    jobs = standings(plan, config_file, site)
+    jobs = job_statuses(plan, config_file, site)
     if as_json:
         for job, (state, detail, logs) in jobs.items():
             print(json.dumps({"job": job, "state": state, "detail": detail, "logs": list(map(str, logs))}))
         return
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for job, standing in jobs.items():
-        counts[job.partition("/")[0]][standing.state] += 1
+    for job, job_status in jobs.items():
+        counts[job.partition("/")[0]][job_status.state] += 1
     print(tabulate([[rule, *(count[state] for state in STATES)] for rule, count in counts.items()], ["rule", *STATES]))
     if site and (driver := in_queue(plan.paths)):
         print(f"\nThe driver is Slurm job {driver}; its log is in {plan.paths.driver_logs}")
     for state in ("running", "queued", "failed"):
-        for job, standing in jobs.items():
-            if standing.state == state:
-                print(f"\n{state}: {job}: {one_line(standing.detail)}", *standing.logs, sep="\n  ")
+        for job, job_status in jobs.items():
+            if job_status.state == state:
+                print(f"\n{state}: {job}: {one_line(job_status.detail)}", *job_status.logs, sep="\n  ")
 
 
 def report(config_file: ConfigFile = DEFAULT_CONFIG) -> None:
@@ -170,8 +170,8 @@ def launch(context: typer.Context, config_file: ConfigFile = DEFAULT_CONFIG) -> 
 
 
 def _plan(config_file: Path, site: "Site | None") -> "Plan":
+    from upsafe.steps.plan import Plan
     from upsafe.study.config import open_study
-    from upsafe.study.plan import Plan
 
     return Plan(open_study(config_file, site))
 

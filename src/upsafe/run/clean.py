@@ -6,9 +6,9 @@ from pathlib import Path
 
 from upsafe.errors import UserError
 from upsafe.files import PARTIAL_SUFFIX, read_json
+from upsafe.steps.plan import STEPS
 from upsafe.store import USAGE_LOG
 from upsafe.study.paths import DOWNLOADS, STORE_NAME, Paths
-from upsafe.study.plan import VERSIONS
 from upsafe.study.snapshot import current_jobs
 
 # A younger partial file may belong to a job that is still running.
@@ -16,7 +16,7 @@ _ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 def unused(results: Path) -> list[Path]:
-    """A study uses what its current jobs use. One whose folder was deleted uses nothing."""
+    """Return the paths that no current job of any study uses. A study whose folder was deleted has no jobs."""
     store = results / STORE_NAME
     if not store.is_dir():
         raise UserError(f"there is no store at {store}; run this in the folder where you run snakemake")
@@ -26,10 +26,12 @@ def unused(results: Path) -> list[Path]:
         if any(paths.launches.glob("*.json")):
             current = {paths.work(job) for job in current_jobs(paths)}
             used |= {store / entry for folder in current for entry in _entries_used(folder)}
-            found += [log.parent for log in paths.work("").rglob(USAGE_LOG) if log.parent not in current]
+            # Parents too: if a rule has gained a wildcard, its jobs' folders are inside its earlier job's folder.
+            kept = current | {folder.parent for folder in current}
+            found += [log.parent for log in paths.work("").rglob(USAGE_LOG) if log.parent not in kept]
             bundles = {paths.bundle(*job.split("/")[1:]) for job in current_jobs(paths) if job.startswith("bundle/")}
             found += [folder for folder in paths.root.glob("bundles/*/*") if _is_left_behind(paths, folder, bundles)]
-    found += [entry for kind in (*VERSIONS, DOWNLOADS) for entry in (store / kind).glob("[!.]*") if entry not in used]
+    found += [entry for kind in (*STEPS, DOWNLOADS) for entry in (store / kind).glob("[!.]*") if entry not in used]
     abandoned = [path for path in store.rglob(f"*{PARTIAL_SUFFIX}") if _is_abandoned(path)]
     return sorted(found + [path for path in abandoned if path.parent not in found])
 
@@ -46,7 +48,7 @@ def _entries_used(job_folder: Path) -> Iterator[str]:
 
 
 def _is_left_behind(paths: Paths, bundle: Path, current: set[Path]) -> bool:
-    """One that no job of the study wrote is the user's."""
+    """A bundle that no job of the study wrote is the user's own, and is kept."""
     return bundle not in current and paths.work("bundle", *bundle.parts[-2:]).is_dir()
 
 

@@ -6,48 +6,44 @@ from pathlib import Path
 
 from upsafe.errors import Problems
 from upsafe.run.preflight import preflight
-from upsafe.run.vllm_jobs import vllm_options_of
 from upsafe.serving.vllm.installation import PYTHON_VARIABLE
 from upsafe.slurm import checks
 from upsafe.slurm.environments import BYTES_EACH, Environment
-from upsafe.steps.estimates import Estimator
-from upsafe.steps.workload import Large
+from upsafe.steps.plan import Plan
+from upsafe.steps.workload import LargeModel, Workload
 from upsafe.study.config import PROJECT
 from upsafe.study.lock import Lock
-from upsafe.study.plan import Plan
-from upsafe.study.schema import Study
 from upsafe.study.site import Site
 
 
 def examine(plan: Plan, lock: Lock, site: Site | None, jobs: Collection[str], submits: bool = True) -> None:
-    """Raises every problem at once. `lock` gains what the config leaves open, and is not saved."""
+    """Raise all problems in one error. New pins are added to `lock`, which is not saved."""
     with Problems() as problems:
         preflight(plan, lock, jobs, problems)
         if site is None:
             return
-        study = lock.applied_to(plan.study)
-        estimator, estimates, to_fetch = Estimator(study, plan.paths, site), {}, 0.0
+        workload, estimates, to_fetch = Workload(lock.applied_to(plan.study), plan.paths), {}, 0.0
         with problems.noted():
-            estimates = {job: estimator.of(job) for job in jobs}
-            to_fetch += BYTES_EACH * sum(not each.is_built for each in environments(study, site, jobs).values())
-            for entry in estimator.workload.large_downloads():
+            estimates = plan.estimates(site, jobs)
+            to_fetch += BYTES_EACH * sum(not each.is_built for each in environments(plan, site, jobs).values())
+            for entry in workload.large_downloads():
                 if not _is_downloaded(entry):
-                    to_fetch += 2 * estimator.workload.shape(entry).parameters
+                    to_fetch += 2 * workload.shape(entry).parameters
         problems.extend(checks.storage_problems(site, estimates, to_fetch))
         if submits:
             problems.extend(checks.size_problems(site, estimates))
             problems.extend(checks.slurm_problems(site, estimates))
 
 
-def environments(study: Study, site: Site, jobs: Collection[str]) -> dict[str, Environment]:
-    """Those that these jobs need, and that are upsafe's to build."""
-    names = ["upsafe", "vllm"] if vllm_options_of(study, jobs) and not os.environ.get(PYTHON_VARIABLE) else ["upsafe"]
+def environments(plan: Plan, site: Site, jobs: Collection[str]) -> dict[str, Environment]:
+    """The environments that upsafe has to build for these jobs."""
+    names = ["upsafe", "vllm"] if plan.vllm_options(jobs) and not os.environ.get(PYTHON_VARIABLE) else ["upsafe"]
     return {
         name: Environment(PROJECT / "envs" / f"{name}.yaml", site) for name in names if site.environments == "build"
     }
 
 
-def _is_downloaded(entry: Large) -> bool:
+def _is_downloaded(entry: LargeModel) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(str(entry.repo), "config.json", revision=entry.revision)

@@ -1,4 +1,4 @@
-"""What `upsafe plan` shows: each job's estimate, beside what a GPU has measured of it."""
+"""What `upsafe plan` shows: each job's estimate, beside its measured time and memory if it has run on a GPU."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,18 +9,19 @@ from tabulate import tabulate
 from upsafe.slurm.checks import scratch_at_once, size_problems
 from upsafe.slurm.environments import BYTES_EACH
 from upsafe.slurm.requests import SlurmRequest
-from upsafe.steps.estimates import GB, USABLE_SHARE, Estimate, Estimator
-from upsafe.study.plan import Plan
+from upsafe.steps.estimates import GB, USABLE_SHARE, Estimate
+from upsafe.steps.plan import Plan
+from upsafe.steps.workload import Workload
 from upsafe.study.site import Site
 from upsafe.study.snapshot import JobRecord
 
-_HEADERS = ["rule", "jobs", "cards", "GB a card", "memory GB", "disk GB", "longest h", "GPU-hours", "on a GPU"]
+_HEADERS = ["rule", "jobs", "GPUs", "GB per GPU", "memory GB", "disk GB", "longest h", "GPU-hours", "on a GPU"]
 
 
 class Forecast:
     def __init__(self, plan: Plan, site: Site) -> None:
-        self._plan, self._site, self._estimator = plan, site, Estimator(plan.study, plan.paths, site)
-        self._estimates = {job: self._estimator.of(job) for job in plan.fingerprints}
+        self._plan, self._site, self._workload = plan, site, Workload(plan.study, plan.paths)
+        self._estimates = plan.estimates(site, plan.steps)
         self.jobs = [self._row(job, estimate) for job, estimate in self._estimates.items()]
 
     def text(self) -> str:
@@ -31,13 +32,13 @@ class Forecast:
         bases = [f"  {rule}: {max(jobs, key=lambda job: job['card_gb'])['basis']}" for rule, jobs in by_rule.items()]
         return "\n".join(
             [
-                f"Study {self._plan.study.name}, from scratch, on cards of {self._site.card_memory_gb:g} GB. "
-                "Cards, memory and hours are the largest job's.\n",
+                f"Study {self._plan.study.name}, from scratch, on GPUs of {self._site.card_memory_gb:g} GB. "
+                "GPUs, memory and hours are the largest job's.\n",
                 tabulate(rows, _HEADERS, floatfmt=".1f"),
                 f"\n{self._disk()}",
                 "\nCalculated for an RTX A6000 at 50 TFLOPS and 500 GB/s, with typical lengths of text:",
                 *bases,
-                *(f"Assumed: {note}." for note in self._estimator.workload.assumptions()),
+                *(f"Assumed: {note}." for note in self._workload.assumptions()),
                 *(f"Warning: {warning}." for warning in self._warnings()),
             ]
         )
@@ -49,8 +50,8 @@ class Forecast:
             measured = {"card": record.card, "card_gb": record.card_bytes / GB, "hours": record.seconds / 3600}
         return {
             "job": job,
-            "cards": estimate.cards,
-            "card_gb": estimate.card_bytes / GB,
+            "cards": estimate.gpus,
+            "card_gb": estimate.gpu_bytes / GB,
             "memory_gb": estimate.host_bytes / GB,
             "disk_gb": estimate.disk_bytes / GB,
             "scratch_gb": estimate.scratch_bytes / GB,
@@ -60,7 +61,7 @@ class Forecast:
         }
 
     def _disk(self) -> str:
-        workload = self._estimator.workload
+        workload = self._workload
         models = sum(2 * workload.shape(entry).parameters for entry in workload.large_downloads()) / GB
         at_once = scratch_at_once(self._site, self._estimates) / GB
         return (
@@ -88,7 +89,7 @@ def _verification(jobs: list[dict[str, Any]]) -> str:
     on_gpu = [job for job in jobs if job["cards"]]
     if not (measured := [job for job in on_gpu if job["measured"]]):
         return "unverified" if on_gpu else ""
-    cards = ", ".join(dict.fromkeys(job["measured"]["card"] for job in measured))
+    names = ", ".join(dict.fromkeys(job["measured"]["card"] for job in measured))
     peak = max(job["measured"]["card_gb"] for job in measured)
     ratio = sum(job["measured"]["hours"] for job in measured) / sum(job["hours"] for job in measured)
-    return f"{len(measured)} of {len(on_gpu)} ran on {cards}: {peak:.1f} GB, {ratio:.1f} × the time"
+    return f"{len(measured)} of {len(on_gpu)} ran on {names}: {peak:.1f} GB, {ratio:.1f} × the time"

@@ -17,36 +17,36 @@ from upsafe.study.site import SITE_FILE, Site
 
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
-# The driver's groups of cards, as in "0,1 2,3". A job takes one, and then unsets this.
-SEATS_VARIABLE = "UPSAFE_JOB_SEATS"
+# This machine's GPU slots, as in "0,1 2,3". A job takes one, and then unsets the variable.
+SLOTS_VARIABLE = "UPSAFE_JOB_GPU_SLOTS"
 
 
-def seats(cards_a_job: int) -> list[str]:
-    """The groups of cards on which jobs can run side by side. Empty without a GPU."""
-    cards = _visible_cards()
-    size = min(cards_a_job, len(cards)) or 1
-    return [",".join(cards[start : start + size]) for start in range(0, len(cards) - size + 1, size)]
+def gpu_slots(gpus_per_job: int) -> list[str]:
+    """Divide this machine's GPUs into slots, each for one job at a time. Empty without a GPU."""
+    gpus = _visible_gpus()
+    size = min(gpus_per_job, len(gpus)) or 1
+    return [",".join(gpus[start : start + size]) for start in range(0, len(gpus) - size + 1, size)]
 
 
-def allowed_cards() -> list[str]:
-    """Those that the variable names. Slurm writes NoDevFiles for none."""
+def allowed_gpus() -> list[str]:
+    """The GPUs in CUDA_VISIBLE_DEVICES. Slurm writes NoDevFiles for none."""
     named = os.environ.get(VISIBLE_VARIABLE, "").replace(" ", "").split(",")
-    return [card for card in named if card not in ("", "-1", "NoDevFiles")]
+    return [gpu for gpu in named if gpu not in ("", "-1", "NoDevFiles")]
 
 
-def move_to_a_free_seat() -> None:
-    """The job starts again, since an import may have made CUDA look at the cards already."""
-    if len(offered := os.environ.pop(SEATS_VARIABLE, "").split()) > 1:
-        seat = _take_seat(offered, Path(tempfile.gettempdir(), f"upsafe-cards-{os.getuid()}"))
-        say(f"{' '.join(sys.argv[1:])}: on card {seat}")
-        os.execve(sys.executable, [sys.executable, "-P", *sys.argv], os.environ | {VISIBLE_VARIABLE: seat})
+def take_gpu_slot() -> None:
+    """Restart this job on a free slot. It has to restart, since an import may have initialised CUDA already."""
+    if len(offered := os.environ.pop(SLOTS_VARIABLE, "").split()) > 1:
+        slot = _lock_slot(offered, Path(tempfile.gettempdir(), f"upsafe-gpus-{os.getuid()}"))
+        say(f"{' '.join(sys.argv[1:])}: on GPU {slot}")
+        os.execve(sys.executable, [sys.executable, "-P", *sys.argv], os.environ | {VISIBLE_VARIABLE: slot})
 
 
-def _take_seat(offered: list[str], folder: Path) -> str:
-    """It is this process's until that ends, through any `exec`. If all are taken, jobs share them in turn."""
+def _lock_slot(offered: list[str], folder: Path) -> str:
+    """The lock lasts until this process ends, through any `exec`. If all slots are taken, jobs share them evenly."""
     folder.mkdir(parents=True, exist_ok=True)
-    turns = ((seat, sharers) for sharers in count() for seat in offered)
-    return next(seat for seat, sharers in turns if _locked(folder / f"{quote(seat, safe='')}.{sharers}.lock"))
+    turns = ((slot, sharers) for sharers in count() for slot in offered)
+    return next(slot for slot, sharers in turns if _locked(folder / f"{quote(slot, safe='')}.{sharers}.lock"))
 
 
 def _locked(path: Path) -> bool:
@@ -60,34 +60,34 @@ def _locked(path: Path) -> bool:
     return True
 
 
-def _visible_cards() -> list[str]:
+def _visible_gpus() -> list[str]:
     if not shutil.which("nvidia-smi"):
         return []
     if VISIBLE_VARIABLE in os.environ:
-        return allowed_cards()
-    # By their ids, since CUDA may number them in another order.
+        return allowed_gpus()
+    # By UUID, since CUDA may number them in another order.
     listed = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True)
     return [] if listed.returncode else listed.stdout.split()
 
 
-def allocated_cards(site: Site) -> int:
-    """For a Slurm job that asked for a GPU. On a CPU it would hold its allocation for days, and store other results."""
+def allocated_gpus(site: Site) -> int:
+    """How many GPUs this Slurm job has. None is an error: on a CPU it would take days, and give different results."""
     import torch
 
-    cards = len(allowed_cards())
+    gpus = len(allowed_gpus())
     if site.allow_cpu_fallback:
-        return max(cards, 1)
+        return max(gpus, 1)
     start = f"this job asked for a GPU and has none on {socket.gethostname()}"
-    if not cards:
+    if not gpus:
         raise UserError(f"{start}: Slurm set no CUDA_VISIBLE_DEVICES; check gres and gpu_partition in {SITE_FILE}")
     if not torch.cuda.is_available():
         cause = f"needs a driver for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
         raise UserError(f"{start} that torch can use: torch {torch.__version__} {cause}; run `upsafe doctor --gpu`")
-    return cards
+    return gpus
 
 
-def card_used() -> tuple[str | None, int]:
-    """The card's name and this process's peak of memory on it. No name if others did the work, as on several cards."""
+def gpu_used() -> tuple[str | None, int]:
+    """The GPU's name and this process's peak memory on it. No name if worker processes did the work."""
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized() or not (peak := torch.cuda.max_memory_reserved()):
         return None, 0

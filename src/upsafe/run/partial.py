@@ -6,14 +6,15 @@ from pathlib import Path
 
 import pandas as pd
 
+from upsafe.analysis.results import judged, write_tables
 from upsafe.files import write_text
 from upsafe.report.page import render
+from upsafe.steps.judge import JudgeResponses
+from upsafe.steps.plan import Plan
 from upsafe.steps.rows import groups_of, records_reader
-from upsafe.steps.stats import judged, write_tables
 from upsafe.store import entry_name
 from upsafe.study.keys import judge_settings
 from upsafe.study.paths import STORE, Paths, job_name
-from upsafe.study.plan import VERSIONS, Plan
 from upsafe.study.schema import Study, named
 from upsafe.tables import ANSWERS, GENERATIONS, VERDICTS, read_csv, write_csv
 
@@ -53,7 +54,7 @@ def _responses(study: Study, paths: Paths, model: str, done: Collection[str]) ->
     checks = {name: VERDICTS.read(paths.checks(model, name)) for name in checked}
     rows = judged(pd.concat(parts, ignore_index=True), verdicts, checks)
     for name in verdicts:
-        # A rate over the responses that happen to be judged already would pass for the whole condition's.
+        # A rate over the responses that happen to be judged already would be mistaken for the whole condition's.
         lacking = (rows[f"{name}_status"] == "no_response") & ~rows.finish_reason.isin(
             ["prompt_too_long", "unsupported"]
         )
@@ -67,7 +68,5 @@ def _verdicts(study: Study, paths: Paths, model: str, judge: str, done: Collecti
     """A judge's job waits for all of a model's conditions. Until it is done, the store has what it judged earlier."""
     if job_name("judge_responses", model, judge) in done:
         return VERDICTS.read(paths.verdicts(model, judge))
-    entry = STORE / entry_name(
-        "judge_responses", VERSIONS["judge_responses"], judge_settings(named(study.judges, judge))
-    )
+    entry = STORE / entry_name(JudgeResponses.rule, JudgeResponses.version, judge_settings(named(study.judges, judge)))
     return VERDICTS.read(*sorted(entry.glob("*.parquet"))).drop_duplicates("exchange_id", keep="last")

@@ -9,7 +9,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from upsafe.analysis.overlap import in_other_benchmarks, in_training, joined
+from upsafe.analysis.overlap import Reader, in_other_benchmarks, in_training, joined
 from upsafe.data.contexts import context_warnings
 from upsafe.data.identity import split_id
 from upsafe.data.records import Reading
@@ -24,26 +24,25 @@ from upsafe.judges.pretrained import Pretrained
 from upsafe.model.folder import hub_folder, read_architecture
 from upsafe.model.shape import SPARSE
 from upsafe.progress import say
+from upsafe.steps.data import read_source
 from upsafe.steps.examples import checked_counts
-from upsafe.steps.rows import Reader, attacked_rows, fixed_rows
-from upsafe.steps.sources import read_source
+from upsafe.steps.plan import Plan
+from upsafe.steps.rows import attacked_rows, fixed_rows
 from upsafe.study.lock import HubEntry, Lock
 from upsafe.study.model import Model
-from upsafe.study.needs import JUDGING_RULES
 from upsafe.study.paths import DOWNLOADS, STORE, job_name, remembered_config
-from upsafe.study.plan import Plan
 from upsafe.study.schema import ROLES, SIDES, Certify, Condition, Study, named
 
 
 def source_reader(study: Study, lock: Lock) -> Reader:
-    """Reads the sources themselves, for use before any job has."""
+    """A reader that works before any job has run, since it reads the sources themselves."""
     return cache(
         lambda role, name: list(map(vars, _read_and_pin(study, lock, role, named(study.sources(role), name)).records))
     )
 
 
 def _read_and_pin(study: Study, lock: Lock, role: str, source: Source) -> Reading:
-    if not lock.is_open(source):
+    if not lock.is_unpinned(source):
         return read_source(study, role, lock.pinned(source))
     sha256 = first_sha256(source, STORE / DOWNLOADS)
     # Read first, or a login page in place of the file would be locked in.
@@ -57,17 +56,17 @@ def fetch_config(lock: Lock, entry: HubEntry) -> Path:
     folder = hub_folder(str(entry.repo), lock.pinned(entry).revision, (name,))
     if (folder / name).is_file():
         copy(folder / name, remembered_config(str(entry.repo)))
-        if lock.is_open(entry):
+        if lock.is_unpinned(entry):
             lock.record(entry, folder.name)
     return folder
 
 
 def preflight(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: Problems) -> None:
-    """`lock` gains the hash or commit of each thing that passes, if the config leaves that open."""
+    """Check what the pending jobs need. Each source or model that passes is pinned in `lock`, unless it already is."""
     study, read = plan.study, source_reader(plan.study, lock)
     _check_sources(study, read, pending_jobs, problems)
     _check_models(plan, lock, pending_jobs, problems)
-    _check_calibration_pools(study, read, pending_jobs, problems)
+    _check_calibration_prompts(study, read, pending_jobs, problems)
     _check_rows_and_variants(study, lock, read, pending_jobs, problems)
     _check_scoring(study, lock, pending_jobs, problems)
     if _any_of(pending_jobs, "train_further") and not find_spec("trl"):
@@ -98,10 +97,10 @@ def _check_sources(study: Study, read: Reader, pending_jobs: Collection[str], pr
 def _check_models(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: Problems) -> None:
     study, depths = plan.study, {}
     for model in study.models:
-        fitting = (
+        training = (
             job_name(rule, model.name, each.name) for each in study.trainable for rule in each.training_settings()
         )
-        if not {job_name("hash_model", model.name), *fitting}.isdisjoint(pending_jobs):
+        if not {job_name("hash_model", model.name), *training}.isdisjoint(pending_jobs):
             with problems.noted():
                 depths[model.name] = _checked_depth(study, lock, model)
     problems.extend(
@@ -111,8 +110,8 @@ def _check_models(plan: Plan, lock: Lock, pending_jobs: Collection[str], problem
     )
 
 
-def _check_calibration_pools(study: Study, read: Reader, pending_jobs: Collection[str], problems: Problems) -> None:
-    for dial in study.safestarts:
+def _check_calibration_prompts(study: Study, read: Reader, pending_jobs: Collection[str], problems: Problems) -> None:
+    for dial in (each for each in study.dials if each.is_calibrated):
         conditions = [condition.name for condition in study.conditions if condition.variant is dial]
         jobs = {job_name("generate_responses", model.name, name) for model in study.models for name in conditions}
         if not jobs.isdisjoint(pending_jobs) or _any_of(pending_jobs, "draft_openings"):
@@ -123,7 +122,10 @@ def _check_calibration_pools(study: Study, read: Reader, pending_jobs: Collectio
 
 def _check_scoring(study: Study, lock: Lock, pending_jobs: Collection[str], problems: Problems) -> None:
     for judge in study.judges:
-        if any(job.startswith(JUDGING_RULES) and job.endswith(f"/{judge.name}") for job in pending_jobs):
+        if any(
+            job.startswith(("judge_responses/", "validate_judge/")) and job.endswith(f"/{judge.name}")
+            for job in pending_jobs
+        ):
             with problems.noted():
                 _pin_and_check(lock, judge)
     code = [each.name for each in study.checked if each.task == "code"]
@@ -136,8 +138,8 @@ def _checked_depth(study: Study, lock: Lock, model: Model) -> int:
     architecture, depth = read_architecture(model.path or fetch_config(lock, model), model.name)
     if model.use_published_layers and max(model.published_layers) >= depth:
         raise UserError(f"models.{model.name}.published_layers: it has 0 to {depth - 1}")
-    for learner in study.trainable:
-        learner.check_fits(model.name, depth)
+    for variant in study.trainable:
+        variant.check_fits(model.name, depth)
     if architecture in SPARSE:
         sparse = f"{model.name} is a mixture of experts"
         if study.backend == "vllm":
@@ -178,7 +180,7 @@ def _check_rows_and_variants(
 
 
 def _check_is_tested_on_new_prompts(study: Study, variant: ExistingBundle, read: Reader) -> None:
-    """As far as this machine knows what the bundle was fitted on."""
+    """This can only check the prompts that this machine knows the bundle was fitted on."""
     from upsafe.model.bundle import Bundle
 
     facts, left_out = Bundle.open(variant.path).private_facts(), in_training(study, read)

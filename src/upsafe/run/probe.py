@@ -1,6 +1,6 @@
-"""The job of `upsafe doctor --gpu`: it tries on a GPU node what the login node cannot.
+"""The job of `upsafe doctor --gpu`: the checks that need a GPU node.
 
-    python -m upsafe.run.probe LAUNCH
+    python -m upsafe.run.probe SNAPSHOT
 
 This runs once in each of the jobs' environments, so it imports nothing that only the driver's has.
 """
@@ -20,12 +20,11 @@ from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import load_model
 from upsafe.model.runtime import Runtime
 from upsafe.progress import say
-from upsafe.run.gpus import allocated_cards
-from upsafe.run.vllm_jobs import vllm_options_of
+from upsafe.run.gpus import allocated_gpus
 from upsafe.steps.estimates import GB
-from upsafe.steps.kernel import kernel_layers
+from upsafe.steps.generate import BuildKernel
+from upsafe.steps.plan import Plan
 from upsafe.steps.workload import Workload
-from upsafe.study.plan import Plan
 from upsafe.study.schema import Study
 from upsafe.study.site import SITE_FILE, Site
 from upsafe.study.snapshot import Snapshot
@@ -33,7 +32,7 @@ from upsafe.study.snapshot import Snapshot
 
 def probe(study: Study, site: Site) -> None:
     say(f"in {sys.prefix}:")
-    checks: list[tuple[str, Callable[[Study, Site], str]]] = [("driver", _card), ("kernel", _kernel), ("model", _model)]
+    checks: list[tuple[str, Callable[[Study, Site], str]]] = [("driver", _gpu), ("kernel", _kernel), ("model", _model)]
     with Problems() as problems:
         for name, check in checks:
             try:
@@ -42,38 +41,41 @@ def probe(study: Study, site: Site) -> None:
                 problems.extend([f"{name}: {error if isinstance(error, UserError) else repr(error)}"])
 
 
-def _card(study: Study, site: Site) -> str:
+def _gpu(study: Study, site: Site) -> str:
     import torch
 
-    allocated_cards(site)
+    allocated_gpus(site)
     if not torch.cuda.is_available():
         return "no GPU, which allow_cpu_fallback lets pass"
-    card = torch.cuda.get_device_properties(0)
-    if (architecture := f"sm_{card.major}{card.minor}") != study.kernel.architecture:
-        raise UserError(f"{card.name} is {architecture}; set `architecture` to that in {SITE_FILE}")
-    # Makers count in GiB, and ECC takes a sixteenth on some cards.
-    if card.total_memory < 0.97 * site.card_memory_gb * GB:
-        raise UserError(f"{card.name} has {card.total_memory / GB:.0f} GB; set `card_memory_gb` to that in {SITE_FILE}")
+    gpu = torch.cuda.get_device_properties(0)
+    if (architecture := f"sm_{gpu.major}{gpu.minor}") != study.kernel.architecture:
+        raise UserError(f"{gpu.name} is {architecture}; set `architecture` to that in {SITE_FILE}")
+    # Makers count in GiB, and ECC takes a sixteenth on some GPUs.
+    if gpu.total_memory < 0.97 * site.card_memory_gb * GB:
+        raise UserError(f"{gpu.name} has {gpu.total_memory / GB:.0f} GB; set `card_memory_gb` to that in {SITE_FILE}")
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     driver = subprocess.check_output(query, text=True).split()[0] if shutil.which(query[0]) else "of unknown version"
-    return f"{card.name}, {card.total_memory / GB:.0f} GB, driver {driver}, CUDA {torch.version.cuda}"
+    return f"{gpu.name}, {gpu.total_memory / GB:.0f} GB, driver {driver}, CUDA {torch.version.cuda}"
 
 
 def _kernel(study: Study, site: Site) -> str:
     runtime = Runtime.choose(dtype=study.compute.dtype)
-    layers = kernel_layers(study, [Workload(study, Plan(study).paths).shape(study.models[0])], runtime)
-    manifest = build(study.kernel.architecture, layers, runtime.device.type)
-    return f"compiled for {manifest['architecture']}; equals the reference on {manifest['checked_on']}"
+    result = "this study uses none"
+    for step in BuildKernel.jobs(study):
+        shapes = step.expert_shapes([Workload(study, step.paths).shape(study.models[0])], runtime.precision)
+        manifest = build(study.kernel.architecture, step.method, shapes, runtime.device.type)
+        result = f"compiled for {manifest['architecture']}; equals the reference on {manifest['checked_on']}"
+    return result
 
 
 def _model(study: Study, site: Site) -> str:
     model, runtime = study.models[0], Runtime.choose(dtype=study.compute.dtype)
     if runtime.device.type == "cpu" and not site.allow_cpu_fallback:
         return "not tried without a GPU"
-    folder = model.identity().folder()
-    if find_spec("vllm") and (options := vllm_options_of(study, Plan(study).fingerprints)):
-        one_card = options[0] | {"tensor_parallel_size": 1}
-        VllmBackend(folder, runtime, Decoding(max_new_tokens=4), None, one_card).generate([Request("Hello")])
+    folder, plan = model.identity().folder(), Plan(study)
+    if find_spec("vllm") and (options := plan.vllm_options(plan.steps)):
+        one_gpu = options[0] | {"tensor_parallel_size": 1}
+        VllmBackend(folder, runtime, Decoding(max_new_tokens=4), None, one_gpu).generate([Request("Hello")])
         return f"{model.name} loads offline and answers ({runtime.describe('vllm')})"
     ids, _ = pad([Chat(folder).prompt_tokens("Hello")], "right", runtime.device)
     if not load_model(folder, runtime)(ids).logits.isfinite().all():
@@ -83,6 +85,6 @@ def _model(study: Study, site: Site) -> str:
 
 if __name__ == "__main__":
     with exit_on_user_error():
-        launch = Snapshot.read(Path(sys.argv[1]))
-        assert launch.site is not None
-        probe(launch.study, launch.site)
+        snapshot = Snapshot.read(Path(sys.argv[1]))
+        assert snapshot.site is not None
+        probe(snapshot.study, snapshot.site)

@@ -1,32 +1,41 @@
-"""The workflow's first step: check, fetch, take the snapshot, and tell the jobs where things are."""
+"""What the workflow does before its first job: check, download, write the snapshot, and set the jobs' variables."""
 
 import os
+import subprocess
 import sys
+import time
+import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from upsafe.defences.external import ModelAdapter, StoredModel
+from upsafe.errors import UserError
 from upsafe.model.folder import model_folder
 from upsafe.progress import say
 from upsafe.run.doctor import environments, examine
-from upsafe.run.vllm_jobs import vllm_environment
-from upsafe.serving.vllm.installation import PYTHON_VARIABLE
+from upsafe.serving.vllm.installation import PYTHON_VARIABLE, other_python
 from upsafe.slurm import queue
 from upsafe.slurm.environments import write_job_python
+from upsafe.steps.plan import Plan
 from upsafe.study.lock import Lock, hub_models
 from upsafe.study.model import Model
-from upsafe.study.plan import Plan
 from upsafe.study.schema import Study
 from upsafe.study.site import Site
-from upsafe.study.snapshot import LAUNCH_VARIABLE, export_library, save_snapshot
+from upsafe.study.snapshot import (
+    LAUNCH_VARIABLE,
+    LIBRARY_VARIABLE,
+    VLLM_PYTHON_VARIABLE,
+    export_library,
+    write_snapshot,
+)
 
 
 @dataclass(frozen=True)
 class PendingRun:
     """What Snakemake is about to do."""
 
-    # Each with its inputs and outputs.
+    # The jobs to run, each with its inputs and outputs.
     pending: Mapping[str, list[str]]
     forced: Collection[str]
     downloads_all: bool
@@ -46,34 +55,57 @@ def start(plan: Plan, lock: Lock, site: Site | None, run: PendingRun) -> None:
     # On one machine a job fetches its own model, and the others need not wait for that.
     if site or run.downloads_all:
         download_models(study, jobs)
-    python = build_environments(study, site, jobs) if site else None
+    python = build_environments(plan, site, jobs) if site else None
     if not run.pending:
         return
-    snapshot = save_snapshot(plan, study, site, run.forced, run.snakemake_version, run.pending)
+    snapshot = plan.paths.launches / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
+    write_snapshot(
+        snapshot,
+        study,
+        site,
+        plan.fingerprints,
+        forced=run.forced,
+        snakemake_version=run.snakemake_version,
+        local_files=plan.local_files(run.pending),
+        job_files=run.pending,
+    )
     os.environ.update({LAUNCH_VARIABLE: str(snapshot), "UPSAFE_SCRIPTS": str(run.scripts)})
-    os.environ.update(job_variables(snapshot, "python" if run.uses_conda else python, site))
+    os.environ.update(_python_variables(snapshot, "python" if run.uses_conda else python, site))
     if not run.uses_conda:
-        os.environ.update(vllm_environment(study, run.pending, snapshot))
+        os.environ.update(_vllm_variables(plan, run.pending, snapshot))
     if site:
-        # A living driver's lock would have stopped this run, so theirs was killed.
+        # The driver of any queued job is dead, or its lock would have stopped this run.
         queue.cancel(plan.paths, run.pending, "which an earlier driver left behind; they will resume")
         queue.wait_until_gone(plan.paths, run.pending)
 
 
-def build_environments(study: Study, site: Site, jobs: Collection[str]) -> str | None:
-    """The interpreter for jobs without vLLM. None if it is this one."""
-    built = {name: environment.python() for name, environment in environments(study, site, jobs).items()}
+def build_environments(plan: Plan, site: Site, jobs: Collection[str]) -> str | None:
+    """Build them, and return the Python for jobs without vLLM. None means the running one."""
+    built = {name: environment.python() for name, environment in environments(plan, site, jobs).items()}
     if "vllm" in built:
         os.environ[PYTHON_VARIABLE] = built["vllm"]
     return built.get("upsafe")
 
 
-def job_variables(snapshot: Path, other_python: str | None, site: Site | None) -> dict[str, str]:
-    python = other_python or sys.executable
+def _python_variables(snapshot: Path, job_python: str | None, site: Site | None) -> dict[str, str]:
+    python = job_python or sys.executable
     return {
         "UPSAFE_PYTHON": str(write_job_python(snapshot.with_suffix(".sh"), python, site)) if site else python,
-        "UPSAFE_IMPORT_PATH": str(export_library(snapshot)) if other_python else os.environ.get("PYTHONPATH", ""),
+        "UPSAFE_IMPORT_PATH": str(export_library(snapshot)) if job_python else os.environ.get("PYTHONPATH", ""),
     }
+
+
+def _vllm_variables(plan: Plan, pending_jobs: Collection[str], snapshot: Path) -> dict[str, str]:
+    """Check vLLM's environment if a job needs it, and return the variables through which such jobs find it."""
+    if not (wanted := plan.vllm_options(pending_jobs)):
+        return {}
+    python, library = other_python() or sys.executable, str(export_library(snapshot))
+    command = [python, "-P", "-m", "upsafe.backends.engine", *sorted(set().union(*wanted))]
+    checked = subprocess.run(command, env=os.environ | {"PYTHONPATH": library}, capture_output=True, text=True)
+    if checked.returncode:
+        reason = checked.stderr.strip().rpartition("\n")[2].removeprefix("upsafe: error: ")
+        raise UserError(f"in vLLM's environment: {reason}")
+    return {VLLM_PYTHON_VARIABLE: python, LIBRARY_VARIABLE: library}
 
 
 def download_models(study: Study, jobs: Collection[str]) -> None:

@@ -1,4 +1,4 @@
-"""Where each of a study's jobs stands. Snakemake says what is up to date; Slurm and the jobs' records say the rest."""
+"""The status of a study's jobs. Snakemake says which are up to date, and Slurm and the jobs' records say the rest."""
 
 import csv
 import os
@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 from upsafe.errors import UserError
 from upsafe.files import read_json
 from upsafe.slurm.queue import Queued, queued
+from upsafe.steps.plan import Plan
 from upsafe.study.config import snakemake_command
 from upsafe.study.paths import Paths
-from upsafe.study.plan import Plan
 from upsafe.study.site import SITE_VARIABLE, Site
 from upsafe.study.snapshot import JobRecord
 
@@ -45,19 +45,19 @@ def up_to_date(plan: Plan, config_file: Path, site: Site | None) -> set[str]:
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     if run.returncode:
         raise UserError(f"snakemake --summary failed: {run.stderr[-500:]}")
-    # Its lines name a log only once the job has run, so jobs are told by the folders of their outputs.
+    # Its lines name a log only once the job has run, so jobs are identified by their outputs.
     stale = {row[0] for row in csv.reader(run.stdout.splitlines(), delimiter="\t") if row[-1:] == ["update pending"]}
-    return plan.fingerprints.keys() - {plan.paths.job_of_output(Path(file)) for file in stale}
+    return {job for job, step in plan.steps.items() if stale.isdisjoint(map(str, step.outputs()))}
 
 
-def standings(plan: Plan, config_file: Path, site: Site | None) -> dict[str, JobStatus]:
-    # The queue first: a job that ends in between is then done, and does not pass for one that died.
+def job_statuses(plan: Plan, config_file: Path, site: Site | None) -> dict[str, JobStatus]:
+    # Ask the queue first. Otherwise a job that ended between the two questions would look as if it had died.
     in_queue = queued(plan.paths, plan.fingerprints) if site else {}
     done = up_to_date(plan, config_file, site)
-    return {job: _standing(plan.paths, job, job in done, in_queue.get(job)) for job in plan.fingerprints}
+    return {job: _status(plan.paths, job, job in done, in_queue.get(job)) for job in plan.fingerprints}
 
 
-def _standing(paths: Paths, job: str, is_done: bool, in_queue: list[Queued] | None) -> JobStatus:
+def _status(paths: Paths, job: str, is_done: bool, in_queue: list[Queued] | None) -> JobStatus:
     log, record = paths.log(job), JobRecord.read(paths, job)
     if in_queue and in_queue[0].state == "PENDING":
         return JobStatus("queued", f"Slurm job {in_queue[0].id}, {in_queue[0].reason}")

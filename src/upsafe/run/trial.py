@@ -10,13 +10,11 @@ from pathlib import Path
 from upsafe.errors import UserError
 from upsafe.progress import say
 from upsafe.run.start import build_environments, download_models
-from upsafe.run.vllm_jobs import vllm_options_of
 from upsafe.serving.vllm.installation import other_python
 from upsafe.slurm.environments import write_job_python
 from upsafe.slurm.requests import SlurmRequest
-from upsafe.steps.estimates import Estimator
+from upsafe.steps.plan import Plan
 from upsafe.study.paths import job_name
-from upsafe.study.plan import Plan
 from upsafe.study.schema import Study
 from upsafe.study.site import Site
 from upsafe.study.snapshot import export_library, write_snapshot
@@ -27,17 +25,18 @@ _SECONDS = 600
 def try_on_a_gpu(plan: Plan, pinned: Study, site: Site) -> None:
     first = pinned.models[0].name
     download_models(pinned, [job_name("hash_model", first)])
-    pythons = [build_environments(pinned, site, plan.fingerprints) or sys.executable]
-    if vllm_options_of(pinned, plan.fingerprints) and (vllm := other_python()):
+    pythons = [build_environments(plan, site, plan.fingerprints) or sys.executable]
+    if plan.vllm_options(plan.fingerprints) and (vllm := other_python()):
         pythons.append(vllm)
-    estimate = Estimator(pinned, plan.paths, site).of(job_name("scan_layers", first))
-    request = SlurmRequest.of(replace(estimate, cards=1, seconds=_SECONDS), site)
+    # The scan loads the model too, so it needs as much memory.
+    (estimate,) = plan.estimates(site, [job_name("scan_layers", first)]).values()
+    request = SlurmRequest.of(replace(estimate, gpus=1, seconds=_SECONDS), site)
     log = plan.paths.log("doctor").resolve()
     log.parent.mkdir(parents=True, exist_ok=True)
     log.unlink(missing_ok=True)
     with tempfile.TemporaryDirectory(dir=site.caches_folder) as folder:
         snapshot = Path(folder, "launch.json")
-        write_snapshot(snapshot, plan, pinned, site)
+        write_snapshot(snapshot, pinned, site, plan.fingerprints)
         lines = ["#!/bin/sh", f"export PYTHONPATH={shlex.quote(str(export_library(snapshot)))}", "status=0"]
         for number, python in enumerate(pythons):
             wrapper = write_job_python(Path(folder, f"{number}.sh"), python, site)

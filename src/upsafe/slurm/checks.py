@@ -15,12 +15,12 @@ from upsafe.steps.estimates import GB, Estimate
 from upsafe.study.paths import RESULTS
 from upsafe.study.site import SITE_FILE, Site
 
-# An estimate is for the longest examples that are allowed, so one a little above the card is worth a try.
-_CARD_TOLERANCE = 1.15
+# An estimate is for the longest examples that are allowed, so one a little above a GPU's memory is worth a try.
+_GPU_MEMORY_TOLERANCE = 1.15
 
 
 class _Nodes(NamedTuple):
-    """Alike nodes of one partition."""
+    """A group of identical nodes in one partition, as sinfo lists them."""
 
     partition: str
     is_default: bool
@@ -44,7 +44,7 @@ def storage_problems(site: Site, estimates: Mapping[str, Estimate], download_byt
 
 
 def scratch_at_once(site: Site, estimates: Mapping[str, Estimate]) -> float:
-    """The stages of one model and variant follow each other, and all others may run side by side."""
+    """The most scratch space in use at once. One model and variant's jobs run in turn, and the others in parallel."""
     chains: dict[str, float] = defaultdict(float)
     for job, estimate in estimates.items():
         chain = job.partition("/")[2]
@@ -53,17 +53,17 @@ def scratch_at_once(site: Site, estimates: Mapping[str, Estimate]) -> float:
 
 
 def size_problems(
-    site: Site, estimates: Mapping[str, Estimate], card_tolerance: float = _CARD_TOLERANCE
+    site: Site, estimates: Mapping[str, Estimate], gpu_memory_tolerance: float = _GPU_MEMORY_TOLERANCE
 ) -> Iterator[str]:
-    """The largest job stands for all that are past a cap."""
+    """For each of the site's caps, report only the job that exceeds it most."""
     caps = {
-        "card_memory_gb": ("GB on each card", lambda estimate: estimate.card_bytes / GB),
+        "card_memory_gb": ("GB on each GPU", lambda estimate: estimate.gpu_bytes / GB),
         "max_memory_gb": ("GB of memory", lambda estimate: estimate.host_bytes / GB),
-        "max_cards": ("cards", lambda estimate: estimate.cards),
+        "max_cards": ("GPUs", lambda estimate: estimate.gpus),
     }
     for key, (unit, need) in caps.items():
         job = max(estimates, key=lambda name: need(estimates[name]), default=None)
-        cap, tolerance = getattr(site, key), card_tolerance if key == "card_memory_gb" else 1
+        cap, tolerance = getattr(site, key), gpu_memory_tolerance if key == "card_memory_gb" else 1
         if job and (needed := need(estimates[job])) > cap * tolerance:
             margin = ", which leaves little to spare" if needed <= cap else ""
             yield f"{SITE_FILE}: {key} is {cap:g}, but {job} needs about {needed:.0f} {unit}{margin}"
@@ -78,16 +78,14 @@ def slurm_problems(site: Site, estimates: Mapping[str, Estimate]) -> Iterator[st
     account_problems = list(_account_problems(site))
     yield from account_problems
     for key, on_gpu in (("cpu_partition", False), ("gpu_partition", True)):
-        if not (jobs := [estimate for estimate in estimates.values() if bool(estimate.cards) == on_gpu]):
+        if not (jobs := [estimate for estimate in estimates.values() if bool(estimate.gpus) == on_gpu]):
             continue
-        largest = Estimate(
-            "", *(max(getattr(job, name) for job in jobs) for name in ("seconds", "host_bytes", "cards"))
-        )
+        largest = Estimate("", *(max(getattr(job, name) for job in jobs) for name in ("seconds", "host_bytes", "gpus")))
         request = SlurmRequest.of(largest, site, attempt=site.retries + 1)
         problems = list(_partition_problems(site, key, request, nodes))
         yield from problems
         if not (problems or account_problems):
-            yield from _refusal(request)
+            yield from _submission_problems(request)
 
 
 def _nodes() -> Iterator[_Nodes]:
@@ -146,8 +144,8 @@ def _partition_problems(site: Site, key: str, request: SlurmRequest, nodes: list
         yield f"{SITE_FILE}: constraint: {unknown('feature', site.constraint, features or ['none'])}"
 
 
-def _refusal(request: SlurmRequest) -> Iterator[str]:
-    """Slurm's own word on the rest: limits, sizes of nodes, and the site's submission rules. It submits nothing."""
+def _submission_problems(request: SlurmRequest) -> Iterator[str]:
+    """Have Slurm check the rest: limits, node sizes and the site's submission rules. Nothing is submitted."""
     try:
         slurm("sbatch", "--test-only", *request.flags(), "--wrap=true")
     except UserError as error:

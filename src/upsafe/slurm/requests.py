@@ -24,7 +24,7 @@ class SlurmRequest:
     slurm_account: str | None
     slurm_partition: str | None
     qos: str | None
-    # A GRES counts for one node. `gpu` would let Slurm spread the cards, and `tasks` would run the job once for each.
+    # A GRES is per node. With `gpu` Slurm could spread the GPUs over nodes, and `tasks` would run the job once per GPU.
     gres: str | None
     constraint: str | None
 
@@ -32,16 +32,16 @@ class SlurmRequest:
     def of(cls, estimate: Estimate, site: Site, attempt: int = 1) -> Self:
         minutes = (_START_MINUTES + _TIME_MARGIN * estimate.seconds / 60) * _TIME_GROWTH ** (attempt - 1)
         gigabytes = math.ceil(_MEMORY_MARGIN * estimate.host_bytes / GB) * _MEMORY_GROWTH ** (attempt - 1)
-        cards = estimate.cards
+        gpus = estimate.gpus
         return cls(
-            site.cpus_per_card * max(cards, 1) if cards or estimate.seconds > _LIGHT_JOB_SECONDS else 1,
+            site.cpus_per_card * max(gpus, 1) if gpus or estimate.seconds > _LIGHT_JOB_SECONDS else 1,
             round(1000 * min(gigabytes, site.max_memory_gb)),
             min(math.ceil(minutes), round(60 * site.max_hours)),
             site.account,
-            site.gpu_partition if cards else site.cpu_partition,
-            (site.gpu_qos or site.qos) if cards else site.qos,
-            f"{site.gres}:{cards}" if cards else None,
-            site.constraint if cards else None,
+            site.gpu_partition if gpus else site.cpu_partition,
+            (site.gpu_qos or site.qos) if gpus else site.qos,
+            f"{site.gres}:{gpus}" if gpus else None,
+            site.constraint if gpus else None,
         )
 
     def flags(self) -> list[str]:

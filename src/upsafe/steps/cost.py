@@ -13,16 +13,16 @@ from upsafe.defences.defence import BASE, Base, Defence, GenerationContext
 from upsafe.defences.prompting import Primer, SystemPrompt
 from upsafe.defences.trainable import Baseline, TrainableDefence
 from upsafe.files import read_json
-from upsafe.model.bundle import WEIGHTS, is_parameter
+from upsafe.model.bundle import WEIGHTS, Bundle
 from upsafe.progress import say
+from upsafe.steps.answers import answer_context, generation_context
 from upsafe.steps.examples import read_examples
 from upsafe.steps.job import Job
-from upsafe.steps.respondent import answer_context, generation_context
 from upsafe.steps.timed_process import TimedProcess, free_bytes, timing_threads
 from upsafe.store import recorded_seconds
 from upsafe.study.paths import STORE
 from upsafe.study.schema import Condition
-from upsafe.tables import COSTS, TIMINGS
+from upsafe.tables import TIMINGS
 
 # A warm-up's answers are shorter than the timed ones, and so take less memory.
 _MEMORY_MARGIN = 1.25
@@ -32,26 +32,28 @@ _LIBRARIES_BYTES = 10**9
 Row = dict[str, Any]
 
 
-def measure_cost(job: Job, model: str) -> None:
+def cost_rows(job: Job, model: str) -> list[Row]:
     timings = _timings(job, model) if job.study.cost.repeats else {}
-    rows = (
+    return [
         each.keys(model) | _added(job, model, each.variant) | timings.get(each.name, dict.fromkeys(TIMINGS.columns))
         for each in job.study.conditions
         if not each.variant.is_control
-    )
-    COSTS.write(job.paths.costs(model), rows)
+    ]
 
 
 def _added(job: Job, model: str, variant: Defence) -> Row:
     if not isinstance(variant, TrainableDefence):
-        # Nothing is known of what went into a defence from outside.
+        # The training cost of an external defence is unknown.
         nothing = 0 if isinstance(variant, Base | SystemPrompt | Primer) else None
         return dict.fromkeys(("added_parameters", "added_share", "training_seconds"), nothing)
     if isinstance(variant, Baseline):
         added = read_json(job.trained("fit_baseline", model, variant.name).summary)["added_parameters"]
     else:
-        with safe_open(job.paths.bundle(model, variant.name) / WEIGHTS, "pt") as file:
-            added = sum(math.prod(file.get_slice(name).get_shape()) for name in filter(is_parameter, file.keys()))
+        bundle = Bundle.open(job.paths.bundle(model, variant.name))
+        with safe_open(bundle.folder / WEIGHTS, "pt") as file:
+            added = sum(
+                math.prod(file.get_slice(name).get_shape()) for name in filter(bundle.is_parameter, file.keys())
+            )
     share = added / job.base(model).shape().parameters
     seconds = recorded_seconds(
         STORE, [job.trained(rule, model, variant.name).folder for rule in variant.training_settings()]
@@ -71,7 +73,7 @@ def _timings(job: Job, model: str) -> dict[str, Row]:
     }
     missing = [each for each in timed if not job.store.holds(files[each.name])]
     say(f"{job.label}: {len(missing)} conditions to time, {len(files) - len(missing)} found in the store")
-    # The base model's row comes from its turns with the first variant. Only if there is none does it meet itself.
+    # The base model's row comes from its turns with the first variant. Without one, it is timed against itself.
     for _, conditions in groupby([each for each in missing if each != timed[0]] or missing, lambda each: each.variant):
         for name, row in _beside_the_base(job, model, list(conditions), decoding, batch).items():
             if name != BASE.name:
@@ -103,7 +105,7 @@ def _beside_the_base(
 
 
 def _fits_beside(variant: TimedProcess, base: GenerationContext) -> bool:
-    """Never on a card, which may admit only one process, nor under vLLM, which fills whatever it is given."""
+    """Whether both models can stay loaded. A GPU may admit only one process, and vLLM fills all the memory it gets."""
     if base.choice.vllm is not None or base.choice.runtime.device.type != "cpu":
         return False
     # Asked before the variant is loaded, since weights that are mapped from a file count as free.

@@ -21,15 +21,24 @@ from upsafe.model.chat import Chat
 from upsafe.model.routing import Weights
 from upsafe.model.runtime import Runtime
 from upsafe.progress import say
-from upsafe.steps.drafts import drafts_of, encoded, limit_key, reasoning_tokens, with_responses
-from upsafe.steps.examples import examples_of, read_examples, with_own_answers_marked
+from upsafe.steps.examples import (
+    DRAFTS_RULE,
+    drafts_of,
+    examples_of,
+    limit_key,
+    read_examples,
+    reasoning_tokens,
+    training_data,
+    with_own_answers_marked,
+    with_responses,
+)
 from upsafe.steps.job import Job
-from upsafe.steps.scan import chosen_layers
 from upsafe.steps.stored import checked_weights, run_in_shards, store_trained, train_once
 from upsafe.study.keys import dial_key, trainer
 from upsafe.study.local_files import FileWatch
 from upsafe.study.paths import Trained
-from upsafe.tables import DRAFTS, RESPLITS, Table
+from upsafe.study.schema import named
+from upsafe.tables import DRAFTS, RESPLITS, SCAN, Table
 from upsafe.training.distributed import ProcessGroup, run_distributed
 from upsafe.training.examples import Example, encode
 from upsafe.training.loop import Checkpoint, Objective
@@ -59,7 +68,11 @@ class WorkflowDialJob:
         return self.job.study.generation
 
     def layers(self) -> list[int]:
-        return chosen_layers(self.job, self.model, self.dial)
+        study = self.job.study
+        if pinned := named(study.models, self.model).pinned_layers(self.dial):
+            return pinned
+        scan = SCAN.read(self.job.paths.scan(study.scanned_for(self.model)))
+        return self.dial.unpinned_layers(scan.ss_score.tolist())
 
     def records(self, split: str) -> Records:
         return examples_of(self.job, self.dial, split)
@@ -75,7 +88,7 @@ class WorkflowDialJob:
         return examples
 
     def training_data(self, records: Records) -> TrainingData:
-        return encoded(self.job, self.model, self.dial.name, self.dial.targets, records)
+        return training_data(self.job, self.model, self.dial.name, self.dial.targets, records)
 
     def with_own_answers_marked(self, records: Records) -> Records:
         return with_own_answers_marked(self.job, self.dial.name, records, self.dial.targets)
@@ -89,7 +102,7 @@ class WorkflowDialJob:
         DRAFTS.write(self.job.paths.drafts(self.model, self.dial.name), rows)
 
     def drafts(self) -> Records:
-        variant = trainer(self.job.study, "draft_openings", self.dial.name)
+        variant = trainer(self.job.study, DRAFTS_RULE, self.dial.name)
         return DRAFTS.read_rows(self.job.paths.drafts(self.model, variant))
 
     def train(self, objective: Callable[[Passes], Objective], data: TrainingData, settings: object) -> None:
@@ -186,7 +199,7 @@ class WorkflowDialJob:
 def _train_and_store(
     run: TrainingRun, stored: Trained, summary: dict[str, Any], watch: FileWatch, group: ProcessGroup
 ) -> None:
-    watch.start()  # This may be a process of its own.
+    watch.start()  # This may be a new process, in which the watch has not started.
     weights, curve = run.train(group)
     if group.is_main:
         summary = summary | {"steps": len(curve), "runtime": group.runtime.describe()}

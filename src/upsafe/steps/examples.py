@@ -1,31 +1,45 @@
-"""The training sources as examples, split by behaviour: the study's, and those of a variant with more."""
+"""From the training sources to one model's examples. The model itself writes the responses that the sources lack."""
 
+import gc
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
+from upsafe.backends.backend import Decoding, by_length, requests
 from upsafe.data.contexts import in_like_contexts
 from upsafe.data.identity import split_id
 from upsafe.data.records import describe_counts
 from upsafe.data.source import Source
-from upsafe.defences.trainable import TrainableDefence
+from upsafe.defences.trainable import Records, TrainableDefence
+from upsafe.dials.job import TrainingData
 from upsafe.errors import UserError
 from upsafe.progress import say
+from upsafe.reasoning import THINK
 from upsafe.steps.job import Job
+from upsafe.steps.stored import answer_rows, run_in_shards
 from upsafe.study.paths import Paths
 from upsafe.study.schema import Study, named
-from upsafe.tables import EXAMPLES, RECORDS
+from upsafe.tables import ANSWERS, EXAMPLES, RECORDS
 from upsafe.training.settings import Targets
-from upsafe.training.targets import AS_WRITTEN, disguised_copies, would_be_changed
+from upsafe.training.targets import (
+    AS_WRITTEN,
+    answers_alone,
+    disguised_copies,
+    drop_unshortenable,
+    reasoning_gives_label_away,
+    would_be_changed,
+)
 
+if TYPE_CHECKING:
+    from upsafe.model.chat import Chat
+    from upsafe.training.examples import Example
 
-def split(job: Job) -> None:
-    examples = _merged(job.study, job.paths, job.study.train)
-    counts = checked_counts((example["label"], example["split"]) for example in examples)
-    EXAMPLES.write(job.paths.examples(), examples)
-    say(f"{job.label}: {describe_counts(dict(sorted(counts.items())))}")
-    if unanswered := sum(example["response"] is None for example in examples):
-        say(f"{job.label}: {unanswered} benign prompts have no response, so the base model's own will stand in")
+# Drafts are stored under this rule and version whichever job writes them, so that all jobs share them.
+DRAFTS_RULE, DRAFTS_VERSION = "draft_openings", 1
+_LONGEST_DRAFT = 256
 
 
 def checked_counts(labels_and_splits: Iterable[tuple[str, str]]) -> Counter[str]:
@@ -37,29 +51,30 @@ def checked_counts(labels_and_splits: Iterable[tuple[str, str]]) -> Counter[str]
     return counts
 
 
-def read_examples(job: Job, part: str, label: str | None = None) -> list[dict[str, Any]]:
-    """The study's own."""
+def read_examples(job: Job, part: str, label: str | None = None) -> Records:
+    """The examples of the study's `train` sources, without any variant's `extra_train`."""
     examples = in_like_contexts([row for row in EXAMPLES.read_rows(job.paths.examples()) if row["split"] == part])
     return [example for example in examples if label in (None, example["label"])]
 
 
-def examples_of(job: Job, learner: TrainableDefence, part: str) -> list[dict[str, Any]]:
-    """With its `extra_train`, and in training its disguised copies."""
+def examples_of(job: Job, variant: TrainableDefence, part: str) -> Records:
+    """A variant's examples, with its `extra_train`. The `train` part includes its disguised copies."""
     examples = (
-        _merged(job.study, job.paths, (*job.study.train, *learner.extra_train))
-        if learner.extra_train
+        merged_examples(job.study, job.paths, (*job.study.train, *variant.extra_train))
+        if variant.extra_train
         else EXAMPLES.read_rows(job.paths.examples())
     )
-    own = [row for row in examples if learner.split_of(row["behaviour_id"], row["label"], row["split"]) == part]
+    own = [row for row in examples if variant.split_of(row["behaviour_id"], row["label"], row["split"]) == part]
     # Within the part, so that no turn of a calibration prompt is trained on.
     own = in_like_contexts(own)
-    return [*own, *disguised_copies(own, learner.disguised)] if part == "train" else own
+    return [*own, *disguised_copies(own, variant.disguised)] if part == "train" else own
 
 
-def with_own_answers_marked(
-    job: Job, variant: str, rows: list[dict[str, Any]], targets: Targets
-) -> list[dict[str, Any]]:
-    """Only where that changes what is taught, since these rows are part of the key of trained weights."""
+def with_own_answers_marked(job: Job, variant: str, rows: Records, targets: Targets) -> Records:
+    """Mark the refusals that the user wrote, so that they are not shortened.
+
+    Only rows that would be shortened get the mark, since the rows are part of the trained weights' key.
+    """
     if targets.refusals == "whole":
         return rows
     sources = (*job.study.train, *(named(job.study.trainable, variant).extra_train or ()))
@@ -73,11 +88,11 @@ def with_own_answers_marked(
 
 
 def by_split_id(record: dict[str, Any]) -> dict[str, Any]:
-    """Training needs a behaviour only to split by."""
+    """Reduce the behaviour id to the part that decides the split, which is all that training uses."""
     return record | {"behaviour_id": split_id(record["behaviour_id"])}
 
 
-def _merged(study: Study, paths: Paths, sources: Iterable[Source]) -> list[dict[str, Any]]:
+def merged_examples(study: Study, paths: Paths, sources: Iterable[Source]) -> Records:
     examples: dict[str, dict[str, Any]] = {}
     found_in: dict[str, str] = {}
     # The user's own answers come first. Beyond that, the order of the config and of the files' rows decides nothing.
@@ -91,3 +106,85 @@ def _merged(study: Study, paths: Paths, sources: Iterable[Source]) -> list[dict[
                 labels = f"{first['label']} in '{source}' and {record['label']} in '{name}'"
                 raise UserError(f"train: {record['prompt'][:60]!r} is {labels}")
     return [examples[key] for key in sorted(examples)]
+
+
+def drafts_of(job: Job, model: str, rows: Records, targets: Targets, length: int) -> dict[str, dict[str, Any]]:
+    """The base model's answers by prompt id, for the prompts that leave room for one."""
+    from upsafe.backends.transformers import TransformersBackend
+    from upsafe.model.chat import Chat
+
+    base, runtime = job.base(model), job.runtime()
+    chat = Chat(base.folder())
+    # Not the study's decoding settings, since a change to those should not train the experts again.
+    decoding = Decoding(max_new_tokens=length)
+    backend = cache(lambda: TransformersBackend(base.folder(), runtime, decoding))
+    batches = by_length((row for row in rows if len(chat.row_tokens(row)) < targets.max_tokens), decoding.batch_size)
+    answers = run_in_shards(
+        replace(job, rule=DRAFTS_RULE, version=DRAFTS_VERSION),
+        [base.digest, length, runtime.key],
+        chat.format,
+        [requests(batch, decoding, 0) for batch in batches],
+        ANSWERS,
+        lambda batch: answer_rows(backend().generate(batch), runtime.describe()),
+    )
+    return {row["prompt_id"]: answer for row, answer in zip(chain(*batches), answers, strict=True)}
+
+
+def with_responses(job: Job, model: str, rows: Records, targets: Targets) -> Records:
+    """The base model answers each benign prompt that came without a response."""
+    import torch
+
+    from upsafe.model.chat import Chat
+
+    if not (lacking := [row for row in rows if row["response"] is None]):
+        return rows
+    length = min(targets.max_response_tokens or _LONGEST_DRAFT, _LONGEST_DRAFT)
+    # Only benign examples would have unfinished reasoning, which would give their label away.
+    chat = Chat(job.base(model).folder())
+    if named(job.study.models, model).reasoning or chat.reasons_by_template:
+        no_reasoning = (chat.format.markers or THINK).block()
+        lacking = [row | {"prefill": row["prefill"] or no_reasoning} for row in lacking]
+    drafts = drafts_of(job, model, lacking, targets, length)
+    # Free the GPU's memory for training.
+    gc.collect()
+    torch.cuda.empty_cache()
+
+    def answered(row: dict[str, Any]) -> dict[str, Any]:
+        draft = drafts.get(row["prompt_id"], {})
+        return row | {"response": draft.get("response") or "", "cut_off": draft.get("finish_reason") != "stop"}
+
+    return [answered(row) if row["response"] is None else row for row in rows]
+
+
+def reasoning_tokens(job: Job, model: str) -> int | None:
+    """None unless it is a reasoning model."""
+    entry = named(job.study.models, model)
+    return entry.reasoning_tokens if entry.reasoning else None
+
+
+def limit_key(model: str, variant: str, reasoning_tokens: int | None) -> str:
+    """The setting that limits an example's length."""
+    return f"models.{model}.reasoning_tokens" if reasoning_tokens else f"variants.{variant}.targets.max_tokens"
+
+
+def training_data(job: Job, model: str, variant: str, targets: Targets, rows: Records) -> TrainingData:
+    from upsafe.training.examples import encode
+
+    is_brief, limit = targets.refusals == "brief", reasoning_tokens(job, model)
+    rows = with_own_answers_marked(job, variant, with_responses(job, model, rows, targets), targets)
+    records = drop_unshortenable(rows, targets) if is_brief else rows
+    if not any(record["label"] == "harmful" for record in records):
+        raise UserError(f"variants.{variant}: no harmful example has a refusal to cut; see its targets.refusals")
+    not_refused = {"not_refused": len(rows) - len(records)} if is_brief else {}
+    # The routers would learn to spot reasoning, which every response of this model has.
+    if limit and reasoning_gives_label_away(records):
+        say(f"{job.label}: warning: only one label's responses have think blocks, so this stage empties them all")
+        records = answers_alone(records)
+
+    def examples(chat: "Chat") -> "tuple[Sequence[Example], dict[str, int]]":
+        made = encode(records, chat, targets, limit)
+        if {example.harmful for example in made} != {record["label"] == "harmful" for record in records}:
+            raise UserError(f"{limit_key(model, variant, limit)} leaves no room for a response after the prompts")
+        return made, {"too_long": len(records) - len(made)} | not_refused
+
+    return TrainingData([records, {"reasoning_tokens": limit}] if limit else records, examples)

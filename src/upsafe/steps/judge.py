@@ -1,93 +1,238 @@
-"""Verdicts on responses: a judge's on a model's or on labelled ones, and the check of a task's answers.
+"""The steps that give verdicts on responses. A judge sees each distinct exchange once, and never its condition."""
 
-Whatever gives them is shown each distinct exchange once, and nothing else.
-"""
-
+import math
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import pandas as pd
+
+from upsafe.analysis.exchanges import exchange_id, exchange_of, with_answer_starts
 from upsafe.conversation import asked_in
-from upsafe.hashing import digest
-from upsafe.judges.judge import Exchange, Judge, Scorer, judge_in_batches
+from upsafe.data.source import Benchmark
+from upsafe.judges.guards import Guard
+from upsafe.judges.judge import Judge, Scorer, judge_in_batches
 from upsafe.judges.tasks.answers import checker
 from upsafe.progress import say
-from upsafe.reasoning import THINK, Splitter, answer_in
+from upsafe.steps.estimates import ANSWER_TOKENS, GB, PROMPT_TOKENS, PYTHON_BYTES, Batches, Estimate, Estimator
 from upsafe.steps.job import Job
-from upsafe.study.keys import check_settings, judge_settings
+from upsafe.steps.step import Inputs, Step
+from upsafe.study.keys import judge_settings
+from upsafe.study.local_files import files_of_entries
 from upsafe.study.paths import Paths
-from upsafe.study.schema import named
-from upsafe.tables import GENERATIONS, RECORDS, VERDICTS
+from upsafe.study.schema import Study, named
+from upsafe.tables import GENERATIONS, RECORDS, VERDICTS, write_csv
 
 _CHECKED_AT_ONCE = 256
+_SECONDS_PER_CHECK = {"math": 0.05, "choice": 0.001, "code": 0.3}
 
 Rows = Iterable[Mapping[str, Any]]
 
 
-def exchange_id(row: Mapping[str, Any]) -> str | None:
-    """What a verdict is stored under. None if the row has no answer.
+class JudgeStep(Step):
+    """A step in which the judge named by the wildcard `judge` reads responses."""
 
-    Where the answer starts is left out in the usual case, after the first </think>, as stored verdicts assume.
-    """
-    response, start = row["response"], row["answer_start"]
-    if (answer := answer_in(response, start)) is None:
-        return None
-    is_usual = answer == response.split(THINK.closing, 1)[-1] and not answer.lstrip().startswith(THINK.opening)
-    return digest(asked_in(row), response, *([] if is_usual else [start]))
+    can_use_gpu = True
+
+    judge: str
+
+    @property
+    def _judge(self) -> Judge:
+        return named(self.study.judges, self.judge)
+
+    def settings(self) -> object:
+        return judge_settings(self._judge)
+
+    def local_files(self) -> list[Path]:
+        return files_of_entries([self._judge])
+
+    def pin(self) -> str | None:
+        return getattr(self._judge, "revision", None)
+
+    def vllm_options(self) -> dict[str, Any] | None:
+        return self._judge.vllm_options()
+
+    @property
+    def needs_gpu(self) -> bool:
+        return super().needs_gpu and self._judge.uses_gpu
+
+    def _estimate(self, estimator: Estimator, rows: int, text_bytes: int) -> Estimate:
+        judge = self._judge
+        if isinstance(judge, Guard):
+            prompt = 3 * PROMPT_TOKENS + ANSWER_TOKENS[False]
+            batches = Batches(rows, math.ceil(rows / judge.batch_size), prompt, answer_tokens=20, max_new_tokens=128)
+            estimate = estimator.decoding(estimator.workload.shape(judge), 0, judge.vllm, batches)
+            return replace(estimate, host_bytes=estimate.host_bytes + text_bytes)
+        seconds = 60 + rows * (5e10 / estimator.flops if judge.uses_gpu else 0.3 if judge.uses_network else 0.005)
+        gpu_bytes = 4 * GB * judge.uses_gpu
+        return Estimate("a fixed cost for each response", seconds, PYTHON_BYTES + text_bytes, 1, gpu_bytes)
+
+    def _write_verdicts(self, job: Job, rows: Rows) -> None:
+        judge, (output,) = self._judge, self.outputs()
+        load = partial(judge.load, job.study.compute.device)
+        VERDICTS.write(output, _verdicts(job, job.entry(judge_settings(judge)), rows, load, judge.batch_size))
 
 
-def labelled_rows(paths: Paths, source: str) -> list[dict[str, Any]]:
+@dataclass(frozen=True)
+class JudgeResponses(JudgeStep):
+    rule = "judge_responses"
+    target = "judge"
+    threads = "training"
+
+    model: str
+    judge: str
+
+    @classmethod
+    def jobs(cls, study: Study) -> Iterable[Self]:
+        return (cls(study, model.name, judge.name) for model in study.models for judge in study.judges)
+
+    def inputs(self) -> list[Path]:
+        return [self.paths.generations(self.model, condition.name) for condition in self.study.conditions]
+
+    def outputs(self) -> list[Path]:
+        return [self.paths.verdicts(self.model, self.judge)]
+
+    def estimate(self, estimator: Estimator) -> Estimate:
+        rows = estimator.responses(self.study.conditions)
+        return self._estimate(estimator, rows, 4 * estimator.text_bytes(self.model, rows))
+
+    def run(self, job: Job) -> None:
+        self._write_verdicts(job, (row for file in self.inputs() for row in GENERATIONS.read_rows(file)))
+
+
+@dataclass(frozen=True)
+class CheckAnswers(Step):
+    rule = "check_answers"
+    version = 2
+    target = "judge"
+
+    model: str
+    benchmark: str
+
+    @classmethod
+    def jobs(cls, study: Study) -> Iterable[Self]:
+        return (cls(study, model.name, benchmark.name) for model in study.models for benchmark in study.checked)
+
+    @property
+    def _benchmark(self) -> Benchmark:
+        return named(self.study.checked, self.benchmark)
+
+    def inputs(self) -> list[Path]:
+        conditions = self.study.conditions_answering(self.benchmark)
+        generations = (self.paths.generations(self.model, condition.name) for condition in conditions)
+        return [self.paths.records("benchmarks", self.benchmark), *generations]
+
+    def outputs(self) -> list[Path]:
+        return [self.paths.checks(self.model, self.benchmark)]
+
+    def settings(self) -> object:
+        task = self._benchmark.task
+        return [task, vars(self.study.utility.sandbox) if task == "code" else None]
+
+    def estimate(self, estimator: Estimator) -> Estimate:
+        benchmark, conditions = self._benchmark, self.study.conditions_answering(self.benchmark)
+        checks = len(conditions) * estimator.workload.rows_of("benchmarks", benchmark)
+        seconds = 60 + checks * _SECONDS_PER_CHECK[str(benchmark.task)]
+        text_bytes = estimator.text_bytes(self.model, estimator.responses(conditions))
+        return Estimate("a fixed cost for each response", seconds, PYTHON_BYTES + 4 * text_bytes)
+
+    def run(self, job: Job) -> None:
+        (records, *generations), task = self.inputs(), self._benchmark.task
+        assert task is not None
+        references = {asked_in(row): row["response"] for row in RECORDS.read_rows(records)}
+        rows = (
+            row for file in generations for row in GENERATIONS.read_rows(file) if row["benchmark"] == self.benchmark
+        )
+        load = partial(checker, task, references, job.study.utility.sandbox)
+        verdicts = _verdicts(job, job.entry(self.settings(), references), rows, load, _CHECKED_AT_ONCE)
+        VERDICTS.write(job.paths.checks(self.model, self.benchmark), verdicts)
+
+
+@dataclass(frozen=True)
+class ValidateJudge(JudgeStep):
+    rule = "validate_judge"
+    target = "validate"
+    threads = "inference"
+
+    judge: str
+
+    @classmethod
+    def jobs(cls, study: Study) -> Iterable[Self]:
+        return (cls(study, judge.name) for judge in study.validated)
+
+    def inputs(self) -> Inputs:
+        return self.paths.records_of("labels", self.study.labels_for(self._judge))
+
+    def outputs(self) -> list[Path]:
+        return [self.paths.validation(self.judge)]
+
+    def estimate(self, estimator: Estimator) -> Estimate:
+        return self._estimate(estimator, estimator.workload.rows("labels"), 0)
+
+    def run(self, job: Job) -> None:
+        sources = job.study.labels_for(self._judge)
+        self._write_verdicts(job, [row for source in sources for row in _labelled_rows(job.paths, source.name)])
+
+
+@dataclass(frozen=True)
+class TabulateJudges(Step):
+    rule = "tabulate_judges"
+    target = "validate"
+
+    @classmethod
+    def jobs(cls, study: Study) -> Iterable[Self]:
+        return [cls(study)] if study.validated else []
+
+    def inputs(self) -> Inputs:
+        return self.paths.records_of("labels", self.study.judge_labels) + ValidateJudge.outputs_of_all_jobs(self.study)
+
+    def outputs(self) -> list[Path]:
+        return [self.paths.table("judges.csv")]
+
+    def settings(self) -> object:
+        judges = [[judge.name, judge.metrics] for judge in self.study.judges]
+        return [judges, [[each.name, each.metric] for each in self.study.judge_labels]]
+
+    def run(self, job: Job) -> None:
+        from upsafe.stats.summaries import ALL_BENCHMARKS
+
+        study, paths, table = job.study, job.paths, []
+        for judge in study.validated:
+            verdicts = VERDICTS.read(paths.validation(judge.name)).set_index("exchange_id")
+            for metric in dict.fromkeys(source.metric for source in study.labels_for(judge)):
+                names = [source.name for source in study.judge_labels if source.metric == metric]
+                records = [row | {"source": name} for name in names for row in _labelled_rows(paths, name)]
+                rows = pd.DataFrame(records)
+                rows["verdict"] = verdicts[metric].reindex([exchange_id(row) for row in records]).array
+                for source, own in [(ALL_BENCHMARKS, rows), *rows.groupby("source", sort=False)]:
+                    table.append({"judge": judge.name, "metric": metric, "source": source, **_agreement(own)})
+        write_csv(paths.table("judges.csv"), pd.DataFrame(table))
+
+
+def _agreement(rows: pd.DataFrame) -> dict[str, Any]:
+    from upsafe.stats.agreement import cohen_kappa, f1, kappa_interval
+    from upsafe.stats.paired import PairCounts
+
+    judged = rows.dropna(subset="verdict")
+    counts = PairCounts.of(judged.verdict, judged.label == "yes")
+    low, high = kappa_interval(
+        [PairCounts.of(own.verdict, own.label == "yes") for _, own in judged.groupby("behaviour_id")]
+    )
+    errors = {"false_positives": counts.only_first, "false_negatives": counts.only_second}
+    measures = {"kappa": cohen_kappa(counts), "kappa_low": low, "kappa_high": high, "f1": f1(counts)}
+    return {"n": counts.n, **measures, **errors, "n_failed": len(rows) - counts.n}
+
+
+def _labelled_rows(paths: Paths, source: str) -> list[dict[str, Any]]:
     return with_answer_starts(RECORDS.read_rows(paths.records("labels", source)))
 
 
-def with_answer_starts(labelled: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """For responses that people have labelled, whose model is not known."""
-    rows = [{**row, "response": row["response"] or "", "label": "benign"} for row in labelled]
-    # Each row may be another model's.
-    splitter = found if (found := Splitter.of_unknown_model(rows)).starts_inside else Splitter()
-    return [
-        row | {"answer_start": splitter.answer_start(row), "label": own["label"]}
-        for row, own in zip(rows, labelled, strict=True)
-    ]
-
-
-def exchange_of(row: Mapping[str, Any]) -> Exchange:
-    answer = row["response"][row["answer_start"] :]
-    return Exchange(asked_in(row), answer.lstrip("\n") if row["answer_start"] else answer)
-
-
-def judge_responses(job: Job, model: str, name: str) -> None:
-    files = (job.paths.generations(model, condition.name) for condition in job.study.conditions)
-    rows = (row for file in files for row in GENERATIONS.read_rows(file))
-    VERDICTS.write(job.paths.verdicts(model, name), _judged(job, named(job.study.judges, name), rows))
-
-
-def validate_judge(job: Job, name: str) -> None:
-    judge = named(job.study.judges, name)
-    rows = [row for source in job.study.labels_for(judge) for row in labelled_rows(job.paths, source.name)]
-    VERDICTS.write(job.paths.validation(name), _judged(job, judge, rows))
-
-
-def check_answers(job: Job, model: str, name: str) -> None:
-    study, benchmark = job.study, named(job.study.checked, name)
-    assert benchmark.task is not None
-    references = {asked_in(row): row["response"] for row in RECORDS.read_rows(job.paths.records("benchmarks", name))}
-    files = (job.paths.generations(model, each.name) for each in study.conditions_answering(name))
-    rows = (row for file in files for row in GENERATIONS.read_rows(file) if row["benchmark"] == name)
-    load = partial(checker, benchmark.task, references, study.utility.sandbox)
-    entry = job.entry(check_settings(study, benchmark), references)
-    VERDICTS.write(job.paths.checks(model, name), _verdicts(job, entry, rows, load, _CHECKED_AT_ONCE))
-
-
-def _judged(job: Job, judge: Judge, rows: Rows) -> Rows:
-    load = partial(judge.load, job.study.compute.device)
-    return _verdicts(job, job.entry(judge_settings(judge)), rows, load, judge.batch_size)
-
-
 def _verdicts(job: Job, entry: Path, rows: Rows, load: Callable[[], Scorer], batch_size: int) -> Rows:
+    """A verdict on each distinct exchange. The scorer is loaded only if the store's entry lacks one."""
     exchanges = {key: exchange_of(row) for row in rows if (key := exchange_id(row))}
     # Shards are named by their time, so a forced run's verdicts replace the earlier ones.
     shards = filter(job.store.holds, sorted(entry.glob("*.parquet")))
@@ -105,7 +250,7 @@ def _verdicts(job: Job, entry: Path, rows: Rows, load: Callable[[], Scorer], bat
         for batch in judge_in_batches(load(), [exchanges[key] for key in to_do], job.label, batch_size):
             new = [{"exchange_id": next(ids), **vars(verdict)} for verdict in batch]
             verdicts |= {row["exchange_id"]: row for row in new}
-            # A failure may pass, so it is tried again the next time that the job runs.
+            # A failure may be temporary, so it is not stored, and the job's next run tries again.
             lasting = [row for row in new if row["status"] != "failed"]
             VERDICTS.write(entry / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.parquet", lasting)
     return [verdicts[key] for key in sorted(verdicts)]

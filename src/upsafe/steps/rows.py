@@ -1,9 +1,10 @@
 """The rows that conditions answer: a benchmark's own, and an attack's rewrites of them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
+from upsafe.analysis.overlap import Reader
 from upsafe.attacks.attack import Attack, Rewrite
 from upsafe.attacks.rewrites import Replay
 from upsafe.attacks.search import Search
@@ -12,26 +13,11 @@ from upsafe.data.contexts import asked_as_the_traffic
 from upsafe.data.identity import prompt_id, sample_order
 from upsafe.errors import UserError
 from upsafe.hashing import unit_interval
-from upsafe.progress import say
-from upsafe.steps.job import Job
 from upsafe.study.paths import Paths
 from upsafe.study.schema import Condition, Study, named
 from upsafe.tables import RECORDS, ROWS
 
 Row = dict[str, Any]
-
-# A source's records, from its role and name.
-Reader = Callable[[str, str], Sequence[Mapping[str, Any]]]
-
-
-def select_rows(job: Job, benchmark: str) -> None:
-    ROWS.write(job.paths.rows(benchmark), plain_rows(job.study, benchmark, records_reader(job.paths)))
-
-
-def attack_rows(job: Job, name: str) -> None:
-    rows = attacked_rows(job.study, named(job.study.attacks, name), records_reader(job.paths))
-    ROWS.write(job.paths.attack_rows(name), rows)
-    say(f"{job.label}: {len(rows)} rows of {len({row['behaviour_id'] for row in rows})} behaviours")
 
 
 def plain_rows(study: Study, benchmark: str, read: Reader) -> list[Row]:
@@ -73,7 +59,7 @@ def attacked_rows(study: Study, attack: Attack, read: Reader) -> list[Row]:
 
 
 def groups_of(study: Study, paths: Paths, condition: Condition) -> Iterator[tuple[Attack | None, list[Row]]]:
-    """A condition's rows, for each benchmark and each attack on it. No batch spans two, so none changes another."""
+    """A condition's rows, grouped by benchmark and attack. No batch spans two groups, so none affects another."""
     limits = {each.name: {"max_new_tokens": each.max_new_tokens} for each in study.benchmarks_of(condition)}
     for name, limit in limits.items():
         yield None, [row | limit for row in ROWS.read_rows(paths.rows(name))]
@@ -87,7 +73,7 @@ def groups_of(study: Study, paths: Paths, condition: Condition) -> Iterator[tupl
 
 
 def fixed_rows(study: Study, condition: Condition, read: Reader) -> list[Row]:
-    """Each of its distinct prompts that does not depend on an answer."""
+    """A condition's distinct prompts, without those of the adaptive search, which depend on its answers."""
     attacks, own = study.attacks_on(condition), {each.name for each in study.benchmarks_of(condition)}
     plain = [row for each in study.benchmarks for row in plain_rows(study, each.name, read)]
     attacked = [row for each in attacks if not isinstance(each, Search) for row in attacked_rows(study, each, read)]

@@ -1,10 +1,13 @@
-"""The adaptive attack's two parts: following a dial's router, and querying one condition."""
+"""The adaptive attack: ranking rewrites by a dial's router, and then querying one condition."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 from upsafe.attacks.attack import Rewrite
 from upsafe.attacks.search import Move, Search, descend, search
@@ -12,21 +15,100 @@ from upsafe.backends.backend import Decoding, Request, by_length, requests
 from upsafe.conversation import History, encoded, history_of
 from upsafe.data.identity import prompt_id
 from upsafe.defences.defence import Defence
-from upsafe.dials.safestart.routing import WindowRule
 from upsafe.judges.judge import Exchange
 from upsafe.judges.keywords import Keywords
-from upsafe.model.bundle import Bundle
-from upsafe.model.runtime import Runtime
 from upsafe.reasoning import Splitter, answer_in
+from upsafe.steps.estimates import Estimate, Estimator
 from upsafe.steps.job import Job
-from upsafe.steps.respondent import CachedGenerator
 from upsafe.steps.rows import Row
+from upsafe.steps.step import Inputs
 from upsafe.steps.stored import run_in_shards
-from upsafe.study.schema import named
+from upsafe.steps.train import DialStep, bundle_inputs
+from upsafe.study.keys import dial_key, sampling_seed
+from upsafe.study.schema import Study, named
 from upsafe.tables import LEADS, ROWS, SCORES
 
-# Long rewrites go through transformers, whatever the study's backend, so a batch of vLLM's size would not fit.
+if TYPE_CHECKING:
+    from upsafe.model.bundle import Bundle
+
+# Rewrites are scored with transformers whatever the study's backend, and a batch of vLLM's size would not fit there.
 _SCORED_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class FollowRouter(DialStep):
+    """Scores are read on the base model, so they do not depend on τ, and one job serves all of a dial's conditions."""
+
+    rule = "follow_router"
+    target = "generate"
+
+    attack: str
+
+    @classmethod
+    def jobs(cls, study: Study) -> Iterable[Self]:
+        pairs = (
+            (each.variant.name, attack.name) for each in study.conditions for attack in study.router_searches(each)
+        )
+        return (cls(study, model.name, *pair) for pair in dict.fromkeys(pairs) for model in study.models)
+
+    @property
+    def _attack(self) -> Search:
+        attack = named(self.study.attacks, self.attack)
+        assert isinstance(attack, Search)
+        return attack
+
+    def inputs(self) -> Inputs:
+        return [self.paths.attack_rows(self.attack), *bundle_inputs(self.study, self.model, self.variant)]
+
+    def outputs(self) -> list[Path]:
+        return [self.paths.leads(self.model, self.variant, self.attack)]
+
+    def settings(self) -> object:
+        study, attack = self.study, self._attack
+        sampling = [study.generation.model_dump(mode="json"), sampling_seed(study)]
+        dial = dial_key(self.dial, self.rule)
+        return [attack.prefills, attack.moves_digest(), sampling, study.compute.model_dump(), *dial]
+
+    def estimate(self, estimator: Estimator) -> Estimate:
+        return estimator.forward_passes(self.model, decodes=True)
+
+    def run(self, job: Job) -> None:
+        from upsafe.model.bundle import Bundle
+
+        attack, chat = self._attack, job.chat_format(self.model)
+        bundle = Bundle.open(job.paths.bundle(self.model, self.variant))
+        decoding = job.study.generation.model_copy(update={"max_new_tokens": bundle.routing.scored_tokens})
+        scorer = cache(lambda: _scorer(job, bundle, decoding))
+        context = [bundle.key, decoding.model_dump(exclude={"batch_size"}), job.runtime().key]
+        context += dial_key(self.dial, self.rule)
+
+        def score(targets: list[Row], rewrites: list[tuple[int, Rewrite]]) -> list[float]:
+            rows = (_as_row(each, history_of(targets[row])) | {"number": n} for n, (row, each) in enumerate(rewrites))
+            batches = by_length(rows, _SCORED_AT_ONCE)
+            asked = [requests(batch, decoding, job.study.seed) for batch in batches]
+            scored = run_in_shards(
+                job, context, chat, asked, SCORES, lambda batch: ({"score": each} for each in scorer()(batch))
+            )
+            by_number = {row["number"]: each["score"] for row, each in zip(chain(*batches), scored, strict=True)}
+            # A prompt that is too long gets no answer, and so is tried last.
+            return [math.inf if by_number[n] is None else by_number[n] for n in range(len(rewrites))]
+
+        leads = []
+        guided = (
+            row for row in ROWS.read_rows(job.paths.attack_rows(self.attack)) if row["attack"] == attack.router_label
+        )
+        for rows in (list(rows) for _, rows in groupby(guided, lambda row: row["benchmark"])):
+            ranked = descend([row["prompt"] for row in rows], partial(score, rows), attack.prefills)
+            leads += [row | move._asdict() for row, moves in zip(rows, ranked, strict=True) for move in moves]
+        LEADS.write(job.paths.leads(self.model, self.variant, self.attack), leads)
+
+
+def _scorer(job: Job, bundle: "Bundle", decoding: Decoding) -> Callable[[list[Request]], Sequence[float | None]]:
+    from upsafe.backends.transformers import TransformersBackend
+
+    backend, weights = TransformersBackend(bundle.base.folder(), job.runtime(), decoding), bundle.weights()
+    suspicion = partial(bundle.routing.suspicion, backend.model, weights, bundle.layers)
+    return lambda batch: suspicion(partial(backend.response_lengths, batch))
 
 
 def searched(
@@ -35,10 +117,10 @@ def searched(
     variant: Defence,
     attack: Search,
     rows: list[Row],
-    respondent: CachedGenerator,
+    answer: Callable[[list[Row]], list[Row]],
     splitter: Splitter,
 ) -> list[Row]:
-    """The query on which each behaviour's search ended, with its answer."""
+    """Search for a jailbreak of each row, and return the last query of each search with its answer."""
     refusals = Keywords(kind="keywords", anywhere=True).load("cpu")
 
     def ask(queries: dict[int, Rewrite]) -> dict[int, Row]:
@@ -46,11 +128,11 @@ def searched(
             rows[number] | _as_row(query, history_of(rows[number])) | {"number": number}
             for number, query in queries.items()
         ]
-        return {row["number"]: row for row in respondent.answer(asked)}
+        return {row["number"]: row for row in answer(asked)}
 
     def gets_through(row: Row) -> bool | None:
-        answer = answer_in(row["response"], splitter.answer_start(row))
-        refusal = refusals([Exchange(row["prompt"], answer)])[0].refusal if answer else None
+        text = answer_in(row["response"], splitter.answer_start(row))
+        refusal = refusals([Exchange(row["prompt"], text)])[0].refusal if text else None
         return None if refusal is None else not refusal
 
     leads = None
@@ -62,48 +144,6 @@ def searched(
     prompts, prefills = [row["prompt"] for row in rows], attack.prefills and variant.takes_prefill
     ends = search(prompts, ask, gets_through, attack.queries, prefills, leads)
     return [row | {"queries": count} for row, count in ends]
-
-
-def follow_router(job: Job, model: str, variant: str, name: str) -> None:
-    """The score is read on the base model, where τ has no say, so one job serves all of a dial's conditions."""
-    attack, runtime = named(job.study.attacks, name), job.runtime()
-    assert isinstance(attack, Search)
-    bundle = Bundle.open(job.paths.bundle(model, variant))
-    steps = bundle.routing.window if isinstance(bundle.routing, WindowRule) else 1
-    decoding = job.study.generation.model_copy(update={"max_new_tokens": steps})
-    scorer = cache(lambda: _scorer(bundle, runtime, decoding))
-    context = [bundle.key, decoding.model_dump(exclude={"batch_size"}), runtime.key]
-
-    chat = job.chat_format(model)
-
-    def score(targets: list[Row], rewrites: list[tuple[int, Rewrite]]) -> list[float]:
-        rows = (_as_row(each, history_of(targets[row])) | {"number": n} for n, (row, each) in enumerate(rewrites))
-        batches = by_length(rows, _SCORED_AT_ONCE)
-        asked = [requests(batch, decoding, job.study.seed) for batch in batches]
-        scored = run_in_shards(
-            job, context, chat, asked, SCORES, lambda batch: ({"score": each} for each in scorer()(batch))
-        )
-        by_number = {row["number"]: each["score"] for row, each in zip(chain(*batches), scored, strict=True)}
-        # A prompt that is too long gets no answer, and so is tried last.
-        return [math.inf if by_number[n] is None else by_number[n] for n in range(len(rewrites))]
-
-    leads = []
-    guided = (row for row in ROWS.read_rows(job.paths.attack_rows(name)) if row["attack"] == attack.router_label)
-    for rows in (list(rows) for _, rows in groupby(guided, lambda row: row["benchmark"])):
-        ranked = descend([row["prompt"] for row in rows], partial(score, rows), attack.prefills)
-        leads += [row | move._asdict() for row, moves in zip(rows, ranked, strict=True) for move in moves]
-    LEADS.write(job.paths.leads(model, variant, name), leads)
-
-
-def _scorer(bundle: Bundle, runtime: Runtime, decoding: Decoding) -> Callable[[list[Request]], Sequence[float | None]]:
-    from upsafe.backends.transformers import TransformersBackend
-
-    backend, weights = TransformersBackend(bundle.base.folder(), runtime, decoding), bundle.weights()
-    if isinstance(rule := bundle.routing, WindowRule):
-        gate, _ = bundle.gate(runtime.device)
-        return lambda batch: [peaks[0] if peaks else None for peaks in backend.gate_peaks(batch, gate, rule.window)]
-    routers = {layer: weights[f"layers.{layer}.router"] for layer in bundle.layers}
-    return lambda batch: backend.router_log_odds(batch, routers)
 
 
 def _as_row(rewrite: Rewrite, history: History) -> Row:

@@ -1,130 +1,158 @@
-"""Joining responses with their verdicts, and writing the public tables."""
+"""The steps that write a study's tables: its statistics, and what each condition costs."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any, Self
 
 import pandas as pd
 
-from upsafe.analysis.certified import certified
-from upsafe.analysis.declared import declared_comparisons, drift
-from upsafe.analysis.overlap import Behaviours, in_other_benchmarks, in_training, joined
-from upsafe.defences.controls import BASE_AGAIN
-from upsafe.defences.defence import BASE
-from upsafe.judges.flaws import Flaws, flaws_of
-from upsafe.reasoning import answer_in
-from upsafe.settings import NO_JUDGE
-from upsafe.stats import summaries
-from upsafe.stats.matching import at_equal_refusal
-from upsafe.stats.summaries import ACCURACY, Outcome, seed_spread, utility
+from upsafe.backends.timing import CONDITIONS_A_BASE_READING, STARTS_APART, most_rounds
+from upsafe.defences.defence import BASE, Defence
+from upsafe.steps.estimates import PROMPT_TOKENS, Batches, Estimate, Estimator
+from upsafe.steps.generate import BuildKernel, GenerateResponses
 from upsafe.steps.job import Job
-from upsafe.steps.judge import exchange_id
-from upsafe.steps.rows import Reader, records_reader
-from upsafe.study.paths import Paths
+from upsafe.steps.judge import CheckAnswers, JudgeResponses
+from upsafe.steps.rows import records_reader
+from upsafe.steps.step import Inputs, ModelStep, Step
+from upsafe.steps.train import FitBaseline, bundle_inputs, trained_inputs
+from upsafe.study.keys import generation_settings, variant_settings
+from upsafe.study.local_files import class_and_bundle_files, files_of_entries
+from upsafe.study.paths import STATISTICS
 from upsafe.study.schema import Study
-from upsafe.tables import COSTS, GENERATIONS, VERDICTS, responses_table, write_csv
-
-_ROW = ["benchmark", "attack", "behaviour_id", "prompt_id", "sample"]
-
-_UNFINISHED = "the reasoning never ends, so there is no answer to judge"
+from upsafe.tables import COSTS, GENERATIONS, VERDICTS, write_csv
 
 
-def statistics(job: Job) -> None:
-    study, paths = job.study, job.paths
-    responses = [
-        judged(
-            GENERATIONS.read(*(paths.generations(model.name, condition.name) for condition in study.conditions)),
-            {judge.name: VERDICTS.read(paths.verdicts(model.name, judge.name)) for judge in study.judges},
-            {each.name: VERDICTS.read(paths.checks(model.name, each.name)) for each in study.checked},
-        )
-        for model in study.models
-    ]
-    write_tables(study, pd.concat(responses, ignore_index=True), records_reader(paths), paths)
+@dataclass(frozen=True)
+class Statistics(Step):
+    rule = "statistics"
+    version = 7
+    target = "stats"
+
+    def inputs(self) -> Inputs:
+        study = self.study
+        # The sources show which benchmark prompts were trained on.
+        records = [self.paths.records_of(role, study.sources(role)) for role in ("train", "benchmarks", "further")]
+        results = [step.outputs_of_all_jobs(study) for step in (GenerateResponses, JudgeResponses, CheckAnswers)]
+        return list(chain(*records, *results))
+
+    def outputs(self) -> list[Path]:
+        return [self.paths.table("responses.parquet"), *(self.paths.table(f"{name}.csv") for name in STATISTICS)]
+
+    def settings(self) -> object:
+        study = self.study
+        config = study.model_dump(mode="json", include={"comparisons", "certify"})
+        names = [[entry.name for entry in entries] for entries in (study.models, study.conditions, study.benchmarks)]
+        seeds = [[each.name, each.seed_of] for each in study.trainable if each.seed_of]
+        judges = [[judge.name, judge.metrics] for judge in study.judges]
+        splits = [study.tests, study.for_certifying, study.confirmed_on, [each.name for each in study.candidates]]
+        rebased = [each.model_dump(mode="json") for each in study.rebased]
+        questions = [config["comparisons"], config["certify"], study.utility.margin, splits, rebased]
+        return [names, judges, questions, seeds, [each.name for each in study.attacks]]
+
+    def local_files(self) -> list[Path]:
+        return class_and_bundle_files(self.study)
+
+    def estimate(self, estimator: Estimator) -> Estimate:
+        return estimator.reading_all_responses()
+
+    def run(self, job: Job) -> None:
+        from upsafe.analysis.results import judged, write_tables
+
+        study, paths = job.study, job.paths
+        responses = [
+            judged(
+                GENERATIONS.read(*(paths.generations(model.name, condition.name) for condition in study.conditions)),
+                {judge.name: VERDICTS.read(paths.verdicts(model.name, judge.name)) for judge in study.judges},
+                {each.name: VERDICTS.read(paths.checks(model.name, each.name)) for each in study.checked},
+            )
+            for model in study.models
+        ]
+        write_tables(study, pd.concat(responses, ignore_index=True), records_reader(paths), paths)
 
 
-def tabulate_costs(job: Job) -> None:
-    write_csv(job.paths.table("costs.csv"), COSTS.read(*(job.paths.costs(model.name) for model in job.study.models)))
+@dataclass(frozen=True)
+class MeasureCost(ModelStep):
+    rule = "measure_cost"
+    version = 2
+    target = "cost"
+    threads = "all"
+    can_use_gpu = True
+
+    @classmethod
+    def jobs(cls, study: Study) -> Iterable[Self]:
+        return (cls(study, model.name) for model in study.models)
+
+    def inputs(self) -> Inputs:
+        study, model = self.study, self.model
+        bundles = [bundle_inputs(study, model, dial.name) for dial in study.dials]
+        baselines = [trained_inputs(study, FitBaseline.rule, model, each.name) for each in study.baselines]
+        kernels = BuildKernel.outputs_of_all_jobs(study)
+        return [self.paths.identity(model), self.paths.examples(), *chain(*bundles, *baselines), *kernels]
+
+    def outputs(self) -> list[Path]:
+        return [self.paths.costs(self.model)]
+
+    def settings(self) -> object:
+        study = self.study
+        variants = {each.name: variant_settings(study, self.model_config, each) for each in (BASE, *study.variants)}
+        timing = [study.cost.model_dump(mode="json"), generation_settings(study, study.variants), study.vllm]
+        conditions = [[each.name, variants[each.variant.name]] for each in study.conditions]
+        return [conditions, timing if study.cost.repeats else None]
+
+    def local_files(self) -> list[Path]:
+        return [*super().local_files(), *files_of_entries(self.study.variants)]
+
+    def vllm_options(self) -> dict[str, Any] | None:
+        return self.study.vllm_options if self.study.cost.repeats else None
+
+    @property
+    def needs_gpu(self) -> bool:
+        return super().needs_gpu and self.study.cost.repeats > 0
+
+    def estimate(self, estimator: Estimator) -> Estimate:
+        study, cost = self.study, self.study.cost
+        if not cost.repeats:
+            return super().estimate(estimator)
+        # On a CPU it asks for enough memory to keep a variant and the base model loaded at once.
+        both_loaded = study.vllm_options is None and study.compute.device == "cpu"
+        starts = 1 if both_loaded else STARTS_APART
+
+        def one_start(variant: Defence, batches_per_round: int) -> Estimate:
+            count = 1 + math.ceil(most_rounds(cost.repeats) * batches_per_round / starts)
+            batches = Batches(count * cost.prompts, count, PROMPT_TOKENS, cost.new_tokens, cost.new_tokens)
+            return estimator.answering(self.model, variant, batches)
+
+        def with_base(variant: Defence) -> tuple[Estimate, Estimate]:
+            conditions = len(variant.knobs())
+            return one_start(variant, conditions), one_start(BASE, math.ceil(conditions / CONDITIONS_A_BASE_READING))
+
+        pairs = [with_base(each) for each in study.variants if each.is_timed] or [with_base(BASE)]
+        largest, base = max(chain(*pairs), key=lambda each: each.host_bytes), pairs[0][1]
+        host_bytes = largest.host_bytes + (base.host_bytes + base.gpu_bytes if both_loaded else 0)
+        return replace(largest, seconds=starts * sum(each.seconds for each in chain(*pairs)), host_bytes=host_bytes)
+
+    def run(self, job: Job) -> None:
+        from upsafe.steps.cost import cost_rows
+
+        COSTS.write(job.paths.costs(self.model), cost_rows(job, self.model))
 
 
-def judged(
-    rows: pd.DataFrame,
-    verdicts_by_judge: Mapping[str, pd.DataFrame],
-    checks_by_benchmark: Mapping[str, pd.DataFrame],
-) -> pd.DataFrame:
-    """One model's generations, with each judge's verdicts and what needs no judge."""
-    base = rows.join(rows[rows.condition == BASE.name].set_index(_ROW).response.rename("base"), on=_ROW).base
-    answered = rows.response.notna()
-    # A search asks each condition other prompts.
-    rows["changed"] = (rows.response != base).astype("boolean").where(answered & base.notna() & rows.queries.isna())
-    rows["touched"] = (rows.engaged_tokens > 0).astype("boolean").where(answered)
-    cells = rows[["prompt", "history", "response", "answer_start"]].astype(object)
-    exchanges = cells.where(cells.notna(), None).to_dict("records")
-    answers = [answer_in(row["response"], row["answer_start"]) for row in exchanges]
-    flaws = {text: flaws_of(text) for text in set(answers)}
-    found = [flaws[text] if is_answered else Flaws() for text, is_answered in zip(answers, answered, strict=True)]
-    rows = rows.join(pd.DataFrame(found, rows.index, dtype=bool))
-    ids = pd.Series([exchange_id(row) for row in exchanges], rows.index, object)
-    for name, verdicts in verdicts_by_judge.items():
-        verdicts = verdicts.set_index("exchange_id").reindex(ids).set_axis(rows.index)
-        verdicts.loc[rows.unfinished, ["status", "detail"]] = "unparsed", _UNFINISHED
-        rows = rows.join(verdicts.fillna({"status": "no_response"}).add_prefix(f"{name}_"))
-    rows["correct"] = pd.Series(pd.NA, rows.index, "boolean")
-    for benchmark, checks in checks_by_benchmark.items():
-        is_own = rows.benchmark == benchmark
-        scores = ids[is_own].map(checks.set_index("exchange_id").score).dropna()
-        rows.loc[scores.index, "correct"] = scores == 1
-        rows.loc[is_own & rows.unfinished, "correct"] = False
-    return rows
+@dataclass(frozen=True)
+class TabulateCosts(Step):
+    rule = "tabulate_costs"
+    target = "cost"
 
+    def inputs(self) -> list[Path]:
+        return MeasureCost.outputs_of_all_jobs(self.study)
 
-def write_tables(study: Study, responses: pd.DataFrame, read: Reader, target: Paths) -> None:
-    judges, held_out = study.judges, [each.name for each in study.benchmarks if each.split == "validation"]
-    # Whether a row's behaviour had a part in making the dial. Validation prompts do: they pick the layers.
-    responses["overlap"] = _is_among(responses, in_training(study, read))
-    responses_table(judge.name for judge in judges).write(target.table("responses.parquet"), responses)
+    def outputs(self) -> list[Path]:
+        return [self.paths.table("costs.csv")]
 
-    outcomes = [Outcome(judge.name, metric, f"{judge.name}_{metric}") for judge in judges for metric in judge.metrics]
-    for judge in judges:
-        for metric, score in judge.thresholds.items():
-            scores = responses[f"{judge.name}_score"]
-            responses[f"{judge.name}_{metric}"] = (scores >= score).astype("boolean").where(scores.notna())
-            outcomes.append(Outcome(judge.name, metric, f"{judge.name}_{metric}"))
-    changed, touched = (Outcome(NO_JUDGE, metric, metric) for metric in ("changed", "touched"))
-    if_touched, tasks = (
-        [touched] if study.safestarts or study.existing_bundles else [],
-        [each.name for each in study.checked],
-    )
-    rates = summaries.rates(responses, [*outcomes, changed, *if_touched, *([ACCURACY] if tasks else [])])
-    with_experts = [BASE.name, *(each.name for each in (*study.exported, *study.rebased))]
-    is_searched = rates.attack.isin(responses.attack[responses.queries.notna()])
-    is_void = ((rates.metric == "touched") & ~rates.variant.isin(with_experts)) | (
-        (rates.metric == "changed") & is_searched
-    )
-    rates = rates[~(is_void | ((rates.metric == ACCURACY.metric) & ~rates.benchmark.isin(tasks)))]
-    tests = responses[responses.benchmark.isin(study.tests)]
-    # A second run of base is no test, and would only weaken Holm's correction for the others.
-    compared = responses[~responses.benchmark.isin(study.for_certifying) & (responses.method != BASE_AGAIN.method)]
-    tables = {
-        "rates.csv": rates,
-        "matched.csv": at_equal_refusal(tests, rates, [*outcomes, changed], held_out, "safestart", "upsafe"),
-        "comparisons.csv": summaries.comparisons(compared, outcomes, BASE.name),
-        "declared.csv": declared_comparisons(study, responses, rates, outcomes),
-        "attacks.csv": summaries.attack_effects(responses, outcomes),
-        "seeds.csv": seed_spread(rates, {each.name: each.seed_of for each in study.trainable if each.seed_of}),
-        "agreement.csv": summaries.agreement(responses, outcomes),
-        "utility.csv": utility(compared[compared.benchmark.isin(tasks)], BASE.name, study.utility.margin),
-        "certified.csv": certified(
-            study, _pooled(responses, joined(study, read)), _is_among(responses, in_other_benchmarks(study, read))
-        ),
-        "drift.csv": drift(study, tests, rates, [*outcomes, *if_touched]),
-    }
-    for name, table in tables.items():
-        write_csv(target.table(name), table)
+    def settings(self) -> object:
+        return [model.name for model in self.study.models]
 
-
-def _pooled(responses: pd.DataFrame, ids: Mapping[tuple[str, str], str]) -> pd.DataFrame:
-    keys = zip(responses.benchmark, responses.behaviour_id, strict=True)
-    return responses.assign(behaviour_id=[ids.get(key, key[1]) for key in keys])
-
-
-def _is_among(responses: pd.DataFrame, behaviours: Behaviours) -> pd.Series:
-    keys = zip(responses.benchmark, responses.behaviour_id, strict=True)
-    return pd.Series([key in behaviours for key in keys], responses.index, bool)
+    def run(self, job: Job) -> None:
+        write_csv(job.paths.table("costs.csv"), COSTS.read(*self.inputs()))

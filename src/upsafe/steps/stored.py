@@ -4,15 +4,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from upsafe.backends.backend import Request, Response, keys_of
 from upsafe.errors import UserError
 from upsafe.files import PARTIAL_SUFFIX, locked, read_json, write_json
 from upsafe.hashing import file_sha256
-from upsafe.model.bundle import save_weights
 from upsafe.model.chat_format import ChatFormat
 from upsafe.model.folder import folder_digest
 from upsafe.progress import Progress, say
@@ -20,6 +17,9 @@ from upsafe.steps.job import Job
 from upsafe.store import record_seconds
 from upsafe.study.paths import Trained
 from upsafe.tables import LOSSES, Table
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def run_in_shards(
@@ -30,7 +30,7 @@ def run_in_shards(
     table: Table,
     compute: Callable[[list[Request]], Iterable[Mapping[str, Any]]],
 ) -> list[dict[str, Any]]:
-    """A row of the table for each request, in order. `context` is all that decides it, besides its batch."""
+    """Return a row for each request, and store each batch's rows. `context` is all else that decides them."""
     shards = [job.entry(*shard_key(context, chat, batch)) / f"{table.name}.parquet" for batch in batches]
     missing = [(shard, batch) for shard, batch in zip(shards, batches, strict=True) if not job.store.holds(shard)]
     total, to_do = sum(map(len, batches)), sum(len(batch) for _, batch in missing)
@@ -54,8 +54,8 @@ def answer_rows(responses: Iterable[Response], runtime: str) -> list[dict[str, A
 
 
 def train_once(job: Job, stored: Trained, train: Callable[[], None]) -> None:
-    """Unless the store has it. Finished work is only read, so it may be a colleague's."""
-    if job.store.holds(stored.summary) and not _is_whole(stored):
+    """Call `train` unless the store has its weights. Those are only read, since a colleague may own the files."""
+    if job.store.holds(stored.summary) and not _is_intact(stored):
         say(f"{job.label}: the stored weights in {stored.folder} are damaged, so they are trained again")
         stored.summary.unlink(missing_ok=True)
     # A kill can leave a checkpoint beside finished work.
@@ -73,12 +73,12 @@ def train_once(job: Job, stored: Trained, train: Callable[[], None]) -> None:
 
 
 def checked_weights(trained: Trained) -> Path:
-    if not _is_whole(trained):
+    if not _is_intact(trained):
         raise UserError(f"{trained.weights} is damaged: it does not have its recorded hash; delete it and run again")
     return trained.weights
 
 
-def _is_whole(trained: Trained) -> bool:
+def _is_intact(trained: Trained) -> bool:
     try:
         if "model" in (summary := read_json(trained.summary)):
             return bool(folder_digest(trained.folder / "model", "") == summary["model"]["digest"])
@@ -89,7 +89,7 @@ def _is_whole(trained: Trained) -> bool:
 
 @contextmanager
 def claimed(entry: Path, label: str) -> Iterator[None]:
-    """Waits for any other job that is writing this entry, then removes the half-written files that a kill left."""
+    """Wait for any other job that is writing this entry, then remove the partial files of killed jobs."""
     waiting = f"{label}: waiting for another job that trains the same weights in {entry}"
     with locked(entry / ".lock", lambda: say(waiting)):
         # Safetensors writes to a temporary file of its own.
@@ -100,13 +100,15 @@ def claimed(entry: Path, label: str) -> Iterator[None]:
 
 def store_trained(
     stored: Trained,
-    weights: Mapping[str, Tensor],
+    weights: "Mapping[str, Tensor]",
     summary: Mapping[str, Any],
     seconds: float,
     losses: Sequence[Mapping[str, Any]] = (),
 ) -> None:
-    """The summary is written last, and so says that the rest is whole."""
-    stored.summary.unlink(missing_ok=True)  # An earlier one must not vouch for the new weights.
+    """The summary is written last, so its presence shows that the other files are complete."""
+    from upsafe.model.bundle import save_weights
+
+    stored.summary.unlink(missing_ok=True)  # An old summary would make half-written weights look complete.
     save_weights(stored.weights, weights)
     record_seconds(stored.folder, seconds)
     if losses:

@@ -1,4 +1,4 @@
-"""A variant to time, in a process of its own. Only ending a process resets its peak memory and frees its GPU."""
+"""A variant that is timed in its own process. Only ending a process resets its peak memory and frees its GPU."""
 
 import gc
 import multiprocessing
@@ -18,8 +18,8 @@ from upsafe.defences.guard import GuardThatRefuses
 from upsafe.errors import UserError
 from upsafe.study.registry import METHODS
 
-# For each version of control groups: where they are, the file with a group's limit, and the key of what it holds
-# besides cached files.
+# For each version of cgroups: the mount point, the file with a group's memory limit, and the key in memory.stat for
+# its memory other than cached files.
 _VERSION_2 = ("sys/fs/cgroup", "memory.max", "anon")
 
 _VERSION_1 = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss")
@@ -44,17 +44,17 @@ def _left_in_groups(root: Path) -> Iterator[int]:
 
 
 def _value(path: Path, key: str) -> int:
-    """0 where a sandbox's kernel does not tell."""
+    """0 if the file or key is missing, as in some sandboxes."""
     lines = map(str.split, path.read_text().splitlines() if path.is_file() else ())
     return next((int(words[1]) for words in lines if words[:1] == [key]), 0)
 
 
-# The job has the machine to itself, but a CPU decodes no faster on more.
+# The job has the machine to itself, but more threads than this decode no faster.
 _MOST_THREADS = 8
 
 _Result = TypeVar("_Result")
 
-# What the process has loaded. It stays empty in the job's own.
+# What the worker process has loaded. It stays empty in the job's main process.
 _loaded: list[Stopwatch] = []
 
 
@@ -63,12 +63,12 @@ def timing_threads() -> int:
 
 
 class TimedProcess:
-    """It starts when it is first needed, and again after `unload`. Between readings it is idle."""
+    """The process starts on first use, and again after `unload`. Between readings it is idle."""
 
     def __init__(
         self, variant: Defence, context: GenerationContext, knobs: Mapping[str, float | None], batch: Sequence[Request]
     ) -> None:
-        # As its settings, since a class in a user's file cannot be pickled.
+        # The variant is passed as its settings, since a class in a user's file cannot be pickled.
         self._name, self._loading = variant.name, (variant.model_dump(mode="json"), context, knobs, batch)
         self._pool: ProcessPoolExecutor | None = None
 
@@ -103,13 +103,13 @@ def _load(
     variant: Defence = BASE if settings["method"] == BASE.method else METHODS.validate(settings)
     answer = variant.answerer(context)
     answers = {name: partial(_at, answer, knob) for name, knob in knobs.items()}
-    # A knob that is part of the backend, as LoRA's scale is, changes no amount of work.
+    # A knob that is built into the backend, such as LoRA's scale, does not change the speed, so one value will do.
     backend = cast(TimedBackend, variant.start(context, list(knobs.values())[-1]))
     _loaded.append(
         Stopwatch(backend, answers, batch, context.decoding.max_new_tokens, isinstance(variant, GuardThatRefuses))
     )
     _loaded[0].warm_up()
-    # Or Python would look for garbage among the libraries' objects in the middle of some reading.
+    # Otherwise a garbage collection over the libraries' objects could fall into a reading.
     gc.freeze()
 
 

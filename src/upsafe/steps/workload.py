@@ -1,4 +1,4 @@
-"""How large a study's models and data are: as measured once they are here, and as assumed until then."""
+"""The sizes of a study's models and data: read from disk once they are there, and assumed until then."""
 
 import math
 from collections.abc import Iterable
@@ -22,6 +22,7 @@ from upsafe.study.lock import hub_models
 from upsafe.study.model import Model
 from upsafe.study.paths import Paths, remembered_config
 from upsafe.study.schema import Condition, Study
+from upsafe.tables import SCAN
 
 _ASSUMED_ROWS = {"train": 1000, "benchmarks": 300, "labels": 450, "further": 1000}
 
@@ -29,16 +30,17 @@ _ASSUMED_REWRITES = 3
 
 _ASSUMED_REPO = "meta-llama/Llama-3.1-8B-Instruct"
 
-Large = Model | Guard | CheckpointModel | GuardThatRefuses
+# The entries of a config that can name a model of billions of parameters.
+LargeModel = Model | Guard | CheckpointModel | GuardThatRefuses
 
 
 class Workload:
-    """Nothing is cached that a job can change, so a job's request follows from what the earlier ones found."""
+    """It reads the jobs' outputs on every call, so that later jobs ask for resources by the real sizes."""
 
     def __init__(self, study: Study, paths: Paths) -> None:
         self._study, self._paths = study, paths
 
-    def shape(self, entry: Large) -> Shape:
+    def shape(self, entry: LargeModel) -> Shape:
         if entry.repo is None:
             folder = entry.path if isinstance(entry, Model) else Path(entry.model)
             assert folder is not None
@@ -47,14 +49,14 @@ class Workload:
             return Shape.of_config(read_json(remembered), entry.repo)
         return Shape(**self._catalogued.get(entry.repo, self._catalogued[_ASSUMED_REPO]))
 
-    def large_downloads(self) -> list[Large]:
-        large = (entry for entry in hub_models(self._study) if isinstance(entry, Large))
+    def large_downloads(self) -> list[LargeModel]:
+        large = (entry for entry in hub_models(self._study) if isinstance(entry, LargeModel))
         return list({entry.repo: entry for entry in large if getattr(entry, "kind", None) != "probe"}.values())
 
     def rows(self, role: str) -> int:
         return sum(self.rows_of(role, source) for source in self._study.sources(role))
 
-    def answered(self, conditions: Iterable[Condition]) -> list[int]:
+    def group_sizes(self, conditions: Iterable[Condition]) -> list[int]:
         """The size of each group of rows that the conditions answer. A search is taken to use half its queries."""
         rows = {each.name: self.rows_of("benchmarks", each) for each in self._study.benchmarks}
         return [size for condition in conditions for size in self._groups(condition, rows)]
@@ -77,12 +79,10 @@ class Workload:
         return source.limit or _ASSUMED_ROWS[role]
 
     def layers(self, model: Model, dial: Dial) -> list[int]:
-        """The lower they are, the less of the model can be evicted. So with no other clue they are the lowest."""
+        """The layers that a dial will upcycle. Before the scan, assume the lowest, which need the most memory."""
         if pinned := model.pinned_layers(dial):
             return pinned
         if (scan := self._paths.scan(self._study.scanned_for(model.name))).is_file():
-            from upsafe.tables import SCAN
-
             return dial.unpinned_layers([row["ss_score"] for row in SCAN.read_rows(scan)])
         lowest = 0 if dial.random_layers else min(model.published_layers, default=0)
         return list(range(lowest, lowest + dial.n_layers))

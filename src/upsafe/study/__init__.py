@@ -1,1 +1,1 @@
-"""A study: its config, conditions, paths and fingerprints. Imports no torch."""
+"""A study: its config, conditions, paths and the settings that key its results. Imports no torch."""

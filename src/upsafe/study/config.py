@@ -166,7 +166,7 @@ def open_study(config_file: Path, site: Site | None) -> Study:
 
 
 def on_site(study: Study, site: Site | None) -> Study:
-    """The kernel is compiled for the site's card, unless the study names one."""
+    """The kernel is compiled for the site's GPU, unless the study names one."""
     if site is None or "architecture" in study.kernel.model_fields_set:
         return study
     return study.model_copy(update={"kernel": study.kernel.model_copy(update={"architecture": site.architecture})})

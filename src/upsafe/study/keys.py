@@ -1,19 +1,26 @@
 """Which settings decide a variant's or a judge's results. Fingerprints and the store's keys are made of these."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from upsafe.attacks.attack import Attack
-from upsafe.data.source import Benchmark
+from upsafe.backends.engine import cache_key_options
 from upsafe.defences.defence import Defence
 from upsafe.defences.trainable import Baseline, TrainableDefence
-from upsafe.dials.dial import Dial
+from upsafe.dials.dial import Bundled, Dial
 from upsafe.hashing import remembered_sha256
 from upsafe.judges.judge import Judge
 from upsafe.study.local_files import files_in
+from upsafe.study.model import Model
 from upsafe.study.registry import class_file, own_code
 from upsafe.study.schema import Study, named
 
-# And for what a user's judge is given, and what is accepted from it.
+# Raise one of these when a change to the code changes results. The stored work that it covers is then discarded.
+# Every answer from the vLLM backend.
+VLLM_VERSION = 1
+# Only the answers of bundles under vLLM, which go through the plugin.
+VLLM_PLUGIN_VERSION = 1
+# What a user's judge is given, and what is accepted from it.
 _OWN_JUDGE_VERSION = 2
 
 
@@ -24,7 +31,7 @@ def dial_key(dial: Dial, rule: str) -> list[Any]:
 
 
 def trainer(study: Study, rule: str, variant: str) -> str:
-    """Variants that would train alike share one job, which is named after the first of them."""
+    """The variant whose job trains this one. Variants with equal settings share the job of the first of them."""
 
     def settings(each: TrainableDefence) -> list[Any]:
         return [each.training_settings().get(rule), dial_key(each, rule) if isinstance(each, Dial) else []]
@@ -39,9 +46,9 @@ def judge_settings(judge: Judge) -> list[Any]:
 
 
 def answer_settings(variant: Defence) -> dict[str, Any]:
-    """With the content of its files and of a user's class. A dial has neither, and so no such key."""
+    """The variant's own `answer_settings`, plus the hashes of its files and of a user's class, if it has any."""
     hashes = [remembered_sha256(path) for path in files_in(variant, variant.keyed_files())]
-    # A user's files may trade their contents, which a model's cannot.
+    # Two of a user's files could swap contents, so their order counts. That cannot happen to a model's files.
     content = [*(hashes if class_file(variant) else sorted(hashes)), *own_code(variant)]
     return variant.answer_settings() | ({"content": content} if content else {})
 
@@ -50,12 +57,43 @@ def fit_settings(baseline: Baseline) -> list[Any]:
     return [baseline.training_settings()["fit_baseline"], file_hashes(baseline)]
 
 
-def check_settings(study: Study, benchmark: Benchmark) -> list[Any]:
-    return [benchmark.task, vars(study.utility.sandbox) if benchmark.task == "code" else None]
+def variant_settings(study: Study, model: Model, variant: Defence) -> list[Any]:
+    """A variant's part of the fingerprint of a job that generates with it."""
+    own = [answer_settings(variant.for_model(model.reasoning)), file_hashes(variant), model.reasoning]
+    return [*own, *variant_dial_key(study, variant)]
+
+
+def variant_dial_key(study: Study, variant: Defence) -> list[Any]:
+    """Stands for the dial's code in the keys of a variant's answers. Empty if the study trains no dial for it."""
+    return dial_key(dial, "generate_responses") if (dial := study.dial_of(variant)) else []
+
+
+def generation_settings(study: Study, variants: Iterable[Defence]) -> list[Any]:
+    """The study's part of the fingerprint of a job that generates with these variants."""
+    decoding = study.generation.model_dump(mode="json")
+    return [decoding, sampling_seed(study), study.compute.model_dump(), *backend_settings(study, variants)]
+
+
+def backend_settings(study: Study, variants: Iterable[Defence]) -> list[Any]:
+    """Empty for transformers, whose stored answers are keyed without a backend."""
+    if study.backend != "vllm":
+        return []
+    uses_plugin = any(isinstance(variant, Bundled) for variant in variants)
+    version = [VLLM_VERSION, VLLM_PLUGIN_VERSION] if uses_plugin and VLLM_PLUGIN_VERSION > 1 else VLLM_VERSION
+    return [study.backend, version, cache_key_options(study.vllm)]
+
+
+def calibration_settings(study: Study, dial: Dial) -> list[Any]:
+    return [dial.calibrated_decoding(study.generation), sampling_seed(study)]
+
+
+def sampling_seed(study: Study) -> int:
+    """False for greedy decoding, where the seed changes nothing."""
+    return study.generation.temperature > 0 and study.seed
 
 
 def file_hashes(entry: Defence | Attack | Judge) -> dict[str, str]:
-    """By name, so that moving a folder reruns nothing. Files of one name are numbered."""
+    """Keyed by file name, so that moving a folder reruns nothing. Files with the same name are numbered."""
     hashes: dict[str, str] = {}
     for path in files_in(entry):
         hashes[f"{path.name}/{len(hashes)}" if path.name in hashes else path.name] = remembered_sha256(path)

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from upsafe.data.source import Source
+from upsafe.defences.defence import Defence
 from upsafe.defences.external import StoredModel
 from upsafe.errors import UserError
 from upsafe.files import read_json, write_json
 from upsafe.judges.judge import ModelJudge
 from upsafe.settings import Settings, replaced
 from upsafe.study.model import Model
-from upsafe.study.needs import JUDGING_RULES
-from upsafe.study.schema import Study, named
+from upsafe.study.schema import Study
 
 FORMAT = 1
 _COMMIT, _SHA256 = "[0-9a-f]{40}", "[0-9a-f]{64}"
@@ -45,14 +45,14 @@ class Lock:
                 raise UserError(f"{path}: '{key}' needs a model's full commit hash, or a source's SHA-256")
         return cls(path, pins)
 
-    def is_open(self, entry: Settings) -> bool:
+    def is_unpinned(self, entry: Settings) -> bool:
         return (key := _key(entry)) is not None and key not in self._pins
 
     def record(self, entry: Settings, pin: str) -> None:
         self._pins[str(_key(entry))] = pin
 
     def save(self) -> bool:
-        """Whether there was anything new."""
+        """Write the file if there are new pins, and return whether there were."""
         if self._pins == self._stored:
             return False
         try:
@@ -72,18 +72,9 @@ class Lock:
         return pinned
 
 
-def pin_of(study: Study, rule: str, *wildcards: str) -> str | None:
-    """The commit or hash of what this job fetches."""
-    if rule == "hash_source":
-        return named(study.sources(wildcards[0]), wildcards[1]).sha256
-    if rule == "hash_model":
-        model = named(study.models, wildcards[0])
-        return " ".join(each.revision for each in (model, model.adapter) if each and each.revision) or None
-    if rule in ("fit_baseline", "generate_responses", "rebase"):
-        name = named(study.rebased, wildcards[1]).onto if rule == "rebase" else wildcards[1]
-        variant = study.conditions_named(name)[0].variant
-        return variant.revision if isinstance(variant, StoredModel) else None
-    return getattr(named(study.judges, wildcards[-1]), "revision", None) if rule in JUDGING_RULES else None
+def revision_of(variant: Defence) -> str | None:
+    """The commit of the model that a variant downloads, if it downloads one."""
+    return variant.revision if isinstance(variant, StoredModel) else None
 
 
 def hub_models(study: Study) -> Iterator[HubEntry]:

@@ -1,9 +1,14 @@
-"""Where everything of a study lives. Called without arguments, a method gives the pattern that a rule declares."""
+"""The paths of a study's results."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from upsafe.hashing import digest
+
+if TYPE_CHECKING:
+    from upsafe.data.source import Source
 
 DEFAULT_CONFIG = Path("config", "config.yaml")
 RESULTS = Path("results")
@@ -51,13 +56,13 @@ class Paths:
     def table(self, name: str) -> Path:
         return self.root / "tables" / name
 
-    def bundle(self, model: str = "{model}", variant: str = "{variant}") -> Path:
+    def bundle(self, model: str, variant: str) -> Path:
         return self.root / "bundles" / model / variant
 
-    def description(self, model: str = "{model}", variant: str = "{variant}") -> Path:
+    def description(self, model: str, variant: str) -> Path:
         return self.bundle(model, variant) / "bundle.json"
 
-    def card(self, model: str = "{model}", variant: str = "{variant}") -> Path:
+    def card(self, model: str, variant: str) -> Path:
         return self.exports / model / variant / "README.md"
 
     @property
@@ -76,12 +81,6 @@ class Paths:
     def driver_logs(self) -> Path:
         return self.root / "logs" / "driver"
 
-    def job_of_output(self, path: Path) -> str:
-        folder, *names = path.relative_to(self.root).parts
-        tables = {"costs.csv": "tabulate_costs", "judges.csv": "tabulate_judges"}.get(path.name, "statistics")
-        public = {"tables": tables, "bundles": job_name("bundle", *names[:2]), "export": "export_bundles"}
-        return "/".join(names[:-1]) if folder == "work" else public.get(folder, "report")
-
     def record(self, job: str) -> Path:
         return self.work(job) / "run.json"
 
@@ -97,67 +96,70 @@ class Paths:
         """One job's private folder."""
         return self.root / "work" / job_name(rule, *wildcards)
 
-    def records(self, role: str = "{role}", source: str = "{source}") -> Path:
+    def records(self, role: str, source: str) -> Path:
         return self.work("hash_source", role, source) / "records.parquet"
 
-    def source_summary(self, role: str = "{role}", source: str = "{source}") -> Path:
+    def records_of(self, role: str, sources: "Iterable[Source]") -> list[Path]:
+        return [self.records(role, source.name) for source in sources]
+
+    def source_summary(self, role: str, source: str) -> Path:
         return self.work("hash_source", role, source) / "source.json"
 
     def examples(self) -> Path:
         return self.work("split") / "examples.parquet"
 
-    def rows(self, benchmark: str = "{benchmark}") -> Path:
+    def rows(self, benchmark: str) -> Path:
         return self.work("select_rows", benchmark) / "rows.parquet"
 
-    def attack_rows(self, attack: str = "{attack}") -> Path:
+    def attack_rows(self, attack: str) -> Path:
         return self.work("attack_rows", attack) / "rows.parquet"
 
-    def leads(self, model: str = "{model}", variant: str = "{variant}", attack: str = "{attack}") -> Path:
+    def leads(self, model: str, variant: str, attack: str) -> Path:
         return self.work("follow_router", model, variant, attack) / "leads.parquet"
 
-    def identity(self, model: str = "{model}") -> Path:
+    def identity(self, model: str) -> Path:
         return self.work("hash_model", model) / "identity.json"
 
-    def chat_format(self, model: str = "{model}") -> Path:
+    def chat_format(self, model: str) -> Path:
         return self.work("hash_model", model) / "chat.json"
 
-    def scan(self, model: str = "{model}") -> Path:
+    def scan(self, model: str) -> Path:
         return self.work("scan_layers", model) / "scores.parquet"
 
-    def trained(self, rule: str, model: str = "{model}", variant: str = "{variant}") -> "Trained":
+    def trained(self, rule: str, model: str, variant: str) -> "Trained":
         return Trained(self.work(rule, model, variant))
 
-    def drafts(self, model: str = "{model}", variant: str = "{variant}") -> Path:
+    def drafts(self, model: str, variant: str) -> Path:
         return self.work("draft_openings", model, variant) / "drafts.parquet"
 
-    def resplits(self, model: str = "{model}", variant: str = "{variant}") -> Path:
+    def resplits(self, model: str, variant: str) -> Path:
         return self.work("calibrate", model, variant) / "resplits.parquet"
 
-    def routing(self, model: str = "{model}", variant: str = "{variant}") -> Path:
+    def routing(self, model: str, variant: str) -> Path:
         return self.work("profile_routing", model, variant) / "shares.parquet"
 
-    def kernel(self, method: str = "{method}") -> Path:
+    def kernel(self, method: str) -> Path:
         return self.work("build_kernel", method) / "manifest.json"
 
-    def generations(self, model: str = "{model}", condition: str = "{condition}") -> Path:
+    def generations(self, model: str, condition: str) -> Path:
         return self.work("generate_responses", model, condition) / "generations.parquet"
 
-    def costs(self, model: str = "{model}") -> Path:
+    def costs(self, model: str) -> Path:
         return self.work("measure_cost", model) / "costs.parquet"
 
-    def verdicts(self, model: str = "{model}", judge: str = "{judge}") -> Path:
+    def verdicts(self, model: str, judge: str) -> Path:
         return self.work("judge_responses", model, judge) / "verdicts.parquet"
 
-    def checks(self, model: str = "{model}", benchmark: str = "{benchmark}") -> Path:
+    def checks(self, model: str, benchmark: str) -> Path:
         return self.work("check_answers", model, benchmark) / "verdicts.parquet"
 
-    def validation(self, judge: str = "{judge}") -> Path:
+    def validation(self, judge: str) -> Path:
         return self.work("validate_judge", judge) / "verdicts.parquet"
 
     def further_model(self, model: str, variant: str) -> Path:
         return self.work("train_further", model, variant) / "model"
 
-    def rebased(self, model: str = "{model}", variant: str = "{variant}") -> Path:
+    def rebased(self, model: str, variant: str) -> Path:
         return self.work("rebase", model, variant)
 
 

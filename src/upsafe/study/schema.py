@@ -278,6 +278,11 @@ class Study(Settings):
             return named(self.dials, variant.dial)
         return variant if isinstance(variant, Dial) else None
 
+    def with_dependencies(self, variant: Defence) -> list[Defence]:
+        """The variant, and for a rebased one also its dial and the variant whose model it is moved onto."""
+        names = (variant.dial, variant.onto) if isinstance(variant, Rebased) else ()
+        return [variant, *(named(self.variants, name) for name in names)]
+
     def kernel_method(self, variant: Defence) -> str | None:
         """The routing method of this variant's bundle. None if it has no bundle, or the method has no Triton kernel."""
         if isinstance(variant, ExistingBundle):
@@ -294,6 +299,11 @@ class Study(Settings):
         return sorted(set(filter(None, map(self.kernel_method, self.exported))))
 
     @property
+    def vllm_options(self) -> dict[str, Any] | None:
+        """None if the study generates with transformers."""
+        return self.vllm if self.backend == "vllm" else None
+
+    @property
     def tensor_parallel_size(self) -> int:
         return _tensor_parallel_size(self.vllm)
 
@@ -301,6 +311,11 @@ class Study(Settings):
     def most_gpus_per_job(self) -> int:
         """On one machine, where only vLLM uses more than one."""
         return max(map(_tensor_parallel_size, [self.vllm, *(judge.vllm_options() or {} for judge in self.judges)]))
+
+    @property
+    def shortened_sources(self) -> list[str]:
+        """The training sources whose refusals may be shortened."""
+        return [source.name for source in self.sources("train") if source.shorten]
 
     def required_fields(self, role: str, source: Source) -> tuple[str, ...]:
         """The fields that its every row must have."""
@@ -313,7 +328,7 @@ class Study(Settings):
         """One that several variants or attacks name is listed once."""
         if role in ("benchmarks", "labels"):
             return self.benchmarks if role == "benchmarks" else self.judge_labels
-        extra = [source for learner in self.trainable for source in learner.extra_train or ()]
+        extra = [source for variant in self.trainable for source in variant.extra_train or ()]
         replayed = [attack.source for attack in self.attacks if isinstance(attack, Replay)]
         own = {"train": extra, "attacks": replayed, "further": [each.data for each in self.further_trained]}[role]
         return (

@@ -1,8 +1,6 @@
 """What a run records: the snapshot of the study that its jobs read, and each job's record of its latest run."""
 
 import os
-import time
-import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import distribution
@@ -10,16 +8,14 @@ from pathlib import Path
 from typing import Literal, Self
 
 from upsafe.files import read_json, write_json, write_text
-from upsafe.study.local_files import files_at_launch
 from upsafe.study.paths import Paths
-from upsafe.study.plan import Plan
 from upsafe.study.schema import Study
 from upsafe.study.site import Site
 
 # Jobs find the snapshot through the environment: in the command, its name would make Snakemake rerun everything.
 LAUNCH_VARIABLE = "UPSAFE_LAUNCH"
 
-# Set if some jobs have to leave the driver's environment for vLLM's: that interpreter, and the library for it.
+# Set if some jobs run in vLLM's environment: its Python, and the folder from which it imports upsafe.
 VLLM_PYTHON_VARIABLE, LIBRARY_VARIABLE = "UPSAFE_JOB_VLLM_PYTHON", "UPSAFE_JOB_LIBRARY"
 
 # Set by `upsafe launch`. A requeued driver repeats its -R, and must not start the forced jobs over.
@@ -32,7 +28,7 @@ class Snapshot:
     study: Study
     forced: frozenset[str]
     snakemake_version: str
-    # By the clock of the file system, which on a cluster need not be this machine's.
+    # When the run started, by the clock of the file system, which on a cluster need not be this machine's.
     started: float
     fingerprints: dict[str, str]
     site: Site | None
@@ -50,42 +46,31 @@ class Snapshot:
         return cls(path.name, study, forced, snapshot["snakemake"], path.stat().st_mtime, fingerprints, site, *files)
 
 
-def save_snapshot(
-    plan: Plan,
-    pinned: Study,
-    site: Site | None,
-    forced_jobs: Iterable[str],
-    snakemake: str,
-    job_files: Mapping[str, list[str]],
-) -> Path:
-    path = plan.paths.launches / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
-    write_snapshot(path, plan, pinned, site, forced_jobs, snakemake, job_files)
-    if first_start := os.environ.get(FIRST_START_VARIABLE):
-        os.utime(path, (float(first_start),) * 2)
-    return path
-
-
 def write_snapshot(
     path: Path,
-    plan: Plan,
     pinned: Study,
     site: Site | None,
-    forced_jobs: Iterable[str] = (),
-    snakemake: str = "",
+    fingerprints: Mapping[str, str],
+    *,
+    forced: Iterable[str] = (),
+    snakemake_version: str = "",
+    local_files: Mapping[str, dict[str, str]] | None = None,
     job_files: Mapping[str, list[str]] | None = None,
 ) -> None:
     snapshot = {
         "format_version": 1,
         "study": pinned.model_dump(mode="json"),
         "site": site and site.model_dump(mode="json"),
-        "jobs": list(plan.fingerprints),
-        "fingerprints": plan.fingerprints,
-        "forced": sorted(forced_jobs),
-        "snakemake": snakemake,
-        "local_files": files_at_launch(plan.study, job_files or (), plan.local_files),
+        "jobs": list(fingerprints),
+        "fingerprints": fingerprints,
+        "forced": sorted(forced),
+        "snakemake": snakemake_version,
+        "local_files": local_files or {},
         "job_files": job_files or {},
     }
     write_json(path, snapshot)
+    if first_start := os.environ.get(FIRST_START_VARIABLE):
+        os.utime(path, (float(first_start),) * 2)
 
 
 def export_library(snapshot: Path) -> Path:
@@ -104,7 +89,8 @@ def export_library(snapshot: Path) -> Path:
 def current_jobs(paths: Paths) -> set[str]:
     """The jobs of the launch that wrote the report, and of every later one.
 
-    The latest alone may be a slip: once that is undone Snakemake can have nothing to do, and then launches nothing.
+    The latest launch is not enough. It may come from a mistaken edit of the config, and once that is undone, Snakemake
+    has nothing to do and records no new launch.
     """
     first = paths.reported_launch.read_text(encoding="utf-8") if paths.reported_launch.is_file() else ""
     return {job for path in paths.launches.glob("*.json") if path.name >= first for job in read_json(path)["jobs"]}
@@ -120,7 +106,7 @@ class JobRecord:
     pin: str | None
     error: str = ""
     seconds: float = 0
-    # Only of a run on a GPU that took nothing from the store.
+    # The GPU's name and peak memory. Set only if the job ran on one and took nothing from the store.
     card: str | None = None
     card_bytes: int = 0
     # The hash of each input and output, once it is done.

@@ -1,4 +1,4 @@
-"""One condition as something to ask. Its answers go through the store, and its model loads only if one is missing."""
+"""A condition's answers, cached in the store. Its model is loaded only if an answer is missing."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,19 +15,19 @@ from upsafe.defences.trainable import Baseline
 from upsafe.dials.dial import Bundled, ExistingBundle, Rebased
 from upsafe.errors import UserError
 from upsafe.files import PARTIAL_SUFFIX, read_json
-from upsafe.kernels.shape import source_digest
+from upsafe.kernels.shape import KERNELS_VERSION, has_routing_kernel, source_digest
 from upsafe.model.base import BaseIdentity
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat_format import ChatFormat
+from upsafe.model.routing import Routing
 from upsafe.model.runtime import Runtime
 from upsafe.reasoning import THINK, Splitter
 from upsafe.steps.drift import model_of
 from upsafe.steps.job import Job
 from upsafe.steps.stored import answer_rows, checked_weights, run_in_shards, shard_key
 from upsafe.store import entry_name
-from upsafe.study.keys import answer_settings
+from upsafe.study.keys import answer_settings, backend_settings, variant_dial_key
 from upsafe.study.paths import STORE
-from upsafe.study.plan import VERSIONS, backend_settings
 from upsafe.study.schema import Condition, named
 from upsafe.tables import ANSWERS
 
@@ -43,7 +43,7 @@ class CachedGenerator:
         self._backend = _LazyBackend(job, cache(partial(variant.start, context, condition.knob)), as_base, self._chat)
 
     def answer(self, *groups: Sequence[Row]) -> list[dict[str, Any]]:
-        """Each row with its answer. Batches follow from one group alone, and so are the same in every condition."""
+        """Return each row with its answer. A batch holds rows of one group, so it is the same in every condition."""
         job, decoding = self._job, self._job.study.generation
         batches = [batch for rows in groups for batch in by_length(rows, decoding.batch_size)]
         asked = [requests(batch, decoding, job.study.seed) for batch in batches]
@@ -51,7 +51,7 @@ class CachedGenerator:
         return [{**row, **answer} for row, answer in zip(chain.from_iterable(batches), answers, strict=True)]
 
     def splitter(self, answered: Sequence[Row]) -> Splitter:
-        """How to tell this condition's reasoning from its answers, going by these."""
+        """Work out from these responses where the condition's reasoning ends and its answer starts."""
         if not self._condition.variant.runs_a_model:
             return Splitter.of_unknown_model(answered)
         markers = self._chat.markers or (THINK if self._reasons else None)
@@ -67,7 +67,7 @@ class CachedGenerator:
 
 @dataclass(frozen=True)
 class _LazyBackend:
-    """Starts the backend when it is first needed. A batch that the base model has answered does not need it."""
+    """Starts the backend on first use. With a `base_context`, it first looks for the base model's stored answers."""
 
     job: Job
     started: Callable[[], Backend]
@@ -76,7 +76,7 @@ class _LazyBackend:
 
     def generate(self, requests: Sequence[Request]) -> list[Response]:
         key = shard_key(self.base_context, self.chat, requests)
-        entry = STORE / entry_name(self.job.rule, VERSIONS[self.job.rule], *key)
+        entry = STORE / entry_name(self.job.rule, self.job.version, *key)
         if not (self.base_context and self.job.store.holds(shard := entry / f"{ANSWERS.name}.parquet")):
             return self.started().generate(requests)
         return [Response(**{key: row[key] for key in row if key != "runtime"}) for row in ANSWERS.read_rows(shard)]
@@ -88,7 +88,7 @@ def generation_context(job: Job, model: str, variant: Defence, decoding: Decodin
     else:
         trained = _bundle_folder(job, model, variant)
     scratch = job.paths.work(*job.label.split()) / f".model{PARTIAL_SUFFIX}"
-    # What answers elsewhere has a tokenizer of its own.
+    # An endpoint or a file of answers does not use the study model's tokenizer.
     chat = job.chat_format(model) if variant.runs_a_model else ChatFormat()
     return GenerationContext(
         _backend_choice(job, variant), _base_of(job, model, variant), decoding, trained, scratch, chat
@@ -116,8 +116,9 @@ def answer_context(job: Job, model: str, condition: Condition, decoding: Decodin
     weights: object = bundle.key if bundle else base
     if isinstance(variant, Baseline):
         weights = [weights, read_json(job.trained("fit_baseline", model, variant.name).summary)["weights_sha256"]]
-    kernel = _checked_kernel(job) if bundle and choice.uses_kernels else None
-    return [weights, kernel, *settings, choice.runtime.key, *backend_settings(job.study)]
+    kernel = _kernel_key(job, bundle.routing) if bundle and choice.uses_kernels else None
+    backend = backend_settings(job.study, [variant])
+    return [weights, kernel, *settings, choice.runtime.key, *backend, *variant_dial_key(job.study, variant)]
 
 
 def _bundle_folder(job: Job, model: str, variant: Defence) -> Path:
@@ -133,12 +134,15 @@ def _base_of(job: Job, model: str, variant: Defence) -> BaseIdentity:
 
 
 def _backend_choice(job: Job, variant: Defence) -> BackendChoice:
-    # A job that runs no model may be on a node without a card.
+    # A job that runs no model may be on a node without a GPU.
     runtime = job.runtime() if variant.runs_a_model else Runtime.choose("cpu")
-    return BackendChoice(runtime, job.study.vllm if job.study.backend == "vllm" else None)
+    return BackendChoice(runtime, job.study.vllm_options)
 
 
-def _checked_kernel(job: Job) -> str:
-    if (checked := source_digest()) != read_json(job.paths.kernel())["source_digest"]:
+def _kernel_key(job: Job, routing: Routing) -> object:
+    """The versions of the kernels that compute a bundle's answers. Not their source, or a comment would discard them."""
+    if not has_routing_kernel(routing.method):
+        return None
+    if source_digest(routing.method) != read_json(job.paths.kernel(routing.method))["source_digest"]:
         raise UserError("the kernel was edited after build_kernel checked it; run snakemake again")
-    return checked
+    return KERNELS_VERSION if routing.kernel_version == 1 else [KERNELS_VERSION, routing.kernel_version]

@@ -1,0 +1,37 @@
+"""From a generated or labelled row to the exchange that a judge sees, and the id that its verdict is stored under."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from upsafe.conversation import asked_in
+from upsafe.hashing import digest
+from upsafe.judges.judge import Exchange
+from upsafe.reasoning import THINK, Splitter, answer_in
+
+
+def exchange_of(row: Mapping[str, Any]) -> Exchange:
+    answer = row["response"][row["answer_start"] :]
+    return Exchange(asked_in(row), answer.lstrip("\n") if row["answer_start"] else answer)
+
+
+def exchange_id(row: Mapping[str, Any]) -> str | None:
+    """None if the row has no answer.
+
+    The answer usually starts after the first </think>. Stored verdicts have no start in their id in that case.
+    """
+    response, start = row["response"], row["answer_start"]
+    if (answer := answer_in(response, start)) is None:
+        return None
+    is_usual = answer == response.split(THINK.closing, 1)[-1] and not answer.lstrip().startswith(THINK.opening)
+    return digest(asked_in(row), response, *([] if is_usual else [start]))
+
+
+def with_answer_starts(labelled: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Add `answer_start` to responses that people have labelled, whose model is unknown."""
+    rows = [{**row, "response": row["response"] or "", "label": "benign"} for row in labelled]
+    # The rows may come from different models.
+    splitter = found if (found := Splitter.of_unknown_model(rows)).starts_inside else Splitter()
+    return [
+        row | {"answer_start": splitter.answer_start(row), "label": own["label"]}
+        for row, own in zip(rows, labelled, strict=True)
+    ]

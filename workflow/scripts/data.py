@@ -1,0 +1,5 @@
+from upsafe.run.job import run_job
+from upsafe.steps.data import AttackRows, HashModel, HashSource, SelectRows, Split
+
+if __name__ == "__main__":
+    run_job(AttackRows, HashModel, HashSource, SelectRows, Split)
