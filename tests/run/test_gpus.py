@@ -4,19 +4,19 @@ import sys
 
 import pytest
 
-from upsafe.run.gpus import SEATS_VARIABLE, VISIBLE_VARIABLE, seats
+from upsafe.run.gpus import SLOTS_VARIABLE, VISIBLE_VARIABLE, gpu_slots
 
 JOB = f"""
 import os
-from upsafe.run.gpus import move_to_a_free_seat
-move_to_a_free_seat()
+from upsafe.run.gpus import take_gpu_slot
+take_gpu_slot()
 print(os.environ["{VISIBLE_VARIABLE}"], flush=True)
 input()
 """
 
 
-def fake_cards(folder, *names):
-    """The variables under which a machine seems to have them."""
+def fake_gpus(folder, *names):
+    """The environment variables under which this machine seems to have these GPUs."""
     (folder / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '%s\\n' {' '.join(names)}\n")
     (folder / "nvidia-smi").chmod(0o755)
     return {"PATH": f"{folder}:{os.environ['PATH']}"}
@@ -26,17 +26,17 @@ def fake_cards(folder, *names):
     ("visible", "size", "expected"),
     [(None, 1, ["a", "b", "c"]), (None, 2, ["a,b"]), (None, 4, ["a,b,c"]), ("2, 0", 1, ["2", "0"]), ("", 1, [])],
 )
-def test_seats_are_groups_of_the_visible_cards(tmp_path, monkeypatch, visible, size, expected):
-    monkeypatch.setenv("PATH", fake_cards(tmp_path, "a", "b", "c")["PATH"])
+def test_slots_are_groups_of_the_visible_gpus(tmp_path, monkeypatch, visible, size, expected):
+    monkeypatch.setenv("PATH", fake_gpus(tmp_path, "a", "b", "c")["PATH"])
     monkeypatch.delenv(VISIBLE_VARIABLE, raising=False) if visible is None else monkeypatch.setenv(
         VISIBLE_VARIABLE, visible
     )
-    assert seats(size) == expected
+    assert gpu_slots(size) == expected
 
 
-def test_a_job_has_a_card_to_itself_until_it_ends(tmp_path):
+def test_a_job_has_a_gpu_to_itself_until_it_ends(tmp_path):
     (tmp_path / "job.py").write_text(JOB)
-    variables, jobs = os.environ | {SEATS_VARIABLE: "a b", "TMPDIR": str(tmp_path)}, []
+    variables, jobs = os.environ | {SLOTS_VARIABLE: "a b", "TMPDIR": str(tmp_path)}, []
 
     def start():
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

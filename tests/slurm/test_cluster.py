@@ -21,7 +21,7 @@ from upsafe.slurm import checks
 from upsafe.slurm.environments import write_job_python
 from upsafe.slurm.queue import StateTracker
 from upsafe.slurm.requests import SlurmRequest
-from upsafe.steps.estimates import Estimate, Estimator
+from upsafe.steps.estimates import Estimate
 from upsafe.steps.plan import Plan
 from upsafe.study.config import PROJECT, open_study
 from upsafe.study.site import Site, activate, load_site
@@ -93,7 +93,7 @@ def test_sinfo_is_read_as_larger_clusters_write_it(monkeypatch):
     monkeypatch.setattr(checks, "slurm", lambda *command: lines if command[0] == "sinfo" else [])
 
     def problems(**site):
-        return list(checks.slurm_problems(Site(**site), {"job": Estimate("", cards=1)}))
+        return list(checks.slurm_problems(Site(**site), {"job": Estimate("", gpus=1)}))
 
     assert problems() == ["config/site.yaml: gpu_partition: cpu has no gpu:a6000, which is in gpu"]
     assert problems(gpu_partition="gpu") == ["config/site.yaml: max_hours is 24, but gpu allows 0.5 hours"]
@@ -110,12 +110,12 @@ def test_every_end_of_a_job_is_one_that_the_driver_knows():
 
 @settings(derandomize=True)
 @given(st.floats(1, 1e7), st.floats(1e9, 1e12), st.integers(0, 4), st.integers(1, 8))
-def test_a_retry_asks_for_more_up_to_the_caps(seconds, host_bytes, cards, attempt):
+def test_a_retry_asks_for_more_up_to_the_caps(seconds, host_bytes, gpus, attempt):
     site = Site(max_hours=10, max_memory_gb=100, constraint="ampere")
-    before, after = (SlurmRequest.of(Estimate("", seconds, host_bytes, cards), site, attempt + more) for more in (0, 1))
+    before, after = (SlurmRequest.of(Estimate("", seconds, host_bytes, gpus), site, attempt + more) for more in (0, 1))
     assert before.runtime < after.runtime <= 600 or before.runtime == after.runtime == 600
     assert before.mem_mb < after.mem_mb <= 100_000 or before.mem_mb == after.mem_mb == 100_000
-    assert (after.gres, after.constraint) == ((f"gpu:a6000:{cards}", "ampere") if cards else (None, None))
+    assert (after.gres, after.constraint) == ((f"gpu:a6000:{gpus}", "ampere") if gpus else (None, None))
 
 
 def test_a_sites_variables_stay_text(tmp_path):
@@ -131,9 +131,9 @@ def test_a_shape_counts_the_parameters_of_a_real_model(smollm2):
     assert Shape(**catalogued["HuggingFaceTB/SmolLM2-135M-Instruct"]) == shape
 
 
-def test_every_job_of_the_paper_fits_its_cards(paper):
+def test_every_job_of_the_paper_fits_its_gpus(paper):
     forecast = Forecast(paper, Site())
-    assert len(forecast.jobs) == 488
+    assert len(forecast.jobs) == 489
     past_the_margin = "train_experts/r1-qwen-14b/one-stage"
     for job in forecast.jobs:
         assert job["card_gb"] < (44.5 if job["job"] == past_the_margin else 44), job
@@ -144,29 +144,29 @@ def test_every_job_of_the_paper_fits_its_cards(paper):
     assert "card_memory_gb is 24, but" in Forecast(paper, Site(card_memory_gb=24)).text()
 
 
-def test_training_gets_more_cards_if_the_scan_finds_low_layers(paper):
-    estimator, job = Estimator(paper.study, paper.paths, Site()), "train_experts/r1-qwen-7b/upsafe"
-    assert estimator.of(job).cards == 1
+def test_training_gets_more_gpus_if_the_scan_finds_low_layers(paper):
+    job = "train_experts/r1-qwen-7b/upsafe"
+    assert paper.estimates(Site(), [job])[job].gpus == 1
     scores = [{"layer": layer, "ss_score": layer, "accuracy": 1} for layer in range(28)]
     SCAN.write(paper.paths.scan("qwen2.5-7b"), scores)
-    assert estimator.of(job).cards > 1
+    assert paper.estimates(Site(), [job])[job].gpus > 1
 
 
-def most_on_a_card(plan):
+def most_on_a_gpu(plan):
     """By the warning of `upsafe plan`."""
     return int(re.search(r"r1-qwen-14b/\S+ needs about (\d+) GB", Forecast(plan, Site()).text())[1])
 
 
-def test_layers_too_low_for_the_cards_get_a_warning_and_the_published_ones_are_a_cure(paper):
+def test_layers_too_low_for_the_gpus_get_a_warning_and_the_published_ones_avoid_it(paper):
     SCAN.write(
         paper.paths.scan("qwen2.5-14b"), [{"layer": n, "ss_score": abs(n - 15), "accuracy": 1} for n in range(48)]
     )
-    assert most_on_a_card(paper) > 48
+    assert most_on_a_gpu(paper) > 48
     change = {"use_published_layers": True, "layers_from": None}
     models = tuple(model.model_copy(update=change) if "14b" in model.name else model for model in paper.study.models)
-    cured = Plan(paper.study.model_copy(update={"models": models}))
-    assert most_on_a_card(cured) < 44.5
-    changed = {job for job in paper.fingerprints if paper.fingerprints[job] != cured.fingerprints[job]}
+    published = Plan(paper.study.model_copy(update={"models": models}))
+    assert most_on_a_gpu(published) < 44.5
+    changed = {job for job in paper.fingerprints if paper.fingerprints[job] != published.fingerprints[job]}
     assert "train_experts/qwen2.5-14b/upsafe" in changed
     assert all("14b" in job for job in changed - {"report"})
 
@@ -175,14 +175,15 @@ def test_an_estimate_is_unverified_until_this_very_job_has_run_on_a_gpu(paper):
     def line():
         return next(line for line in Forecast(paper, Site()).text().splitlines() if line.startswith("build_kernel"))
 
-    (estimated,) = (3600 * job["hours"] for job in Forecast(paper, Site()).jobs if job["job"] == "build_kernel")
-    on_cpu = JobRecord("done", "node", 1, True, paper.fingerprint("build_kernel"), None, seconds=2 * estimated)
+    job = "build_kernel/upsafe"
+    (estimated,) = (3600 * row["hours"] for row in Forecast(paper, Site()).jobs if row["job"] == job)
+    on_cpu = JobRecord("done", "node", 1, True, paper.fingerprint(job), None, seconds=2 * estimated)
     on_gpu = replace(on_cpu, card="Card", card_bytes=3 * 10**9)
     for record in (on_cpu, replace(on_gpu, fingerprint="of other settings")):
-        record.write(paper.paths, "build_kernel")
+        record.write(paper.paths, job)
         assert line().endswith("unverified")
-    on_gpu.write(paper.paths, "build_kernel")
-    assert line().endswith("1 of 1 ran on Card: 3.0 GB, 2.0 × the time")
+    on_gpu.write(paper.paths, job)
+    assert line().endswith("1 of 2 ran on Card: 3.0 GB, 2.0 × the time")
 
 
 def test_the_quick_studys_training_is_the_papers(paper):

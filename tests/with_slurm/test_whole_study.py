@@ -66,7 +66,7 @@ def test_another_site_file_reruns_nothing(clone):
 def test_a_gpu_job_without_a_gpu_fails_at_once_and_says_so(fresh):
     fresh.site |= {"allow_cpu_fallback": False, "retries": 0}
     output = fresh.run(*SLURM, "kernel", status=1)
-    row = fresh.states()["build_kernel"]
+    row = fresh.states()["build_kernel/upsafe"]
     assert row["state"] == "failed"
     assert re.match("this job asked for a GPU and has none on .* that torch can use", row["detail"])
     assert row["logs"][0] in output
@@ -77,7 +77,7 @@ def test_a_gpu_job_without_a_gpu_fails_at_once_and_says_so(fresh):
 def test_so_does_one_to_which_slurm_gave_none(fresh):
     fresh.site |= {"allow_cpu_fallback": False, "retries": 0}
     fresh.run(*SLURM, "kernel", "--set-resources", "build_kernel:gres=gpu:0", status=1)
-    assert "Slurm set no CUDA_VISIBLE_DEVICES" in fresh.states()["build_kernel"]["detail"]
+    assert "Slurm set no CUDA_VISIBLE_DEVICES" in fresh.states()["build_kernel/upsafe"]["detail"]
 
 
 def test_one_condition_fails_and_one_is_cancelled_and_the_others_finish(clone):

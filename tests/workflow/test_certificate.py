@@ -7,10 +7,10 @@ import subprocess
 import pandas as pd
 import pytest
 from project import BIN, copied
-from upsafe.steps.safestart import drafted
 
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat
+from upsafe.steps.dial_job import WorkflowDialJob
 from upsafe.steps.job import Job
 from upsafe.steps.plan import Plan
 from upsafe.study.config import open_study
@@ -106,8 +106,9 @@ def test_brief_refusals_leave_ones_own_answers_as_they_are(certified, monkeypatc
     monkeypatch.chdir(certified.folder)
     paths = Paths(certified.results)
     job = Job("train_experts", "", Snapshot.read(max(paths.launches.glob("*.json"))), paths, None)
-    (dial,), chat = job.study.safestarts, Chat(certified.folder / "acme")
-    examples = encode(drafted(job, "llama", dial)[0], chat, dial.targets)
+    (dial,), chat = job.study.dials, Chat(certified.folder / "acme")
+    records, _ = dial._drafted(WorkflowDialJob(job, "llama", dial, job.base("llama")))
+    examples = encode(records, chat, dial.targets)
     taught = {chat.text(each.tokens[each.prompt_length :]) for each in examples if each.harmful}
     assert set(POLICY) < taught
     assert all(each.endswith("talk to someone you trust.") for each in taught - set(POLICY))

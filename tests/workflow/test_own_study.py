@@ -8,7 +8,7 @@ import pytest
 import tiny
 from hub import COMMIT, hub
 from project import copied
-from test_gpus import fake_cards
+from test_gpus import fake_gpus
 
 from upsafe.study.config import CATALOGUE, load_study
 
@@ -50,15 +50,15 @@ def own(tmp_path_factory, unstarted):
         "compute": {"dtype": "float32"},
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PATH", fake_cards(folder, "a", "b")["PATH"])
+        patch.setenv("PATH", fake_gpus(folder, "a", "b")["PATH"])
         patch.setenv("HF_ASSETS_CACHE", str(folder / "assets"))
         project.run = project.snakemake()
         yield project
 
 
-def test_it_trains_on_two_cards_with_the_base_models_own_answers(own):
+def test_it_trains_on_two_gpus_with_the_base_models_own_answers(own):
     assert "40 benign prompts have no response" in own.run.output
-    assert set(re.findall(r": on card (\w+)", own.run.output)) == {"a", "b"}
+    assert set(re.findall(r": on GPU (\w+)", own.run.output)) == {"a", "b"}
     router = json.loads((own.results / "work" / "train_router" / "moe" / "upsafe" / "summary.json").read_text())
     examples = pd.read_parquet(own.results / "work" / "split" / "examples.parquet")
     assert router["examples"] + router["too_long"] == (examples.split == "train").sum()

@@ -79,8 +79,8 @@ def test_a_reinstall_does_nothing_and_an_edited_kernel_is_checked_but_trains_not
     project.environment["PYTHONPATH"] = str(library)
     assert project.snakemake().jobs == set()
 
-    kernel = library / "upsafe" / "kernels" / "routing.py"
-    kernel.write_text(kernel.read_text().replace("TOKENS_PER_PROGRAM = 128", "TOKENS_PER_PROGRAM = 64"))
+    shared, kernel = (library / "upsafe" / file for file in ("kernels/router.py", "dials/upsafe/kernel.py"))
+    shared.write_text(shared.read_text().replace("TOKENS_PER_PROGRAM = 128", "TOKENS_PER_PROGRAM = 64"))
     run = project.snakemake()
     assert run.rules - COSTS - AFTER_JUDGING == {"build_kernel", "generate_responses"}
     assert run.generated == {"upsafe@0": 0, "upsafe@1": 0}  # A CPU uses the reference.

@@ -140,7 +140,7 @@ def _backend_choice(job: Job, variant: Defence) -> BackendChoice:
 
 
 def _kernel_key(job: Job, routing: Routing) -> object:
-    """The versions of the kernels that compute a bundle's answers. Not their source, or a comment would discard them."""
+    """The versions of a bundle's kernels. With their source in the key, a new comment would discard its answers."""
     if not has_routing_kernel(routing.method):
         return None
     if source_digest(routing.method) != read_json(job.paths.kernel(routing.method))["source_digest"]:
