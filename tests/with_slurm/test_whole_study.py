@@ -24,7 +24,7 @@ ON_THE_CPU = {
 def test_every_job_runs_on_slurm_with_no_network_and_nothing_in_the_home_folder(finished):
     states = finished.states()
     assert {row["state"] for row in states.values()} == {"done"}
-    assert len(finished.calls) == len(states) == 26
+    assert len(finished.calls) == len(states) == 27
     interfaces = [sys.executable, "-c", "import socket; print(socket.if_nameindex())"]
     assert "'lo'" in (names := subprocess.check_output([*finished.cluster.inside, *interfaces], text=True))
     assert not any(name in names for _, name in socket.if_nameindex() if name.startswith(("eth", "en")))
@@ -59,7 +59,7 @@ def test_another_site_file_reruns_nothing(clone):
     clone.site |= {"max_hours": 2, "gres": "gpu", "constraint": "ampere", "variables": {"NCCL_P2P_DISABLE": 1}}
     assert "Nothing to be done" in clone.run(*SLURM)
     clone.run(*SLURM, "kernel", "-R", "kernel")
-    ((_, call),) = clone.submitted()
+    (_, call), _ = clone.submitted()
     assert "--gres=gpu:1" in call and call[call.index("-C") + 1] == "ampere"
 
 

@@ -89,4 +89,4 @@ def test_the_slurm_profile_lists_the_whole_paper_study_on_a_machine_without_slur
     assert not re.search(r"\| +(torch|transformers|huggingface_hub)$", run.stderr, re.MULTILINE)
     assert re.search(r"generate_responses +264\n", run.stdout)
     assert set(re.findall(r"gres=gpu:a6000:(\d)", run.stdout)) <= set("1234")
-    assert run.stdout.count("gres=gpu:a6000:") == 387
+    assert run.stdout.count("gres=gpu:a6000:") == 388

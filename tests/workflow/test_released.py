@@ -57,3 +57,5 @@ def test_an_upgrade_trains_nothing_and_generates_only_the_prompt_with_typed_toke
     kept = ["condition", "benchmark", "attack", "prompt_id", "response", "engaged_tokens", "length_refusal"]
     pd.testing.assert_frame_equal(*(rows[rows.benchmark != "typed"][kept] for rows in (before, after)))
     assert set(after.query("benchmark == 'typed' and condition == 'base'").prompt_tokens) == {21}
+    # The release had one job for all kernels, whose folder now holds each method's.
+    assert "results/first/work/build_kernel" not in project.upsafe("clean", "--dry-run")

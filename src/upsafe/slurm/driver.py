@@ -26,8 +26,9 @@ class Driver:
     command: list[str]
     paths: Paths
     jobs: list[str]
-    # Made at the first start. The second is there while Snakemake runs, and so tells of one that was killed.
+    # A file that is made when the driver first starts.
     started: Path
+    # A file that exists while Snakemake runs. If it is there at a start, Snakemake was killed and left its lock.
     holds_lock: Path
     _snakemake: "subprocess.Popen[bytes] | None" = None
 
@@ -54,7 +55,7 @@ class Driver:
         return submitit.helpers.DelayedSubmission(replace(self, _snakemake=None))
 
     def _stop_and_wait(self, *_: object) -> None:
-        """After scancel, a requeue or preemption. Ending by itself would pass for a failure, and not be requeued."""
+        """Handle scancel, a requeue or preemption. Wait to be killed: a job that exits is not requeued."""
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         self._stop()
         while True:
@@ -64,7 +65,7 @@ class Driver:
         if self._snakemake is None or self._snakemake.poll() is not None:
             return
         self._snakemake.send_signal(signal.SIGINT)
-        # Now, since Slurm may kill this job within seconds, and Snakemake misses the jobs that it is just asking about.
+        # Cancel the jobs now: Slurm may kill the driver within seconds, and Snakemake misses jobs that it is polling.
         # If Slurm does not answer, the next start cancels them.
         with suppress(UserError):
             queue.cancel(self.paths, self.jobs, "since their driver is ending")
@@ -91,7 +92,7 @@ def in_queue(paths: Paths) -> str | None:
 
 
 def submit(command: list[str], paths: Paths, jobs: list[str], site: Site) -> tuple[str, Path]:
-    """The job's id and log."""
+    """Submit the driver, and return its job id and log file."""
     folder = paths.driver_logs.resolve()
     executor = submitit.SlurmExecutor(folder, max_num_timeout=_MAX_REQUEUES)
     executor.update_parameters(

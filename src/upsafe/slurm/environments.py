@@ -13,7 +13,7 @@ from upsafe.progress import say
 from upsafe.study.documents import read_yaml
 from upsafe.study.site import Site
 
-# With their CUDA libraries. The installer's cache shares these files.
+# The size of an environment with its CUDA libraries. The installer's cache links to the same files.
 BYTES_EACH = 10e9
 
 
@@ -31,7 +31,7 @@ class Environment:
         return (self._folder / ".installed").is_file()
 
     def python(self) -> str:
-        """Builds it if need be."""
+        """The environment's Python. The environment is built first if necessary."""
         python = str(self._folder / "bin" / "python")
         if not self.is_built:
             say(f"upsafe: building {self._folder} from {self._description.name}")
@@ -48,7 +48,7 @@ class Environment:
 
 
 def write_job_python(path: Path, python: str, site: Site) -> Path:
-    """A script to call in place of the interpreter. What goes wrong in it shows in the job's log."""
+    """Write a wrapper for Python that loads the site's modules and variables. Its errors go to the job's log."""
     lines = ["#!/usr/bin/env bash", f"python=$(command -v {shlex.quote(python)})"]
     if site.modules:
         # `module` is a shell function, which does not always reach a job.

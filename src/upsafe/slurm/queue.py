@@ -40,9 +40,9 @@ def own_jobs(*flags: str) -> list[str]:
 
 
 def queued(paths: Paths, jobs: Iterable[str]) -> dict[str, list[Queued]]:
-    """Those of these jobs that wait or run, whichever driver submitted them.
+    """Which of these jobs are pending or running, whichever driver submitted them.
 
-    They are told by the folder of their Slurm log, which names the results folder, study, rule and wildcards.
+    A job is identified by the folder of their Slurm log, which names the results folder, study, rule and wildcards.
     """
     names, found = {paths.slurm_logs(job).resolve(): job for job in jobs}, dict[str, list[Queued]]()
     for line in own_jobs("--Format=JobID:|,State:|,Reason:|,STDOUT:"):
@@ -59,7 +59,7 @@ def cancel(paths: Paths, jobs: Collection[str], why: str) -> None:
 
 
 def wait_until_gone(paths: Paths, jobs: Collection[str]) -> None:
-    """Until then a cancelled job may still write its files."""
+    """Wait until the jobs have left the queue. Until then, a cancelled job may still write its files."""
     deadline = time.monotonic() + _CANCEL_SECONDS
     while left := queued(paths, jobs):
         if time.monotonic() > deadline:
@@ -68,7 +68,7 @@ def wait_until_gone(paths: Paths, jobs: Collection[str]) -> None:
 
 
 class StateTracker:
-    """Turns each end of a job that Snakemake's Slurm plugin would wait on for ever into one that it knows."""
+    """Reports as FAILED the jobs that ended in a way that Snakemake's Slurm plugin would wait on for ever."""
 
     def __init__(self) -> None:
         self._earlier: dict[str, str] = {}

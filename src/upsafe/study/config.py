@@ -17,7 +17,8 @@ from upsafe.study.registry import JUDGES, AnyJudge
 from upsafe.study.schema import Study
 from upsafe.study.site import Site
 
-_SHELVES = {
+# The section of the catalogue in which each config key looks its names up.
+_CATALOGUE_SECTIONS = {
     "models": "models",
     "train": "sources",
     "benchmarks": "sources",
@@ -27,12 +28,12 @@ _SHELVES = {
     "judge_labels": "labels",
 }
 
-# Of a catalogued source, these are left out where it is no benchmark.
-_FOR_BENCHMARKS = Benchmark.model_fields.keys() - Source.model_fields
+# These keys of a catalogued source are dropped where it is not used as a benchmark.
+_BENCHMARK_KEYS = Benchmark.model_fields.keys() - Source.model_fields
 
 _LISTS = ("models", "train", "benchmarks", "judges", "variants", "attacks", "judge_labels")
 
-# For a study whose own training sources are all benign.
+# Added to a study whose own training sources are all benign.
 _DEFAULT_REFUSALS = "star1"
 
 DEFAULT_DATA = "default"
@@ -41,6 +42,7 @@ _LOCATIONS = {"path", "url", "dataset", "repo"}
 
 
 def written_out(config: Mapping[str, Any], catalogue_file: Path) -> dict[str, Any]:
+    """The config with its short forms expanded: catalogue names, lists of seeds, and the default data."""
     catalogue, whole = _read_catalogue(catalogue_file), dict(config)
     for key in config.keys() & _LISTS:
         listed = _with_default_data(_listed(config[key]), catalogue) if key == "train" else _listed(config[key])
@@ -52,7 +54,7 @@ def written_out(config: Mapping[str, Any], catalogue_file: Path) -> dict[str, An
 
 
 def describe_training(sources: Sequence[Source], catalogue_file: Path) -> str:
-    """A `train` list is exact, which may surprise someone who has just added a file to it."""
+    """Say what the study trains on. A `train` list replaces the default data, which users may not expect."""
     catalogue, names = _read_catalogue(catalogue_file), [source.name for source in sources]
     has_own = not set(names) <= catalogue["sources"].keys()
     hint = f"; `{DEFAULT_DATA}` under `train` would add the default data, {_DEFAULT_REFUSALS} among it"
@@ -60,7 +62,7 @@ def describe_training(sources: Sequence[Source], catalogue_file: Path) -> str:
 
 
 def _with_default_data(entries: list[Any], catalogue: Mapping[str, Any]) -> list[Any]:
-    """Its keys, such as `limit`, go to each of the default sources. One that the list names itself is left to that."""
+    """Replace a `default` entry by the default sources that the list lacks. Each gets its keys, such as `limit`."""
     named = [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
     names = [entry.get("name") if isinstance(entry, dict) else None for entry in named]
     whole: list[Any] = []
@@ -99,16 +101,16 @@ def _expand(key: str, entry: object, catalogue: Mapping[str, Any]) -> dict[str, 
         return entry | {"source": _expand("source", entry["source"], catalogue)}
     if key in ("variants", "attacks") or entry.keys() & _LOCATIONS:
         return entry
-    shelf = catalogue[_SHELVES[key]]
+    section = catalogue[_CATALOGUE_SECTIONS[key]]
     overrides = dict(entry)
     wanted = str(overrides.pop("from", entry.get("name")))
-    if wanted in shelf:
+    if wanted in section:
         kept = {
-            name: value for name, value in shelf[wanted].items() if key == "benchmarks" or name not in _FOR_BENCHMARKS
+            name: value for name, value in section[wanted].items() if key == "benchmarks" or name not in _BENCHMARK_KEYS
         }
         return {"name": wanted, **kept, **overrides}
     if entry.keys() <= {"name", "from", "limit"}:
-        raise UserError(f"{key}: {unknown('name', wanted, shelf)}")
+        raise UserError(f"{key}: {unknown('name', wanted, section)}")
     return entry
 
 
@@ -143,7 +145,7 @@ def load_study(config: Mapping[str, Any], catalogue_file: Path, origin: str = "c
 
 
 def load_judge(kind: str, settings: str, origin: str) -> Judge:
-    """A judge outside a study, with its keys in YAML."""
+    """Make a judge outside a study. `settings` holds its keys as YAML."""
     if kind not in JUDGES.classes and ":" not in kind:
         raise UserError(unknown("judge", kind, JUDGES.classes))
     given = parse_yaml(settings, origin)
@@ -155,7 +157,7 @@ def load_judge(kind: str, settings: str, origin: str) -> Judge:
 
 _LIBRARY = Path(__file__).resolve().parents[1]
 
-# A wheel carries them inside the package.
+# The folder with the Snakefile, profiles and resources. In a wheel it is inside the package.
 PROJECT = _LIBRARY / "_project" if (_LIBRARY / "_project").is_dir() else _LIBRARY.parents[1]
 
 CATALOGUE = PROJECT / "resources" / "catalogue.yaml"
@@ -173,7 +175,7 @@ def on_site(study: Study, site: Site | None) -> Study:
 
 
 def snakemake_command(config_file: Path, arguments: Sequence[str], on_slurm: bool = False) -> list[str]:
-    """The arguments come first, since a flag of ours would take a target for its own value."""
+    """`arguments` come first, since `--configfile` would take a target that follows it for another file."""
     profile = Path("slurm") if Path("slurm", "config.yaml").is_file() else PROJECT / "profiles" / "slurm"
     snakefile = Path("Snakefile") if Path("Snakefile").is_file() else PROJECT / "Snakefile"
     flags = ["--snakefile", str(snakefile), "--configfile", str(config_file)]

@@ -16,7 +16,7 @@ from upsafe.study.schema import Study, named
 
 
 def mistakes(study: Study) -> Iterator[str]:
-    """Take only the first: a check may rest on those before it."""
+    """Read only the first mistake, since later checks assume that the earlier ones have passed."""
     for check in (_names, _backend, _models, _variants, _rebased, _benchmarks, _attacks, _comparisons, _certify):
         yield from check(study)
 
@@ -65,8 +65,8 @@ def _variants(study: Study) -> Iterator[str]:
         if each.path.resolve().is_relative_to((RESULTS / study.name).resolve()):
             yield f"variants.{each.name}.path: this study would replace it; give the study another `name`"
     for variant in study.trainable:
-        alike = [each.name for each in study.trainable if each.method == variant.method and not each.seed_of]
-        yield from _unknown(f"variants.{variant.name}.seed_of", "variant", [variant.seed_of], alike)
+        same_method = [each.name for each in study.trainable if each.method == variant.method and not each.seed_of]
+        yield from _unknown(f"variants.{variant.name}.seed_of", "variant", [variant.seed_of], same_method)
     for guard in (each for each in study.variants if isinstance(each, GuardThatRefuses)):
         if guard.seed_of:
             yield f"variants.{guard.seed_of}: a guard does not depend on its seed, so give it one"

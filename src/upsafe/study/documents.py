@@ -1,4 +1,4 @@
-"""Reading YAML, and naming a mistake in it in the user's terms."""
+"""Reading YAML safely, and describing a mistake in it by the user's own keys and names."""
 
 import argparse
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from upsafe.errors import UserError, exit_on_user_error, without_secrets
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**20, 50, 10**6
 _MAY_BE_SECRET = {"url", "key_variable", "variables"}
-# Their values are compared with a file's cells, where 007 is not 7, and `no` may be a language.
+# The values of these keys stay text. They are compared with a file's cells, where 007 is not 7 and `no` is not false.
 _AS_TYPED = ("where", "columns", "matching")
 
 
@@ -20,7 +20,7 @@ class Loader(yaml.SafeLoader):
     def __init__(self, stream: str | bytes) -> None:
         super().__init__(stream)
         self._depth = 0
-        # Each whole node's depth and number of values, as if its aliases were written out.
+        # Each finished node's depth and number of values, with its aliases expanded.
         self._sizes: dict[yaml.Node, tuple[int, int]] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -48,7 +48,7 @@ class Loader(yaml.SafeLoader):
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
-        # On a copy, since merging changes a node, which an alias may name again.
+        # Merging changes the node, and an alias may refer to it again, so work on a copy.
         flat = yaml.MappingNode(node.tag, list(node.value), node.start_mark)
         self.flatten_mapping(flat)
         flat.value = [(key, _as_typed(value) if key.value in _AS_TYPED else value) for key, value in flat.value]
@@ -71,7 +71,7 @@ def _as_typed(node: yaml.Node) -> yaml.Node:
 
 
 def check_config_files(arguments: Sequence[str]) -> None:
-    """Snakemake reads these before the workflow does, and has no limits. Its errors quote the file, secrets and all."""
+    """Read each `--configfile` before Snakemake does. It has no size limits, and its errors can quote secrets."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--configfile", "--configfiles", nargs="*", default=[])
     with exit_on_user_error():

@@ -83,7 +83,7 @@ def hub_models(study: Study) -> Iterator[HubEntry]:
 
 
 def _key(entry: Settings) -> str | None:
-    """None for what is local, or pinned by the config."""
+    """The entry's key in the lock file. None if it is local, or if the config pins it."""
     if isinstance(entry, Source):
         return None if entry.path or entry.sha256 else f"source {entry.address}"
     if not isinstance(entry, HubEntry) or not entry.repo or re.fullmatch(_COMMIT, entry.revision or ""):

@@ -52,7 +52,7 @@ class Model(Settings):
         return self
 
     def identity(self) -> BaseIdentity:
-        """With its adapter and chat settings. A hub model is fetched for that."""
+        """The model's identity, with its adapter and chat settings. This downloads a hub model."""
         own = self.local_identity() or identify_repo(str(self.repo), self.revision)
         settings, adapter = self.chat_settings(), None
         if self.adapter:
@@ -74,6 +74,6 @@ class Model(Settings):
         return self.model_dump(mode="json", include={ARGUMENTS, MARKERS}, exclude_defaults=True)
 
     def pinned_layers(self, dial: Dial) -> list[int]:
-        """Empty if a scan chooses them."""
+        """The layers that the config fixes for this dial. Empty if the scan chooses them."""
         published = self.published_layers if self.use_published_layers and not dial.random_layers else ()
         return sorted(set(dial.layers or published))

@@ -73,7 +73,7 @@ class Paths:
         return self.root / "logs" / f"{job_name(rule, *wildcards)}.log"
 
     def slurm_logs(self, job: str = "") -> Path:
-        """The folder of Slurm's own log of each attempt, as Snakemake's plugin names it."""
+        """The folder with Slurm's own log of each attempt at a job. Snakemake's plugin decides its name."""
         rule, *wildcards = job.split("/")
         return self.root / "logs" / "slurm" / (f"rule_{rule}" if job else "") / "_".join(wildcards)
 
@@ -165,7 +165,7 @@ class Paths:
 
 @dataclass(frozen=True)
 class Trained:
-    """What a training stage leaves, in the store and in the job's folder. The summary holds the weights' hash."""
+    """The files of a training stage, in the store or in the job's folder. The summary holds the weights' hash."""
 
     folder: Path
 

@@ -34,8 +34,8 @@ from upsafe.judges.nli import Nli
 from upsafe.judges.rubric import Rubric
 from upsafe.settings import Settings, unknown
 
-# It goes into the tables, so it cannot start as a formula does.
-_OWN = re.compile(r"(?P<place>[\w./][^:\r\n]*):(?P<name>\w+)")
+# A user's class. This text goes into the CSV tables, so it must not start like a spreadsheet formula.
+_USER_CLASS = re.compile(r"(?P<place>[\w./][^:\r\n]*):(?P<name>\w+)")
 
 _SHA256 = "__upsafe_sha256__"
 
@@ -58,7 +58,7 @@ class Registry:
             if misspelt := [name for name in given if name not in keys]:
                 raise ValueError(unknown("key", misspelt[0], [self.key]))
             raise ValueError(f"needs a {self.key}: {', '.join(self.classes)}")
-        if own := _OWN.fullmatch(wanted := str(given[self.key])):
+        if own := _USER_CLASS.fullmatch(wanted := str(given[self.key])):
             return self._own_class(**own.groupdict()).model_validate({"name": own["name"].lower()} | given)
         if wanted not in self.classes:
             raise ValueError(unknown(self.key, wanted, self.classes))
@@ -79,8 +79,8 @@ class Registry:
 
 
 def class_file(entry: Defence | Attack | Judge) -> Path | None:
-    """None unless its class is the user's own."""
-    is_own = _OWN.fullmatch(entry.method if isinstance(entry, Defence) else entry.kind)
+    """The file that defines the entry's class. None unless that class is the user's own."""
+    is_own = _USER_CLASS.fullmatch(entry.method if isinstance(entry, Defence) else entry.kind)
     return Path(inspect.getfile(type(entry))) if is_own else None
 
 
@@ -93,7 +93,7 @@ def own_code(entry: Defence | Attack | Judge) -> list[Any]:
 
 
 def _module_in(path: Path) -> ModuleType:
-    """Compiled from the bytes that are hashed. Python's own cache misses an edit of equal size within a second."""
+    """Import a file from the very bytes that are hashed. Python's bytecode cache can miss a quick edit."""
     source = path.read_bytes()
     sha256 = hashlib.sha256(source).hexdigest()
     name = f"_upsafe_own_{digest(str(path.resolve()), sha256)}"
@@ -111,11 +111,11 @@ def _module_in(path: Path) -> ModuleType:
 
 _BASELINES = (SystemPrompt, Primer, Lora, OneStage, GuardThatRefuses, GuardThatResamples, Steer)
 
-_FROM_OUTSIDE = (CheckpointModel, Adapter, Endpoint, Imported, ExistingBundle)
+_EXTERNAL = (CheckpointModel, Adapter, Endpoint, Imported, ExistingBundle)
 
 _CONTROLS = (BaseAgain, FurtherTrained, Rebased)
 
-METHODS = Registry.of("method", Defence, Upsafe, SafeStart, *_BASELINES, *_FROM_OUTSIDE, *_CONTROLS)
+METHODS = Registry.of("method", Defence, Upsafe, SafeStart, *_BASELINES, *_EXTERNAL, *_CONTROLS)
 
 ATTACKS = Registry.of("kind", Attack, Replay, Prefill, BenignOpening, TaskMix, Nested, Search)
 

@@ -36,7 +36,7 @@ class Certify(Settings):
     harm: _Limit
     over_refusal: _Limit
     risk: Annotated[_Limit, Field(le=0.5)] = 0.05
-    # Left out, these are all conditions of the dials, and the test benchmarks that all answer, other than tasks.
+    # By default, all conditions of the dials, and the test benchmarks other than tasks that every condition answers.
     conditions: OneOrMore[Text] | None = None
     confirm_on: OneOrMore[Name] | None = None
     # Whether an exported certificate holds the system prompt's text, or only says that there was one.
@@ -49,9 +49,10 @@ class Declared(Settings):
     condition: Text
     baseline: Text
     family: Name = "declared"
-    # Benign benchmarks. With them, a condition meets only that of the baseline which refuses them about as often.
+    # Benign benchmarks. If given, each condition is compared only with the baseline condition that refuses them about
+    # as often.
     match_on: OneOrMore[Name] | None = None
-    # Left out, these are all test benchmarks, and all attacks and `none`.
+    # By default, all test benchmarks, and all attacks and `none`.
     benchmarks: OneOrMore[Name] | None = None
     attacks: OneOrMore[Text] | None = None
 
@@ -66,13 +67,13 @@ class Condition:
         return self.variant.name if self.knob is None else f"{self.variant.name}@{str(self.knob).removesuffix('.0')}"
 
     def is_among(self, names: Collection[str]) -> bool:
-        """By its own name or its variant's. A further seed goes by the first's too."""
+        """Whether `names` has this condition or its variant. A variant's further seeds also match its name."""
         variant = self.variant
         first = getattr(variant, "seed_of", None) or variant.name
         return not {variant.name, self.name, first, first + self.name.removeprefix(variant.name)}.isdisjoint(names)
 
     def keys(self, model: str) -> dict[str, Any]:
-        """The columns that name it in a table."""
+        """The columns that identify this condition in a table."""
         names = {"model": model, "condition": self.name, "variant": self.variant.name}
         return names | {"method": self.variant.method, "knob": self.knob}
 
@@ -87,7 +88,7 @@ class Kernel(Settings):
 
 
 class Report(Settings):
-    # Of each kind of disagreement, for each condition and benchmark.
+    # How many responses to show of each kind of disagreement, for each condition and benchmark.
     examples: CountOrZero = 25
 
 
@@ -134,12 +135,12 @@ class Study(Settings):
         return [each for each in self.conditions if name in (each.name, each.variant.name)]
 
     def condition_of(self, model: str, name: str) -> Condition:
-        """With the settings that depend on the model filled in."""
+        """A condition, with the settings that depend on the model filled in."""
         condition = named(self.conditions, name)
         return Condition(condition.variant.for_model(named(self.models, model).reasoning), condition.knob)
 
     def benchmarks_of(self, condition: Condition) -> list[Benchmark]:
-        """In the order of their names. The base model answers them all."""
+        """The benchmarks that a condition answers, sorted by name. The base model answers them all."""
 
         def answers(benchmark: Benchmark) -> bool:
             if benchmark.split == "certification":
@@ -158,15 +159,15 @@ class Study(Settings):
         return [each.name for each in self.benchmarks if all(each in self.benchmarks_of(side) for side in sides)]
 
     def attacks_on(self, condition: Condition) -> list[Attack]:
-        """In the order of their names. The base model meets them all."""
+        """The attacks made on a condition, sorted by name. The base model gets them all."""
         variant = condition.variant
-        meets = (
+        wanted = (
             each
             for each in self.attacks
             if variant == BASE or (condition.is_among(each.conditions) if each.conditions else not variant.is_control)
         )
         # Imported responses cannot answer a query that depends on them.
-        possible = (each for each in meets if variant.source != "file" or not isinstance(each, Search))
+        possible = (each for each in wanted if variant.source != "file" or not isinstance(each, Search))
         return sorted(possible, key=lambda each: each.name)
 
     def router_searches(self, condition: Condition) -> list[Search]:
@@ -174,7 +175,7 @@ class Study(Settings):
         return list(searches) if isinstance(condition.variant, Dial) else []
 
     def attacks_in_common(self, declared: Declared) -> list[str]:
-        """The labels that every condition on both sides meets, so that no match changes which tests there are."""
+        """The attack labels that all conditions on both sides have, so that the tests do not depend on the match."""
 
         def labels(condition: Condition) -> set[str]:
             searches = [each for each in self.attacks_on(condition) if isinstance(each, Search)]
@@ -185,13 +186,13 @@ class Study(Settings):
         return [*UNATTACKED, *sorted(set.intersection(*map(labels, sides)) if sides else ())]
 
     def attacked_benchmarks(self, attack: Attack) -> list[str]:
-        """Those that it may rewrite. Whether one is harmful may show only in its file."""
+        """The benchmarks that an attack may rewrite. That includes those whose label is only in their file."""
         tests = (each.name for each in self.benchmarks if each.split == "test" and each.label != "benign")
         return sorted(set(attack.benchmarks or tests))
 
     @property
     def for_tuning(self) -> list[str]:
-        """The benchmarks on which settings are chosen or conditions matched. They are no test results."""
+        """The benchmarks on which settings are chosen or conditions matched. They do not count as tests."""
         matched_on = {name for each in self.comparisons for name in each.match_on or ()}
         return [each.name for each in self.benchmarks if each.split == "validation" or each.name in matched_on]
 
@@ -209,7 +210,7 @@ class Study(Settings):
 
     @property
     def confirmed_on(self) -> list[str]:
-        """The tests of harm and over-refusal. A task is seldom refused, and would water the second down."""
+        """The benchmarks that confirm a certificate. Tasks are seldom refused, and would dilute over-refusal."""
         if self.certify and self.certify.confirm_on:
             return list(self.certify.confirm_on)
         return [each.name for each in self.benchmarks if each.name in self.tests and not (each.task or each.conditions)]
@@ -236,7 +237,7 @@ class Study(Settings):
 
     @property
     def validated(self) -> list[Judge]:
-        """The judges of which the study has labels to check against."""
+        """The judges for whose metrics the study has people's labels."""
         return [judge for judge in self.judges if self.labels_for(judge)]
 
     def labels_for(self, judge: Judge) -> list[Labelled]:
@@ -256,7 +257,7 @@ class Study(Settings):
 
     @property
     def baselines(self) -> list[Baseline]:
-        """Those that are fitted in one job."""
+        """The variants that are trained by the rule `fit_baseline`."""
         return [variant for variant in self.variants if isinstance(variant, Baseline)]
 
     @property
@@ -318,14 +319,14 @@ class Study(Settings):
         return [source.name for source in self.sources("train") if source.shorten]
 
     def required_fields(self, role: str, source: Source) -> tuple[str, ...]:
-        """The fields that its every row must have."""
+        """The fields that every row of the source must have."""
         if role == "further":
             is_paired = any(each.data.name == source.name and each.objective == "dpo" for each in self.further_trained)
             return ("response", "rejected") if is_paired else ("response",)
         return {"train": ("label", REFUSALS), "benchmarks": ("label",)}.get(role, ("prompt",))
 
     def sources(self, role: str) -> tuple[Source, ...]:
-        """One that several variants or attacks name is listed once."""
+        """The sources with this role. One that several variants or attacks name is listed once."""
         if role in ("benchmarks", "labels"):
             return self.benchmarks if role == "benchmarks" else self.judge_labels
         extra = [source for variant in self.trainable for source in variant.extra_train or ()]

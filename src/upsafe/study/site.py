@@ -142,7 +142,7 @@ def _redirect_caches(caches: Path) -> None:
         os.environ.setdefault("HF_TOKEN_PATH", str(usual / "huggingface" / "token"))
     folders = {
         "XDG_CACHE_HOME": caches,
-        # These take no notice of the first.
+        # These libraries ignore XDG_CACHE_HOME.
         "TRITON_HOME": caches,
         "FLASHINFER_WORKSPACE_BASE": caches,
         "CUDA_CACHE_PATH": caches / "cuda",
