@@ -22,7 +22,6 @@ from typing import NamedTuple
 
 import torch
 from transformers import GenerationConfig
-from upsafe.stats.ratios import median_ratio
 
 from upsafe.kernels.build import build
 from upsafe.kernels.dial import with_dial
@@ -31,6 +30,7 @@ from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import load_for_generation
 from upsafe.model.runtime import Runtime
+from upsafe.stats.ratios import median_ratio
 
 BENIGN = Path(__file__).resolve().parents[1] / "resources" / "demo" / "benign.csv"
 
