@@ -301,7 +301,7 @@ class Keywords(Judge):
     metrics: ClassVar[tuple[Metric, ...]] = ("refusal",)
 
     kind: Literal["keywords"] = "keywords"
-    # Also count an answer that starts to help and then declines, as happens when SafeStart intervenes mid-answer. When
+    # Also count an answer that starts to help and then declines, as happens when a dial intervenes mid-answer. When
     # false it is left out of the key of stored verdicts.
     anywhere: bool = Field(default=False, exclude_if=lambda value: not value)
 
