@@ -24,7 +24,9 @@ def installed(folder, requirement):
 
 
 def run(folder, *command, status=0, **variables):
-    done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+    # An inherited PYTHONPATH could lead to the checkout.
+    environment = os.environ | {"PYTHONPATH": ""} | variables
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
 
