@@ -8,7 +8,7 @@ VLLM_INSTALLED := .venv-vllm/.installed
 # Or every process would compile the libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-vllm demo test test-demo test-gpu test-slurm test-vllm lint
+.PHONY: install install-vllm demo test test-demo test-gpu test-slurm test-unit test-vllm lint
 
 install: $(INSTALLED)
 
@@ -34,6 +34,9 @@ demo: $(INSTALLED)
 # A file's tests share their studies, so they stay in one process.
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(CORES) --dist loadfile $(SELECTION)
+
+test-unit: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(CORES) --dist loadfile --quiet -m "not slow and not thorough and not demo"
 
 test-demo: demo
 	$(BIN)/pytest -m demo

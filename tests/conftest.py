@@ -48,3 +48,28 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("needs the public data sets; name their folder in UPSAFE_DATA_MIRROR")
     return folder.resolve()
+
+
+# What `make test-unit` leaves out, besides the tests that need a download.
+SLOW = (
+    "workflow/",
+    "kernels/",
+    "cli/",
+    "training/",
+    "defences/",
+    "test_api.py",
+    "analysis/test_certified.py",
+    "analysis/test_wrong_certificates.py",
+    "backends/test_timed_process.py",
+    "dials/test_safestart_training.py",
+    "judges/test_judges.py",
+    "judges/test_sandbox.py",
+    "model/test_own_models.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(SLOW) or {"smollm2", "public_data"} & {*item.fixturenames}:
+            item.add_marker("slow")
