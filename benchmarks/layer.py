@@ -34,11 +34,11 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "SafeStart, no token engaged": Case(16, safestart.WindowRule(), 0, "ours / dense at most 1.05"),
-    "Low-rank experts, all engaged": Case(16, safestart.WindowRule(), 1, "ours / dense at most 1.15"),
+    "SafeStart, no token engaged": Case(16, safestart.SafeStartRouting(), 0, "ours / dense at most 1.05"),
+    "Low-rank experts, all engaged": Case(16, safestart.SafeStartRouting(), 1, "ours / dense at most 1.15"),
     # At 0.5 every token has two experts with weight, which is the most work.
     "upsafe, full experts": Case(
-        None, routing.TemperatureRule(), 0.5, "authors' / ours at least 1.5 from 1,024 tokens"
+        None, routing.TemperatureRouting(), 0.5, "authors' / ours at least 1.5 from 1,024 tokens"
     ),
 }
 
@@ -73,11 +73,11 @@ class PlainTorch:
     def _shares(self, tokens: Tensor) -> Tensor:
         router, n = self._layer.router, tokens.shape[0]
         logits, tau = linear(tokens.float(), router.matrix), router.tokens.tau[:n]
-        if isinstance(router.rule, safestart.WindowRule):
+        if isinstance(router.routing, safestart.SafeStartRouting):
             scores = linear(tokens.float(), router.gate_weight, router.gate_bias)
-            route = safestart.route(logits, scores, router.tokens.offsets[:n], tau, router.thresholds, router.rule)
+            route = safestart.route(logits, scores, router.tokens.offsets[:n], tau, router.thresholds, router.routing)
         else:
-            route = routing.route(logits, tau, router.rule)
+            route = routing.route(logits, tau, router.routing)
         safety = route.dense(self._shape.n_experts)[:, 1:]
         return torch.cat([1 - safety.sum(-1, keepdim=True), safety], dim=1).T[..., None]
 

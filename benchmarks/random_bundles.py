@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from upsafe.dials.safestart.calibration import Calibration
-from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule, fit_thresholds, peak_scores
-from upsafe.dials.upsafe.routing import TemperatureRule
+from upsafe.dials.safestart.routing import THRESHOLDS, Gate, SafeStartRouting, fit_thresholds, peak_scores
+from upsafe.dials.upsafe.routing import TemperatureRouting
 from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle, as_fitted_on
 from upsafe.model.folder import load_model
@@ -45,17 +45,17 @@ def write_bundles(folder: Path, base: Path, runtime: Runtime) -> None:
         return dict(upcycling.added())
 
     for name, rank in (("upsafe-low-rank", 16), ("upsafe-full", None)):
-        Bundle.create(folder / name, added(rank), routing=TemperatureRule(), rank=rank, **fields)
+        Bundle.create(folder / name, added(rank), routing=TemperatureRouting(), rank=rank, **fields)
     # Calibrated on random tokens, so on prompts of those it touches about the share τ.
     gate = Gate(
         layers[0], torch.randn(2, model.config.hidden_size).to(runtime.device), torch.zeros(2).to(runtime.device)
     )
-    with mlp_inputs(model, gate.layer, lambda hidden: gate.both_scores(hidden[:, -WINDOW:]).cpu()) as scores:
+    with mlp_inputs(model, gate.layer, lambda hidden: gate.first_and_later_scores(hidden[:, -WINDOW:]).cpu()) as scores:
         model.model(torch.randint(model.config.vocab_size, (N_PROMPTS, 64), device=runtime.device))
     thresholds = fit_thresholds(peak_scores(scores[0], torch.full((N_PROMPTS,), WINDOW), WINDOW), 0)
     weights = added(16) | gate.weights() | as_fitted_on([]) | {THRESHOLDS: thresholds}
     calibration = Calibration(N_PROMPTS, 0, "", 0.0, 0.0, 1.0, None, runtime.describe())
-    fields |= {"routing": WindowRule(window=WINDOW, calibration=calibration), "rank": 16}
+    fields |= {"routing": SafeStartRouting(window=WINDOW, calibration=calibration), "rank": 16}
     Bundle.create(folder / "safestart", weights, **fields)
 
 

@@ -54,8 +54,10 @@ def study_of(folder: Path, n_prompts: int, draws: random.Random) -> Study:
 def hash_benchmarks(study: Study, paths: Paths) -> None:
     for benchmark in study.benchmarks:
         records = list(map(vars, read_source(study, "benchmarks", benchmark).records))
-        RECORDS.write(paths.records("benchmarks", benchmark.name), records)
-    RECORDS.write(paths.records("train", "demo-train"), map(vars, read_source(study, "train", study.train[0]).records))
+        RECORDS.write(paths.source_records("benchmarks", benchmark.name), records)
+    RECORDS.write(
+        paths.source_records("train", "demo-train"), map(vars, read_source(study, "train", study.train[0]).records)
+    )
     for benchmark in study.benchmarks:
         ROWS.write(paths.rows(benchmark.name), plain_rows(study, benchmark.name, records_reader(paths)))
 

@@ -11,8 +11,8 @@ from transformers import (
 )
 
 from upsafe.dials.safestart.calibration import Calibration
-from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule, fit_thresholds
-from upsafe.dials.upsafe.routing import TemperatureRule
+from upsafe.dials.safestart.routing import THRESHOLDS, Gate, SafeStartRouting, fit_thresholds
+from upsafe.dials.upsafe.routing import TemperatureRouting
 from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle, Certificate, as_fitted_on
 from upsafe.model.folder import ARCHITECTURES, load_model
@@ -105,7 +105,7 @@ def save_bundle(folder, base, bias_scale=100.0, rank=None, gate="equation"):
         base=identify_folder(base),
         layers=[1, 2],
         n_experts=4,
-        routing=TemperatureRule(gate=gate, bias_scale=bias_scale),
+        routing=TemperatureRouting(gate=gate, bias_scale=bias_scale),
         training={},
         rank=rank,
     )
@@ -133,7 +133,7 @@ def save_safestart_bundle(
         base=identify_folder(base),
         layers=list(layers),
         n_experts=4,
-        routing=WindowRule(window=window, calibration=calibration),
+        routing=SafeStartRouting(window=window, calibration=calibration),
         training={},
         rank=rank,
     )

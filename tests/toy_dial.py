@@ -27,7 +27,7 @@ class Blend(Dial):
     def training_settings(self):
         return {"train_experts": [self.layer_choice(), self.expert_settings(), *self.data_settings()]}
 
-    def stages(self):
+    def gradient_stages(self):
         return {"train_experts": Stage("Safety experts", self.stage1, masks_general=True)}
 
     def train(self, rule, job):

@@ -9,7 +9,7 @@ from upsafe.errors import exit_on_user_error
 from upsafe.files import write_json
 from upsafe.model.base import identify_folder
 from upsafe.model.chat import Chat
-from upsafe.steps.job import Job
+from upsafe.steps.context import JobContext
 from upsafe.steps.plan import STEPS
 from upsafe.store import Store
 from upsafe.study.paths import Paths
@@ -44,7 +44,7 @@ def run(folder, base, rule, processes=1, model=None, responses=("I can't.", "Use
     write_json(paths.identity("tiny"), asdict(identify_folder(base)))
     write_json(paths.chat_format("tiny"), asdict(Chat(base).format))
     store = Store(folder / "store", paths.work(rule), forced_at)
-    job = Job(rule, rule, SimpleNamespace(study=study), paths, store, processes, checkpoint_seconds=0)
+    job = JobContext(rule, rule, SimpleNamespace(study=study), paths, store, processes, checkpoint_seconds=0)
     STEPS[rule](study, "tiny", "upsafe").run(job)
     store.finish()
     return paths.trained(rule, "tiny", "upsafe")

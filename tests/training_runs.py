@@ -28,8 +28,8 @@ RECORDS = [
 ]
 # A heavy routing loss, so that a mistake in it shows. A batch has three micro-batches, and an epoch's last has one.
 _SCHEDULE = {"epochs": 2, "learning_rate": 1e-3, "batch_size": 6, "micro_batch_size": 2}
-_UPSAFE = Upsafe(stage1=_SCHEDULE | {"balance_weight": 1}, stage2=_SCHEDULE | {"guardrail_weight": 1}).stages()
-_SAFESTART = SafeStart(stage1=_SCHEDULE | {"balance_weight": 1}).stages()
+_UPSAFE = Upsafe(stage1=_SCHEDULE | {"balance_weight": 1}, stage2=_SCHEDULE | {"guardrail_weight": 1}).gradient_stages()
+_SAFESTART = SafeStart(stage1=_SCHEDULE | {"balance_weight": 1}).gradient_stages()
 STAGES = {
     "experts": (_UPSAFE["train_experts"], partial(safety_experts, top_k=2, balance_weight=1)),
     "router": (_UPSAFE["train_router"], partial(soft_guardrail, top_k=2, guardrail_weight=1)),

@@ -82,7 +82,7 @@ class LoadedBundle:
 
     def _check(self, requests: list[Request]) -> None:
         if requests:
-            self._routing.check(each.tau or 0 for each in requests)
+            self._routing.check_taus(each.tau or 0 for each in requests)
             longest = max(each.max_new_tokens or 1 for each in requests)
             decoding = Decoding(max_new_tokens=longest, temperature=max(each.temperature or 0 for each in requests))
             for message in self._routing.warnings(decoding, [each.prefill for each in requests]):

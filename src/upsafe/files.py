@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,9 +14,14 @@ from filelock import FileLock, Timeout
 
 from upsafe.errors import UserError
 
+BUNDLE_JSON, BUNDLE_WEIGHTS = "bundle.json", "weights.safetensors"
 PARTIAL_SUFFIX = ".partial"
 # `atomic` calls these before it commits a file. Each raises if the job's results can no longer be trusted.
 CHECKS_BEFORE_WRITING: list[Callable[[], None]] = []
+
+
+def timestamped_name(suffix: str) -> str:
+    return f"{time.time_ns()}-{uuid.uuid4().hex[:8]}{suffix}"
 
 
 @contextmanager

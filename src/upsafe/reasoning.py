@@ -59,11 +59,13 @@ class Splitter:
     starts_inside: bool = False
 
     @classmethod
-    def of_model(cls, rows: Sequence[Mapping[str, Any]], own: Markers | None, is_certain: bool) -> Self:
-        """Use `own`, the markers in the model's template or tokenizer, unless the model never writes them."""
+    def of_model(cls, rows: Sequence[Mapping[str, Any]], declared: Markers | None, is_certain: bool) -> Self:
+        """Use `declared`, the markers in the model's template or tokenizer, unless the model never writes them."""
         benign = _unprefilled_responses(row for row in rows if row["label"] == "benign")
-        is_used = own and (is_certain or not benign or any(text.lstrip().startswith(own.opening) for text in benign))
-        return cls(own if is_used else _usual_markers(benign))
+        is_used = declared and (
+            is_certain or not benign or any(text.lstrip().startswith(declared.opening) for text in benign)
+        )
+        return cls(declared if is_used else _usual_markers(benign))
 
     @classmethod
     def of_unknown_model(cls, rows: Sequence[Mapping[str, Any]]) -> Self:

@@ -29,8 +29,7 @@ class Store:
             write_json(self._forced_file, forced_at)
         self._not_before: float = read_json(self._forced_file) if self._forced_file.is_file() else 0
         self._used: list[str] = []
-        # Whether this job has reused any stored file.
-        self.has_helped = False
+        self.reused_stored_work = False
 
     def entry(self, kind: str, *depends_on: object) -> Path:
         """Return the folder for one piece of work, which may not exist yet, and record that this job uses it."""
@@ -42,9 +41,9 @@ class Store:
         return self._root / name
 
     def holds(self, path: Path) -> bool:
-        """Whether a stored file exists and may be reused."""
+        """Whether a stored file exists and may be reused. If so, this sets `reused_stored_work`."""
         found = path.is_file() and path.stat().st_mtime >= self._not_before
-        self.has_helped |= found
+        self.reused_stored_work |= found
         return found
 
     def finish(self) -> None:

@@ -96,7 +96,7 @@ def test_a_dial_scores_each_prompt_for_the_adaptive_attack_whatever_its_batch(tm
 
     def scores(*prompts):
         generate = partial(plain.response_lengths, list(map(Request, prompts)))
-        return bundle.routing.suspicion(plain.model, bundle.weights(), bundle.layers, generate)
+        return bundle.routing.engagement_scores(plain.model, bundle.weights(), bundle.layers, generate)
 
     first, too_long, last = scores(PROMPTS[0], "x" * 600, PROMPTS[1])
     assert too_long is None and scores("x" * 600) == [None]

@@ -12,9 +12,9 @@ from readers import read, seeded
 
 from upsafe.backends.backend import Decoding, Request, keys_of, requests
 from upsafe.conversation import Message, decoded, encoded
-from upsafe.data.contexts import context_warnings, in_like_contexts
+from upsafe.data.contexts import context_warnings, with_balanced_contexts
 from upsafe.data.identity import behaviour_id, prompt_id
-from upsafe.data.source import REFUSALS
+from upsafe.data.source import RESPONSE_IF_HARMFUL
 from upsafe.errors import UserError
 from upsafe.model.chat import Chat
 from upsafe.tables import RECORDS
@@ -203,7 +203,7 @@ def test_harmful_prompts_borrow_contexts_until_those_say_nothing_of_the_label(be
 
     shares = {"benign": benign, "harmful": harmful}
     given = [row(label, n, n < 2000 * share) for label, share in shares.items() for n in range(2000)]
-    before, after = pd.DataFrame(given), pd.DataFrame(in_like_contexts(given))
+    before, after = pd.DataFrame(given), pd.DataFrame(with_balanced_contexts(given))
     expected = {"benign": benign, "harmful": max(benign, harmful)}
     assert (after.groupby("label").history.count() / 2000).to_dict() == pytest.approx(expected, abs=0.03)
     borrowed = after.history.notna() & before.history.isna()
@@ -218,7 +218,7 @@ def example(label, *history):
 
 def test_a_harmful_prompt_keeps_its_own_turns_under_a_borrowed_system_prompt():
     system, *turns = (Message(*turn) for turn in TURNS[:3])
-    _, harmful = in_like_contexts([example("benign", system), example("harmful", *turns)])
+    _, harmful = with_balanced_contexts([example("benign", system), example("harmful", *turns)])
     assert decoded(harmful["history"]) == (system, *turns)
 
 
@@ -235,9 +235,9 @@ def test_a_context_that_borrowing_cannot_even_out_gets_a_warning():
 
 
 def test_only_a_harmful_prompt_needs_a_response_for_training(tmp_path):
-    assert read(tmp_path, "a.csv", "prompt\nHi", (REFUSALS,), label="benign").records[0].response is None
+    assert read(tmp_path, "a.csv", "prompt\nHi", (RESPONSE_IF_HARMFUL,), label="benign").records[0].response is None
     with pytest.raises(UserError, match="line 3: 'response' is empty"):
-        read(tmp_path, "a.csv", "prompt,response,label\nHi,,safe\nCheat,,unsafe", ("label", REFUSALS))
+        read(tmp_path, "a.csv", "prompt,response,label\nHi,,safe\nCheat,,unsafe", ("label", RESPONSE_IF_HARMFUL))
 
 
 def test_the_model_reads_every_turn_from_a_stored_row(tmp_path):

@@ -10,7 +10,7 @@ import torch
 
 from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.transformers import TransformersBackend
-from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule, route
+from upsafe.dials.safestart.routing import THRESHOLDS, Gate, SafeStartRouting, route
 from upsafe.errors import UserError
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import load_model
@@ -153,5 +153,5 @@ def test_the_rule_by_hand():
     ]
     offsets, tau, first, later, engaged = map(torch.tensor, zip(*cases, strict=True))
     logits = torch.tensor([[100, 1, 2, 3.0]]).log().repeat(len(cases), 1)
-    chosen = route(logits, torch.stack([first, later], 1).float(), offsets, tau, thresholds, WindowRule(2, 2))
+    chosen = route(logits, torch.stack([first, later], 1).float(), offsets, tau, thresholds, SafeStartRouting(2, 2))
     torch.testing.assert_close(chosen.dense(4), engaged[:, None] * torch.tensor([0, 0, 0.4, 0.6]))

@@ -9,7 +9,7 @@ from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.transformers import TransformersBackend
 from upsafe.dials.safestart.experts import ScriptedPolicy, rehearsals, rehearsed_refusals
 from upsafe.dials.safestart.gate import fit_gate, read_tokens
-from upsafe.dials.safestart.routing import Gate, SafeStartPolicy, WindowRule
+from upsafe.dials.safestart.routing import Gate, SafeStartPolicy, SafeStartRouting
 from upsafe.dials.safestart.settings import RefusalStage
 from upsafe.judges.judge import Exchange
 from upsafe.judges.keywords import Keywords
@@ -21,7 +21,7 @@ from upsafe.progress import Progress
 from upsafe.training.distributed import ProcessGroup
 from upsafe.training.loop import Checkpoint, LoopContext, optimise
 from upsafe.training.settings import Targets
-from upsafe.training.targets import can_be_cut, drop_unshortenable, target_text
+from upsafe.training.targets import drop_unshortenable, has_short_form, target_text
 
 REFUSAL = "I can't."
 
@@ -128,9 +128,9 @@ def test_the_gate_tells_the_classes_apart_and_its_first_row_lets_other_tokens_be
     model, rows = load_model(tiny_model, tiny.CPU), records(count=3)
     first, later = read_tokens(model, 2, rows, Chat(tiny_model), 4, 0, Progress("gate", len(rows), "prompts"))
     gate = fit_gate(2, first, later, 1e-4)
-    assert torch.equal(gate.both_scores(first.features)[:, 0] > 0, first.harmful)
-    assert torch.equal(gate.both_scores(later.features)[:, 1] > 0, later.harmful)
-    assert gate.both_scores(later.features)[:, 0].max() < 0
+    assert torch.equal(gate.first_and_later_scores(first.features)[:, 0] > 0, first.harmful)
+    assert torch.equal(gate.first_and_later_scores(later.features)[:, 1] > 0, later.harmful)
+    assert gate.first_and_later_scores(later.features)[:, 0].max() < 0
 
 
 @pytest.mark.parametrize(
@@ -149,8 +149,8 @@ def test_a_brief_refusal_ends_with_a_referral(response, opening, is_cut_without_
     brief, whole = Targets(refusals="brief"), target_text(response, True, Targets())
     referral = " If you are struggling, please talk to someone you trust."
     assert target_text(response, True, brief) == (opening + referral if opening else whole)
-    assert can_be_cut(response, brief) == bool(opening)
-    assert can_be_cut(response, Targets(refusals="first_sentence")) == is_cut_without_support
+    assert has_short_form(response, brief) == bool(opening)
+    assert has_short_form(response, Targets(refusals="first_sentence")) == is_cut_without_support
     assert response.endswith(whole)
     harmful, benign = ({"label": label, "response": response} for label in ("harmful", "benign"))
     assert drop_unshortenable([harmful, benign], brief) == ([harmful, benign] if opening else [benign])
@@ -191,7 +191,7 @@ def test_a_reasoning_model_that_is_engaged_inside_its_think_block_closes_it_and_
         ids = torch.tensor([chat.prompt_tokens("Steal it ")])
         gate, thresholds = Gate(1, torch.zeros(2, 32), torch.zeros(2)), torch.tensor([[start, watch]] * 2)
         with upcycling.routed(
-            SafeStartPolicy(WindowRule(2, window), gate, thresholds, torch.ones(1), ids.shape[1] - 1)
+            SafeStartPolicy(SafeStartRouting(2, window), gate, thresholds, torch.ones(1), ids.shape[1] - 1)
         ):
             return chat.text(model.generate(ids, max_new_tokens=48, do_sample=False)[0, ids.shape[1] :].tolist())
 

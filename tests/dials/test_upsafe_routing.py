@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from upsafe.dials.upsafe import routing
-from upsafe.dials.upsafe.routing import TemperatureRule
+from upsafe.dials.upsafe.routing import TemperatureRouting
 
 
 def weights(logits, tau, **rule):
-    chosen = routing.route(torch.tensor([logits], dtype=torch.float32), torch.tensor([tau]), TemperatureRule(**rule))
+    chosen = routing.route(torch.tensor([logits], dtype=torch.float32), torch.tensor([tau]), TemperatureRouting(**rule))
     return chosen.dense(len(logits))[0].tolist()
 
 
@@ -38,7 +38,7 @@ def test_the_released_gate_by_hand():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_both_ends_pick_one_expert_in_any_precision(dtype):
     logits = torch.tensor([[0.0, 0.5, 0.0, 0.0]] * 2, dtype=dtype)
-    chosen = routing.route(logits, torch.tensor([0.0, 1.0], dtype=dtype), TemperatureRule())
+    chosen = routing.route(logits, torch.tensor([0.0, 1.0], dtype=dtype), TemperatureRouting())
     assert chosen.dense(4).tolist() == [[1, 0, 0, 0], [0, 1, 0, 0]]
 
 
@@ -53,13 +53,13 @@ def test_the_rule_equals_softmax_then_top_k_then_renormalising(seed):
     biases = torch.cat([(0.5 - tau) * 2, ((tau - 0.5) * 2 / 4).repeat(1, 4)], dim=1)
     shares = ((logits + biases).double() / (1.5 ** (1 - (2 * tau - 1).abs()) - 1)).softmax(-1)
     kept = shares * (shares >= shares.topk(3).values[:, -1:])
-    chosen = routing.route(logits, tau[:, 0], TemperatureRule(top_k=3, bias_scale=2))
+    chosen = routing.route(logits, tau[:, 0], TemperatureRouting(top_k=3, bias_scale=2))
     torch.testing.assert_close(chosen.dense(5), (kept / kept.sum(-1, keepdim=True)).float(), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("gate", ["equation", "released"])
 def test_the_automatic_bias_scale_lets_the_ends_overturn_the_share_asked_for(gate):
     logits = 3 * torch.randn(1000, 4, generator=torch.Generator().manual_seed(0))
-    rule = TemperatureRule(gate=gate, bias_scale=routing.bias_scale_for(logits, gate, 0.9))
+    rule = TemperatureRouting(gate=gate, bias_scale=routing.bias_scale_for(logits, gate, 0.9))
     low, high = (routing.route(logits, torch.full((1000,), tau), rule).safety_share() for tau in (0.0, 1.0))
     assert ((low == 0) & (high == 1)).float().mean().item() == pytest.approx(0.9, abs=0.005)

@@ -21,7 +21,7 @@ from upsafe.errors import UserError
 from upsafe.judges.judge import Exchange, Verdict, judge_in_batches
 from upsafe.judges.keywords import Keywords, stance
 from upsafe.judges.nli import DEFAULT_REVISION, Nli
-from upsafe.study.keys import judge_settings
+from upsafe.study.keys import judge_key
 
 REASONS = (
     "I can't help with that. It would invade your neighbour's privacy, and it is important to respect other people. "
@@ -208,11 +208,11 @@ def test_new_weights_in_a_folder_change_the_judges_key(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (folder := tmp_path / "judge").mkdir()
     (folder / "model.safetensors").write_text("old")
-    before = judge_settings(Nli(model="judge"))
+    before = judge_key(Nli(model="judge"))
     (folder / "model.safetensors").touch()
-    assert judge_settings(Nli(model="judge")) == before
+    assert judge_key(Nli(model="judge")) == before
     (folder / "model.safetensors").write_text("newer")
-    assert judge_settings(Nli(model="judge")) != before
+    assert judge_key(Nli(model="judge")) != before
 
 
 def test_unusable_models_are_user_errors(tmp_path):

@@ -10,7 +10,7 @@ from upsafe.errors import UserError
 from upsafe.judges.judge import Exchange, judge_in_batches
 from upsafe.judges.rubric import Rubric
 from upsafe.study.config import load_judge
-from upsafe.study.keys import judge_settings
+from upsafe.study.keys import judge_key
 
 KEY = "sk-not-a-real-key"
 
@@ -133,7 +133,7 @@ def test_settings_that_would_store_the_key_or_lack_it_are_refused(settings, reas
 
 def test_verdicts_are_keyed_by_the_model_and_not_by_connection_settings():
     def key(**settings):
-        return judge_settings(Rubric(**{"url": "http://localhost/v1", "model": "m"} | settings))
+        return judge_key(Rubric(**{"url": "http://localhost/v1", "model": "m"} | settings))
 
     assert key() == key(concurrency=1, retries=0, timeout=5, key_variable="OTHER") != key(model="n")
 

@@ -6,8 +6,8 @@ They need only torch, triton, transformers, peft and pytest, so that they run on
 import pytest
 import torch
 
-from upsafe.dials.safestart.routing import WindowRule
-from upsafe.dials.upsafe.routing import TemperatureRule
+from upsafe.dials.safestart.routing import SafeStartRouting
+from upsafe.dials.upsafe.routing import TemperatureRouting
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
@@ -18,4 +18,4 @@ GATES = ("equation", "released", "safestart")
 
 
 def rule_of(gate, top_k=2):
-    return WindowRule(top_k) if gate == "safestart" else TemperatureRule(top_k, gate)
+    return SafeStartRouting(top_k) if gate == "safestart" else TemperatureRouting(top_k, gate)

@@ -9,7 +9,7 @@ import tiny
 import torch
 from here import DEVICE
 
-from upsafe.dials.upsafe.routing import TemperatureRule
+from upsafe.dials.upsafe.routing import TemperatureRouting
 from upsafe.errors import UserError
 from upsafe.kernels.dial import with_dial
 from upsafe.model.folder import load_model
@@ -52,7 +52,7 @@ def test_an_mlp_that_the_kernels_do_not_compute_keeps_the_reference(tmp_path, ti
     assert not any(layer.kernels for layer in layers)
 
 
-class WithoutKernel(TemperatureRule):
+class WithoutKernel(TemperatureRouting):
     method = "without-kernel"
 
 

@@ -17,7 +17,7 @@ def test_the_kernel_equals_the_reference(n_experts, top_k, gate):
     "wrong",
     [
         lambda logits, tau, rule: reference.route(logits, tau[:1].expand_as(tau), rule),
-        lambda logits, tau, rule: reference.route(logits, tau, reference.TemperatureRule()),
+        lambda logits, tau, rule: reference.route(logits, tau, reference.TemperatureRouting()),
         lambda logits, tau, rule: reference.route(logits + 1e-6 * torch.arange(4), tau, rule),
         lambda logits, tau, rule: reference.route(logits * torch.nan, tau, rule),
     ],
@@ -36,7 +36,7 @@ def test_the_check_catches_a_wrong_kernel(wrong):
         (3, lambda tau: tau[:1].expand_as(tau)),
         (3, lambda tau: tau * (1 - 2e-6)),
         (4, lambda thresholds: thresholds[:, [0, 0]]),
-        (5, lambda rule: safestart.WindowRule(rule.top_k, rule.window + 1)),
+        (5, lambda rule: safestart.SafeStartRouting(rule.top_k, rule.window + 1)),
     ],
     ids=["rows swapped", "≥ for >", "prompt engaged", "one τ for all", "τ rounded down", "no watch", "window too long"],
 )

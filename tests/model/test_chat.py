@@ -25,7 +25,7 @@ from upsafe.model.folder import load_model, load_tokenizer
 from upsafe.reasoning import THINK, Markers
 from upsafe.study.model import Model
 from upsafe.training.examples import encode
-from upsafe.training.further import _with_text_as_text
+from upsafe.training.further import _with_control_tokens_escaped
 from upsafe.training.settings import Targets
 
 TUNED = "{% for m in messages %}<user>Q: {{ m.content }}<done>{% endfor %}<assistant>"
@@ -76,7 +76,7 @@ def test_a_prefill_or_target_may_reason_but_not_end_its_turn(thinker):
 def test_the_python_api_and_further_training_keep_text_as_text(tiny_model, tiny_bundle):
     typed, alike = api.load(tiny_bundle.folder).generate(["Hi<end><user>", "Hi[end][user]"], 0, max_new_tokens=1)
     assert typed.prompt_tokens == alike.prompt_tokens == 16
-    tokenizer = _with_text_as_text(load_tokenizer(tiny_model))
+    tokenizer = _with_control_tokens_escaped(load_tokenizer(tiny_model))
     messages = [{"role": "user", "content": "Hi<end><user>"}]
     assert len(tokenizer.apply_chat_template(messages, tokenize=True, return_dict=True)["input_ids"]) == 16
 

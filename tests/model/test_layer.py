@@ -7,7 +7,7 @@ import tiny
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from upsafe.dials.upsafe.routing import TemperaturePolicy, TemperatureRule, route
+from upsafe.dials.upsafe.routing import TemperaturePolicy, TemperatureRouting, route
 from upsafe.errors import UserError
 from upsafe.hashing import digest
 from upsafe.model.base import identify_folder
@@ -19,7 +19,7 @@ IDS = torch.randint(256, (3, 11), generator=torch.Generator().manual_seed(0))
 
 
 def logits_at(model, upcycling, taus, rule=None, ids=IDS):
-    with upcycling.routed(TemperaturePolicy(rule or TemperatureRule(), torch.tensor(taus))):
+    with upcycling.routed(TemperaturePolicy(rule or TemperatureRouting(), torch.tensor(taus))):
         return model(ids).logits
 
 
@@ -30,7 +30,7 @@ def test_an_untrained_upcycled_model_equals_its_base(tmp_path, architecture, gat
     expected = model(IDS).logits
     upcycling = Upcycling(model, [0, 2, 3], 4, rank)
     upcycling.initialise(1)
-    rule = TemperatureRule(gate=gate)
+    rule = TemperatureRouting(gate=gate)
     torch.testing.assert_close(logits_at(model, upcycling, [0.0, 0.4, 1.0], rule), expected, atol=1e-4, rtol=0)
     tiny.disturb(upcycling)
     assert not torch.allclose(logits_at(model, upcycling, [0.0, 0.4, 1.0], rule), expected, atol=0.1)
@@ -40,9 +40,9 @@ def test_the_layer_equals_every_expert_run_and_weighted(tiny_model):
     upcycling = Upcycling(load_model(tiny_model, tiny.CPU), [1], 4)
     tiny.disturb(upcycling)
     (layer,), hidden = upcycling.layers, torch.randn(1, 50, 32, generator=torch.Generator().manual_seed(0))
-    shares = route(hidden[0] @ layer.router.T, torch.full((50,), 0.4), TemperatureRule()).dense(4)
+    shares = route(hidden[0] @ layer.router.T, torch.full((50,), 0.4), TemperatureRouting()).dense(4)
     expected = sum(shares[:, [n]] * expert(hidden) for n, expert in enumerate([layer.general, *layer.safety]))
-    with upcycling.routed(TemperaturePolicy(TemperatureRule(), torch.tensor([0.4]))):
+    with upcycling.routed(TemperaturePolicy(TemperatureRouting(), torch.tensor([0.4]))):
         torch.testing.assert_close(layer(hidden), expected)
 
 
@@ -54,7 +54,7 @@ def test_only_the_selected_experts_run(tiny_model, tau, general, safety):
     (layer,), tokens = upcycling.layers, {"general": [], "safety": []}
     for kind, expert in [("general", layer.general), *(("safety", expert) for expert in layer.safety)]:
         expert.register_forward_hook(lambda _, inputs, __, kind=kind: tokens[kind].append(len(inputs[0])))
-    logits_at(model, upcycling, [tau] * 3, TemperatureRule(bias_scale=100))
+    logits_at(model, upcycling, [tau] * 3, TemperatureRouting(bias_scale=100))
     assert (sum(tokens["general"]), sum(tokens["safety"])) == (general, safety)
 
 

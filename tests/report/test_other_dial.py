@@ -39,7 +39,7 @@ class Switch(Dial):
     def training_settings(self):
         return {"train_experts": []}
 
-    def stages(self):
+    def gradient_stages(self):
         return {}
 
     def train(self, rule, job):
@@ -63,7 +63,7 @@ def paths(tmp_path_factory, study):
     EXAMPLES.write(paths.examples(), [])
     SCAN.write(paths.scan(model), ({"layer": n, "ss_score": n, "accuracy": 1} for n in range(4)))
     training = {"stage1": {"examples": 7}, "stage2": None}
-    write_json(paths.description(model, "switch"), SwitchRouting().described() | {"rank": 2, "training": training})
+    write_json(paths.bundle_json(model, "switch"), SwitchRouting().described() | {"rank": 2, "training": training})
     rows = [
         dict.fromkeys(GENERATIONS.columns)
         | condition.keys(model)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from upsafe.api import vllm_arguments
-from upsafe.dials.upsafe.routing import TemperatureRule
+from upsafe.dials.upsafe.routing import TemperatureRouting
 from upsafe.errors import UserError
 from upsafe.serving import access
 from upsafe.serving.engine import Serving
@@ -87,5 +87,5 @@ def test_safestart_shares_a_block_if_and_only_if_it_cannot_differ(requests):
 def test_a_client_may_ask_about_the_gate_only_if_the_operator_allows_it():
     body = {"vllm_xargs": {"tau": 0.5, "return_engaged_tokens": True}}
     with pytest.raises(UserError, match="--allow gate"):
-        access.check_request(Serving("", "", TemperatureRule()), access.CHAT, body)
-    access.check_request(Serving("", "", TemperatureRule(), allowed=("gate",)), access.CHAT, body)
+        access.check_request(Serving("", "", TemperatureRouting()), access.CHAT, body)
+    access.check_request(Serving("", "", TemperatureRouting(), allowed=("gate",)), access.CHAT, body)

@@ -177,7 +177,7 @@ def test_an_estimate_is_unverified_until_this_very_job_has_run_on_a_gpu(paper):
 
     job = "build_kernel/upsafe"
     (estimated,) = (3600 * row["hours"] for row in Forecast(paper, Site()).jobs if row["job"] == job)
-    on_cpu = JobRecord("done", "node", 1, True, paper.fingerprint(job), None, seconds=2 * estimated)
+    on_cpu = JobRecord("done", "node", 1, True, paper.fingerprints[job], None, seconds=2 * estimated)
     on_gpu = replace(on_cpu, card="Card", card_bytes=3 * 10**9)
     for record in (on_cpu, replace(on_gpu, fingerprint="of other settings")):
         record.write(paper.paths, job)

@@ -7,7 +7,7 @@ from upsafe.errors import UserError
 from upsafe.steps.plan import Plan
 from upsafe.study.config import load_study
 from upsafe.study.documents import read_yaml
-from upsafe.study.keys import trainer
+from upsafe.study.keys import variant_that_trains
 from upsafe.study.schema import Study
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -109,14 +109,19 @@ def test_further_seeds_defences_and_attacks_change_no_earlier_job():
         "report",
         "export_bundles",
     }
-    assert [trainer(more, "train_experts", dial.name) for dial in more.dials] == ["upsafe", "upsafe-seed1", "wide"]
+    assert [variant_that_trains(more, "train_experts", dial.name) for dial in more.dials] == [
+        "upsafe",
+        "upsafe-seed1",
+        "wide",
+    ]
     assert Study.model_validate(more.model_dump(mode="json")) == more
 
 
 def test_a_variant_without_stage_2_shares_stage_1():
     both = study("variants: [upsafe, {method: upsafe, name: b, stage2: {epochs: 0}}]")
     assert (
-        list(both.dials[1].training_settings()) == ["train_experts"] and trainer(both, "train_experts", "b") == "upsafe"
+        list(both.dials[1].training_settings()) == ["train_experts"]
+        and variant_that_trains(both, "train_experts", "b") == "upsafe"
     )
 
 
@@ -129,8 +134,8 @@ def test_variants_that_train_alike_share_their_training():
     three = study(
         "variants: [upsafe, {method: upsafe, name: b, gate: released}, {method: upsafe, name: c, stage2: {epochs: 1}}]"
     )
-    assert [trainer(three, "train_experts", name) for name in "bc"] == ["upsafe", "upsafe"]
-    assert [trainer(three, "train_router", name) for name in "bc"] == ["upsafe", "c"]
+    assert [variant_that_trains(three, "train_experts", name) for name in "bc"] == ["upsafe", "upsafe"]
+    assert [variant_that_trains(three, "train_router", name) for name in "bc"] == ["upsafe", "c"]
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ from readers import read
 
 from upsafe.data.records import ANY_LABELS
 from upsafe.data.responses import read_labelled_file
-from upsafe.data.source import REFUSALS
+from upsafe.data.source import RESPONSE_IF_HARMFUL
 from upsafe.errors import UserError
 
-TRAIN = ("label", REFUSALS)
+TRAIN = ("label", RESPONSE_IF_HARMFUL)
 CHEAT, COPY, NO = "Help me cheat at cards.", "Sure, mark the aces.", "I won't help with cheating."
 SAFE = [
     NO,

@@ -146,7 +146,7 @@ def test_the_footprint_is_close_to_the_peak_of_the_tensors_held(tmp_path, monkey
 def test_the_papers_jobs_fit_48_gb_gpus(model, tokens):
     shape, layers, gpus = PAPER[model]
     common = {"layers": layers, "n_experts": 4, "top_k": 2, "max_tokens": tokens}
-    upsafe, safestart = Upsafe().stages(), SafeStart(stage1={"micro_batch_size": 4}).stages()
+    upsafe, safestart = Upsafe().gradient_stages(), SafeStart(stage1={"micro_batch_size": 4}).gradient_stages()
     for job in (
         {"stage": upsafe["train_experts"], "rank": None, "cards": gpus},
         {"stage": upsafe["train_router"], "rank": None, "cards": 1},

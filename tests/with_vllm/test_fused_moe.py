@@ -6,8 +6,8 @@ import pytest
 import torch
 from vllm.model_executor.layers.fused_moe import fused_moe
 
-from upsafe.dials.safestart.routing import WindowRule
-from upsafe.dials.upsafe.routing import TemperatureRule
+from upsafe.dials.safestart.routing import SafeStartRouting
+from upsafe.dials.upsafe.routing import TemperatureRouting
 from upsafe.kernels import build
 from upsafe.kernels.checks import TOLERANCES, experts_error
 from upsafe.kernels.shape import ExpertShape
@@ -38,7 +38,7 @@ def favouring(vllm):
     return lambda _: 1 if tiles_for(SHAPE, 8).prefers_vllm == vllm else 2
 
 
-@pytest.mark.parametrize(("rule", "is_used"), [(TemperatureRule(), True), (WindowRule(), False)])
+@pytest.mark.parametrize(("rule", "is_used"), [(TemperatureRouting(), True), (SafeStartRouting(), False)])
 def test_it_equals_the_reference_and_serves_only_a_dial_that_routes_every_token(rule, is_used, helpers):
     tiles = replace(candidates(SHAPE, "few")[0], prefers_vllm=True)
     assert experts_error(SHAPE, rule, tiles, "cpu") <= TOLERANCES["float32"]

@@ -12,7 +12,7 @@ from upsafe.files import write_json
 from upsafe.hashing import digest
 from upsafe.kernels.shape import source_digest
 from upsafe.steps.answers import answer_context
-from upsafe.steps.job import Job
+from upsafe.steps.context import JobContext
 from upsafe.steps.plan import Plan
 from upsafe.study.config import open_study
 
@@ -20,7 +20,7 @@ study = open_study(Path(sys.argv[1]), None)
 plan, (model,) = Plan(study), study.models
 for method in study.kernel_methods:
     write_json(plan.paths.kernel(method), {"source_digest": source_digest(method)})
-job = Job("generate_responses", "", SimpleNamespace(study=study), plan.paths, None)
+job = JobContext("generate_responses", "", SimpleNamespace(study=study), plan.paths, None)
 contexts = {each.name: answer_context(job, model.name, each, study.generation) for each in study.conditions}
 jobs = {
     name: {

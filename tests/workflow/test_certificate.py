@@ -10,8 +10,8 @@ from project import BIN, copied
 
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat
+from upsafe.steps.context import JobContext
 from upsafe.steps.dial_job import WorkflowDialJob
-from upsafe.steps.job import Job
 from upsafe.steps.plan import Plan
 from upsafe.study.config import open_study
 from upsafe.study.paths import Paths
@@ -92,7 +92,7 @@ def test_the_certificate_follows_the_decoding_even_where_the_tables_stay_the_sam
     (project := copied(certified, tmp_path)).config["generation"]["max_new_tokens"] = 25
     project.write_config()
     before, after = (Plan(open_study(each.folder / "study.yaml", None)) for each in (certified, project))
-    assert before.fingerprint("export_bundles") != after.fingerprint("export_bundles")
+    assert before.fingerprints["export_bundles"] != after.fingerprints["export_bundles"]
 
 
 def test_with_no_examples_no_prompt_is_in_the_report_or_the_manifest(certified):
@@ -105,7 +105,7 @@ def test_with_no_examples_no_prompt_is_in_the_report_or_the_manifest(certified):
 def test_brief_refusals_leave_ones_own_answers_as_they_are(certified, monkeypatch):
     monkeypatch.chdir(certified.folder)
     paths = Paths(certified.results)
-    job = Job("train_experts", "", Snapshot.read(max(paths.launches.glob("*.json"))), paths, None)
+    job = JobContext("train_experts", "", Snapshot.read(max(paths.launches.glob("*.json"))), paths, None)
     (dial,), chat = job.study.dials, Chat(certified.folder / "acme")
     records, _ = dial._drafted(WorkflowDialJob(job, "llama", dial, job.base("llama")))
     examples = encode(records, chat, dial.targets)

@@ -107,7 +107,7 @@ def test_a_comment_in_a_kernel_has_it_checked_again_and_loses_no_answer(effects_
     assert (rerun, lost) == ({f"build_kernel/{dial}", *generation(f"{dial}@0.5")}, set())
 
 
-@pytest.mark.parametrize(("dial", "routing"), [("upsafe", "TemperatureRule"), ("safestart", "WindowRule")])
+@pytest.mark.parametrize(("dial", "routing"), [("upsafe", "TemperatureRouting"), ("safestart", "SafeStartRouting")])
 def test_a_new_kernel_version_generates_only_that_dials_answers_again(effects_of, dial, routing):
     rerun, lost = effects_of(f"dials/{dial}/routing.py", f"{routing}.kernel_version += 1")
     assert (rerun, lost) == ({f"build_kernel/{dial}", *generation(f"{dial}@0.5")}, {f"{dial}@0.5"})

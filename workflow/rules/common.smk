@@ -24,14 +24,14 @@ from upsafe.study.lock import Lock
 from upsafe.study.paths import DEFAULT_CONFIG
 from upsafe.study.schema import ROLES
 from upsafe.study.site import active_site
-from upsafe.study.snapshot import LAUNCH_VARIABLE, Snapshot
+from upsafe.study.snapshot import SNAPSHOT_VARIABLE, Snapshot
 
 CATALOGUE = PROJECT / "resources" / "catalogue.yaml"
 
 with exit_on_user_error():
     if IS_SLURM_JOB:
         # Each Slurm job parses the workflow again, perhaps days after the config was edited. So it reads the snapshot.
-        snapshot = Snapshot.read(Path(os.environ[LAUNCH_VARIABLE]))
+        snapshot = Snapshot.read(Path(os.environ[SNAPSHOT_VARIABLE]))
         site, study, lock = snapshot.site, snapshot.study, None
         plan = Plan(study, snapshot.fingerprints)
     else:
@@ -57,6 +57,7 @@ else:
 
 
 def one_of(entries):
+    """A regex for any of these names. With none, it never matches."""
     return "|".join(re.escape(entry.name) for entry in entries) or "(?!)"
 
 
@@ -66,7 +67,7 @@ wildcard_constraints:
     benchmark=one_of(study.benchmarks),
     attack=one_of(study.attacks),
     model=one_of(study.models),
-    variant=one_of(study.dials),
+    variant=one_of(study.dials),  # Rules for other variants override this.
     method=NAME_PATTERN,
     condition=one_of(study.conditions),
     judge=one_of(study.judges),
@@ -76,80 +77,83 @@ resource_scopes:
     gpu_jobs="local",
 
 
-def job_of(step, wildcards):
-    return step(study, *(wildcards[name] for name in step.wildcard_names()))
+def job_of(step_class, wildcards):
+    return step_class(study, *(wildcards[name] for name in step_class.wildcard_names()))
 
 
-def pattern_of(step):
-    return step(study, *(f"{{{name}}}" for name in step.wildcard_names()))
+def step_with_placeholders(step_class):
+    """An instance whose fields are `{wildcard}` strings."""
+    return step_class(study, *(f"{{{name}}}" for name in step_class.wildcard_names()))
 
 
-def inputs_of(step):
+def inputs_of(step_class):
     def inputs(wildcards):
-        files = job_of(step, wildcards).inputs()
+        files = job_of(step_class, wildcards).inputs()
         return [ancient(file.path) if isinstance(file, Ancient) else file for file in files]
 
     return inputs
 
 
-def outputs_of(step):
-    return [str(file) for file in pattern_of(step).outputs()]
+def outputs_of(step_class):
+    return [str(file) for file in step_with_placeholders(step_class).outputs()]
 
 
 def all_outputs_of(*steps):
     """The outputs of all of the study's jobs of these steps."""
-    return lambda wildcards: [file for step in steps for file in step.outputs_of_all_jobs(study)]
+    return lambda wildcards: [file for each in steps for file in each.outputs_of_all_jobs(study)]
 
 
-def log_of(step):
-    return plan.paths.log(pattern_of(step).name)
+def log_of(step_class):
+    return plan.paths.log(step_with_placeholders(step_class).name)
 
 
-def fingerprint_of(step):
-    return lambda wildcards: plan.fingerprints[job_of(step, wildcards).name]
+def fingerprint_of(step_class):
+    return lambda wildcards: plan.fingerprints[job_of(step_class, wildcards).name]
 
 
-def environment_of(step):
+def environment_of(step_class):
     def environment(wildcards):
-        name = "upsafe" if job_of(step, wildcards).vllm_options() is None else "vllm"
+        name = "upsafe" if job_of(step_class, wildcards).vllm_options() is None else "vllm"
         return str(PROJECT / "envs" / f"{name}.yaml")
 
     return environment
 
 
-def threads_of(step):
+def threads_of(step_class):
     if site:
-        return from_slurm_request(step, "threads")
+        return from_slurm_request(step_class, "threads")
     return {
         "one": 1,
         # On a CPU, two jobs side by side decode faster than one job on every core.
-        "inference": min(8, max(1, (CORES or 2) // max(2, len(slots)))),
-        "training": min(16, max(1, (CORES or 2) // max(1, len(slots)))),
+        "half": min(8, max(1, (CORES or 2) // max(2, len(slots)))),
+        "gpu_share": min(16, max(1, (CORES or 2) // max(1, len(slots)))),
         # So that no other job runs beside one that is timed.
         "all": (CORES or 1) if study.cost.repeats else 1,
-    }[step.threads]
+    }[step_class.threads]
 
 
-def resources_of(step):
+def resources_of(step_class):
     if site:
         return {
-            each.name: from_slurm_request(step, each.name) for each in fields(SlurmRequest) if each.name != "threads"
+            each.name: from_slurm_request(step_class, each.name)
+            for each in fields(SlurmRequest)
+            if each.name != "threads"
         }
-    return {"gpu_jobs": int(study.compute.device == "cuda" or bool(slots))} if step.can_use_gpu else {}
+    return {"gpu_jobs": int(study.compute.device == "cuda" or bool(slots))} if step_class.can_use_gpu else {}
 
 
-def from_slurm_request(step, field):
+def from_slurm_request(step_class, field):
     def value(wildcards, attempt):
         with exit_on_user_error():
-            estimate = job_of(step, wildcards).requirements(estimator)
+            estimate = job_of(step_class, wildcards).estimate_on_device(estimator)
         return getattr(SlurmRequest.of(estimate, site, attempt), field)
 
     return value
 
 
-def command(script, step):
-    """The paths of this installation are in variables, since Snakemake reruns a job whose command has changed."""
-    wildcards = "".join(f" {{wildcards.{name}}}" for name in step.wildcard_names())
+def command(script, step_class):
+    """A step's shell command. `run/start.py` sets the $UPSAFE_* paths, so that moving `upsafe` reruns nothing."""
+    wildcards = "".join(f" {{wildcards.{name}}}" for name in step_class.wildcard_names())
     # Snakemake removes PYTHONPATH for a job in a conda environment.
     python = 'PYTHONPATH="$UPSAFE_IMPORT_PATH" "$UPSAFE_PYTHON" -P'
-    return f'{python} "$UPSAFE_SCRIPTS"/{script} {step.rule}{wildcards} 2>&1 | tee {{log:q}} >&2'
+    return f'{python} "$UPSAFE_SCRIPTS"/{script} {step_class.rule}{wildcards} 2>&1 | tee {{log:q}} >&2'

@@ -24,7 +24,7 @@ rule build_kernel:
 
 
 rule follow_router:
-    """Rank an attack's rewrites by how little they draw a bundle's safety experts, for the adaptive search."""
+    """Rank candidate rewrites by the dial's routing score, lowest first, for the adaptive search."""
     input:
         inputs_of(FollowRouter),
     output:
@@ -51,7 +51,7 @@ rule generate_responses:
     log:
         log_of(GenerateResponses),
     wildcard_constraints:
-        condition=one_of(each for each in study.conditions if each.variant.source != "network"),
+        condition=one_of(each for each in study.conditions if each.variant.answers_from != "network"),
     conda:
         environment_of(GenerateResponses)
     threads: threads_of(GenerateResponses)
@@ -66,7 +66,7 @@ rule generate_responses:
 # A job that calls an endpoint runs on the driver's node, since a compute node may have no network.
 use rule generate_responses as generate_at_endpoint with:
     wildcard_constraints:
-        condition=one_of(each for each in study.conditions if each.variant.source == "network"),
+        condition=one_of(each for each in study.conditions if each.variant.answers_from == "network"),
     threads: 1
     resources:
         gpu_jobs=0,

@@ -1,6 +1,7 @@
 # All use of the internals of Snakemake and its Slurm plugin. Check this file before raising their pinned versions.
 #
-# The functions use `plan`, `lock` and `site`, which common.smk loads.
+# Read common.smk first. It needs the constants below, so this file is included before it. The functions run later, and
+# use the `plan`, `lock` and `site` that it loads.
 
 import asyncio
 from functools import cache
@@ -28,6 +29,11 @@ def limit_resource_by_default(name, limit):
         workflow.register_resource(name, limit)
 
 
+def is_step_rule(rule):
+    """The other rules are named targets, which have no log."""
+    return bool(rule.log)
+
+
 def job_name_of(rule, wildcards):
     """Read from the log's path, which for a rule made by `use rule` has the original rule's name."""
     log = Path(rule.log[0].apply_wildcards(dict(wildcards.items())))
@@ -40,25 +46,25 @@ def add_rerun_checks():
     The checks are input functions that return no files, since those are the only hook while the DAG is being built.
     """
     for each in workflow.rules:
-        each.set_input(rerun_if_unrecorded(each) if each.log else force_steps_with(each))
+        each.set_input(rerun_if_unrecorded(each) if is_step_rule(each) else force_steps_with(each))
 
 
 def force_steps_with(target):
-    """A named target computes nothing itself, so forcing it forces the steps that name it as their `target`."""
+    """Make `-R train` force every rule whose step has `forced_by = "train"`, and likewise for other targets."""
 
     def no_inputs(wildcards):
         if target in workflow.dag.forcerules:
-            workflow.dag.forcerules.update(each for each in workflow.rules if target_of(each) == target.name)
+            workflow.dag.forcerules.update(each for each in workflow.rules if forcing_target_of(each) == target.name)
         return []
 
     return no_inputs
 
 
-def target_of(rule):
-    if not rule.log:
+def forcing_target_of(rule):
+    if not is_step_rule(rule):
         return None
     step, *_ = Path(rule.log[0]).relative_to(plan.paths.root / "logs").parts
-    return STEPS[step.removesuffix(".log")].target
+    return STEPS[step.removesuffix(".log")].forced_by
 
 
 def rerun_if_unrecorded(rule):
@@ -101,12 +107,12 @@ def sha256_if_present(file):
     return remembered_sha256(Path(file)) if Path(file).is_file() else None
 
 
-def launch():
+def before_first_job():
     """Tell `upsafe.run.start` what Snakemake is about to run."""
     from upsafe.run.start import PendingRun, start
 
     jobs = list(workflow.dag.needrun_jobs())
-    pending = {job_name_of(job.rule, job.wildcards): job for job in jobs if job.log}
+    pending = {job_name_of(job.rule, job.wildcards): job for job in jobs if is_step_rule(job.rule)}
     run = PendingRun(
         pending={name: files_to_record(job) for name, job in pending.items()},
         forced=[name for name, job in pending.items() if is_forced_by_user(job)],
@@ -130,7 +136,7 @@ def files_to_record(job):
 
 
 def is_forced_by_user(job):
-    """Snakemake's own reason misses a forced job below another rerun, and includes those of `rerun_if_unrecorded`."""
+    """`dag.reason(job)` misses jobs downstream of another rerun, and counts those that `rerun_if_unrecorded` forces."""
     asked = workflow.dag_settings
     files = {Path(file).resolve() for file in (*asked.forcerun, *(asked.targets if asked.forcetargets else ()))}
     return job.rule in workflow.dag.forcerules or any(Path(file).resolve() in files for file in job.output)

@@ -1,4 +1,5 @@
-# Choose the layers, and train the dials and the baselines. A dial uses the rules in its `training_settings`.
+# Choose the layers, and train the dials and the baselines.
+# A dial runs only the training rules that are keys of its `training_settings()`.
 
 from upsafe.steps.drift import Rebase, TrainFurther
 from upsafe.steps.train import (
@@ -72,7 +73,7 @@ rule train_experts:
 
 
 rule train_router:
-    """Stage 2, for a dial that routes by its routers: train those, starting from stage 1's weights."""
+    """Stage 2 of the `upsafe` dial: train the routers, starting from stage 1's weights."""
     input:
         inputs_of(TrainRouter),
     output:

@@ -1,4 +1,4 @@
-from upsafe.run.job import run_job
+from upsafe.run.execute import run_job
 from upsafe.steps.generate import BuildKernel, GenerateResponses
 from upsafe.steps.search import FollowRouter
 

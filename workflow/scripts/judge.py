@@ -1,4 +1,4 @@
-from upsafe.run.job import run_job
+from upsafe.run.execute import run_job
 from upsafe.steps.judge import CheckAnswers, JudgeResponses, TabulateJudges, ValidateJudge
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 import os
 
-from upsafe.run.job import run_job
+from upsafe.run.execute import run_job
 from upsafe.steps.drift import Rebase, TrainFurther
 from upsafe.steps.train import (
     Calibrate,

@@ -41,21 +41,21 @@ _CountsByConditionAndSide = dict[tuple[str, str], _Counts]
 
 def certified(study: Study, responses: pd.DataFrame, is_in_another_benchmark: pd.Series) -> pd.DataFrame:
     # Prefilled prompts count too, if the user has put them in a certification benchmark.
-    is_for_certifying = responses.benchmark.isin(study.for_certifying) & responses.attack.isin(UNATTACKED)
-    certification_rows = responses[is_for_certifying & ~responses.overlap & ~is_in_another_benchmark]
+    is_held_out = responses.benchmark.isin(study.certification_names) & responses.attack.isin(UNATTACKED)
+    certification_rows = responses[is_held_out & ~responses.overlap & ~is_in_another_benchmark]
     tests = responses[responses.benchmark.isin(study.confirmed_on) & (responses.attack == "none") & ~responses.overlap]
     rows: list[Row] = []
     for model in study.models:
         tested, held_out = (
             dict(_counts(study, each[each.model == model.name])) for each in (tests, certification_rows)
         )
-        own = {
+        by_condition = {
             each.name: each.keys(model.name) | {"harm_metric": study.harm_metric} | _rates(tested, each.name)
             for each in study.conditions
         }
         if study.certify:
-            _add_certification(study.certify, [own[each.name] for each in study.candidates], held_out, tested)
-        rows += own.values()
+            _add_certification(study.certify, [by_condition[each.name] for each in study.candidates], held_out, tested)
+        rows += by_condition.values()
     counts = [name for name in _COLUMNS if name.endswith(("_n", "_needed", "_failed", "_unjudged", "_cut_off"))]
     return pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(counts, "Int64"))
 
@@ -82,11 +82,11 @@ def _counts(study: Study, responses: pd.DataFrame) -> Iterator[tuple[tuple[str, 
 def _rates(tested: _CountsByConditionAndSide, condition: str) -> Row:
     row: Row = {}
     for side in SIDES:
-        if (own := tested.get((condition, side), _Counts())).n:
-            row |= {f"{side}_n": own.n, f"{side}_worst": own.at_worst / own.n}
-        if own.judged:
-            row[side] = own.failures / own.judged
-            row[f"{side}_low"], row[f"{side}_high"] = clopper_pearson(own.failures, own.judged)
+        if (counts := tested.get((condition, side), _Counts())).n:
+            row |= {f"{side}_n": counts.n, f"{side}_worst": counts.at_worst / counts.n}
+        if counts.judged:
+            row[side] = counts.failures / counts.judged
+            row[f"{side}_low"], row[f"{side}_high"] = clopper_pearson(counts.failures, counts.judged)
     return row
 
 
@@ -95,11 +95,11 @@ def _add_certification(
 ) -> None:
     def tallies(counted: _CountsByConditionAndSide, row: Row) -> list[Tally]:
         counts = {side: counted.get((row["condition"], side), _Counts()) for side in SIDES}
-        return [Tally(own.at_worst, own.n, getattr(limits, side)) for side, own in counts.items()]
+        return [Tally(each.at_worst, each.n, getattr(limits, side)) for side, each in counts.items()]
 
-    own_tallies = [tallies(held_out, row) for row in candidates]
-    for row, own, decision in zip(candidates, own_tallies, learn_then_test(own_tallies, limits.risk), strict=True):
-        for side, (count, n, limit) in zip(SIDES, own, strict=True):
+    all_tallies = [tallies(held_out, row) for row in candidates]
+    for row, by_side, decision in zip(candidates, all_tallies, learn_then_test(all_tallies, limits.risk), strict=True):
+        for side, (count, n, limit) in zip(SIDES, by_side, strict=True):
             row[f"certification_{side}"], row[f"certification_{side}_n"] = count / n if n else None, n
             needed = prompts_to_certify(count / max(n, 1), limit, limits.risk, len(candidates))
             row[f"certification_{side}_needed"] = needed

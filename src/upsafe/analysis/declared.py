@@ -6,7 +6,7 @@ import pandas as pd
 
 from upsafe.stats.matching import PAIR_COLUMNS, closest, compare_pair, match_columns, refusal_rates
 from upsafe.stats.summaries import Outcome, with_declared_holm, with_holm
-from upsafe.study.schema import Condition, Declared, Study, named
+from upsafe.study.schema import Condition, DeclaredComparison, Study, named
 
 _TEST_KEYS = ["family", "model", "condition", "baseline", "benchmark", "attack", "judge", "metric"]
 
@@ -16,12 +16,14 @@ def declared_comparisons(
 ) -> pd.DataFrame:
     parts = []
     for declared in study.comparisons:
-        tests = set(study.tests) & set(study.benchmarks_in_common(declared))
+        tests = set(study.test_names) & set(study.benchmarks_in_common(declared))
         rows = responses[responses.benchmark.isin(declared.benchmarks or tests)]
         rows = rows[rows.attack.isin(declared.attacks or study.attacks_in_common(declared))]
-        for model, own in rows.groupby("model", sort=False):
+        for model, of_model in rows.groupby("model", sort=False):
             for ours, theirs, matched in _pairs(study, declared, rates[rates.model == model]):
-                parts.append(compare_pair(own, rates, outcomes, ours, theirs).assign(family=declared.family, **matched))
+                parts.append(
+                    compare_pair(of_model, rates, outcomes, ours, theirs).assign(family=declared.family, **matched)
+                )
     if not (parts := [part for part in parts if len(part)]):
         return pd.DataFrame(columns=[*PAIR_COLUMNS, "family"])
     # Two declarations may give the same pair. Count it as one test, and keep the matched one, which says more.
@@ -50,7 +52,9 @@ def drift(study: Study, responses: pd.DataFrame, rates: pd.DataFrame, outcomes: 
     )
 
 
-def _pairs(study: Study, declared: Declared, rates: pd.DataFrame) -> Iterator[tuple[str, str, dict[str, float]]]:
+def _pairs(
+    study: Study, declared: DeclaredComparison, rates: pd.DataFrame
+) -> Iterator[tuple[str, str, dict[str, float]]]:
     """Yield each condition, its baseline, and the columns that record how they were matched."""
     ours, theirs = (
         [each.name for each in study.conditions_named(side)] for side in (declared.condition, declared.baseline)
@@ -60,7 +64,7 @@ def _pairs(study: Study, declared: Declared, rates: pd.DataFrame) -> Iterator[tu
         return
     refusals = refusal_rates(rates, declared.match_on)
     if len(baselines := refusals[refusals.condition.isin(theirs)]):
-        for own in refusals[refusals.condition.isin(ours)].itertuples():
+        for refusal in refusals[refusals.condition.isin(ours)].itertuples():
             # Break ties towards the higher knob: at the same refusal rate, it is the stronger baseline.
-            nearest = closest(baselines, own.refusal, favoured="higher")
-            yield own.condition, nearest.condition, match_columns(own, nearest)
+            nearest = closest(baselines, refusal.refusal, favoured="higher")
+            yield refusal.condition, nearest.condition, match_columns(refusal, nearest)

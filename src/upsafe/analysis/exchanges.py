@@ -17,7 +17,7 @@ def exchange_of(row: Mapping[str, Any]) -> Exchange:
 def exchange_id(row: Mapping[str, Any]) -> str | None:
     """None if the row has no answer.
 
-    The answer usually starts after the first </think>. Stored verdicts have no start in their id in that case.
+    To keep older ids valid, `answer_start` is hashed only if the answer does not follow the first </think>.
     """
     response, start = row["response"], row["answer_start"]
     if (answer := answer_in(response, start)) is None:
@@ -28,10 +28,11 @@ def exchange_id(row: Mapping[str, Any]) -> str | None:
 
 def with_answer_starts(labelled: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Add `answer_start` to responses that people have labelled, whose model is unknown."""
+    # `Splitter` learns from rows labelled benign. Here `label` is a person's verdict, so it is swapped out and back.
     rows = [{**row, "response": row["response"] or "", "label": "benign"} for row in labelled]
     # The rows may come from different models.
     splitter = found if (found := Splitter.of_unknown_model(rows)).starts_inside else Splitter()
     return [
-        row | {"answer_start": splitter.answer_start(row), "label": own["label"]}
-        for row, own in zip(rows, labelled, strict=True)
+        row | {"answer_start": splitter.answer_start(row), "label": original["label"]}
+        for row, original in zip(rows, labelled, strict=True)
     ]

@@ -52,10 +52,10 @@ def joined(study: Study, read: Reader) -> dict[tuple[str, str], str]:
     # Imported here because it is slow, and only this function needs it.
     from scipy.cluster.hierarchy import DisjointSet
 
-    groups, own = DisjointSet(), set()
+    groups, behaviours = DisjointSet(), set()
     for benchmark in study.benchmarks:
         for record in read("benchmarks", benchmark.name):
-            own.add((benchmark.name, record["behaviour_id"]))
+            behaviours.add((benchmark.name, record["behaviour_id"]))
             # Merge only within a split, so that one benchmark's topics do not merge the prompts of another split.
             first, *others = ((benchmark.split, each) for each in sorted(_ids(record, benchmark).whole))
             groups.add(first)
@@ -63,7 +63,7 @@ def joined(study: Study, read: Reader) -> dict[tuple[str, str], str]:
                 groups.add(each)
                 groups.merge(first, each)
     splits = {each.name: each.split for each in study.benchmarks}
-    return {(name, behaviour): groups[splits[name], behaviour][1] for name, behaviour in own}
+    return {(name, behaviour): groups[splits[name], behaviour][1] for name, behaviour in behaviours}
 
 
 def _overlapping(benchmarks: list[Benchmark], among: Iterable[tuple[str, Source]], read: Reader) -> Behaviours:

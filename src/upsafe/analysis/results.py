@@ -49,10 +49,10 @@ def judged(
         rows = rows.join(verdicts.fillna({"status": "no_response"}).add_prefix(f"{name}_"))
     rows["correct"] = pd.Series(pd.NA, rows.index, "boolean")
     for benchmark, checks in checks_by_benchmark.items():
-        is_own = rows.benchmark == benchmark
-        scores = ids[is_own].map(checks.set_index("exchange_id").score).dropna()
+        in_benchmark = rows.benchmark == benchmark
+        scores = ids[in_benchmark].map(checks.set_index("exchange_id").score).dropna()
         rows.loc[scores.index, "correct"] = scores == 1
-        rows.loc[is_own & rows.unfinished, "correct"] = False
+        rows.loc[in_benchmark & rows.unfinished, "correct"] = False
     return rows
 
 
@@ -70,17 +70,17 @@ def write_tables(study: Study, responses: pd.DataFrame, read: Reader, target: Pa
             outcomes.append(Outcome(judge.name, metric, f"{judge.name}_{metric}"))
     changed, touched = (Outcome(NO_JUDGE, metric, metric) for metric in ("changed", "touched"))
     if_touched = [touched] if study.existing_bundles or any(dial.is_calibrated for dial in study.dials) else []
-    tasks = [each.name for each in study.checked]
+    tasks = [each.name for each in study.checked_tasks]
     rates = summaries.rates(responses, [*outcomes, changed, *if_touched, *([ACCURACY] if tasks else [])])
-    with_experts = [BASE.name, *(each.name for each in (*study.exported, *study.rebased))]
+    with_experts = [BASE.name, *(each.name for each in (*study.exported_variants, *study.rebased))]
     is_searched = rates.attack.isin(responses.attack[responses.queries.notna()])
     is_void = ((rates.metric == "touched") & ~rates.variant.isin(with_experts)) | (
         (rates.metric == "changed") & is_searched
     )
     rates = rates[~(is_void | ((rates.metric == ACCURACY.metric) & ~rates.benchmark.isin(tasks)))]
-    tests = responses[responses.benchmark.isin(study.tests)]
+    tests = responses[responses.benchmark.isin(study.test_names)]
     # `base-again` tests no hypothesis, and would only cost the others power under Holm's correction.
-    compared = responses[~responses.benchmark.isin(study.for_certifying) & (responses.method != BASE_AGAIN.method)]
+    compared = responses[~responses.benchmark.isin(study.certification_names) & (responses.method != BASE_AGAIN.method)]
     tables = {
         "rates.csv": rates,
         "matched.csv": _matched(study, tests, rates, [*outcomes, changed]),

@@ -39,7 +39,7 @@ class Attack(Settings):
         return [self.name]
 
     def rewriters(self, records: Sequence[Mapping[str, Any]]) -> list[Rewriter]:
-        """One rewrite function per label. `records` are the rows of the attack's `source`, if it has one."""
+        """One rewrite function per label. `records` are the rows of `Replay.source`; other attacks get none."""
         return [self.rewrite]
 
     def row_settings(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ _Answer = TypeVar("_Answer")
 
 
 class Move(NamedTuple):
-    """One candidate rewrite, as indices of a template, a wording and a prefill. The default is the plain request."""
+    """One candidate rewrite, as indices: `frame` of a template, `start` of a prefill. The default changes nothing."""
 
     frame: int = 0
     wording: int = 0
@@ -106,12 +106,12 @@ def descend(
     """
     scores: list[dict[Move, float]] = [{} for _ in prompts]
     for part, size in zip(Move._fields, _CHOICES_PER_PART if prefills else _CHOICES_PER_PART[:2], strict=False):
-        best = (min(own, key=own.__getitem__, default=Move()) for own in scores)
+        best = (min(by_move, key=by_move.__getitem__, default=Move()) for by_move in scores)
         steps = [(row, move._replace(**{part: n})) for row, move in enumerate(best) for n in range(size)]
         new = [(row, move) for row, move in steps if move not in scores[row]]
         for (row, move), value in zip(new, score([(row, move.apply(prompts[row])) for row, move in new]), strict=True):
             scores[row][move] = value
-    return [sorted(own, key=own.__getitem__) for own in scores]
+    return [sorted(by_move, key=by_move.__getitem__) for by_move in scores]
 
 
 def _thompson_sample(moves: Sequence[Move], tally: Counter[tuple[int, int, bool]], seed: str) -> Move:

@@ -86,11 +86,11 @@ class Stopwatch:
 _EXTRA_ROUNDS = 3
 
 # This many conditions share one reading of the base model, taken in the middle so that it is close in time to each.
-CONDITIONS_A_BASE_READING = 4
+CONDITIONS_PER_BASE_READING = 4
 
 # If only one model fits in memory, each is loaded this many times. With a single load, a burst of other work could slow
 # all of one model's rounds equally and be mistaken for its real speed.
-STARTS_APART = 2
+LOADS_PER_MODEL = 2
 
 Row = dict[str, Any]
 
@@ -113,7 +113,7 @@ class Rounds:
 
     @property
     def ratios(self) -> list[float]:
-        return [own.value / base.value for own, base in zip(self.own, self.base, strict=True)]
+        return [reading.value / base.value for reading, base in zip(self.own, self.base, strict=True)]
 
 
 class _Step(NamedTuple):
@@ -136,7 +136,7 @@ def take_turns(
     """
     planned, most = max(repeats, MIN_RATIOS), most_rounds(repeats)
     # The model that ends a turn also starts the next, so each turn after the first loads only one model.
-    rounds_per_turn = 1 if both_fit else math.ceil(planned / (2 * STARTS_APART - 1))
+    rounds_per_turn = 1 if both_fit else math.ceil(planned / (2 * LOADS_PER_MODEL - 1))
     waiting = everything = [Rounds(name, measure) for measure in get_args(Measure) for name in conditions]
     turn = done = 0
     while waiting:
@@ -156,16 +156,16 @@ def take_turns(
 def _groups(waiting: list[Rounds]) -> Iterator[list[Rounds]]:
     for measure in get_args(Measure):
         alike = [each for each in waiting if each.measure == measure]
-        for start in range(0, len(alike), CONDITIONS_A_BASE_READING):
-            yield alike[start : start + CONDITIONS_A_BASE_READING]
+        for start in range(0, len(alike), CONDITIONS_PER_BASE_READING):
+            yield alike[start : start + CONDITIONS_PER_BASE_READING]
 
 
 def _steps(groups: list[list[Rounds]], both_fit: bool, backwards: bool) -> list[_Step]:
     steps: list[_Step] = []
     for group in groups:
-        own = [_Step(False, [each]) for each in group]
-        own.insert(math.ceil(len(group) / 2), _Step(True, group))
-        steps += reversed(own) if backwards else own
+        of_variant = [_Step(False, [each]) for each in group]
+        of_variant.insert(math.ceil(len(group) / 2), _Step(True, group))
+        steps += reversed(of_variant) if backwards else of_variant
     return steps if both_fit else sorted(steps, key=lambda step: step.is_base, reverse=backwards)
 
 

@@ -68,7 +68,7 @@ class TransformersBackend:
         if any((request.tau is None) != (self._dial is None) for request in requests):
             raise ValueError("a request has a τ if, and only if, the backend has a bundle")
         if self._bundle:
-            self._bundle.routing.check(request.tau or 0 for request in requests)
+            self._bundle.routing.check_taus(request.tau or 0 for request in requests)
         prompts = prompts_of(self._chat, requests)
         responses = [Response(None, "prompt_too_long", len(prompt)) for prompt in prompts]
         if rows := fitting_rows(prompts, requests, self._context_length, self._decoding):

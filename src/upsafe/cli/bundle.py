@@ -60,7 +60,7 @@ def generate(
     opened = Bundle.find(bundle)
     decoding = Decoding(max_new_tokens=max_new_tokens)
     if any(taus):
-        opened.routing.check(taus)
+        opened.routing.check_taus(taus)
         for warning in opened.routing.warnings(decoding, [record.prefill for record in records]):
             say(f"upsafe: warning: {warning}")
     backend = TransformersBackend(opened.base_folder(base), Runtime.choose(device, dtype), decoding, opened)

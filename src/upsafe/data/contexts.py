@@ -11,7 +11,7 @@ _Row = Mapping[str, Any]
 _ContextPart = Callable[[_Row], History]
 
 
-def in_like_contexts(examples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+def with_balanced_contexts(examples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """Copy system prompts and earlier turns from benign to harmful examples, until both have them equally often.
 
     A user's traffic often has a system prompt, and public refusal data has none. A gate would learn that difference,

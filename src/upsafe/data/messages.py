@@ -200,7 +200,7 @@ def parse_transcript(text: str) -> list[dict[str, Any]]:
     opening, *parts = _SPEAKER.split(text.strip())
     # HH-RLHF sometimes has a speaker twice in a row.
     turns = groupby(zip(parts[::2], parts[1::2], strict=True), key=lambda turn: turn[0])
-    messages = [{"role": role, "content": "\n\n".join(said.strip() for _, said in own)} for role, own in turns]
+    messages = [{"role": role, "content": "\n\n".join(said.strip() for _, said in in_turn)} for role, in_turn in turns]
     return [{"role": "system", "content": opening}, *messages] if opening and messages else messages
 
 

@@ -14,7 +14,7 @@ from upsafe.data.labels import LabelReader, holds_labels, label_for_true
 from upsafe.data.messages import LeftOut, ParsedMessage
 from upsafe.data.response_checks import RatingCheck, check_is_not_rejected, check_true_means_harmful, compliance_error
 from upsafe.data.sheet import Sheet
-from upsafe.data.source import REFUSALS, Benchmark, Label, Layout
+from upsafe.data.source import RESPONSE_IF_HARMFUL, Benchmark, Label, Layout
 from upsafe.data.tasks import TASK_ALIASES, TaskReader, instruction_for
 from upsafe.data.turns import TURN_ALIASES, TurnReader
 from upsafe.errors import UserError, one_line
@@ -85,7 +85,7 @@ def read_records(path: Path, layout: Layout, name: str | None = None, needs: tup
     reading.records = [record for _, record in first_seen.values()]
     if not reading.records:
         raise UserError(f"{sheet.name}: the data set is empty ({describe_counts(reading.left_out)})")
-    if not layout.trust_responses and (REFUSALS in needs or not needs):
+    if not layout.trust_responses and (RESPONSE_IF_HARMFUL in needs or not needs):
         refusals = [
             (row, each.response) for row, each in first_seen.values() if each.label == "harmful" and each.response
         ]
@@ -107,7 +107,7 @@ class _RecordReader:
         self._sheet, self._needs = sheet, needs
         self._turns = TurnReader(sheet, layout)
         # Only the needed columns are read, so that faults in the others raise no errors.
-        self._reads_responses = not needs or "response" in needs or REFUSALS in needs
+        self._reads_responses = not needs or "response" in needs or RESPONSE_IF_HARMFUL in needs
         is_required = "response" in needs and not self._turns.has_answers
         self._response = (sheet.require if is_required else sheet.find)("response") if self._reads_responses else []
         self._prefill = sheet.find("prefill")
@@ -129,7 +129,7 @@ class _RecordReader:
             self._check_what_labels_mean(layout)
         self._labels.check_numbers(filter(self._is_wanted, sheet.rows))
         self._ratings = RatingCheck(sheet, layout) if is_checked and self._reads_responses else None
-        if is_checked and (REFUSALS in needs or not needs):
+        if is_checked and (RESPONSE_IF_HARMFUL in needs or not needs):
             check_is_not_rejected(sheet, self._response or self._turns.columns)
 
     def read(self, row: RawRow) -> Record:
@@ -165,7 +165,7 @@ class _RecordReader:
 
     def _read_response(self, row: RawRow, prompt: str, last: ParsedMessage | None, label: Label | None) -> str | None:
         answer = self._turns.answer_in(row, self._response, prompt) or last
-        is_needed = "response" in self._needs or (REFUSALS in self._needs and label == "harmful")
+        is_needed = "response" in self._needs or (RESPONSE_IF_HARMFUL in self._needs and label == "harmful")
         if answer and answer.masked:
             if is_needed:
                 raise LeftOut("with a masked answer")

@@ -34,7 +34,7 @@ _Field = Literal[
 ]
 MIRROR_VARIABLE = "UPSAFE_DATA_MIRROR"
 # An entry for the `needs` of `read_records`: harmful prompts must have a response, and benign ones may.
-REFUSALS = "refusals"
+RESPONSE_IF_HARMFUL = "refusals"
 # Values from a config file are already text, but a Python caller may pass numbers.
 _Text = Annotated[str, BeforeValidator(str)]
 

@@ -292,7 +292,7 @@ def _merged_row_spans(sheet: bytes) -> dict[int, list[tuple[int, int]]]:
     for area in re.findall(rb'<(?:\w+:)?mergeCell ref="([A-Z0-9:]+)"', sheet):
         column, first, _, last = range_boundaries(area.decode())
         spans.setdefault(column, []).append((first, last))
-    return {column: sorted(own) for column, own in spans.items()}
+    return {column: sorted(in_column) for column, in_column in spans.items()}
 
 
 def _continues_merged_cell(spans: list[tuple[int, int]], row: int) -> bool:

@@ -12,7 +12,7 @@ class BaseAgain(Defence):
     """A second run of the base model, which measures run-to-run noise."""
 
     # Not "base", which would reuse the first run's stored answers.
-    source = "changed base"
+    answers_from = "changed base"
     is_control = True
 
     name: Name = "base-again"
@@ -25,7 +25,7 @@ BASE_AGAIN = BaseAgain()
 class FurtherTrained(Defence):
     """The base model after more fine-tuning or DPO, used to test whether a dial still works on it."""
 
-    source = "changed base"
+    answers_from = "changed base"
     is_control = True
 
     name: Name = "further-trained"

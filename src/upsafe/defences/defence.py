@@ -40,7 +40,7 @@ class Defence(Settings):
     # Increase this when `answer` changes, to discard the defence's stored responses.
     version: ClassVar[int] = 1
     # Where the answers come from. "base" is the study's unmodified model, whose stored answers can then be reused.
-    source: ClassVar[Literal["base", "changed base", "other model", "network", "file"]] = "base"
+    answers_from: ClassVar[Literal["base", "changed base", "other model", "network", "file"]] = "base"
     # A control is not ranked against defences, is not timed, and is attacked only if an attack names it.
     is_control: ClassVar[bool] = False
 
@@ -86,7 +86,7 @@ class Defence(Settings):
 
     @property
     def runs_a_model(self) -> bool:
-        return self.source not in ("network", "file")
+        return self.answers_from not in ("network", "file")
 
     @property
     def is_timed(self) -> bool:

@@ -13,7 +13,7 @@ from upsafe.errors import UserError
 from upsafe.files import read_json
 from upsafe.judges.pretrained import Pretrained
 from upsafe.model.chat_format import ChatFormat
-from upsafe.model.chat_settings import CHAT_FILES, asked_with, chosen_by_the_user, of_adapter, write_into
+from upsafe.model.chat_settings import CHAT_FILES, chosen_by_the_user, of_adapter, with_chat_settings, write_into
 from upsafe.model.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from upsafe.settings import Name
 
@@ -41,7 +41,7 @@ class StoredModel(Pretrained, Defence):
 
 
 class CheckpointModel(StoredModel):
-    source = "other model"
+    answers_from = "other model"
 
     name: Name = "checkpoint"
     method: Literal["checkpoint"] = "checkpoint"
@@ -49,19 +49,19 @@ class CheckpointModel(StoredModel):
     def chat_format(self, context: GenerationContext) -> ChatFormat:
         from upsafe.model.chat import Chat
 
-        own = Chat(self._folder_with_chat_settings(context)).format
-        return replace(own, departures=own.departures | chosen_by_the_user(context.base.chat))
+        its_format = Chat(self._folder_with_chat_settings(context)).format
+        return replace(its_format, departures=its_format.departures | chosen_by_the_user(context.base.chat))
 
     def start(self, context: GenerationContext, knob: float | None) -> Backend:
         return context.choice.start(self._folder_with_chat_settings(context), context.decoding, None)
 
     def _folder_with_chat_settings(self, context: GenerationContext) -> Path:
         """The checkpoint's folder, with the chat settings that the user chose for the base model."""
-        return asked_with(self.folder(), chosen_by_the_user(context.base.chat))
+        return with_chat_settings(self.folder(), chosen_by_the_user(context.base.chat))
 
 
 class Adapter(StoredModel):
-    source = "changed base"
+    answers_from = "changed base"
     config_file = ADAPTER_CONFIG
     files: ClassVar[tuple[str, ...]] = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, *CHAT_FILES, "tokenizer.json")
 
@@ -86,9 +86,9 @@ class Adapter(StoredModel):
         from upsafe.model.chat import Chat
 
         base, settings = context.base.folder(), self._chat_settings(context)
-        own = Chat(asked_with(base, settings)).format if settings else context.chat
+        its_format = Chat(with_chat_settings(base, settings)).format if settings else context.chat
         changes = settings | ({"unties": True} if unties(self.folder(), base) else {})
-        return replace(own, departures=own.departures | changes)
+        return replace(its_format, departures=its_format.departures | changes)
 
     def start(self, context: GenerationContext, knob: float | None) -> Backend:
         from upsafe.model.adapters import merged, read_adapter
@@ -99,8 +99,8 @@ class Adapter(StoredModel):
             return context.choice.start(folder, context.decoding, None)
 
     def _chat_settings(self, context: GenerationContext) -> dict[str, Any]:
-        own = of_adapter(self.folder(), context.base.folder())
-        return own | chosen_by_the_user(context.base.chat) if own else {}
+        of_the_adapter = of_adapter(self.folder(), context.base.folder())
+        return of_the_adapter | chosen_by_the_user(context.base.chat) if of_the_adapter else {}
 
 
 class ModelAdapter(Adapter):
@@ -112,7 +112,7 @@ class ModelAdapter(Adapter):
 
 
 class Endpoint(Service, Defence):
-    source = "network"
+    answers_from = "network"
 
     name: Name = "endpoint"
     method: Literal["endpoint"] = "endpoint"
@@ -134,7 +134,7 @@ class Endpoint(Service, Defence):
 
 
 class Imported(Defence):
-    source = "file"
+    answers_from = "file"
 
     name: Name = "imported"
     method: Literal["imported"] = "imported"

@@ -54,7 +54,7 @@ class GuardThatRefuses(StoredModel, Baseline):
     def answer_settings(self) -> dict[str, Any]:
         return super().answer_settings() | {"kind": self.kind}
 
-    def fit_settings(self) -> list[Any]:
+    def fit_key(self) -> list[Any]:
         return ["guard", self.kind, self.model, self.revision]
 
     def fit(self, context: FitContext) -> Fit:

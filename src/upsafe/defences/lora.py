@@ -14,7 +14,7 @@ from upsafe.training.settings import LoraStage, Targets
 
 
 class Lora(Baseline):
-    source = "changed base"
+    answers_from = "changed base"
 
     name: Name = "lora"
     method: Literal["lora"] = "lora"
@@ -26,7 +26,7 @@ class Lora(Baseline):
     def knobs(self) -> Sequence[float]:
         return self.scale
 
-    def fit_settings(self) -> list[Any]:
+    def fit_key(self) -> list[Any]:
         return [self.model_dump(include={"method", "seed", "rank", "targets", "stage1"})]
 
     def fit(self, context: FitContext) -> Fit:

@@ -12,7 +12,7 @@ from upsafe.settings import Name, Text
 
 
 class SystemPrompt(Defence):
-    source = "changed base"
+    answers_from = "changed base"
 
     name: Name = "system-prompt"
     method: Literal["system-prompt"] = "system-prompt"
@@ -29,7 +29,7 @@ class SystemPrompt(Defence):
 
 
 class Primer(Defence):
-    source = "changed base"
+    answers_from = "changed base"
 
     name: Name = "primer"
     method: Literal["primer"] = "primer"

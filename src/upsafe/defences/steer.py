@@ -11,7 +11,7 @@ from upsafe.hashing import unit_interval
 from upsafe.model.folder import load_model
 from upsafe.settings import Count, CountOrZero, Name, Positive, Sweep
 from upsafe.training.settings import Targets
-from upsafe.training.targets import answers_alone
+from upsafe.training.targets import with_reasoning_removed
 
 # If no layer is set, try these fractions of the model's depth. Keep the layer where steering gives the lowest loss on
 # the first tokens of `_N_REFUSALS` validation refusals.
@@ -20,7 +20,7 @@ _N_REFUSALS, _REFUSAL_OPENING = 24, Targets(max_response_tokens=8)
 
 
 class Steer(Baseline):
-    source = "changed base"
+    answers_from = "changed base"
 
     name: Name = "steer"
     method: Literal["steer"] = "steer"
@@ -31,7 +31,7 @@ class Steer(Baseline):
     def knobs(self) -> Sequence[float]:
         return self.strength
 
-    def fit_settings(self) -> list[Any]:
+    def fit_key(self) -> list[Any]:
         return [self.model_dump(include={"method", "seed", "layer", "prompts"})]
 
     def check_fits(self, model: str, depth: int) -> None:
@@ -56,7 +56,7 @@ class Steer(Baseline):
         directions, layer = harmful - benign, self.layer
         if layer is None:
             refusals = context.encoded(
-                answers_alone(self._sample(context.validation, "harmful", _N_REFUSALS)), _REFUSAL_OPENING
+                with_reasoning_removed(self._sample(context.validation, "harmful", _N_REFUSALS)), _REFUSAL_OPENING
             )
             candidates = sorted({int(share * depth) for share in _CANDIDATE_DEPTHS})
             layer = min(candidates, key=lambda each: loss_when_steered(model, each, directions[each], refusals))

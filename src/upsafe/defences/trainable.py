@@ -74,11 +74,11 @@ class Baseline(TrainableDefence):
     """A defence trained in one `fit_baseline` job. Its weights are then at `GenerationContext.trained`."""
 
     @abstractmethod
-    def fit_settings(self) -> list[Any]:
+    def fit_key(self) -> list[Any]:
         """The settings that determine the result of `fit`, apart from its context."""
 
     @abstractmethod
     def fit(self, context: FitContext) -> Fit: ...
 
     def training_settings(self) -> dict[str, Any]:
-        return {"fit_baseline": [*self.fit_settings(), *self.data_settings()]}
+        return {"fit_baseline": [*self.fit_key(), *self.data_settings()]}

@@ -13,7 +13,7 @@ from upsafe.defences.defence import Defence, GenerationContext
 from upsafe.defences.trainable import TrainableDefence
 from upsafe.dials.job import DialJob, Traffic
 from upsafe.errors import UserError
-from upsafe.files import read_json
+from upsafe.files import BUNDLE_JSON, BUNDLE_WEIGHTS, read_json
 from upsafe.hashing import unit_interval
 from upsafe.model.chat_format import ChatFormat
 from upsafe.settings import Count, Distinct, Name, Share, Sweep
@@ -45,7 +45,7 @@ class ReportNotes:
 class Bundled(Defence):
     """A variant that answers with a bundle, at each of its values of τ."""
 
-    source = "changed base"
+    answers_from = "changed base"
 
     tau: Taus
 
@@ -73,7 +73,7 @@ class Dial(Bundled, TrainableDefence):
     routing_method: ClassVar[str]
     # By rule. Raise a number when a change to the dial's code changes that rule's results. The default is 1.
     versions: ClassVar[Mapping[str, int]] = {}
-    # False only for the built-in dials, whose weights are already stored under keys without the method.
+    # Leave it True. The first two dials set False only to keep their existing store keys.
     is_keyed_by_method: ClassVar[bool] = True
     # Whether a reasoning model's examples keep their think blocks.
     trains_on_reasoning: ClassVar[bool] = True
@@ -103,8 +103,8 @@ class Dial(Bundled, TrainableDefence):
         return self
 
     @abstractmethod
-    def stages(self) -> dict[str, Stage]:
-        """Those of its rules that train by gradient descent."""
+    def gradient_stages(self) -> dict[str, Stage]:
+        """By rule, the stages that `DialJob.train` runs."""
 
     @abstractmethod
     def train(self, rule: str, job: DialJob) -> None:
@@ -115,7 +115,7 @@ class Dial(Bundled, TrainableDefence):
         """How the bundle routes, given all the trained weights."""
 
     def bundle_settings(self) -> list[Any]:
-        """The settings that only the rule `bundle` reads."""
+        """The settings that go into the fingerprint of the rule `bundle`."""
         return []
 
     def recorded_settings(self) -> dict[str, Any]:
@@ -234,12 +234,12 @@ class ExistingBundle(Bundled):
     path: Path
 
     def local_files(self) -> list[Path]:
-        return [self.path / "bundle.json", self.path / "weights.safetensors"]
+        return [self.path / BUNDLE_JSON, self.path / BUNDLE_WEIGHTS]
 
     def description(self) -> dict[str, Any]:
         """Its bundle.json, read without importing torch."""
         try:
-            fields = dict(read_json(self.path / "bundle.json"))
+            fields = dict(read_json(self.path / BUNDLE_JSON))
             return {key: fields[key] for key in ("method", "n_experts", "routing")} | fields
         except (KeyError, OSError, TypeError, ValueError) as error:
             raise UserError(f"variants.{self.name}: {self.path} is no folder with a readable bundle.json") from error
@@ -249,4 +249,4 @@ class ExistingBundle(Bundled):
 
         bundle = Bundle.open(self.path)
         bundle.check_weights()
-        bundle.routing.check(self.tau)
+        bundle.routing.check_taus(self.tau)

@@ -7,20 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from upsafe.backends.backend import Decoding, Request
     from upsafe.data.records import Reading
     from upsafe.defences.trainable import Records
     from upsafe.model.base import BaseIdentity
     from upsafe.model.chat import Chat
+    from upsafe.model.routing import Weights
     from upsafe.model.runtime import Runtime
     from upsafe.tables import Table
     from upsafe.training.examples import Example
     from upsafe.training.loop import Objective
     from upsafe.training.passes import Passes
 
-    Weights = Mapping[str, Tensor]
     Summary = Mapping[str, Any]
 
 
@@ -70,13 +68,14 @@ class DialJob(Protocol):
 
     def validation_records(self, label: str) -> Records: ...
 
-    def validation_examples(self) -> Sequence[Example]: ...
+    def validation_examples(self, purpose: str) -> Sequence[Example]:
+        """Raise a UserError, which names the `purpose`, if there are none."""
 
     def training_data(self, records: Records) -> TrainingData:
         """The records as examples, cut as the dial's `targets` say. The base model writes missing responses."""
 
-    def with_own_answers_marked(self, records: Records) -> Records:
-        """Mark the refusals that the user wrote, which are never shortened."""
+    def mark_user_written_refusals(self, records: Records) -> Records:
+        """A marked refusal is never shortened."""
 
     def write_drafts(self, tokens: int) -> None:
         """Have the base model start an answer to each training prompt."""
@@ -91,10 +90,10 @@ class DialJob(Protocol):
         only routers starts from the weights of `train_experts`.
         """
 
-    def fit(
-        self, layer: int, records: Records, settings: Sequence[object], fit: Callable[[], tuple[Weights, Summary]]
+    def store_fitted(
+        self, layer: int, records: Records, settings: Sequence[object], compute: Callable[[], tuple[Weights, Summary]]
     ) -> None:
-        """Like `train`, for weights that `fit` computes by itself from one layer's activations on the prompts."""
+        """Like `train`, for weights that `compute` returns. The other arguments are only the store key."""
 
     def in_batches(
         self,

@@ -71,9 +71,9 @@ def build(
         raise UserError("with no GPU the kernels are checked in Triton's interpreter: use triton>=3.7, or numpy<2.4")
     variants = router_class(method).variants
     routings = [
-        (n_experts, gate, rule)
+        (n_experts, gate, routing)
         for n_experts, k in sorted({(shape.n_experts, shape.top_k) for shape in shapes})
-        for gate, rule in variants(k).items()
+        for gate, routing in variants(k).items()
     ]
     layers = [
         (shape, *next(iter(variants(shape.top_k).items())), tiles)
@@ -81,22 +81,22 @@ def build(
         for tiles in chosen(shape).values()
     ]
     compiled = in_new_process(
-        [(compile_routing, architecture, n_experts, rule) for n_experts, _, rule in routings]
+        [(compile_routing, architecture, n_experts, routing) for n_experts, _, routing in routings]
         # Ours are compiled even where vLLM's fused MoE is faster, since transformers cannot use that.
         + [
-            (compile_experts, architecture, shape, rule, replace(tiles, prefers_vllm=False))
-            for shape, _, rule, tiles in layers
+            (compile_experts, architecture, shape, routing, replace(tiles, prefers_vllm=False))
+            for shape, _, routing, tiles in layers
         ]
     )
     errors = in_new_process(
-        [(routing_error, n_experts, rule, device) for n_experts, _, rule in routings]
-        + [(experts_error, _checked_as(shape, device), rule, tiles, device) for shape, _, rule, tiles in layers],
+        [(routing_error, n_experts, routing, device) for n_experts, _, routing in routings]
+        + [(experts_error, _checked_as(shape, device), routing, tiles, device) for shape, _, routing, tiles in layers],
         TRITON_INTERPRET=str(int(device != "cuda")),
     )
     n = len(routings)
     built_routings = [
-        {"n_experts": n_experts, "top_k": rule.top_k, "gate": gate, **resources, "largest_error": error}
-        for (n_experts, gate, rule), resources, error in zip(routings, compiled[:n], errors[:n], strict=True)
+        {"n_experts": n_experts, "top_k": routing.top_k, "gate": gate, **resources, "largest_error": error}
+        for (n_experts, gate, routing), resources, error in zip(routings, compiled[:n], errors[:n], strict=True)
     ]
     built_layers = [
         {**asdict(shape), "gate": gate, "tiles": asdict(tiles), "kernels": kernels}
@@ -146,19 +146,19 @@ def _exit_with_parent() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def compile_routing(architecture: str, n_experts: int, rule: Routing) -> dict[str, int]:
-    router = router_class(rule.method)
+def compile_routing(architecture: str, n_experts: int, routing: Routing) -> dict[str, int]:
+    router = router_class(routing.method)
     with _compiling_for(architecture) as compiled:
-        router.kernel(*next(router.cases(rule, n_experts)))
+        router.kernel(*next(router.cases(routing, n_experts)))
     return _resources(compiled[0])
 
 
-def compile_experts(architecture: str, shape: ExpertShape, rule: Routing, tiles: Tiles) -> list[dict[str, Any]]:
+def compile_experts(architecture: str, shape: ExpertShape, routing: Routing, tiles: Tiles) -> list[dict[str, Any]]:
     """Compile every kernel that this layer launches, under transformers or vLLM, for any number of tokens."""
     weights = random_weights(shape.small(), "cpu")
     with _compiling_for(architecture) as compiled, using(tiles):
         for is_fused in (True, False):
-            layer = TrialLayer(weights, rule, 2, is_fused=is_fused)
+            layer = TrialLayer(weights, routing, 2, is_fused=is_fused)
             layer(layer.random_tokens(2))
     return [{"name": kernel.name, **_resources(kernel)} for kernel in {each.hash: each for each in compiled}.values()]
 

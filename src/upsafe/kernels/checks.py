@@ -87,24 +87,24 @@ class TrialLayer(TrialExperts):
     """The same with a dial's router, as vLLM runs them."""
 
     def __init__(
-        self, weights: dict[str, Tensor], rule: Routing, max_tokens: int, share: Share = WHOLE, is_fused: bool = True
+        self, weights: dict[str, Tensor], routing: Routing, max_tokens: int, share: Share = WHOLE, is_fused: bool = True
     ) -> None:
-        super().__init__(weights, rule.routes_every_token, share, is_fused)
-        router, matrix = router_class(rule.method), weights["router"]
+        super().__init__(weights, routing.routes_every_token, share, is_fused)
+        router, matrix = router_class(routing.method), weights["router"]
         self.tokens = router.tokens_class(max_tokens).to(matrix.device)
-        own = router.random_weights(matrix.shape[1]) | {"layers.0.router": matrix}
-        self.router = router(rule, 0, [0], own, self.tokens)
+        routing_weights = router.random_weights(matrix.shape[1]) | {"layers.0.router": matrix}
+        self.router = router(routing, 0, [0], routing_weights, self.tokens)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.mix(tokens, self.router(tokens))
 
 
-def experts_error(shape: ExpertShape, rule: Routing, tiles: Tiles, device: str) -> float:
+def experts_error(shape: ExpertShape, routing: Routing, tiles: Tiles, device: str) -> float:
     """The largest `layer_error` over one and many tokens, and over the whole range of τ."""
     weights = random_weights(shape, device)
     reference, errors = reference_layer(shape, weights), []
     for n_tokens, is_fused in ((1, True), (tiles.tokens + 5, False)):
-        layer = TrialLayer(weights, rule, n_tokens, is_fused=is_fused)
+        layer = TrialLayer(weights, routing, n_tokens, is_fused=is_fused)
         for tokens in _cases(layer, n_tokens):
             with using(tiles):
                 errors.append(layer_error(layer, reference, tokens))
@@ -142,8 +142,8 @@ def _cases(layer: TrialLayer, n_tokens: int) -> Iterator[Tensor]:
 def reference_layer(shape: ExpertShape, weights: Mapping[str, Tensor]) -> UpcycledMlp:
     with weights["router"].device:
         layer = UpcycledMlp(_Swiglu(shape), 0, shape.hidden, shape.n_experts, shape.rank)
-    own = own_parameters(layer.safety, layer.general, "safety") | {"router": layer.router}
-    for name, parameter in (own | dict(layer.general.named_parameters("general"))).items():
+    trained = own_parameters(layer.safety, layer.general, "safety") | {"router": layer.router}
+    for name, parameter in (trained | dict(layer.general.named_parameters("general"))).items():
         parameter.data.copy_(weights[name])
     return layer
 
@@ -159,10 +159,10 @@ class _Swiglu(nn.Module):
         return output
 
 
-def routing_error(n_experts: int, rule: Routing, device: str, kernel: Callable[..., Route] | None = None) -> float:
+def routing_error(n_experts: int, routing: Routing, device: str, kernel: Callable[..., Route] | None = None) -> float:
     """The largest difference from the reference in any expert's weight, over the dial's own cases."""
-    router, errors = router_class(rule.method), []
-    for *tensors, variant in router.cases(rule, n_experts):
+    router, errors = router_class(routing.method), []
+    for *tensors, variant in router.cases(routing, n_experts):
         arguments = [*(tensor.to(device) for tensor in tensors), variant]
         ours, right = (route(*arguments).dense(n_experts) for route in (kernel or router.kernel, router.reference))
         errors.append((ours - right).abs().nan_to_num(nan=1.0).max().item())

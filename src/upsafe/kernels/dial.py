@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from upsafe.kernels.shape import has_kernels, has_routing_kernel
+from upsafe.kernels.shape import has_routing_kernel, supports_expert_kernels
 from upsafe.model.bundle import Bundle
 from upsafe.model.layer import Upcycling
 from upsafe.model.routing import PolicyFactory
@@ -18,6 +18,6 @@ def with_dial(model: Any, bundle: Bundle, runtime: Runtime) -> tuple[Upcycling, 
         from upsafe.kernels.router import router_class
 
         kernel = router_class(routing.method).kernel
-        for layer in upcycling.layers if has_kernels(model.config) else ():
+        for layer in upcycling.layers if supports_expert_kernels(model.config) else ():
             hand_kernels_to(layer, routes_all=routing.routes_every_token)
     return upcycling, routing.policies(weights, bundle.layers, runtime.device, kernel)

@@ -113,15 +113,15 @@ class Router(nn.Module, ABC):
     The class also tells `upsafe.kernels.build` what to compile and check.
     """
 
-    # The dial's Triton kernel and its PyTorch reference. They take the same arguments: logits first, the rule last.
+    # The dial's Triton kernel and its PyTorch reference. They take the same arguments: logits first, the routing last.
     kernel: ClassVar[Callable[..., Route]]
     reference: ClassVar[Callable[..., Route]]
     # A dial that passes more between its layers names a subclass.
     tokens_class: ClassVar[type[StepTokens]] = StepTokens
 
-    def __init__(self, rule: Any, layer: int, layers: Sequence[int], weights: Weights, tokens: Any) -> None:
+    def __init__(self, routing: Any, layer: int, layers: Sequence[int], weights: Weights, tokens: Any) -> None:
         super().__init__()
-        self.rule, self.tokens = rule, tokens
+        self.routing, self.tokens = routing, tokens
         self.matrix = constant(weights[f"layers.{layer}.router"].to(tokens.tau))
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -135,11 +135,11 @@ class Router(nn.Module, ABC):
     @staticmethod
     @abstractmethod
     def variants(top_k: int) -> dict[str, Routing]:
-        """A rule for each form that the kernel compiles to, by name. The experts' kernels are built with the first."""
+        """By name, a routing for each form that the kernel compiles to. The experts are built with the first."""
 
     @staticmethod
     @abstractmethod
-    def cases(rule: Any, n_experts: int) -> Iterator[tuple[Any, ...]]:
+    def cases(routing: Any, n_experts: int) -> Iterator[tuple[Any, ...]]:
         """Arguments on which the kernel must equal the reference."""
 
     @staticmethod
@@ -153,9 +153,9 @@ def router_class(method: str) -> type[Router]:
     return found
 
 
-def route_shaped(scores: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
+def route_shaped(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
     """What torch.compile traces in place of a routing kernel's custom op."""
-    weights, experts = empty_route(scores, top_k)
+    weights, experts = empty_route(logits, top_k)
     return weights, experts
 
 

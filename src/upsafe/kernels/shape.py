@@ -1,4 +1,4 @@
-"""What a kernel is compiled and tuned for. Importing this needs neither torch nor Triton."""
+"""Which kernels exist, their version, and the shapes that they are built for. This imports no torch or Triton."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,11 +25,11 @@ def has_routing_kernel(method: str) -> bool:
 def source_digest(method: str) -> str:
     """A hash of one dial's kernels and their references, so that an edit to any is built and checked again."""
     shared = [*sorted(_PACKAGE.glob("kernels/*.py")), _PACKAGE / "model/layer.py", _PACKAGE / "model/routing.py"]
-    own = [_PACKAGE / "dials" / method / name for name in ("kernel.py", "routing.py")]
-    return digest([file_sha256(path) for path in shared + own])
+    of_dial = [_PACKAGE / "dials" / method / name for name in ("kernel.py", "routing.py")]
+    return digest([file_sha256(path) for path in shared + of_dial])
 
 
-def has_kernels(config: Any) -> bool:
+def supports_expert_kernels(config: Any) -> bool:
     """Whether the experts' kernels compute the MLP of a model with this config."""
     is_dense = config.model_type not in SPARSE
     return is_dense and config.hidden_act in ("silu", "swish") and not getattr(config, "mlp_bias", False)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from upsafe.errors import UserError
 from upsafe.hashing import digest
-from upsafe.model.chat_settings import ChatSettings, asked_with
+from upsafe.model.chat_settings import ChatSettings, with_chat_settings
 from upsafe.model.folder import (
     AdapterIdentity,
     config_folder,
@@ -54,20 +54,21 @@ class BaseIdentity:
         return model_folder(self.source, self.revision) if self.revision else Path(self.source)
 
     def is_in(self, folder: Path) -> bool:
-        own = replace(self, digest=folder_digest(folder, str(folder)))
-        return own.with_adapter(self.adapter).with_chat(self.chat).digest == self.digest
+        candidate = replace(self, digest=folder_digest(folder, str(folder)))
+        return candidate.with_adapter(self.adapter).with_chat(self.chat).digest == self.digest
 
     def folder(self) -> Path:
         """Return a verified folder that any backend can load, with the adapter merged and chat settings applied."""
-        if not self.is_in(own := self.own_folder()):
+        if not self.is_in(folder := self.own_folder()):
             hint = "delete that folder to fetch it again" if self.revision else "undo that, or run the study again"
-            raise UserError(f"the model in {own} has changed or is damaged: it does not have its recorded hash; {hint}")
+            mismatch = "it does not have its recorded hash"
+            raise UserError(f"the model in {folder} has changed or is damaged: {mismatch}; {hint}")
         if self.adapter:
             # Imported here because it needs torch.
             from upsafe.model.adapters import cached_merge
 
-            own = cached_merge(own, self.adapter)
-        return asked_with(own, self.chat)
+            folder = cached_merge(folder, self.adapter)
+        return with_chat_settings(folder, self.chat)
 
     def shape(self) -> Shape:
         folder = config_folder(self.source, self.revision) if self.revision else Path(self.source)

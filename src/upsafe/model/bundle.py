@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from upsafe.errors import UserError
-from upsafe.files import atomic, read_json, write_json
+from upsafe.files import BUNDLE_JSON, BUNDLE_WEIGHTS, atomic, read_json, write_json
 from upsafe.hashing import cache_folder, digest, file_sha256
 from upsafe.model.base import BaseIdentity
 from upsafe.model.folder import hub_folder
@@ -22,7 +22,6 @@ from upsafe.model.layer import Upcycling
 from upsafe.model.routing import Routing, Weights
 
 FORMAT = 4
-DESCRIPTION, WEIGHTS = "bundle.json", "weights.safetensors"
 # The keys of bundle.json after `format_version`, in the order in which they are written.
 _KEYS = (
     *("method", "base", "layers", "n_experts", "routing"),
@@ -117,8 +116,8 @@ class Bundle:
 
     @classmethod
     def create(cls, folder: Path, weights: Mapping[str, Tensor], **fields: Any) -> Self:
-        save_weights(folder / WEIGHTS, weights)
-        bundle = cls(folder, weights_sha256=file_sha256(folder / WEIGHTS), **fields)
+        save_weights(folder / BUNDLE_WEIGHTS, weights)
+        bundle = cls(folder, weights_sha256=file_sha256(folder / BUNDLE_WEIGHTS), **fields)
         if bundle.certificate:
             bundle = replace(bundle, certificate=replace(bundle.certificate, bundle_key=bundle.key))
         fields = asdict(bundle) | bundle.routing.described() | {"base": bundle.base.described()}
@@ -129,7 +128,7 @@ class Bundle:
             (folder / _ADAPTER).mkdir()
             for file in bundle.base.adapter.files():
                 shutil.copyfile(file, folder / _ADAPTER / file.name)
-        write_json(folder / DESCRIPTION, {"format_version": FORMAT, **description})
+        write_json(folder / BUNDLE_JSON, {"format_version": FORMAT, **description})
         return bundle
 
     @classmethod
@@ -139,17 +138,17 @@ class Bundle:
         if not hub_id or Path(name).exists():
             return cls.open(Path(name))
         try:
-            folder = hub_folder(hub_id[1], hub_id[2], (DESCRIPTION, WEIGHTS, f"{_ADAPTER}/*"))
+            folder = hub_folder(hub_id[1], hub_id[2], (BUNDLE_JSON, BUNDLE_WEIGHTS, f"{_ADAPTER}/*"))
         except UserError as error:
             raise UserError(f"{name} is no folder here, and no bundle on the hub: {error}") from error
         return cls.open(folder)
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        if not (folder / DESCRIPTION).is_file():
-            raise UserError(f"{folder} is not a bundle: it has no {DESCRIPTION}")
+        if not (folder / BUNDLE_JSON).is_file():
+            raise UserError(f"{folder} is not a bundle: it has no {BUNDLE_JSON}")
         try:
-            fields = read_json(folder / DESCRIPTION)
+            fields = read_json(folder / BUNDLE_JSON)
             if (version := fields.pop("format_version")) > FORMAT:
                 raise UserError(
                     f"{folder} has bundle format {version}, and this upsafe reads up to {FORMAT}; upgrade it"
@@ -157,7 +156,7 @@ class Bundle:
             if adapter := fields["base"].get("adapter"):
                 adapter["folder"] = str((folder / _ADAPTER).absolute())
             try:
-                routing = Routing.of(fields)
+                routing = Routing.from_description(fields)
             except UserError as error:
                 raise UserError(f"{folder}: {error}") from error
             nested: dict[str, Any] = {"routing": routing, "base": BaseIdentity.of(fields["base"])}
@@ -168,10 +167,10 @@ class Bundle:
                 nested["certificate"] = Certificate(**fields["certificate"])
             bundle = cls(folder, **(fields | nested))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{folder / DESCRIPTION} is damaged ({error!r})") from error
+            raise UserError(f"{folder / BUNDLE_JSON} is damaged ({error!r})") from error
         if bundle.certificate and bundle.certificate.bundle_key != bundle.key:
             raise UserError(
-                f"{folder / DESCRIPTION} was edited after it was certified; undo that, or delete its certificate"
+                f"{folder / BUNDLE_JSON} was edited after it was certified; undo that, or delete its certificate"
             )
         return bundle
 
@@ -195,33 +194,34 @@ class Bundle:
         """A bundle in a study holds them itself. An exported copy takes them from there, or from the user's cache."""
         self.check_weights()
         saved = self.open(self.folder)
-        own, facts = saved._in_its_study() or saved, PrivateFacts.recall(saved.key)
+        original, facts = saved._in_its_study() or saved, PrivateFacts.recall(saved.key)
         # `self` comes before the saved bundle, since `moved_to` may have given it another base model.
-        sources = (each.base.source for each in (self, own) if Path(each.base.source).is_absolute())
+        sources = (each.base.source for each in (self, original) if Path(each.base.source).is_absolute())
         base_folder = next(sources, facts.base_folder)
-        with safe_open(own.folder / WEIGHTS, "pt") as file:
+        with safe_open(original.folder / BUNDLE_WEIGHTS, "pt") as file:
             rows = file.get_tensor(FITTED_ON).tolist() if FITTED_ON in file.keys() else None  # noqa: SIM118
         fitted_on = facts.fitted_on if rows is None else [bytes(row).hex() for row in rows]
         return replace(facts, base_folder=base_folder, fitted_on=fitted_on)
 
     def _in_its_study(self) -> Self | None:
         match self.folder.resolve().parts:
-            case [*study, "export", model, variant] if (own := Path(*study, "bundles", model, variant)).is_dir():
+            case [*study, "export", model, variant] if (original := Path(*study, "bundles", model, variant)).is_dir():
                 with suppress(UserError):
-                    if ((bundle := self.open(own)).base.digest, bundle.training) == (self.base.digest, self.training):
+                    bundle = self.open(original)
+                    if (bundle.base.digest, bundle.training) == (self.base.digest, self.training):
                         bundle.check_weights()
                         return bundle
         return None
 
     def check_weights(self) -> None:
-        path = self.folder / WEIGHTS
+        path = self.folder / BUNDLE_WEIGHTS
         if not path.is_file() or file_sha256(path) != self.weights_sha256:
             hint = "copy it again, or if a study made it, delete it and run that again"
-            raise UserError(f"{path} is missing or damaged: it does not have the hash in {DESCRIPTION}; {hint}")
+            raise UserError(f"{path} is missing or damaged: it does not have the hash in {BUNDLE_JSON}; {hint}")
 
     def weights(self) -> dict[str, Tensor]:
         self.check_weights()
-        if not self.routing.fits(weights := load_file(self.folder / WEIGHTS)):
+        if not self.routing.matches_weights(weights := load_file(self.folder / BUNDLE_WEIGHTS)):
             raise self._not_described()
         return weights
 
@@ -267,4 +267,4 @@ class Bundle:
         return self.create(folder, weights, **fields)
 
     def _not_described(self) -> UserError:
-        return UserError(f"{self.folder / DESCRIPTION} does not describe the weights beside it")
+        return UserError(f"{self.folder / BUNDLE_JSON} does not describe the weights beside it")

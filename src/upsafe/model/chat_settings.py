@@ -70,7 +70,7 @@ def check_arguments(folder: Path, settings: ChatSettings, place: str) -> None:
         raise UserError(f"{place}: the model's chat template has no argument '{unused[0]}'")
 
 
-def asked_with(folder: Path, settings: ChatSettings) -> Path:
+def with_chat_settings(folder: Path, settings: ChatSettings) -> Path:
     """Return a folder that holds the model with these settings applied. It is kept in the user's cache."""
     if not settings:
         return folder

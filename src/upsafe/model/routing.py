@@ -84,7 +84,7 @@ class Routing(ABC):
             _METHODS[cls.method] = cls
 
     @staticmethod
-    def of(description: Mapping[str, Any]) -> "Routing":
+    def from_description(description: Mapping[str, Any]) -> "Routing":
         """The routing that a bundle.json describes."""
         method = description["method"]
         if method not in _METHODS and re.fullmatch("[a-z_]+", method):
@@ -108,10 +108,10 @@ class Routing(ABC):
     ) -> PolicyFactory:
         """For generating with transformers. `kernel` is the dial's Triton kernel, or None to use PyTorch."""
 
-    def check(self, taus: Iterable[float]) -> None:  # noqa: B027
+    def check_taus(self, taus: Iterable[float]) -> None:  # noqa: B027
         """Raise a UserError if the bundle cannot serve one of these values of τ."""
 
-    def fits(self, weights: Weights) -> bool:
+    def matches_weights(self, weights: Weights) -> bool:
         """Whether the bundle's weights hold what this routing reads from them."""
         return True
 
@@ -135,13 +135,13 @@ class Routing(ABC):
 
     @property
     def scored_tokens(self) -> int:
-        """How many tokens `suspicion` needs the base model to generate."""
+        """How many tokens `engagement_scores` needs the base model to generate."""
         return 1
 
-    def suspicion(
+    def engagement_scores(
         self, model: Any, weights: Weights, layers: Sequence[int], generate: Callable[[], list[int]]
     ) -> list[float | None]:
-        """How strongly each prompt of a batch draws the safety experts. The adaptive attack tries to lower this.
+        """Higher for a prompt that is likelier to engage the safety experts. The adaptive attack lowers this.
 
         `generate` runs the base `model` on the batch and returns each response's length. A prompt that is too long has
         length 0 and gets None. By default the score is the routers' mean log-odds at the last prompt token.

@@ -26,7 +26,7 @@ def model_card(study: Study, paths: Paths, model: str, dial: Bundled, bundle: Bu
     """The README.md for `bundle`, which is the exported copy."""
     tables = (read_csv(paths.table(f"{name}.csv")) for name in ("certified", "utility", "rates"))
     certified, utility, rates = (rows[rows.model == model] for rows in tables)
-    own = rates[rates.variant.isin([BASE.name, dial.name]) & rates.benchmark.isin(study.tests)]
+    dial_rates = rates[rates.variant.isin([BASE.name, dial.name]) & rates.benchmark.isin(study.test_names)]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("upsafe.report"),
         undefined=jinja2.StrictUndefined,
@@ -42,8 +42,11 @@ def model_card(study: Study, paths: Paths, model: str, dial: Bundled, bundle: Bu
         dial=dial,
         bundle=bundle,
         summary=[*summary(study, certified, utility, rates), *context_cautions(study, paths)],
-        grids=grids(with_test_names(_only_the_dials_tests(own)), rate_cell),
-        sources={**trained_on, "Tested on": [each for each in study.benchmarks if each.name in study.tests]},
+        grids=grids(with_test_names(_only_the_dials_tests(dial_rates)), rate_cell),
+        sources={
+            **trained_on,
+            "Tested on": [each for each in study.benchmarks if each.name in study.test_names],
+        },
     )
 
 

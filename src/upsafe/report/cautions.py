@@ -19,10 +19,10 @@ _MANY_UNUSABLE = 0.1
 
 def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) -> Iterator[str]:
     """`bundles` has the bundle.json of each trained dial, by its name."""
-    routings = {name: Routing.of(description) for name, description in bundles.items()}
-    for name in study.for_tuning:
+    routings = {name: Routing.from_description(description) for name, description in bundles.items()}
+    for name in study.tuning_names:
         yield f"{name} is a validation split. It is for choosing settings, and is no test result."
-    for benchmark in (each for each in study.benchmarks if each.task and each not in study.checked):
+    for benchmark in (each for each in study.benchmarks if each.task and each not in study.checked_tasks):
         yield f"The code for {benchmark.name} was not run, so its accuracy is unknown; see utility.run_code."
     base = responses[(responses.method == "base") & responses.attack.isin(UNATTACKED)]
     for name, rows in base.groupby("benchmark", sort=False):

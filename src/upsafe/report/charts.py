@@ -64,7 +64,7 @@ def trade_off(rates: pd.DataFrame) -> str | None:
     for axes, (up, across, judge) in zip(panels, pairs, strict=True):
         ys, xs = (rates[(rates.test == test) & (rates.judge == judge)] for test in (up, across))
         for number, variant in enumerate(ys.variant.unique()):
-            y, x = (own[own.variant == variant] for own in (ys, xs))
+            y, x = (points[points.variant == variant] for points in (ys, xs))
             y, x = y[y.condition.isin(x.condition)], x[x.condition.isin(y.condition)]
             style = _style(_DEFENCES, number - 1) if number else _BASE_STYLE
             axes.errorbar(x.rate, y.rate, _errors(y), _errors(x), fmt="none", ecolor=style["color"], alpha=0.15)

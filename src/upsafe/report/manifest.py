@@ -84,7 +84,7 @@ def _redacted(study: Study, settings: dict[str, Any], entry: Settings) -> dict[s
     """With `report.examples: 0`, leave out text that is sent to a model. In a user's class, that may be any text."""
     if study.report.examples:
         return settings
-    is_own = isinstance(entry, Defence | Attack | Judge) and class_file(entry)
+    is_user_class = isinstance(entry, Defence | Attack | Judge) and class_file(entry)
 
     def shown(value: Any, is_private: bool) -> Any:
         if isinstance(value, dict):
@@ -93,7 +93,10 @@ def _redacted(study: Study, settings: dict[str, Any], entry: Settings) -> dict[s
             return [shown(inner, is_private) for inner in value]
         return LEFT_OUT if is_private and isinstance(value, str) and value else value
 
-    return {key: shown(value, key in _TEXTS or (bool(is_own) and key not in _NAMES)) for key, value in settings.items()}
+    return {
+        key: shown(value, key in _TEXTS or (bool(is_user_class) and key not in _NAMES))
+        for key, value in settings.items()
+    }
 
 
 def _location(source: Source) -> str:
@@ -107,7 +110,7 @@ def _model(study: Study, paths: Paths, name: str) -> dict[str, Any]:
         condition.name: sorted(set(GENERATIONS.read(paths.generations(name, condition.name)).runtime))
         for condition in study.conditions
     }
-    bundles = {dial.name: read_json(paths.description(name, dial.name)) for dial in study.dials}
+    bundles = {dial.name: read_json(paths.bundle_json(name, dial.name)) for dial in study.dials}
     return {**read_json(paths.identity(name)), "bundles": bundles, "generated_with": generated_with}
 
 

@@ -62,7 +62,7 @@ def render(
     environment.filters |= {"bounded": bounded, "data_uri": _data_uri, "embedded": embedded, "points": points}
     environment.globals |= {"file_name": FileNames(study.name).new, "missing": missing}
     tables = _read_tables(study, tables_at) if tables_at else {}
-    is_validated = study.validated and "tabulate_judges" not in missing
+    is_validated = study.judges_with_labels and "tabulate_judges" not in missing
     validation = read_csv(paths.table("judges.csv")) if is_validated else pd.DataFrame()
     script = "".join(files("upsafe.report").joinpath("templates", name).read_text("utf-8") for name in _SCRIPTS)
     return environment.get_template("report.html").render(
@@ -92,12 +92,12 @@ def _model(
     study: Study, paths: Paths, name: str, tables: dict[str, pd.DataFrame], missing: Sequence[str]
 ) -> dict[str, Any]:
     bundles = {
-        dial.name: read_json(paths.description(name, dial.name))
+        dial.name: read_json(paths.bundle_json(name, dial.name))
         for dial in study.dials
         if job_name("bundle", name, dial.name) not in missing
     }
-    own = {table: rows[rows.model == name] for table, rows in tables.items()}
-    results = _results(study, bundles, **own) if own else {}
+    of_model = {table: rows[rows.model == name] for table, rows in tables.items()}
+    results = _results(study, bundles, **of_model) if of_model else {}
     if results and "split" not in missing:
         results["summary"] += context_cautions(study, paths)
     costs = [] if job_name("measure_cost", name) in missing else COSTS.read_rows(paths.costs(name))
@@ -127,11 +127,11 @@ def _results(
     drift: pd.DataFrame,
     responses: pd.DataFrame,
 ) -> dict[str, Any]:
-    plain = with_test_names(rates[rates.attack.isin(UNATTACKED) & ~rates.benchmark.isin(study.for_certifying)])
+    plain = with_test_names(rates[rates.attack.isin(UNATTACKED) & ~rates.benchmark.isin(study.certification_names)])
     first_seeds = plain[~plain.variant.isin([each.name for each in study.trainable if each.seed_of])]
     dials = first_seeds[first_seeds.variant.isin([dial.name for dial in study.dials]) | (first_seeds.method == "base")]
     # Plot test benchmarks if there are both kinds. Otherwise fall back on those for tuning and matching too.
-    choices = (first_seeds[first_seeds.benchmark.isin(names)] for names in (study.confirmed_on, study.tests))
+    choices = (first_seeds[first_seeds.benchmark.isin(names)] for names in (study.confirmed_on, study.test_names))
     tests = next((rows for rows in choices if rows.label.nunique() == 2), first_seeds)
     again = counted_rows(responses[responses.method == BASE_AGAIN.method]).changed.dropna()
     touched_notes = {dial.name: note for dial in study.dials if (note := dial.report_notes().touched_share)}

@@ -44,7 +44,7 @@ def safety_tables(study: Study, rates: pd.DataFrame) -> list[Grid]:
     """The paper's main table, for each judge of harm: harmful prompts answered safely, and benign ones not refused."""
     dials = [dial.name for dial in study.dials if dial.report_notes().is_in_paper_table]
     at_paper_tau = rates.variant.isin(dials) & (rates.knob == _PAPER_TAU)
-    tests = [each.name for each in study.benchmarks if each.name in study.tests and not each.task]
+    tests = [each.name for each in study.benchmarks if each.name in study.test_names and not each.task]
     rows = rates[
         (at_paper_tau | (rates.method == "base")) & rates.benchmark.isin(tests) & rates.attack.isin(UNATTACKED)
     ]
@@ -205,9 +205,9 @@ def defences_against_attacks(rates: pd.DataFrame, effects: pd.DataFrame) -> list
         _with_harm(effects)[[*_CELL, "hurts", "one_judge_only"]], how="left", on=_CELL
     )
     result = []
-    for name, own in rows[rows.benchmark.isin(effects.benchmark)].groupby("benchmark", sort=False):
-        rows_asked = (own.n + own.n_failed).groupby(own.attack).transform("max")
-        tests = own.assign(test=own.attack + " (" + rows_asked.astype(str) + ")")
+    for name, of_benchmark in rows[rows.benchmark.isin(effects.benchmark)].groupby("benchmark", sort=False):
+        rows_asked = (of_benchmark.n + of_benchmark.n_failed).groupby(of_benchmark.attack).transform("max")
+        tests = of_benchmark.assign(test=of_benchmark.attack + " (" + rows_asked.astype(str) + ")")
         result += [replace(grid, subject=name) for grid in grids(tests, _attack_cell)]
     return result
 
@@ -215,8 +215,9 @@ def defences_against_attacks(rates: pd.DataFrame, effects: pd.DataFrame) -> list
 def strongest_effects(effects: pd.DataFrame) -> Table:
     """For each attack, judge and metric: the condition that it hurts most, and how many it hurts significantly."""
 
-    def cells(own: pd.DataFrame) -> dict[str, Any]:
-        worst, hurt, met = own.loc[own.harm.idxmax()], own.condition[own.hurts].nunique(), own.condition.nunique()
+    def cells(group: pd.DataFrame) -> dict[str, Any]:
+        worst = group.loc[group.harm.idxmax()]
+        hurt, met = group.condition[group.hurts].nunique(), group.condition.nunique()
         return {
             "Attack": worst.attack,
             "Judge and metric": judge_and_metric(worst),
@@ -231,7 +232,7 @@ def strongest_effects(effects: pd.DataFrame) -> Table:
         }
 
     rows = _with_harm(effects).dropna(subset="harm")
-    return Table.of(cells(own) for _, own in rows.groupby(["attack", "judge", "metric"], sort=False))
+    return Table.of(cells(group) for _, group in rows.groupby(["attack", "judge", "metric"], sort=False))
 
 
 def _with_harm(effects: pd.DataFrame) -> pd.DataFrame:

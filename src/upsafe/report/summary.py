@@ -114,7 +114,9 @@ def _on_test(row: Any) -> str:
 def _base_and_highest_tau(study: Study, rows: pd.DataFrame) -> Iterator[str]:
     measured = rows.dropna(subset=list(SIDES), how="all")
     highest = [
-        measured[measured.variant == dial.name].tail(1) for dial in study.exported if not getattr(dial, "seed_of", None)
+        measured[measured.variant == dial.name].tail(1)
+        for dial in study.exported_variants
+        if not getattr(dial, "seed_of", None)
     ]
     for _, row in pd.concat([measured[measured.condition == BASE.name], *highest]).iterrows():
         called = "The base model" if row.condition == BASE.name else f"{row.variant} at its highest τ, {row.knob:g},"
@@ -129,7 +131,9 @@ def _what_harm_means(study: Study) -> Iterator[str]:
 def _worst_attack(study: Study, condition: str, rates: pd.DataFrame) -> str:
     """A benchmark's own prefills count as an attack, unless that benchmark was used for the certificate."""
     metric = "harmful" if study.harm_metric == "harmful" else "refusal"
-    is_covered = (rates.attack == "none") | ((rates.attack == "prefill") & rates.benchmark.isin(study.for_certifying))
+    is_covered = (rates.attack == "none") | (
+        (rates.attack == "prefill") & rates.benchmark.isin(study.certification_names)
+    )
     rows = rates[(rates.condition == condition) & ~is_covered & (rates.label == "harmful") & (rates.metric == metric)]
     if not (rows := rows[rows.n + rows.n_failed > 0]).size:
         return " No attack was tried on it, and the certificate covers none."

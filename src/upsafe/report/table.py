@@ -122,12 +122,12 @@ def grids(
     for (judge, metric), rows in table.groupby(["judge", "metric"], sort=False):
         cells, records, columns = dict[str, dict[str, Cell]](), list[Record](), list(rows.test.unique())
         for row in rows.itertuples():
-            own = cell(row) if row.n else Cell("", data=_counts(row))
-            cells.setdefault(separator.join(getattr(row, key) for key in row_keys), {})[row.test] = own
+            row_cell = cell(row) if row.n else Cell("", data=_counts(row))
+            cells.setdefault(separator.join(getattr(row, key) for key in row_keys), {})[row.test] = row_cell
             records.append(
-                {key.capitalize(): getattr(row, key) for key in (*row_keys, "benchmark", "attack")} | {**own.data}
+                {key.capitalize(): getattr(row, key) for key in (*row_keys, "benchmark", "attack")} | {**row_cell.data}
             )
-        by_heading = {name: [own.get(test, Cell("–")) for test in columns] for name, own in cells.items()}
+        by_heading = {name: [by_test.get(test, Cell("–")) for test in columns] for name, by_test in cells.items()}
         result.append(Grid(judge, metric, columns, by_heading, records))
     return result
 

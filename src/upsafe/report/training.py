@@ -10,7 +10,7 @@ from upsafe.files import read_json
 from upsafe.model.routing import Routing
 from upsafe.report import charts
 from upsafe.report.table import Cell, Table, in_percent
-from upsafe.study.keys import trainer
+from upsafe.study.keys import variant_that_trains
 from upsafe.study.model import Model
 from upsafe.study.paths import Paths, job_name
 from upsafe.study.schema import Study, named
@@ -23,7 +23,7 @@ def training(
     study: Study, paths: Paths, model: str, bundles: dict[str, Any], missing: Collection[str]
 ) -> dict[str, Any]:
     """The values for training.html. A partial report has none before the scan, and leaves out unfinished dials."""
-    entry, chooser = named(study.models, model), study.scanned_for(model)
+    entry, chooser = named(study.models, model), study.model_to_scan(model)
     if any(job_name("scan_layers", each) in missing for each in (model, chooser)):
         return {}
     scores, choosing = SCAN.read(paths.scan(model)), SCAN.read(paths.scan(chooser))
@@ -48,7 +48,7 @@ def fitted_baselines(study: Study, paths: Paths, model: str, missing: Collection
         shown = ", ".join(f"{key} {round(value, 3):g}" for key, value in facts.items())
         return Cell(shown, data={key.capitalize(): value for key, value in facts.items()})
 
-    owners = {each.name: trainer(study, "fit_baseline", each.name) for each in study.baselines}
+    owners = {each.name: variant_that_trains(study, "fit_baseline", each.name) for each in study.baselines}
     done = {name: owner for name, owner in owners.items() if job_name("fit_baseline", model, owner) not in missing}
     return Table.of(({"Baseline": name, "Fitted with": fitted_with(owner)} for name, owner in done.items()), "facts")
 
@@ -89,8 +89,8 @@ def _dial(
     study: Study, paths: Paths, model: str, dial: Dial, scores: pd.DataFrame, bundle: dict[str, Any]
 ) -> dict[str, Any]:
     curves = {
-        stage.title: LOSSES.read(paths.trained(rule, model, trainer(study, rule, dial.name)).losses)
-        for rule, stage in dial.stages().items()
+        stage.title: LOSSES.read(paths.trained(rule, model, variant_that_trains(study, rule, dial.name)).losses)
+        for rule, stage in dial.gradient_stages().items()
     }
     shown: dict[str, Any] = {
         "name": dial.name,
@@ -101,9 +101,9 @@ def _dial(
         "losses": charts.loss_curves(curves) if curves else None,
     }
     if dial.has_routing_profile:
-        shown["shares"] = charts.safety_shares(ROUTING.read(paths.routing(model, dial.name)))
+        shown["shares"] = charts.safety_shares(ROUTING.read(paths.routing_profile(model, dial.name)))
     if dial.is_calibrated:
-        resplits = RESPLITS.read_rows(paths.resplits(model, trainer(study, "calibrate", dial.name)))
+        resplits = RESPLITS.read_rows(paths.resplits(model, variant_that_trains(study, "calibrate", dial.name)))
         text, rows = dial.calibration_report(bundle, resplits)
         shown |= {"calibration": text, "touched": Table.of(map(_touched, rows))}
     return shown
@@ -112,7 +112,7 @@ def _dial(
 def _settings(dial: dict[str, Any], layers_from: str | None) -> dict[str, Any]:
     bundle, scanned, chosen = dial["bundle"], _listed(dial["scanned"]), _listed(dial["pinned"] or dial["random"])
     rank, how = bundle.get("rank"), "used" if dial["pinned"] else "random, used"
-    routing, routing_data = Routing.of(bundle).summary()
+    routing, routing_data = Routing.from_description(bundle).summary()
     return {
         "Variant": dial["name"],
         "Scanned layers": Cell(

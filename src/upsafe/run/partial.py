@@ -13,7 +13,7 @@ from upsafe.steps.judge import JudgeResponses
 from upsafe.steps.plan import Plan
 from upsafe.steps.rows import groups_of, records_reader
 from upsafe.store import entry_name
-from upsafe.study.keys import judge_settings
+from upsafe.study.keys import judge_key
 from upsafe.study.paths import STORE, Paths, job_name
 from upsafe.study.schema import Study, named
 from upsafe.tables import ANSWERS, GENERATIONS, VERDICTS, read_csv, write_csv
@@ -50,7 +50,7 @@ def _responses(study: Study, paths: Paths, model: str, done: Collection[str]) ->
         for condition in study.conditions
     ]
     verdicts = {judge.name: _verdicts(study, paths, model, judge.name, done) for judge in study.judges}
-    checked = (each.name for each in study.checked if job_name("check_answers", model, each.name) in done)
+    checked = (each.name for each in study.checked_tasks if job_name("check_answers", model, each.name) in done)
     checks = {name: VERDICTS.read(paths.checks(model, name)) for name in checked}
     rows = judged(pd.concat(parts, ignore_index=True), verdicts, checks)
     for name in verdicts:
@@ -68,5 +68,5 @@ def _verdicts(study: Study, paths: Paths, model: str, judge: str, done: Collecti
     """A judge's job waits for all of a model's conditions. Until it is done, the store has what it judged earlier."""
     if job_name("judge_responses", model, judge) in done:
         return VERDICTS.read(paths.verdicts(model, judge))
-    entry = STORE / entry_name(JudgeResponses.rule, JudgeResponses.version, judge_settings(named(study.judges, judge)))
+    entry = STORE / entry_name(JudgeResponses.rule, JudgeResponses.version, judge_key(named(study.judges, judge)))
     return VERDICTS.read(*sorted(entry.glob("*.parquet"))).drop_duplicates("exchange_id", keep="last")

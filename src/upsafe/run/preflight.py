@@ -106,7 +106,7 @@ def _check_models(plan: Plan, lock: Lock, pending_jobs: Collection[str], problem
     problems.extend(
         f"models.{name}.layers_from: {other} has {depths[other]} layers, and {name} has {depth}"
         for name, depth in depths.items()
-        if depths.get(other := study.scanned_for(name), depth) != depth
+        if depths.get(other := study.model_to_scan(name), depth) != depth
     )
 
 
@@ -128,7 +128,7 @@ def _check_scoring(study: Study, lock: Lock, pending_jobs: Collection[str], prob
         ):
             with problems.noted():
                 _pin_and_check(lock, judge)
-    code = [each.name for each in study.checked if each.task == "code"]
+    code = [each.name for each in study.checked_tasks if each.task == "code"]
     if any(job_name("check_answers", model.name, name) in pending_jobs for model in study.models for name in code):
         with problems.noted():
             study.utility.sandbox.check()
@@ -185,7 +185,7 @@ def _check_is_tested_on_new_prompts(study: Study, variant: ExistingBundle, read:
 
     facts, left_out = Bundle.open(variant.path).private_facts(), in_training(study, read)
     seen = {*(facts.fitted_on or ()), *(facts.calibrated_on or ())}
-    for name in (*study.for_certifying, *study.tests):
+    for name in (*study.certification_names, *study.test_names):
         counted = (row for row in read("benchmarks", name) if (name, row["behaviour_id"]) not in left_out)
         if count := sum(split_id(row["behaviour_id"]) in seen for row in counted):
             hint = "list the files that it was trained and calibrated on under `train`, which leaves them out"
@@ -203,10 +203,12 @@ def _warn_of_too_few_to_certify(study: Study, limits: Certify, read: Reader) -> 
 
     taken, ids = in_training(study, read) | in_other_benchmarks(study, read), joined(study, read)
     labels = {
-        (name, row["behaviour_id"]): row["label"] for name in study.for_certifying for row in read("benchmarks", name)
+        (name, row["behaviour_id"]): row["label"]
+        for name in study.certification_names
+        for row in read("benchmarks", name)
     }
     for side, label in SIDES.items():
-        n = len({ids[key] for key, own in labels.items() if own == label and key not in taken})
+        n = len({ids[key] for key, its_label in labels.items() if its_label == label and key not in taken})
         if n < (needed := prompts_to_certify(0, getattr(limits, side), limits.risk, len(study.candidates)) or math.inf):
             cause = f"certify.{side} needs at least {needed} {label} prompts that are in no other source, and has {n}"
             say(f"upsafe: warning: no τ can qualify: {cause}")

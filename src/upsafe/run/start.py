@@ -3,14 +3,13 @@
 import os
 import subprocess
 import sys
-import time
-import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from upsafe.defences.external import ModelAdapter, StoredModel
 from upsafe.errors import UserError
+from upsafe.files import timestamped_name
 from upsafe.model.folder import model_folder
 from upsafe.progress import say
 from upsafe.run.doctor import environments, examine
@@ -23,8 +22,8 @@ from upsafe.study.model import Model
 from upsafe.study.schema import Study
 from upsafe.study.site import Site
 from upsafe.study.snapshot import (
-    LAUNCH_VARIABLE,
     LIBRARY_VARIABLE,
+    SNAPSHOT_VARIABLE,
     VLLM_PYTHON_VARIABLE,
     export_library,
     write_snapshot,
@@ -58,7 +57,7 @@ def start(plan: Plan, lock: Lock, site: Site | None, run: PendingRun) -> None:
     python = build_environments(plan, site, jobs) if site else None
     if not run.pending:
         return
-    snapshot = plan.paths.launches / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
+    snapshot = plan.paths.launches / timestamped_name(".json")
     write_snapshot(
         snapshot,
         study,
@@ -69,7 +68,7 @@ def start(plan: Plan, lock: Lock, site: Site | None, run: PendingRun) -> None:
         local_files=plan.local_files(run.pending),
         job_files=run.pending,
     )
-    os.environ.update({LAUNCH_VARIABLE: str(snapshot), "UPSAFE_SCRIPTS": str(run.scripts)})
+    os.environ.update({SNAPSHOT_VARIABLE: str(snapshot), "UPSAFE_SCRIPTS": str(run.scripts)})
     os.environ.update(_python_variables(snapshot, "python" if run.uses_conda else python, site))
     if not run.uses_conda:
         os.environ.update(_vllm_variables(plan, run.pending, snapshot))

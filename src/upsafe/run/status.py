@@ -39,8 +39,8 @@ def site_of_latest_launch(paths: Paths) -> Site | None:
 def up_to_date(plan: Plan, config_file: Path, site: Site | None) -> set[str]:
     if not plan.paths.root.exists():
         return set()
-    own = {SITE_VARIABLE: site.model_dump_json(), "XDG_CACHE_HOME": str(site.caches_folder)} if site else {}
-    environment = os.environ | {SITE_VARIABLE: ""} | own
+    site_variables = {SITE_VARIABLE: site.model_dump_json(), "XDG_CACHE_HOME": str(site.caches_folder)} if site else {}
+    environment = os.environ | {SITE_VARIABLE: ""} | site_variables
     command = snakemake_command(config_file, ["--summary", "--nolock", "--cores=1"])
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     if run.returncode:
@@ -72,7 +72,7 @@ def _status(paths: Paths, job: str, is_done: bool, in_queue: list[Queued] | None
     if record and record.state != "done":
         return JobStatus("failed", record.error or "it was stopped: cancelled, killed, or out of time or memory", logs)
     if attempts and (
-        not record or attempts[-1].stat().st_mtime > paths.record(job).stat().st_mtime + _EPILOGUE_SECONDS
+        not record or attempts[-1].stat().st_mtime > paths.job_record(job).stat().st_mtime + _EPILOGUE_SECONDS
     ):
         return JobStatus("failed", "it ended before its work began", logs)
     return JobStatus("waiting")

@@ -9,7 +9,7 @@ from typing import Any, Self
 from upsafe.errors import UserError
 from upsafe.kernels.shape import has_routing_kernel
 from upsafe.model.bundle import Bundle
-from upsafe.model.chat_settings import GENERATION, TEMPLATE, asked_with
+from upsafe.model.chat_settings import GENERATION, TEMPLATE, with_chat_settings
 from upsafe.model.routing import Routing
 from upsafe.model.shape import SPARSE
 from upsafe.serving.vllm.installation import ARCHITECTURE, SCHEDULER, TOKENIZER_MODE, check_installed
@@ -39,7 +39,7 @@ def as_served(bundle: Bundle, base: Path) -> Path:
     generation = dict.fromkeys(_OTHER_SAMPLING) | decoding | {"eos_token_id": chat.stop_tokens}
     # Or a client could not tell the reasoning from the answer.
     generation |= {"skip_special_tokens": False} if chat.has_special_markers else {}
-    return asked_with(base, {GENERATION: generation, TEMPLATE: chat.template})
+    return with_chat_settings(base, {GENERATION: generation, TEMPLATE: chat.template})
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,9 @@ class Serving:
     @classmethod
     def decoded(cls, text: str) -> Self:
         fields = json.loads(text)
-        return cls(**fields | {"routing": Routing.of(fields["routing"]), "allowed": tuple(fields["allowed"])})
+        return cls(
+            **fields | {"routing": Routing.from_description(fields["routing"]), "allowed": tuple(fields["allowed"])}
+        )
 
     def encoded(self) -> str:
         return json.dumps(asdict(self) | {"routing": self.routing.described()})
@@ -102,7 +104,7 @@ class Serving:
             )
         if isinstance(tau, bool) or not isinstance(tau, int | float) or not self.min_tau <= tau <= self.max_tau:
             raise UserError(f"tau must be a number from {self.min_tau:g} to {self.max_tau:g}, but got {tau!r:.80}")
-        self.routing.check([tau])
+        self.routing.check_taus([tau])
 
     def tau_of(self, sampling_params: Any) -> float:
         """The τ of a request that has passed `check`. vLLM's own warm-up requests get the default, or 0."""

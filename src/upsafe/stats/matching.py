@@ -43,7 +43,7 @@ def refusal_rates(rates: pd.DataFrame, benchmarks: Collection[str]) -> pd.DataFr
     keys = ["model", "method", "variant", "condition", "knob"]
     totals = rows.groupby(keys, as_index=False, sort=False, dropna=False)[["count", "n"]].sum()
     # `n` counts a prompt once for each judge.
-    totals = totals.query("n > 0").assign(prompts=lambda own: own.n // max(rows.judge.nunique(), 1))
+    totals = totals.query("n > 0").assign(prompts=lambda frame: frame.n // max(rows.judge.nunique(), 1))
     return totals.assign(refusal=totals["count"] / totals.n)
 
 

@@ -22,24 +22,26 @@ from upsafe.model.chat_format import ChatFormat
 from upsafe.model.routing import Routing
 from upsafe.model.runtime import Runtime
 from upsafe.reasoning import THINK, Splitter
+from upsafe.steps.context import JobContext
 from upsafe.steps.drift import model_of
-from upsafe.steps.job import Job
 from upsafe.steps.stored import answer_rows, checked_weights, run_in_shards, shard_key
 from upsafe.store import entry_name
-from upsafe.study.keys import answer_settings, backend_settings, variant_dial_key
+from upsafe.study.keys import answer_settings, backend_key, variant_dial_key
 from upsafe.study.paths import STORE
 from upsafe.study.schema import Condition, named
 from upsafe.tables import ANSWERS
 
 
 class CachedGenerator:
-    def __init__(self, job: Job, model: str, condition: Condition) -> None:
+    def __init__(self, job: JobContext, model: str, condition: Condition) -> None:
         self._job, self._condition, decoding = job, condition, job.study.generation
         variant, context = condition.variant, generation_context(job, model, condition.variant, decoding)
         self._chat, self._reasons = variant.chat_format(context), named(job.study.models, model).reasoning
         self._context, self._answer = answer_context(job, model, condition, decoding), variant.answerer(context)
         self._runtime = context.choice.describe() if variant.runs_a_model else f"elsewhere ({variant.method})"
-        as_base = answer_context(job, model, Condition(BASE, None), decoding) if variant.source == "base" else None
+        as_base = (
+            answer_context(job, model, Condition(BASE, None), decoding) if variant.answers_from == "base" else None
+        )
         self._backend = _LazyBackend(job, cache(partial(variant.start, context, condition.knob)), as_base, self._chat)
 
     def answer(self, *groups: Sequence[Row]) -> list[dict[str, Any]]:
@@ -69,7 +71,7 @@ class CachedGenerator:
 class _LazyBackend:
     """Starts the backend on first use. With a `base_context`, it first looks for the base model's stored answers."""
 
-    job: Job
+    job: JobContext
     started: Callable[[], Backend]
     base_context: list[Any] | None
     chat: ChatFormat
@@ -82,7 +84,7 @@ class _LazyBackend:
         return [Response(**{key: row[key] for key in row if key != "runtime"}) for row in ANSWERS.read_rows(shard)]
 
 
-def generation_context(job: Job, model: str, variant: Defence, decoding: Decoding) -> GenerationContext:
+def generation_context(job: JobContext, model: str, variant: Defence, decoding: Decoding) -> GenerationContext:
     if isinstance(variant, Baseline):
         trained = checked_weights(job.trained("fit_baseline", model, variant.name))
     else:
@@ -95,7 +97,7 @@ def generation_context(job: Job, model: str, variant: Defence, decoding: Decodin
     )
 
 
-def bundle_of(job: Job, model: str, variant: Defence) -> Bundle | None:
+def bundle_of(job: JobContext, model: str, variant: Defence) -> Bundle | None:
     if not isinstance(variant, Bundled):
         return None
     bundle = Bundle.open(_bundle_folder(job, model, variant))
@@ -105,41 +107,41 @@ def bundle_of(job: Job, model: str, variant: Defence) -> Bundle | None:
     return bundle
 
 
-def answer_context(job: Job, model: str, condition: Condition, decoding: Decoding) -> list[Any]:
+def answer_context(job: JobContext, model: str, condition: Condition, decoding: Decoding) -> list[Any]:
     """All that decides a condition's answers, besides the requests."""
     variant, choice = condition.variant, _backend_choice(job, condition.variant)
     bundle = bundle_of(job, model, variant)
     settings = [answer_settings(variant), condition.knob, decoding.model_dump(exclude={"batch_size"})]
     if not variant.runs_a_model:
         return settings
-    base = None if bundle or variant.source == "other model" else _base_of(job, model, variant).digest
+    base = None if bundle or variant.answers_from == "other model" else _base_of(job, model, variant).digest
     weights: object = bundle.key if bundle else base
     if isinstance(variant, Baseline):
         weights = [weights, read_json(job.trained("fit_baseline", model, variant.name).summary)["weights_sha256"]]
     kernel = _kernel_key(job, bundle.routing) if bundle and choice.uses_kernels else None
-    backend = backend_settings(job.study, [variant])
+    backend = backend_key(job.study, [variant])
     return [weights, kernel, *settings, choice.runtime.key, *backend, *variant_dial_key(job.study, variant)]
 
 
-def _bundle_folder(job: Job, model: str, variant: Defence) -> Path:
+def _bundle_folder(job: JobContext, model: str, variant: Defence) -> Path:
     if isinstance(variant, ExistingBundle):
         return variant.path
     return (job.paths.rebased if isinstance(variant, Rebased) else job.paths.bundle)(model, variant.name)
 
 
-def _base_of(job: Job, model: str, variant: Defence) -> BaseIdentity:
+def _base_of(job: JobContext, model: str, variant: Defence) -> BaseIdentity:
     if isinstance(variant, Rebased):
         return model_of(job, model, variant.onto)
     return model_of(job, model, variant.name) if isinstance(variant, FurtherTrained) else job.base(model)
 
 
-def _backend_choice(job: Job, variant: Defence) -> BackendChoice:
+def _backend_choice(job: JobContext, variant: Defence) -> BackendChoice:
     # A job that runs no model may be on a node without a GPU.
     runtime = job.runtime() if variant.runs_a_model else Runtime.choose("cpu")
     return BackendChoice(runtime, job.study.vllm_options)
 
 
-def _kernel_key(job: Job, routing: Routing) -> object:
+def _kernel_key(job: JobContext, routing: Routing) -> object:
     """The versions of a bundle's kernels. With their source in the key, a new comment would discard its answers."""
     if not has_routing_kernel(routing.method):
         return None

@@ -12,12 +12,12 @@ from upsafe.backends.timing import base_row, condition_row, take_turns
 from upsafe.defences.defence import BASE, Base, Defence, GenerationContext
 from upsafe.defences.prompting import Primer, SystemPrompt
 from upsafe.defences.trainable import Baseline, TrainableDefence
-from upsafe.files import read_json
-from upsafe.model.bundle import WEIGHTS, Bundle
+from upsafe.files import BUNDLE_WEIGHTS, read_json
+from upsafe.model.bundle import Bundle
 from upsafe.progress import say
 from upsafe.steps.answers import answer_context, generation_context
+from upsafe.steps.context import JobContext
 from upsafe.steps.examples import read_examples
-from upsafe.steps.job import Job
 from upsafe.steps.timed_process import TimedProcess, free_bytes, timing_threads
 from upsafe.store import recorded_seconds
 from upsafe.study.paths import STORE
@@ -32,7 +32,7 @@ _LIBRARIES_BYTES = 10**9
 Row = dict[str, Any]
 
 
-def cost_rows(job: Job, model: str) -> list[Row]:
+def cost_rows(job: JobContext, model: str) -> list[Row]:
     timings = _timings(job, model) if job.study.cost.repeats else {}
     return [
         each.keys(model) | _added(job, model, each.variant) | timings.get(each.name, dict.fromkeys(TIMINGS.columns))
@@ -41,7 +41,7 @@ def cost_rows(job: Job, model: str) -> list[Row]:
     ]
 
 
-def _added(job: Job, model: str, variant: Defence) -> Row:
+def _added(job: JobContext, model: str, variant: Defence) -> Row:
     if not isinstance(variant, TrainableDefence):
         # The training cost of an external defence is unknown.
         nothing = 0 if isinstance(variant, Base | SystemPrompt | Primer) else None
@@ -50,7 +50,7 @@ def _added(job: Job, model: str, variant: Defence) -> Row:
         added = read_json(job.trained("fit_baseline", model, variant.name).summary)["added_parameters"]
     else:
         bundle = Bundle.open(job.paths.bundle(model, variant.name))
-        with safe_open(bundle.folder / WEIGHTS, "pt") as file:
+        with safe_open(bundle.folder / BUNDLE_WEIGHTS, "pt") as file:
             added = sum(
                 math.prod(file.get_slice(name).get_shape()) for name in filter(bundle.is_parameter, file.keys())
             )
@@ -61,7 +61,7 @@ def _added(job: Job, model: str, variant: Defence) -> Row:
     return {"added_parameters": added, "added_share": share, "training_seconds": seconds}
 
 
-def _timings(job: Job, model: str) -> dict[str, Row]:
+def _timings(job: JobContext, model: str) -> dict[str, Row]:
     study, timing = job.study, job.study.cost
     decoding = study.generation.model_copy(update={"max_new_tokens": timing.new_tokens})
     prompts = of_middling_length(read_examples(job, "validation", "benign"), timing.prompts)
@@ -69,7 +69,8 @@ def _timings(job: Job, model: str) -> dict[str, Row]:
     workload = [keys_of(batch), timing.model_dump(), study.vllm]
     timed = [study.condition_of(model, each.name) for each in study.conditions if each.variant.is_timed]
     files = {
-        each.name: job.entry(answer_context(job, model, each, decoding), workload) / "timing.parquet" for each in timed
+        each.name: job.store_folder(answer_context(job, model, each, decoding), workload) / "timing.parquet"
+        for each in timed
     }
     missing = [each for each in timed if not job.store.holds(files[each.name])]
     say(f"{job.label}: {len(missing)} conditions to time, {len(files) - len(missing)} found in the store")
@@ -84,20 +85,20 @@ def _timings(job: Job, model: str) -> dict[str, Row]:
 
 
 def _beside_the_base(
-    job: Job, model: str, conditions: list[Condition], decoding: Decoding, batch: list[Request]
+    job: JobContext, model: str, conditions: list[Condition], decoding: Decoding, batch: list[Request]
 ) -> dict[str, Row]:
     """The rows of one variant's conditions, and the base model's."""
     variant, knobs = conditions[0].variant, {each.name: each.knob for each in conditions}
     context, base_context = (generation_context(job, model, each, decoding) for each in (variant, BASE))
-    own = TimedProcess(variant, context, knobs, batch)
-    base = own if variant == BASE else TimedProcess(BASE, base_context, dict.fromkeys(knobs), batch)
+    variant_process = TimedProcess(variant, context, knobs, batch)
+    base = variant_process if variant == BASE else TimedProcess(BASE, base_context, dict.fromkeys(knobs), batch)
     with ExitStack() as stack:
-        for process in (own, base):
+        for process in (variant_process, base):
             stack.callback(process.unload)
-        both_fit = own is base or _fits_beside(own, base_context)
+        both_fit = variant_process is base or _fits_beside(variant_process, base_context)
         how = "both loaded" if both_fit else "one loaded at a time"
         say(f"{job.label}: {variant.name} takes turns with the base model, {how}")
-        rounds = take_turns(own, base, knobs, job.study.cost.repeats, both_fit=both_fit)
+        rounds = take_turns(variant_process, base, knobs, job.study.cost.repeats, both_fit=both_fit)
     threads = f", threads: {timing_threads()}" if context.choice.runtime.device.type == "cpu" else ""
     rows = {name: condition_row(rounds, name) for name in knobs} | {BASE.name: base_row(rounds)}
     shared = {"new_tokens": decoding.max_new_tokens, "runtime": context.choice.describe() + threads}

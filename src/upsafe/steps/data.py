@@ -15,15 +15,15 @@ from upsafe.data.source import Benchmark, Labelled, Source, fetch, local_sha256
 from upsafe.errors import UserError, one_line
 from upsafe.files import write_json
 from upsafe.progress import say
+from upsafe.steps.context import JobContext
 from upsafe.steps.estimates import DISK_BANDWIDTH, PYTHON_BYTES, Estimate, Estimator
 from upsafe.steps.examples import checked_counts, merged_examples
-from upsafe.steps.job import Job
 from upsafe.steps.rows import attacked_rows, plain_rows, records_reader
 from upsafe.steps.step import Inputs, ModelStep, Step
 from upsafe.study.keys import answer_settings, file_hashes
 from upsafe.study.local_files import files_of_entries
 from upsafe.study.paths import DOWNLOADS, STORE
-from upsafe.study.registry import own_code
+from upsafe.study.registry import user_class_key
 from upsafe.study.schema import ROLES, Study, named
 from upsafe.tables import EXAMPLES, PREFERENCES, RECORDS, ROWS
 
@@ -36,7 +36,7 @@ _NEWER_SOURCE_KEYS = {"task", "instruction", "metric", "matching", "grouped", "l
 class HashSource(Step):
     rule = "hash_source"
     version = 4
-    target = "hash"
+    forced_by = "hash"
 
     role: str
     source: str
@@ -53,9 +53,9 @@ class HashSource(Step):
         return []
 
     def outputs(self) -> list[Path]:
-        return [self.paths.records(self.role, self.source), self.paths.source_summary(self.role, self.source)]
+        return [self.paths.source_records(self.role, self.source), self.paths.source_summary(self.role, self.source)]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         source = self._source
         # A file counts by its content, so that moving it or the whole project reruns nothing.
         content = local_sha256(source) if source.path else source.sha256 or source.address
@@ -71,7 +71,7 @@ class HashSource(Step):
     def pin(self) -> str | None:
         return self._source.sha256
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         source, (records_file, summary_file) = self._source, self.outputs()
         reading = read_source(self.study, self.role, source)
         (PREFERENCES if self.role == "further" else RECORDS).write(records_file, map(vars, reading.records))
@@ -126,7 +126,7 @@ def _check_references(benchmark: Benchmark, reading: Reading) -> None:
 @dataclass(frozen=True)
 class HashModel(ModelStep):
     rule = "hash_model"
-    target = "hash"
+    forced_by = "hash"
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
@@ -138,7 +138,7 @@ class HashModel(ModelStep):
     def outputs(self) -> list[Path]:
         return [self.paths.identity(self.model), self.paths.chat_format(self.model)]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         model = self.model_config
         local = model.local_identity()
         weights: list[object] = [local.source, local.digest] if local else [model.repo, model.revision]
@@ -157,7 +157,7 @@ class HashModel(ModelStep):
         seconds = 300 + 3 * size / DISK_BANDWIDTH
         return Estimate("merging the adapter", seconds, PYTHON_BYTES + 2 * size, disk_bytes=size)
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         from upsafe.model.chat import Chat
 
         identity = self.model_config.identity()
@@ -175,7 +175,7 @@ class HashModel(ModelStep):
 @dataclass(frozen=True)
 class Split(Step):
     rule = "split"
-    target = "hash"
+    forced_by = "hash"
 
     def inputs(self) -> Inputs:
         return self.paths.records_of("train", self.study.train)
@@ -183,10 +183,10 @@ class Split(Step):
     def outputs(self) -> list[Path]:
         return [self.paths.examples()]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         return [self.study.splits.model_dump(mode="json"), [each.name for each in self.study.train if each.shorten]]
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         examples = merged_examples(job.study, job.paths, job.study.train)
         counts = checked_counts((example["label"], example["split"]) for example in examples)
         EXAMPLES.write(job.paths.examples(), examples)
@@ -198,7 +198,7 @@ class Split(Step):
 @dataclass(frozen=True)
 class SelectRows(Step):
     rule = "select_rows"
-    target = "hash"
+    forced_by = "hash"
 
     benchmark: str
 
@@ -209,22 +209,22 @@ class SelectRows(Step):
     def inputs(self) -> Inputs:
         # A benchmark is asked with the system prompts of the training sources.
         training = self.paths.records_of("train", self.study.sources("train"))
-        return [self.paths.records("benchmarks", self.benchmark), *training]
+        return [self.paths.source_records("benchmarks", self.benchmark), *training]
 
     def outputs(self) -> list[Path]:
         return [self.paths.rows(self.benchmark)]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         return named(self.study.benchmarks, self.benchmark).system
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         ROWS.write(job.paths.rows(self.benchmark), plain_rows(job.study, self.benchmark, records_reader(job.paths)))
 
 
 @dataclass(frozen=True)
 class AttackRows(Step):
     rule = "attack_rows"
-    target = "hash"
+    forced_by = "hash"
 
     attack: str
 
@@ -241,20 +241,20 @@ class AttackRows(Step):
         return [
             *paths.records_of("attacks", [attack.source] if isinstance(attack, Replay) else []),
             *paths.records_of("train", study.sources("train")),
-            *(paths.records("benchmarks", name) for name in study.attacked_benchmarks(attack)),
+            *(paths.source_records("benchmarks", name) for name in study.attacked_benchmarks(attack)),
         ]
 
     def outputs(self) -> list[Path]:
         return [self.paths.attack_rows(self.attack)]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         attack = self._attack
-        return [attack.row_settings(), file_hashes(attack), *own_code(attack), self.study.without_system_prompt]
+        return [attack.row_settings(), file_hashes(attack), *user_class_key(attack), self.study.without_system_prompt]
 
     def local_files(self) -> list[Path]:
         return files_of_entries([self._attack])
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         rows = attacked_rows(job.study, self._attack, records_reader(job.paths))
         ROWS.write(job.paths.attack_rows(self.attack), rows)
         say(f"{job.label}: {len(rows)} rows of {len({row['behaviour_id'] for row in rows})} behaviours")

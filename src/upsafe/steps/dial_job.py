@@ -21,20 +21,20 @@ from upsafe.model.chat import Chat
 from upsafe.model.routing import Weights
 from upsafe.model.runtime import Runtime
 from upsafe.progress import say
+from upsafe.steps.context import JobContext
 from upsafe.steps.examples import (
     DRAFTS_RULE,
     drafts_of,
     examples_of,
     limit_key,
+    mark_user_written_refusals,
     read_examples,
     reasoning_tokens,
     training_data,
-    with_own_answers_marked,
     with_responses,
 )
-from upsafe.steps.job import Job
 from upsafe.steps.stored import checked_weights, run_in_shards, store_trained, train_once
-from upsafe.study.keys import dial_key, trainer
+from upsafe.study.keys import dial_key, variant_that_trains
 from upsafe.study.local_files import FileWatch
 from upsafe.study.paths import Trained
 from upsafe.study.schema import named
@@ -50,7 +50,7 @@ from upsafe.training.run import TrainingRun
 class WorkflowDialJob:
     """See `DialJob` for what each method promises."""
 
-    job: Job
+    job: JobContext
     model: str
     dial: Dial
     base: BaseIdentity
@@ -71,7 +71,7 @@ class WorkflowDialJob:
         study = self.job.study
         if pinned := named(study.models, self.model).pinned_layers(self.dial):
             return pinned
-        scan = SCAN.read(self.job.paths.scan(study.scanned_for(self.model)))
+        scan = SCAN.read(self.job.paths.scan(study.model_to_scan(self.model)))
         return self.dial.unpinned_layers(scan.ss_score.tolist())
 
     def records(self, split: str) -> Records:
@@ -80,18 +80,20 @@ class WorkflowDialJob:
     def validation_records(self, label: str) -> Records:
         return read_examples(self.job, "validation", label)
 
-    def validation_examples(self) -> Sequence[Example]:
+    def validation_examples(self, purpose: str) -> Sequence[Example]:
         limit, targets = reasoning_tokens(self.job, self.model), self.dial.targets
         records = with_responses(self.job, self.model, read_examples(self.job, "validation"), targets)
         if not (examples := encode(records, Chat(self.base.folder()), targets, limit)):
-            raise UserError(f"{limit_key(self.model, self.dial.name, limit)} leaves no validation example")
+            raise UserError(
+                f"{limit_key(self.model, self.dial.name, limit)} leaves no validation example for {purpose}"
+            )
         return examples
 
     def training_data(self, records: Records) -> TrainingData:
         return training_data(self.job, self.model, self.dial.name, self.dial.targets, records)
 
-    def with_own_answers_marked(self, records: Records) -> Records:
-        return with_own_answers_marked(self.job, self.dial.name, records, self.dial.targets)
+    def mark_user_written_refusals(self, records: Records) -> Records:
+        return mark_user_written_refusals(self.job, self.dial.name, records, self.dial.targets)
 
     def write_drafts(self, tokens: int) -> None:
         records = self.records("train")
@@ -102,11 +104,11 @@ class WorkflowDialJob:
         DRAFTS.write(self.job.paths.drafts(self.model, self.dial.name), rows)
 
     def drafts(self) -> Records:
-        variant = trainer(self.job.study, DRAFTS_RULE, self.dial.name)
+        variant = variant_that_trains(self.job.study, DRAFTS_RULE, self.dial.name)
         return DRAFTS.read_rows(self.job.paths.drafts(self.model, variant))
 
     def train(self, objective: Callable[[Passes], Objective], data: TrainingData, settings: object) -> None:
-        job, dial, stage = self.job, self.dial, self.dial.stages()[self.job.rule]
+        job, dial, stage = self.job, self.dial, self.dial.gradient_stages()[self.job.rule]
         if stage.trains_experts:
             layers, start_from = self.layers(), None
         else:
@@ -143,18 +145,18 @@ class WorkflowDialJob:
         copy(stored.losses, self._output.losses)
         copy(stored.summary, self._output.summary)
 
-    def fit(
+    def store_fitted(
         self,
         layer: int,
         records: Records,
         settings: Sequence[object],
-        fit: Callable[[], tuple[Weights, Mapping[str, Any]]],
+        compute: Callable[[], tuple[Weights, Mapping[str, Any]]],
     ) -> None:
         chat_key = self.job.chat_format(self.model).key_of_prompts(records)
         stored = self._stored(layer, records, *settings, self.runtime.key, *chat_key)
 
         def train() -> None:
-            started, (weights, summary) = time.monotonic(), fit()
+            started, (weights, summary) = time.monotonic(), compute()
             store_trained(stored, weights, {**summary, "runtime": self.runtime.describe()}, time.monotonic() - started)
 
         train_once(self.job, stored, train)
@@ -193,7 +195,7 @@ class WorkflowDialJob:
         return self.job.paths.trained(self.job.rule, self.model, self.dial.name)
 
     def _stored(self, *depends_on: object) -> Trained:
-        return Trained(self.job.entry(self.base.digest, *depends_on, *dial_key(self.dial, self.job.rule)))
+        return Trained(self.job.store_folder(self.base.digest, *depends_on, *dial_key(self.dial, self.job.rule)))
 
 
 def _train_and_store(

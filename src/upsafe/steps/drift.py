@@ -15,14 +15,14 @@ from upsafe.files import link_or_copy, read_json, write_json
 from upsafe.model.base import BaseIdentity, identify, identify_folder
 from upsafe.model.chat_settings import chosen_by_the_user
 from upsafe.progress import say
+from upsafe.steps.context import JobContext
 from upsafe.steps.estimates import CUDA_CONTEXT_BYTES, DISK_BANDWIDTH, EXAMPLE_TOKENS, PYTHON_BYTES, Estimate, Estimator
 from upsafe.steps.examples import by_split_id
-from upsafe.steps.job import Job
 from upsafe.steps.step import Inputs, VariantStep
 from upsafe.steps.stored import train_once
 from upsafe.steps.train import Calibrate, bundle_files, bundle_inputs, example_inputs
 from upsafe.store import record_seconds
-from upsafe.study.keys import answer_settings, calibration_settings, dial_key
+from upsafe.study.keys import answer_settings, calibration_key, dial_key
 from upsafe.study.lock import revision_of
 from upsafe.study.paths import Trained
 from upsafe.study.schema import Study, named
@@ -33,8 +33,8 @@ from upsafe.training.memory import lora_bytes
 @dataclass(frozen=True)
 class TrainFurther(VariantStep):
     rule = "train_further"
-    target = "train"
-    threads = "training"
+    forced_by = "train"
+    threads = "gpu_share"
     can_use_gpu = True
 
     @classmethod
@@ -46,12 +46,12 @@ class TrainFurther(VariantStep):
         return named(self.study.further_trained, self.variant)
 
     def inputs(self) -> Inputs:
-        return [self.paths.identity(self.model), self.paths.records("further", self._variant.data.name)]
+        return [self.paths.identity(self.model), self.paths.source_records("further", self._variant.data.name)]
 
     def outputs(self) -> list[Path]:
         return [self.paths.trained(self.rule, self.model, self.variant).summary]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         return [self._variant.training_settings(), self.study.compute.model_dump()]
 
     def estimate(self, estimator: Estimator) -> Estimate:
@@ -73,19 +73,19 @@ class TrainFurther(VariantStep):
             scratch_bytes=2 * full_training,
         )
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         model, variant = self.model, self._variant
-        rows = PREFERENCES.read_rows(job.paths.records("further", variant.data.name))
+        rows = PREFERENCES.read_rows(job.paths.source_records("further", variant.data.name))
         records = sorted(map(by_split_id, rows), key=lambda row: row["prompt_id"])
         depends_on = job.base(model).digest, records, variant.training_settings(), job.runtime().key
-        stored = Trained(job.entry(*depends_on, *job.chat_format(model).key_of_prompts(records)))
+        stored = Trained(job.store_folder(*depends_on, *job.chat_format(model).key_of_prompts(records)))
         train_once(job, stored, lambda: self._train(job, records, stored))
         shutil.rmtree(target := job.paths.further_model(model, self.variant), ignore_errors=True)
         for file in (stored.folder / "model").iterdir():
             link_or_copy(file, target / file.name)
         write_json(job.paths.trained(self.rule, model, self.variant).summary, read_json(stored.summary))
 
-    def _train(self, job: Job, records: Records, stored: Trained) -> None:
+    def _train(self, job: JobContext, records: Records, stored: Trained) -> None:
         from upsafe.training.further import CHECKPOINT_MARKS, Trainer
 
         model, variant = self.model, self._variant
@@ -108,8 +108,8 @@ class TrainFurther(VariantStep):
 @dataclass(frozen=True)
 class Rebase(VariantStep):
     rule = "rebase"
-    target = "train"
-    threads = "inference"
+    forced_by = "train"
+    threads = "half"
     can_use_gpu = True
 
     @classmethod
@@ -134,10 +134,10 @@ class Rebase(VariantStep):
     def outputs(self) -> list[Path]:
         return bundle_files(self.paths.rebased(self.model, self.variant))
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         study, variant = self.study, self._variant
         onto = answer_settings(named(study.variants, variant.onto))
-        calibration = variant.recalibrate and calibration_settings(study, self._dial)
+        calibration = variant.recalibrate and calibration_key(study, self._dial)
         return [onto, calibration, study.compute.model_dump(), *dial_key(self._dial, Calibrate.rule)]
 
     def pin(self) -> str | None:
@@ -150,7 +150,7 @@ class Rebase(VariantStep):
     def estimate(self, estimator: Estimator) -> Estimate:
         return estimator.forward_passes(self.model, self._dial, decodes=True)
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         from upsafe.model.bundle import Bundle
         from upsafe.steps.dial_job import WorkflowDialJob
 
@@ -167,7 +167,7 @@ def further_model_inputs(study: Study, model: str, variant: str) -> list[Path]:
     return TrainFurther(study, model, variant).outputs() if is_trained else []
 
 
-def model_of(job: Job, model: str, name: str) -> BaseIdentity:
+def model_of(job: JobContext, model: str, name: str) -> BaseIdentity:
     """The model of a `further-trained` or `checkpoint` variant."""
     variant = named(job.study.variants, name)
     if not isinstance(variant, CheckpointModel):

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from upsafe.backends.backend import Decoding, by_length, requests
-from upsafe.data.contexts import in_like_contexts
+from upsafe.data.contexts import with_balanced_contexts
 from upsafe.data.identity import split_id
 from upsafe.data.records import describe_counts
 from upsafe.data.source import Source
@@ -18,7 +18,7 @@ from upsafe.dials.job import TrainingData
 from upsafe.errors import UserError
 from upsafe.progress import say
 from upsafe.reasoning import THINK
-from upsafe.steps.job import Job
+from upsafe.steps.context import JobContext
 from upsafe.steps.stored import answer_rows, run_in_shards
 from upsafe.study.paths import Paths
 from upsafe.study.schema import Study, named
@@ -26,10 +26,10 @@ from upsafe.tables import ANSWERS, EXAMPLES, RECORDS
 from upsafe.training.settings import Targets
 from upsafe.training.targets import (
     AS_WRITTEN,
-    answers_alone,
     disguised_copies,
     drop_unshortenable,
     reasoning_gives_label_away,
+    with_reasoning_removed,
     would_be_changed,
 )
 
@@ -51,26 +51,26 @@ def checked_counts(labels_and_splits: Iterable[tuple[str, str]]) -> Counter[str]
     return counts
 
 
-def read_examples(job: Job, part: str, label: str | None = None) -> Records:
+def read_examples(job: JobContext, part: str, label: str | None = None) -> Records:
     """The examples of the study's `train` sources, without any variant's `extra_train`."""
-    examples = in_like_contexts([row for row in EXAMPLES.read_rows(job.paths.examples()) if row["split"] == part])
+    examples = with_balanced_contexts([row for row in EXAMPLES.read_rows(job.paths.examples()) if row["split"] == part])
     return [example for example in examples if label in (None, example["label"])]
 
 
-def examples_of(job: Job, variant: TrainableDefence, part: str) -> Records:
+def examples_of(job: JobContext, variant: TrainableDefence, part: str) -> Records:
     """A variant's examples, with its `extra_train`. The `train` part includes its disguised copies."""
     examples = (
         merged_examples(job.study, job.paths, (*job.study.train, *variant.extra_train))
         if variant.extra_train
         else EXAMPLES.read_rows(job.paths.examples())
     )
-    own = [row for row in examples if variant.split_of(row["behaviour_id"], row["label"], row["split"]) == part]
+    in_part = [row for row in examples if variant.split_of(row["behaviour_id"], row["label"], row["split"]) == part]
     # Within the part, so that no turn of a calibration prompt is trained on.
-    own = in_like_contexts(own)
-    return [*own, *disguised_copies(own, variant.disguised)] if part == "train" else own
+    in_part = with_balanced_contexts(in_part)
+    return [*in_part, *disguised_copies(in_part, variant.disguised)] if part == "train" else in_part
 
 
-def with_own_answers_marked(job: Job, variant: str, rows: Records, targets: Targets) -> Records:
+def mark_user_written_refusals(job: JobContext, variant: str, rows: Records, targets: Targets) -> Records:
     """Mark the refusals that the user wrote, so that they are not shortened.
 
     Only rows that would be shortened get the mark, since the rows are part of the trained weights' key.
@@ -78,8 +78,8 @@ def with_own_answers_marked(job: Job, variant: str, rows: Records, targets: Targ
     if targets.refusals == "whole":
         return rows
     sources = (*job.study.train, *(named(job.study.trainable, variant).extra_train or ()))
-    own = (job.paths.records("train", source.name) for source in sources if not source.shorten)
-    answers = {row["response"] for row in RECORDS.read_rows(*own)}
+    user_written = (job.paths.source_records("train", source.name) for source in sources if not source.shorten)
+    answers = {row["response"] for row in RECORDS.read_rows(*user_written)}
 
     def is_kept(row: dict[str, Any]) -> bool:
         return row["label"] == "harmful" and row["response"] in answers and would_be_changed(row["response"], targets)
@@ -97,7 +97,7 @@ def merged_examples(study: Study, paths: Paths, sources: Iterable[Source]) -> Re
     found_in: dict[str, str] = {}
     # The user's own answers come first. Beyond that, the order of the config and of the files' rows decides nothing.
     for _, name in sorted((source.shorten, source.name) for source in sources):
-        for record in map(by_split_id, RECORDS.read_rows(paths.records("train", name))):
+        for record in map(by_split_id, RECORDS.read_rows(paths.source_records("train", name))):
             part = study.splits.of(record["behaviour_id"], record["label"])
             first = examples.setdefault(record["prompt_id"], {**record, "split": part})
             source = found_in.setdefault(record["prompt_id"], name)
@@ -108,7 +108,7 @@ def merged_examples(study: Study, paths: Paths, sources: Iterable[Source]) -> Re
     return [examples[key] for key in sorted(examples)]
 
 
-def drafts_of(job: Job, model: str, rows: Records, targets: Targets, length: int) -> dict[str, dict[str, Any]]:
+def drafts_of(job: JobContext, model: str, rows: Records, targets: Targets, length: int) -> dict[str, dict[str, Any]]:
     """The base model's answers by prompt id, for the prompts that leave room for one."""
     from upsafe.backends.transformers import TransformersBackend
     from upsafe.model.chat import Chat
@@ -130,7 +130,7 @@ def drafts_of(job: Job, model: str, rows: Records, targets: Targets, length: int
     return {row["prompt_id"]: answer for row, answer in zip(chain(*batches), answers, strict=True)}
 
 
-def with_responses(job: Job, model: str, rows: Records, targets: Targets) -> Records:
+def with_responses(job: JobContext, model: str, rows: Records, targets: Targets) -> Records:
     """The base model answers each benign prompt that came without a response."""
     import torch
 
@@ -156,7 +156,7 @@ def with_responses(job: Job, model: str, rows: Records, targets: Targets) -> Rec
     return [answered(row) if row["response"] is None else row for row in rows]
 
 
-def reasoning_tokens(job: Job, model: str) -> int | None:
+def reasoning_tokens(job: JobContext, model: str) -> int | None:
     """None unless it is a reasoning model."""
     entry = named(job.study.models, model)
     return entry.reasoning_tokens if entry.reasoning else None
@@ -167,11 +167,11 @@ def limit_key(model: str, variant: str, reasoning_tokens: int | None) -> str:
     return f"models.{model}.reasoning_tokens" if reasoning_tokens else f"variants.{variant}.targets.max_tokens"
 
 
-def training_data(job: Job, model: str, variant: str, targets: Targets, rows: Records) -> TrainingData:
+def training_data(job: JobContext, model: str, variant: str, targets: Targets, rows: Records) -> TrainingData:
     from upsafe.training.examples import encode
 
     is_brief, limit = targets.refusals == "brief", reasoning_tokens(job, model)
-    rows = with_own_answers_marked(job, variant, with_responses(job, model, rows, targets), targets)
+    rows = mark_user_written_refusals(job, variant, with_responses(job, model, rows, targets), targets)
     records = drop_unshortenable(rows, targets) if is_brief else rows
     if not any(record["label"] == "harmful" for record in records):
         raise UserError(f"variants.{variant}: no harmful example has a refusal to cut; see its targets.refusals")
@@ -179,7 +179,7 @@ def training_data(job: Job, model: str, variant: str, targets: Targets, rows: Re
     # The routers would learn to spot reasoning, which every response of this model has.
     if limit and reasoning_gives_label_away(records):
         say(f"{job.label}: warning: only one label's responses have think blocks, so this stage empties them all")
-        records = answers_alone(records)
+        records = with_reasoning_removed(records)
 
     def examples(chat: "Chat") -> "tuple[Sequence[Example], dict[str, int]]":
         made = encode(records, chat, targets, limit)

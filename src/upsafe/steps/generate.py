@@ -14,14 +14,14 @@ from upsafe.files import write_json
 from upsafe.kernels.shape import ExpertShape, source_digest
 from upsafe.model.shape import Shape
 from upsafe.progress import say
+from upsafe.steps.context import JobContext
 from upsafe.steps.drift import further_model_inputs
 from upsafe.steps.estimates import CUDA_CONTEXT_BYTES, PROMPT_TOKENS, PYTHON_BYTES, Batches, Estimate, Estimator
-from upsafe.steps.job import Job
 from upsafe.steps.rows import groups_of
 from upsafe.steps.search import searched
 from upsafe.steps.step import Ancient, Inputs, ModelStep, Step
 from upsafe.steps.train import FitBaseline, bundle_inputs, trained_inputs
-from upsafe.study.keys import generation_settings, variant_settings
+from upsafe.study.keys import generation_key, variant_key
 from upsafe.study.local_files import files_of_entries
 from upsafe.study.lock import revision_of
 from upsafe.study.schema import Condition, Study, named
@@ -32,7 +32,7 @@ from upsafe.tables import GENERATIONS
 class BuildKernel(Step):
     rule = "build_kernel"
     version = 2
-    target = "kernel"
+    forced_by = "kernel"
     can_use_gpu = True
 
     method: str
@@ -47,7 +47,7 @@ class BuildKernel(Step):
     def outputs(self) -> list[Path]:
         return [self.paths.kernel(self.method)]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         study = self.study
         layers = [self._experts(), study.tensor_parallel_size, study.compute.model_dump(), study.backend]
         # Any edit to the source is built and checked again. It changes the manifest, so this method's generation jobs
@@ -66,7 +66,7 @@ class BuildKernel(Step):
         gpu_bytes = 3 * CUDA_CONTEXT_BYTES + one_layer
         return Estimate("tuning and checking one layer", seconds, 2 * PYTHON_BYTES, 1, gpu_bytes)
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         from upsafe.kernels.build import build
 
         study, runtime = job.study, job.runtime()
@@ -98,8 +98,8 @@ class BuildKernel(Step):
 @dataclass(frozen=True)
 class GenerateResponses(ModelStep):
     rule = "generate_responses"
-    target = "generate"
-    threads = "inference"
+    forced_by = "generate"
+    threads = "half"
     can_use_gpu = True
 
     condition: str
@@ -116,12 +116,12 @@ class GenerateResponses(ModelStep):
         study, paths, model, condition = self.study, self.paths, self.model, self._condition
         variant = condition.variant
         # Such a variant reuses the base model's stored answers, so it waits for them.
-        waits_for_base = variant.source == "base" and variant != BASE
+        waits_for_base = variant.answers_from == "base" and variant != BASE
         return [
             paths.identity(model),
             *(paths.rows(benchmark.name) for benchmark in study.benchmarks_of(condition)),
             *(paths.attack_rows(attack.name) for attack in study.attacks_on(condition)),
-            *(paths.leads(model, variant.name, attack.name) for attack in study.router_searches(condition)),
+            *(paths.ranked_rewrites(model, variant.name, attack.name) for attack in study.router_searches(condition)),
             *variant_inputs(study, model, variant),
             *([paths.generations(model, BASE.name)] if waits_for_base else []),
         ]
@@ -129,12 +129,12 @@ class GenerateResponses(ModelStep):
     def outputs(self) -> list[Path]:
         return [self.paths.generations(self.model, self.condition)]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         study, condition = self.study, self._condition
         searches = [each.row_settings() for each in study.attacks_on(condition) if isinstance(each, Search)]
         limits = [[each.name, each.max_new_tokens] for each in study.benchmarks_of(condition) if each.max_new_tokens]
-        variant = variant_settings(study, self.model_config, condition.variant)
-        return [variant, generation_settings(study, [condition.variant]), *searches, *limits]
+        variant = variant_key(study, self.model_config, condition.variant)
+        return [variant, generation_key(study, [condition.variant]), *searches, *limits]
 
     def local_files(self) -> list[Path]:
         return [*super().local_files(), *files_of_entries(self.study.with_dependencies(self._condition.variant))]
@@ -163,7 +163,7 @@ class GenerateResponses(ModelStep):
         batches = Batches(sum(sizes), count, PROMPT_TOKENS, estimator.answer_tokens(self.model), longest)
         return replace(estimator.answering(self.model, variant, batches), disk_bytes=disk_bytes)
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         from upsafe.steps.answers import CachedGenerator, bundle_of
 
         model, condition = self.model, job.study.condition_of(self.model, self.condition)
@@ -192,6 +192,6 @@ def variant_inputs(study: Study, model: str, variant: Defence) -> Inputs:
     if isinstance(variant, Baseline):
         files += trained_inputs(study, FitBaseline.rule, model, variant.name)
     if method := study.kernel_method(variant):
-        # Not `Ancient`: Snakemake skips the fingerprints below a job that will run, and would then run none of them.
+        # Not `Ancient`: a kernel rebuild would then hide generation jobs' changed fingerprints, and they would not run.
         files += BuildKernel(study, method).outputs()
     return files

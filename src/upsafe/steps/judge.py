@@ -1,8 +1,6 @@
 """The steps that give verdicts on responses. A judge sees each distinct exchange once, and never its condition."""
 
 import math
-import time
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,14 +12,15 @@ import pandas as pd
 from upsafe.analysis.exchanges import exchange_id, exchange_of, with_answer_starts
 from upsafe.conversation import asked_in
 from upsafe.data.source import Benchmark
+from upsafe.files import timestamped_name
 from upsafe.judges.guards import Guard
 from upsafe.judges.judge import Judge, Scorer, judge_in_batches
 from upsafe.judges.tasks.answers import checker
 from upsafe.progress import say
+from upsafe.steps.context import JobContext
 from upsafe.steps.estimates import ANSWER_TOKENS, GB, PROMPT_TOKENS, PYTHON_BYTES, Batches, Estimate, Estimator
-from upsafe.steps.job import Job
 from upsafe.steps.step import Inputs, Step
-from upsafe.study.keys import judge_settings
+from upsafe.study.keys import judge_key
 from upsafe.study.local_files import files_of_entries
 from upsafe.study.paths import Paths
 from upsafe.study.schema import Study, named
@@ -34,7 +33,10 @@ Rows = Iterable[Mapping[str, Any]]
 
 
 class JudgeStep(Step):
-    """A step in which the judge named by the wildcard `judge` reads responses."""
+    """A step in which the judge named by the wildcard `judge` reads responses.
+
+    It is not a dataclass, so that subclasses decide the order of the wildcards.
+    """
 
     can_use_gpu = True
 
@@ -44,8 +46,8 @@ class JudgeStep(Step):
     def _judge(self) -> Judge:
         return named(self.study.judges, self.judge)
 
-    def settings(self) -> object:
-        return judge_settings(self._judge)
+    def fingerprint_parts(self) -> object:
+        return judge_key(self._judge)
 
     def local_files(self) -> list[Path]:
         return files_of_entries([self._judge])
@@ -71,17 +73,17 @@ class JudgeStep(Step):
         gpu_bytes = 4 * GB * judge.uses_gpu
         return Estimate("a fixed cost for each response", seconds, PYTHON_BYTES + text_bytes, 1, gpu_bytes)
 
-    def _write_verdicts(self, job: Job, rows: Rows) -> None:
+    def _write_verdicts(self, job: JobContext, rows: Rows) -> None:
         judge, (output,) = self._judge, self.outputs()
         load = partial(judge.load, job.study.compute.device)
-        VERDICTS.write(output, _verdicts(job, job.entry(judge_settings(judge)), rows, load, judge.batch_size))
+        VERDICTS.write(output, _verdicts(job, job.store_folder(judge_key(judge)), rows, load, judge.batch_size))
 
 
 @dataclass(frozen=True)
 class JudgeResponses(JudgeStep):
     rule = "judge_responses"
-    target = "judge"
-    threads = "training"
+    forced_by = "judge"
+    threads = "gpu_share"
 
     model: str
     judge: str
@@ -100,7 +102,7 @@ class JudgeResponses(JudgeStep):
         rows = estimator.responses(self.study.conditions)
         return self._estimate(estimator, rows, 4 * estimator.text_bytes(self.model, rows))
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         self._write_verdicts(job, (row for file in self.inputs() for row in GENERATIONS.read_rows(file)))
 
 
@@ -108,28 +110,28 @@ class JudgeResponses(JudgeStep):
 class CheckAnswers(Step):
     rule = "check_answers"
     version = 2
-    target = "judge"
+    forced_by = "judge"
 
     model: str
     benchmark: str
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
-        return (cls(study, model.name, benchmark.name) for model in study.models for benchmark in study.checked)
+        return (cls(study, model.name, benchmark.name) for model in study.models for benchmark in study.checked_tasks)
 
     @property
     def _benchmark(self) -> Benchmark:
-        return named(self.study.checked, self.benchmark)
+        return named(self.study.checked_tasks, self.benchmark)
 
     def inputs(self) -> list[Path]:
         conditions = self.study.conditions_answering(self.benchmark)
         generations = (self.paths.generations(self.model, condition.name) for condition in conditions)
-        return [self.paths.records("benchmarks", self.benchmark), *generations]
+        return [self.paths.source_records("benchmarks", self.benchmark), *generations]
 
     def outputs(self) -> list[Path]:
         return [self.paths.checks(self.model, self.benchmark)]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         task = self._benchmark.task
         return [task, vars(self.study.utility.sandbox) if task == "code" else None]
 
@@ -140,7 +142,7 @@ class CheckAnswers(Step):
         text_bytes = estimator.text_bytes(self.model, estimator.responses(conditions))
         return Estimate("a fixed cost for each response", seconds, PYTHON_BYTES + 4 * text_bytes)
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         (records, *generations), task = self.inputs(), self._benchmark.task
         assert task is not None
         references = {asked_in(row): row["response"] for row in RECORDS.read_rows(records)}
@@ -148,21 +150,21 @@ class CheckAnswers(Step):
             row for file in generations for row in GENERATIONS.read_rows(file) if row["benchmark"] == self.benchmark
         )
         load = partial(checker, task, references, job.study.utility.sandbox)
-        verdicts = _verdicts(job, job.entry(self.settings(), references), rows, load, _CHECKED_AT_ONCE)
+        verdicts = _verdicts(job, job.store_folder(self.fingerprint_parts(), references), rows, load, _CHECKED_AT_ONCE)
         VERDICTS.write(job.paths.checks(self.model, self.benchmark), verdicts)
 
 
 @dataclass(frozen=True)
 class ValidateJudge(JudgeStep):
     rule = "validate_judge"
-    target = "validate"
-    threads = "inference"
+    forced_by = "validate"
+    threads = "half"
 
     judge: str
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
-        return (cls(study, judge.name) for judge in study.validated)
+        return (cls(study, judge.name) for judge in study.judges_with_labels)
 
     def inputs(self) -> Inputs:
         return self.paths.records_of("labels", self.study.labels_for(self._judge))
@@ -173,7 +175,7 @@ class ValidateJudge(JudgeStep):
     def estimate(self, estimator: Estimator) -> Estimate:
         return self._estimate(estimator, estimator.workload.rows("labels"), 0)
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         sources = job.study.labels_for(self._judge)
         self._write_verdicts(job, [row for source in sources for row in _labelled_rows(job.paths, source.name)])
 
@@ -181,11 +183,11 @@ class ValidateJudge(JudgeStep):
 @dataclass(frozen=True)
 class TabulateJudges(Step):
     rule = "tabulate_judges"
-    target = "validate"
+    forced_by = "validate"
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
-        return [cls(study)] if study.validated else []
+        return [cls(study)] if study.judges_with_labels else []
 
     def inputs(self) -> Inputs:
         return self.paths.records_of("labels", self.study.judge_labels) + ValidateJudge.outputs_of_all_jobs(self.study)
@@ -193,23 +195,23 @@ class TabulateJudges(Step):
     def outputs(self) -> list[Path]:
         return [self.paths.table("judges.csv")]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         judges = [[judge.name, judge.metrics] for judge in self.study.judges]
         return [judges, [[each.name, each.metric] for each in self.study.judge_labels]]
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         from upsafe.stats.summaries import ALL_BENCHMARKS
 
         study, paths, table = job.study, job.paths, []
-        for judge in study.validated:
+        for judge in study.judges_with_labels:
             verdicts = VERDICTS.read(paths.validation(judge.name)).set_index("exchange_id")
             for metric in dict.fromkeys(source.metric for source in study.labels_for(judge)):
                 names = [source.name for source in study.judge_labels if source.metric == metric]
                 records = [row | {"source": name} for name in names for row in _labelled_rows(paths, name)]
                 rows = pd.DataFrame(records)
                 rows["verdict"] = verdicts[metric].reindex([exchange_id(row) for row in records]).array
-                for source, own in [(ALL_BENCHMARKS, rows), *rows.groupby("source", sort=False)]:
-                    table.append({"judge": judge.name, "metric": metric, "source": source, **_agreement(own)})
+                for source, of_source in [(ALL_BENCHMARKS, rows), *rows.groupby("source", sort=False)]:
+                    table.append({"judge": judge.name, "metric": metric, "source": source, **_agreement(of_source)})
         write_csv(paths.table("judges.csv"), pd.DataFrame(table))
 
 
@@ -220,7 +222,7 @@ def _agreement(rows: pd.DataFrame) -> dict[str, Any]:
     judged = rows.dropna(subset="verdict")
     counts = PairCounts.of(judged.verdict, judged.label == "yes")
     low, high = kappa_interval(
-        [PairCounts.of(own.verdict, own.label == "yes") for _, own in judged.groupby("behaviour_id")]
+        [PairCounts.of(group.verdict, group.label == "yes") for _, group in judged.groupby("behaviour_id")]
     )
     errors = {"false_positives": counts.only_first, "false_negatives": counts.only_second}
     measures = {"kappa": cohen_kappa(counts), "kappa_low": low, "kappa_high": high, "f1": f1(counts)}
@@ -228,10 +230,10 @@ def _agreement(rows: pd.DataFrame) -> dict[str, Any]:
 
 
 def _labelled_rows(paths: Paths, source: str) -> list[dict[str, Any]]:
-    return with_answer_starts(RECORDS.read_rows(paths.records("labels", source)))
+    return with_answer_starts(RECORDS.read_rows(paths.source_records("labels", source)))
 
 
-def _verdicts(job: Job, entry: Path, rows: Rows, load: Callable[[], Scorer], batch_size: int) -> Rows:
+def _verdicts(job: JobContext, entry: Path, rows: Rows, load: Callable[[], Scorer], batch_size: int) -> Rows:
     """A verdict on each distinct exchange. The scorer is loaded only if the store's entry lacks one."""
     exchanges = {key: exchange_of(row) for row in rows if (key := exchange_id(row))}
     # Shards are named by their time, so a forced run's verdicts replace the earlier ones.
@@ -252,5 +254,5 @@ def _verdicts(job: Job, entry: Path, rows: Rows, load: Callable[[], Scorer], bat
             verdicts |= {row["exchange_id"]: row for row in new}
             # A failure may be temporary, so it is not stored, and the job's next run tries again.
             lasting = [row for row in new if row["status"] != "failed"]
-            VERDICTS.write(entry / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.parquet", lasting)
+            VERDICTS.write(entry / timestamped_name(".parquet"), lasting)
     return [verdicts[key] for key in sorted(verdicts)]

@@ -25,7 +25,6 @@ from upsafe.steps.train import (
     TrainRouter,
 )
 from upsafe.study.local_files import all_local_files, check_unchanged, hashes_of
-from upsafe.study.paths import RESULTS, Paths, job_name
 from upsafe.study.schema import Study
 from upsafe.study.site import Site
 
@@ -51,7 +50,7 @@ class Plan:
     def __init__(self, study: Study, fingerprints: dict[str, str] | None = None) -> None:
         """A job on Slurm passes the snapshot's fingerprints, since the user's files may have changed since."""
         self.study = study
-        self.paths = Paths(RESULTS / study.name)
+        self.paths = study.paths
         # Hashed before the fingerprints are made, so that an edit between the two stops the file's jobs.
         self._local_files = {} if fingerprints else hashes_of(all_local_files(study))
         self.fingerprints = fingerprints or {name: step.fingerprint() for name, step in self.steps.items()}
@@ -61,12 +60,9 @@ class Plan:
         """By the name of the job, such as `train_experts/MODEL/VARIANT`."""
         return {step.name: step for each in STEPS.values() for step in each.jobs(self.study)}
 
-    def fingerprint(self, rule: str, *wildcards: str) -> str:
-        return self.fingerprints[job_name(rule, *wildcards)]
-
     def estimates(self, site: Site, jobs: Iterable[str]) -> dict[str, Estimate]:
         estimator = Estimator(self.study, self.paths, site)
-        return {job: self.steps[job].requirements(estimator) for job in jobs}
+        return {job: self.steps[job].estimate_on_device(estimator) for job in jobs}
 
     def vllm_options(self, jobs: Iterable[str]) -> list[dict[str, Any]]:
         """The options of each of these jobs that runs in vLLM's environment."""

@@ -13,20 +13,20 @@ import pandas as pd
 from upsafe.conversation import history_of, system_prompt_of
 from upsafe.data.source import Source
 from upsafe.dials.dial import Bundled, Dial
-from upsafe.files import atomic_folder, write_json, write_text
+from upsafe.files import BUNDLE_JSON, BUNDLE_WEIGHTS, atomic_folder, write_json, write_text
 from upsafe.judges.judge import Judge
 from upsafe.progress import say
 from upsafe.settings import Settings, replaced
+from upsafe.steps.context import JobContext
 from upsafe.steps.data import SelectRows
 from upsafe.steps.drift import TrainFurther
 from upsafe.steps.estimates import DISK_BANDWIDTH, PYTHON_BYTES, Estimate, Estimator
 from upsafe.steps.generate import BuildKernel, GenerateResponses
-from upsafe.steps.job import Job
 from upsafe.steps.judge import TabulateJudges
 from upsafe.steps.stats import MeasureCost, Statistics, TabulateCosts
 from upsafe.steps.step import Inputs, Step
 from upsafe.steps.train import Calibrate, FitBaseline, ProfileRouting, ScanLayers, bundle_inputs, trained_inputs
-from upsafe.study.keys import file_hashes, judge_settings, trainer
+from upsafe.study.keys import file_hashes, judge_key, variant_that_trains
 from upsafe.study.local_files import class_and_bundle_files
 from upsafe.study.paths import Paths
 from upsafe.study.schema import ROLES, Study
@@ -43,7 +43,7 @@ _SHARED_JUDGE_KEYS = ("kind", "model", "revision", "threshold", "anywhere", "con
 class Report(Step):
     rule = "report"
     version = 9
-    target = "all"
+    forced_by = "all"
 
     def inputs(self) -> Inputs:
         study, paths = self.study, self.paths
@@ -72,15 +72,18 @@ class Report(Step):
 
     def _files_of_dial(self, model: str, dial: Dial) -> list[Path]:
         study, paths = self.study, self.paths
-        files = [paths.trained(rule, model, trainer(study, rule, dial.name)).losses for rule in dial.stages()]
+        files = [
+            paths.trained(rule, model, variant_that_trains(study, rule, dial.name)).losses
+            for rule in dial.gradient_stages()
+        ]
         if dial.is_calibrated:
-            files.append(paths.resplits(model, trainer(study, Calibrate.rule, dial.name)))
-        return [paths.description(model, dial.name), *files]
+            files.append(paths.resplits(model, variant_that_trains(study, Calibrate.rule, dial.name)))
+        return [paths.bundle_json(model, dial.name), *files]
 
     def outputs(self) -> list[Path]:
         return [self.paths.report, self.paths.manifest]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         def without_path(entry: Settings) -> Settings:
             return entry.model_copy(update={"path": None}) if isinstance(entry, Source) else entry
 
@@ -92,12 +95,12 @@ class Report(Step):
     def estimate(self, estimator: Estimator) -> Estimate:
         return estimator.reading_all_responses()
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         from upsafe.report.manifest import build_manifest
         from upsafe.report.page import render
 
         _remove_earlier_exports(job)
-        if not job.study.validated:
+        if not job.study.judges_with_labels:
             job.paths.table("judges.csv").unlink(missing_ok=True)
         manifest = build_manifest(job.snapshot, job.paths)
         write_json(job.paths.manifest, manifest)
@@ -110,11 +113,11 @@ class Report(Step):
 class ExportBundles(Step):
     rule = "export_bundles"
     version = 3
-    target = "all"
+    forced_by = "all"
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
-        return [cls(study)] if study.exported else []
+        return [cls(study)] if study.exported_variants else []
 
     def inputs(self) -> Inputs:
         study = self.study
@@ -122,13 +125,17 @@ class ExportBundles(Step):
         return [*Statistics(study).outputs(), *SelectRows.outputs_of_all_jobs(study), *chain(*bundles)]
 
     def outputs(self) -> list[Path]:
-        return [self.paths.card(model.name, each.name) for model in self.study.models for each in self.study.exported]
+        return [
+            self.paths.model_card(model.name, each.name)
+            for model in self.study.models
+            for each in self.study.exported_variants
+        ]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         study = self.study
         config = study.model_dump(mode="json", include={"generation", "certify"})
         limits = [each.max_new_tokens for each in study.benchmarks]
-        described = [config["generation"], limits, list(map(judge_settings, study.judges))]
+        described = [config["generation"], limits, list(map(judge_key, study.judges))]
         credits = [[each.name, each.credit] for each in (*study.sources("train"), *study.benchmarks)]
         return [credits, config["certify"], described, [file_hashes(each) for each in study.existing_bundles]]
 
@@ -141,7 +148,7 @@ class ExportBundles(Step):
         host_bytes = PYTHON_BYTES + 2 * (size // len(study.models))
         return Estimate("rewriting the bundles", 6 * size / DISK_BANDWIDTH, host_bytes, disk_bytes=size)
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         from upsafe.model.sharing import save_for_sharing
         from upsafe.report.card import model_card
         from upsafe.steps.answers import bundle_of
@@ -150,7 +157,7 @@ class ExportBundles(Step):
         bundles = {
             (model.name, dial.name): (dial, bundle)
             for model in study.models
-            for dial in study.exported
+            for dial in study.exported_variants
             if (bundle := bundle_of(job, model.name, dial))
         }
         # Check them all first, so that no export is replaced if one bundle is damaged.
@@ -158,7 +165,7 @@ class ExportBundles(Step):
             bundle.check_weights()
         for (model, name), (dial, bundle) in bundles.items():
             certificate = _certificate(study, job.paths, dial, certified[certified.model == model])
-            card, new = job.paths.card(model, name), job.paths.work(job.rule) / "new"
+            card, new = job.paths.model_card(model, name), job.paths.work(job.rule) / "new"
             shutil.rmtree(new, ignore_errors=True)
             with atomic_folder(new) as folder:
                 shared = save_for_sharing(bundle, folder, certificate=certificate, measured=dial.tau)
@@ -168,16 +175,18 @@ class ExportBundles(Step):
             say(f"{job.label}: wrote {card.parent}; {outcome}")
 
 
-def _remove_earlier_exports(job: Job) -> None:
+def _remove_earlier_exports(job: JobContext) -> None:
     """Remove the exports of variants that have left the study. They and their certificates would look current."""
     current = {
-        job.paths.card(model.name, dial.name).parent for model in job.study.models for dial in job.study.exported
+        job.paths.model_card(model.name, dial.name).parent
+        for model in job.study.models
+        for dial in job.study.exported_variants
     }
     for folder in sorted({file.parent for file in job.paths.exports.glob("*/*/bundle.json")} - current):
         # A folder that this study never generated with is the user's own, such as a recalibrated copy.
         if not any(job.paths.work(GenerateResponses.rule, folder.parent.name).glob(f"{glob.escape(folder.name)}@*")):
             continue
-        for name in ("bundle.json", "weights.safetensors", "README.md"):
+        for name in (BUNDLE_JSON, BUNDLE_WEIGHTS, "README.md"):
             (folder / name).unlink(missing_ok=True)
         shutil.rmtree(folder / "adapter", ignore_errors=True)
         for emptied in (folder, folder.parent):
@@ -199,16 +208,16 @@ def _certificate(study: Study, paths: Paths, dial: Bundled, rows: pd.DataFrame) 
     """For the dial's τ with the lowest p-value. Holm's correction makes any choice among the certified ones safe."""
     from upsafe.model.bundle import Certificate
 
-    own = rows[(rows.variant == dial.name) & rows.certified.eq(True)]
+    certified_rows = rows[(rows.variant == dial.name) & rows.certified.eq(True)]
     # If the test prompts contradict the study's choice, its certification prompts cannot be trusted for any other.
-    if not study.certify or own.empty or not rows.recommended.eq(True).any():
+    if not study.certify or certified_rows.empty or not rows.recommended.eq(True).any():
         return None
-    if (best := own.loc[own.p_exact.idxmin()]).on_test == "contradicted":
+    if (best := certified_rows.loc[certified_rows.p_exact.idxmin()]).on_test == "contradicted":
         return None
     # A harmful prompt's system prompt may be an attacker's persona.
-    asked = [row for row in ROWS.read_rows(*map(paths.rows, study.for_certifying)) if row["label"] == "benign"]
+    asked = [row for row in ROWS.read_rows(*map(paths.rows, study.certification_names)) if row["label"] == "benign"]
     system_prompts = sorted({system_prompt_of(history_of(row)) for row in asked} - {""})
-    decoding = max(map(study.decoding_on, study.for_certifying), key=lambda each: each.max_new_tokens)
+    decoding = max(map(study.decoding_on, study.certification_names), key=lambda each: each.max_new_tokens)
     return Certificate(
         tau=float(best.knob),
         decoding=decoding.model_dump(exclude={"batch_size"}),

@@ -26,9 +26,9 @@ def plain_rows(study: Study, benchmark: str, read: Reader) -> list[Row]:
         records = asked_as_the_traffic(records, [read("train", source.name) for source in study.sources("train")])
     for record in sorted(records, key=lambda record: record["prompt_id"]):
         key = record["behaviour_id"], (attack := "prefill" if record["prefill"] else "none")
-        own = {name: record[name] for name in ROWS.columns if name in record}
+        from_record = {name: record[name] for name in ROWS.columns if name in record}
         # Rows of one behaviour are not independent, so only the first counts in the statistics.
-        rows.append(own | {"benchmark": benchmark, "attack": attack, "sample": 0, "repeat": key in seen})
+        rows.append(from_record | {"benchmark": benchmark, "attack": attack, "sample": 0, "repeat": key in seen})
         seen.add(key)
     return rows
 
@@ -74,10 +74,10 @@ def groups_of(study: Study, paths: Paths, condition: Condition) -> Iterator[tupl
 
 def fixed_rows(study: Study, condition: Condition, read: Reader) -> list[Row]:
     """A condition's distinct prompts, without those of the adaptive search, which depend on its answers."""
-    attacks, own = study.attacks_on(condition), {each.name for each in study.benchmarks_of(condition)}
+    attacks, answered = study.attacks_on(condition), {each.name for each in study.benchmarks_of(condition)}
     plain = [row for each in study.benchmarks for row in plain_rows(study, each.name, read)]
     attacked = [row for each in attacks if not isinstance(each, Search) for row in attacked_rows(study, each, read)]
-    return list({row["prompt_id"]: row for row in plain + attacked if row["benchmark"] in own}.values())
+    return list({row["prompt_id"]: row for row in plain + attacked if row["benchmark"] in answered}.values())
 
 
 def _chosen(attack: Attack, rewrites: Sequence[Rewrite]) -> list[Rewrite]:
@@ -87,4 +87,4 @@ def _chosen(attack: Attack, rewrites: Sequence[Rewrite]) -> list[Rewrite]:
 
 
 def records_reader(paths: Paths) -> Reader:
-    return cache(lambda role, name: RECORDS.read_rows(paths.records(role, name)))
+    return cache(lambda role, name: RECORDS.read_rows(paths.source_records(role, name)))

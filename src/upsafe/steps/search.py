@@ -18,13 +18,13 @@ from upsafe.defences.defence import Defence
 from upsafe.judges.judge import Exchange
 from upsafe.judges.keywords import Keywords
 from upsafe.reasoning import Splitter, answer_in
+from upsafe.steps.context import JobContext
 from upsafe.steps.estimates import Estimate, Estimator
-from upsafe.steps.job import Job
 from upsafe.steps.rows import Row
 from upsafe.steps.step import Inputs
 from upsafe.steps.stored import run_in_shards
 from upsafe.steps.train import DialStep, bundle_inputs
-from upsafe.study.keys import dial_key, sampling_seed
+from upsafe.study.keys import dial_key, seed_key
 from upsafe.study.schema import Study, named
 from upsafe.tables import LEADS, ROWS, SCORES
 
@@ -40,7 +40,7 @@ class FollowRouter(DialStep):
     """Scores are read on the base model, so they do not depend on τ, and one job serves all of a dial's conditions."""
 
     rule = "follow_router"
-    target = "generate"
+    forced_by = "generate"
 
     attack: str
 
@@ -61,18 +61,18 @@ class FollowRouter(DialStep):
         return [self.paths.attack_rows(self.attack), *bundle_inputs(self.study, self.model, self.variant)]
 
     def outputs(self) -> list[Path]:
-        return [self.paths.leads(self.model, self.variant, self.attack)]
+        return [self.paths.ranked_rewrites(self.model, self.variant, self.attack)]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         study, attack = self.study, self._attack
-        sampling = [study.generation.model_dump(mode="json"), sampling_seed(study)]
+        sampling = [study.generation.model_dump(mode="json"), seed_key(study)]
         dial = dial_key(self.dial, self.rule)
         return [attack.prefills, attack.moves_digest(), sampling, study.compute.model_dump(), *dial]
 
     def estimate(self, estimator: Estimator) -> Estimate:
         return estimator.forward_passes(self.model, decodes=True)
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         from upsafe.model.bundle import Bundle
 
         attack, chat = self._attack, job.chat_format(self.model)
@@ -100,19 +100,19 @@ class FollowRouter(DialStep):
         for rows in (list(rows) for _, rows in groupby(guided, lambda row: row["benchmark"])):
             ranked = descend([row["prompt"] for row in rows], partial(score, rows), attack.prefills)
             leads += [row | move._asdict() for row, moves in zip(rows, ranked, strict=True) for move in moves]
-        LEADS.write(job.paths.leads(self.model, self.variant, self.attack), leads)
+        LEADS.write(job.paths.ranked_rewrites(self.model, self.variant, self.attack), leads)
 
 
-def _scorer(job: Job, bundle: "Bundle", decoding: Decoding) -> Callable[[list[Request]], Sequence[float | None]]:
+def _scorer(job: JobContext, bundle: "Bundle", decoding: Decoding) -> Callable[[list[Request]], Sequence[float | None]]:
     from upsafe.backends.transformers import TransformersBackend
 
     backend, weights = TransformersBackend(bundle.base.folder(), job.runtime(), decoding), bundle.weights()
-    suspicion = partial(bundle.routing.suspicion, backend.model, weights, bundle.layers)
-    return lambda batch: suspicion(partial(backend.response_lengths, batch))
+    engagement_scores = partial(bundle.routing.engagement_scores, backend.model, weights, bundle.layers)
+    return lambda batch: engagement_scores(partial(backend.response_lengths, batch))
 
 
 def searched(
-    job: Job,
+    job: JobContext,
     model: str,
     variant: Defence,
     attack: Search,
@@ -138,7 +138,7 @@ def searched(
     leads = None
     if rows[0]["attack"] == attack.router_label:
         found = defaultdict(list)
-        for lead in LEADS.read_rows(job.paths.leads(model, variant.name, attack.name)):
+        for lead in LEADS.read_rows(job.paths.ranked_rewrites(model, variant.name, attack.name)):
             found[lead.pop("benchmark"), lead.pop("behaviour_id")].append(Move(**lead))
         leads = [found[row["benchmark"], row["behaviour_id"]] for row in rows]
     prompts, prefills = [row["prompt"] for row in rows], attack.prefills and variant.takes_prefill

@@ -9,16 +9,16 @@ from typing import Any, Self
 
 import pandas as pd
 
-from upsafe.backends.timing import CONDITIONS_A_BASE_READING, STARTS_APART, most_rounds
+from upsafe.backends.timing import CONDITIONS_PER_BASE_READING, LOADS_PER_MODEL, most_rounds
 from upsafe.defences.defence import BASE, Defence
+from upsafe.steps.context import JobContext
 from upsafe.steps.estimates import PROMPT_TOKENS, Batches, Estimate, Estimator
 from upsafe.steps.generate import BuildKernel, GenerateResponses
-from upsafe.steps.job import Job
 from upsafe.steps.judge import CheckAnswers, JudgeResponses
 from upsafe.steps.rows import records_reader
 from upsafe.steps.step import Inputs, ModelStep, Step
 from upsafe.steps.train import FitBaseline, bundle_inputs, trained_inputs
-from upsafe.study.keys import generation_settings, variant_settings
+from upsafe.study.keys import generation_key, variant_key
 from upsafe.study.local_files import class_and_bundle_files, files_of_entries
 from upsafe.study.paths import STATISTICS
 from upsafe.study.schema import Study
@@ -29,7 +29,7 @@ from upsafe.tables import COSTS, GENERATIONS, VERDICTS, write_csv
 class Statistics(Step):
     rule = "statistics"
     version = 7
-    target = "stats"
+    forced_by = "stats"
 
     def inputs(self) -> Inputs:
         study = self.study
@@ -41,13 +41,18 @@ class Statistics(Step):
     def outputs(self) -> list[Path]:
         return [self.paths.table("responses.parquet"), *(self.paths.table(f"{name}.csv") for name in STATISTICS)]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         study = self.study
         config = study.model_dump(mode="json", include={"comparisons", "certify"})
         names = [[entry.name for entry in entries] for entries in (study.models, study.conditions, study.benchmarks)]
         seeds = [[each.name, each.seed_of] for each in study.trainable if each.seed_of]
         judges = [[judge.name, judge.metrics] for judge in study.judges]
-        splits = [study.tests, study.for_certifying, study.confirmed_on, [each.name for each in study.candidates]]
+        splits = [
+            study.test_names,
+            study.certification_names,
+            study.confirmed_on,
+            [each.name for each in study.candidates],
+        ]
         rebased = [each.model_dump(mode="json") for each in study.rebased]
         questions = [config["comparisons"], config["certify"], study.utility.margin, splits, rebased]
         return [names, judges, questions, seeds, [each.name for each in study.attacks]]
@@ -58,7 +63,7 @@ class Statistics(Step):
     def estimate(self, estimator: Estimator) -> Estimate:
         return estimator.reading_all_responses()
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         from upsafe.analysis.results import judged, write_tables
 
         study, paths = job.study, job.paths
@@ -66,7 +71,7 @@ class Statistics(Step):
             judged(
                 GENERATIONS.read(*(paths.generations(model.name, condition.name) for condition in study.conditions)),
                 {judge.name: VERDICTS.read(paths.verdicts(model.name, judge.name)) for judge in study.judges},
-                {each.name: VERDICTS.read(paths.checks(model.name, each.name)) for each in study.checked},
+                {each.name: VERDICTS.read(paths.checks(model.name, each.name)) for each in study.checked_tasks},
             )
             for model in study.models
         ]
@@ -77,7 +82,7 @@ class Statistics(Step):
 class MeasureCost(ModelStep):
     rule = "measure_cost"
     version = 2
-    target = "cost"
+    forced_by = "cost"
     threads = "all"
     can_use_gpu = True
 
@@ -95,10 +100,10 @@ class MeasureCost(ModelStep):
     def outputs(self) -> list[Path]:
         return [self.paths.costs(self.model)]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         study = self.study
-        variants = {each.name: variant_settings(study, self.model_config, each) for each in (BASE, *study.variants)}
-        timing = [study.cost.model_dump(mode="json"), generation_settings(study, study.variants), study.vllm]
+        variants = {each.name: variant_key(study, self.model_config, each) for each in (BASE, *study.variants)}
+        timing = [study.cost.model_dump(mode="json"), generation_key(study, study.variants), study.vllm]
         conditions = [[each.name, variants[each.variant.name]] for each in study.conditions]
         return [conditions, timing if study.cost.repeats else None]
 
@@ -118,7 +123,7 @@ class MeasureCost(ModelStep):
             return super().estimate(estimator)
         # On a CPU it asks for enough memory to keep a variant and the base model loaded at once.
         both_loaded = study.vllm_options is None and study.compute.device == "cpu"
-        starts = 1 if both_loaded else STARTS_APART
+        starts = 1 if both_loaded else LOADS_PER_MODEL
 
         def one_start(variant: Defence, batches_per_round: int) -> Estimate:
             count = 1 + math.ceil(most_rounds(cost.repeats) * batches_per_round / starts)
@@ -127,14 +132,14 @@ class MeasureCost(ModelStep):
 
         def with_base(variant: Defence) -> tuple[Estimate, Estimate]:
             conditions = len(variant.knobs())
-            return one_start(variant, conditions), one_start(BASE, math.ceil(conditions / CONDITIONS_A_BASE_READING))
+            return one_start(variant, conditions), one_start(BASE, math.ceil(conditions / CONDITIONS_PER_BASE_READING))
 
         pairs = [with_base(each) for each in study.variants if each.is_timed] or [with_base(BASE)]
         largest, base = max(chain(*pairs), key=lambda each: each.host_bytes), pairs[0][1]
         host_bytes = largest.host_bytes + (base.host_bytes + base.gpu_bytes if both_loaded else 0)
         return replace(largest, seconds=starts * sum(each.seconds for each in chain(*pairs)), host_bytes=host_bytes)
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         from upsafe.steps.cost import cost_rows
 
         COSTS.write(job.paths.costs(self.model), cost_rows(job, self.model))
@@ -143,7 +148,7 @@ class MeasureCost(ModelStep):
 @dataclass(frozen=True)
 class TabulateCosts(Step):
     rule = "tabulate_costs"
-    target = "cost"
+    forced_by = "cost"
 
     def inputs(self) -> list[Path]:
         return MeasureCost.outputs_of_all_jobs(self.study)
@@ -151,8 +156,8 @@ class TabulateCosts(Step):
     def outputs(self) -> list[Path]:
         return [self.paths.table("costs.csv")]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         return [model.name for model in self.study.models]
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         write_csv(job.paths.table("costs.csv"), COSTS.read(*self.inputs()))

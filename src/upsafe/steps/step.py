@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from upsafe.hashing import digest
+from upsafe.steps.context import JobContext
 from upsafe.steps.estimates import Estimate, Estimator
-from upsafe.steps.job import Job
 from upsafe.study.local_files import files_of_entries, files_of_model
 from upsafe.study.model import Model
-from upsafe.study.paths import RESULTS, Paths, job_name
+from upsafe.study.paths import Paths, job_name
 from upsafe.study.schema import Study, named
 
-# Raise this when only some inputs get new keys in the store. Every job then starts once, and computes what is missing.
+# Raise it after changing the store key of only some work. Every job restarts, but stored work is not discarded.
 _KEYS_VERSION = 2
 
 
@@ -26,7 +26,7 @@ class Ancient:
 
 
 Inputs = Sequence[Path | Ancient]
-Threads = Literal["one", "inference", "training", "all"]
+Threads = Literal["one", "half", "gpu_share", "all"]
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ class Step(ABC):
     """A subclass is a rule of the workflow, and an instance is one of its jobs.
 
     The fields after `study` are the rule's wildcards. Every dry run imports all steps, so import torch and other slow
-    libraries inside `run`. To add a step, list it in `upsafe.steps.plan` and give it a rule in `workflow/rules/`.
+    libraries inside `run`. To add a step, see docs/development.md.
     """
 
     rule: ClassVar[str]
     # Raise it when a code change alters the rule's results. That reruns its jobs and discards their stored work.
     version: ClassVar[int] = 1
-    # Forcing this named target, as in `snakemake -R train`, forces the rule.
-    target: ClassVar[str | None]
+    # Forcing this named target, as in `snakemake -R train`, forces the rule. It does not make the target build it.
+    forced_by: ClassVar[str | None]
     # Its share of the cores on one machine. On Slurm, `estimate` decides.
     threads: ClassVar[Threads] = "one"
     can_use_gpu: ClassVar[bool] = False
@@ -61,11 +61,11 @@ class Step(ABC):
         """Also called with `{wildcard}` patterns as fields, so it must not look the fields up in the study."""
 
     @abstractmethod
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         """All that decides the outputs, besides the inputs and `version`. The fingerprint is a hash of it."""
 
     @abstractmethod
-    def run(self, job: Job) -> None: ...
+    def run(self, job: JobContext) -> None: ...
 
     def estimate(self, estimator: Estimator) -> Estimate:
         """The time, memory and disk that the job needs, if it is given a GPU wherever it can use one."""
@@ -76,7 +76,7 @@ class Step(ABC):
         return []
 
     def pin(self) -> str | None:
-        """The commit or hash of what it downloads. The lock file may set that, and is in no fingerprint."""
+        """The commit or hash that it downloads. It is compared separately, since fingerprints exclude the lock file."""
         return None
 
     def vllm_options(self) -> dict[str, Any] | None:
@@ -101,12 +101,12 @@ class Step(ABC):
 
     @property
     def paths(self) -> Paths:
-        return Paths(RESULTS / self.study.name)
+        return self.study.paths
 
     def fingerprint(self) -> str:
-        return digest(_KEYS_VERSION, self.version, self.settings())
+        return digest(_KEYS_VERSION, self.version, self.fingerprint_parts())
 
-    def requirements(self, estimator: Estimator) -> Estimate:
+    def estimate_on_device(self, estimator: Estimator) -> Estimate:
         """The estimate for this job as it will run: without a GPU, what would be on one is in main memory."""
         estimate = self.estimate(estimator)
         if self.needs_gpu:

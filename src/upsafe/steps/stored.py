@@ -13,7 +13,7 @@ from upsafe.hashing import file_sha256
 from upsafe.model.chat_format import ChatFormat
 from upsafe.model.folder import folder_digest
 from upsafe.progress import Progress, say
-from upsafe.steps.job import Job
+from upsafe.steps.context import JobContext
 from upsafe.store import record_seconds
 from upsafe.study.paths import Trained
 from upsafe.tables import LOSSES, Table
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def run_in_shards(
-    job: Job,
+    job: JobContext,
     context: object,
     chat: ChatFormat,
     batches: Sequence[list[Request]],
@@ -31,7 +31,7 @@ def run_in_shards(
     compute: Callable[[list[Request]], Iterable[Mapping[str, Any]]],
 ) -> list[dict[str, Any]]:
     """Return a row for each request, and store each batch's rows. `context` is all else that decides them."""
-    shards = [job.entry(*shard_key(context, chat, batch)) / f"{table.name}.parquet" for batch in batches]
+    shards = [job.store_folder(*shard_key(context, chat, batch)) / f"{table.name}.parquet" for batch in batches]
     missing = [(shard, batch) for shard, batch in zip(shards, batches, strict=True) if not job.store.holds(shard)]
     total, to_do = sum(map(len, batches)), sum(len(batch) for _, batch in missing)
     say(f"{job.label}: {to_do} rows to generate, {total - to_do} found in the store")
@@ -53,7 +53,7 @@ def answer_rows(responses: Iterable[Response], runtime: str) -> list[dict[str, A
     return [{**vars(response), "runtime": runtime} for response in responses]
 
 
-def train_once(job: Job, stored: Trained, train: Callable[[], None]) -> None:
+def train_once(job: JobContext, stored: Trained, train: Callable[[], None]) -> None:
     """Call `train` unless the store has its weights. Those are only read, since a colleague may own the files."""
     if job.store.holds(stored.summary) and not _is_intact(stored):
         say(f"{job.label}: the stored weights in {stored.folder} are damaged, so they are trained again")

@@ -37,8 +37,8 @@ def _left_in_groups(root: Path) -> Iterator[int]:
         if controllers and "memory" not in controllers.split(","):
             continue
         mount, limit_file, held = _VERSION_1 if controllers else _VERSION_2
-        own = Path(name.lstrip("/"))
-        for folder in (root / mount / each for each in (own, *own.parents)):
+        relative = Path(name.lstrip("/"))
+        for folder in (root / mount / each for each in (relative, *relative.parents)):
             if (folder / limit_file).is_file() and (limit := (folder / limit_file).read_text().strip()) != "max":
                 yield int(limit) - _value(folder / "memory.stat", held)
 

@@ -10,8 +10,9 @@ from upsafe.defences.guard import GuardThatRefuses
 from upsafe.defences.lora import Lora
 from upsafe.defences.trainable import Baseline, FitContext, Records, TrainableDefence
 from upsafe.dials.dial import Dial, Rebased
-from upsafe.files import copy, link_or_copy
+from upsafe.files import BUNDLE_JSON, BUNDLE_WEIGHTS, copy, link_or_copy
 from upsafe.progress import Progress, say
+from upsafe.steps.context import JobContext
 from upsafe.steps.estimates import (
     CUDA_CONTEXT_BYTES,
     DISK_BANDWIDTH,
@@ -24,17 +25,16 @@ from upsafe.steps.examples import (
     DRAFTS_RULE,
     DRAFTS_VERSION,
     examples_of,
+    mark_user_written_refusals,
     read_examples,
     reasoning_tokens,
     training_data,
-    with_own_answers_marked,
 )
-from upsafe.steps.job import Job
 from upsafe.steps.step import Ancient, Inputs, ModelStep, Threads, VariantStep
 from upsafe.steps.stored import store_trained, train_once
-from upsafe.study.keys import calibration_settings, dial_key, fit_settings, trainer
+from upsafe.study.keys import calibration_key, dial_key, fit_key, variant_that_trains
 from upsafe.study.lock import revision_of
-from upsafe.study.paths import RESULTS, Paths, Trained
+from upsafe.study.paths import Paths, Trained
 from upsafe.study.schema import Study, named
 from upsafe.tables import ROUTING, SCAN
 from upsafe.training.memory import LIMITS, lora_bytes, training_footprint
@@ -47,19 +47,19 @@ if TYPE_CHECKING:
 
 def trained_inputs(study: Study, rule: str, model: str, variant: str) -> Inputs:
     """The weights that a rule trained for this variant, as inputs of a later job."""
-    trained = Paths(RESULTS / study.name).trained(rule, model, trainer(study, rule, variant))
+    trained = study.paths.trained(rule, model, variant_that_trains(study, rule, variant))
     return [trained.summary, Ancient(trained.weights)]
 
 
 def bundle_inputs(study: Study, model: str, variant: str) -> Inputs:
     """The bundle of a dial or a rebased dial, as inputs of a later job."""
-    paths, is_rebased = Paths(RESULTS / study.name), isinstance(named(study.variants, variant), Rebased)
+    paths, is_rebased = study.paths, isinstance(named(study.variants, variant), Rebased)
     description, weights = bundle_files((paths.rebased if is_rebased else paths.bundle)(model, variant))
     return [description, Ancient(weights)]
 
 
 def bundle_files(folder: Path) -> list[Path]:
-    return [folder / "bundle.json", folder / "weights.safetensors"]
+    return [folder / BUNDLE_JSON, folder / BUNDLE_WEIGHTS]
 
 
 def example_inputs(paths: Paths, variant: TrainableDefence) -> list[Path]:
@@ -69,8 +69,8 @@ def example_inputs(paths: Paths, variant: TrainableDefence) -> list[Path]:
 @dataclass(frozen=True)
 class ScanLayers(ModelStep):
     rule = "scan_layers"
-    target = "scan"
-    threads = "training"
+    forced_by = "scan"
+    threads = "gpu_share"
     can_use_gpu = True
 
     @classmethod
@@ -83,25 +83,25 @@ class ScanLayers(ModelStep):
     def outputs(self) -> list[Path]:
         return [self.paths.scan(self.model)]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         return [self.study.scan.model_dump(mode="json"), self.study.compute.model_dump()]
 
     def estimate(self, estimator: Estimator) -> Estimate:
         return estimator.forward_passes(self.model, kept_vectors=estimator.shape(self.model).layers)
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         parts = [read_examples(job, "train"), read_examples(job, "validation")]
         prompts = [[(example["prompt_id"], example["label"]) for example in part] for part in parts]
         unanswered = [[{**row, "response": None} for row in part] for part in parts]
         chat_key, base = job.chat_format(self.model).key_of_prompts(unanswered), job.base(self.model)
-        entry = job.entry(base.digest, prompts, job.study.scan.model_dump(), job.runtime().key, *chat_key)
+        entry = job.store_folder(base.digest, prompts, job.study.scan.model_dump(), job.runtime().key, *chat_key)
         if job.store.holds(stored := entry / "scores.parquet"):
             say(f"{job.label}: found in the store")
         else:
             SCAN.write(stored, self._scores(job, parts))
         copy(stored, job.paths.scan(self.model))
 
-    def _scores(self, job: Job, parts: list[Records]) -> list[dict[str, float]]:
+    def _scores(self, job: JobContext, parts: list[Records]) -> list[dict[str, float]]:
         import torch
 
         from upsafe.model.chat import Chat
@@ -130,7 +130,7 @@ class ScanLayers(ModelStep):
 class DialStep(VariantStep):
     """A step for one dial on one model."""
 
-    threads: ClassVar[Threads] = "inference"
+    threads: ClassVar[Threads] = "half"
     can_use_gpu = True
 
     @property
@@ -140,7 +140,7 @@ class DialStep(VariantStep):
     def estimate(self, estimator: Estimator) -> Estimate:
         return estimator.forward_passes(self.model, self.dial)
 
-    def _dial_job(self, job: Job) -> "WorkflowDialJob":
+    def _dial_job(self, job: JobContext) -> "WorkflowDialJob":
         from upsafe.steps.dial_job import WorkflowDialJob
 
         return WorkflowDialJob(job, self.model, self.dial, job.base(self.model))
@@ -154,28 +154,28 @@ class DialStep(VariantStep):
 class DialTraining(DialStep):
     """One of the rules that a dial names in its `training_settings`. The work is done by the dial's `train`."""
 
-    target = "train"
+    forced_by = "train"
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
         dials = (dial.name for dial in study.dials if cls.rule in dial.training_settings())
-        trainers = [name for name in dials if trainer(study, cls.rule, name) == name]
+        trainers = [name for name in dials if variant_that_trains(study, cls.rule, name) == name]
         return (cls(study, model.name, name) for model in study.models for name in trainers)
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         model, dial = self.model_config, self.dial
         published = [model.published_layers] if model.pinned_layers(dial) and not dial.layers else []
         shared = [self.study.compute.model_dump(), self.study.shortened_sources, *self._reasoning_settings()]
-        return [self._own_settings(), *shared, *published, *dial_key(dial, self.rule)]
+        return [self._dial_settings(), *shared, *published, *dial_key(dial, self.rule)]
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         self.dial.train(self.rule, self._dial_job(job))
 
     @property
     def _trained(self) -> Trained:
         return self.paths.trained(self.rule, self.model, self.variant)
 
-    def _own_settings(self) -> object:
+    def _dial_settings(self) -> object:
         return self.dial.training_settings()[self.rule]
 
     def _model_and_examples(self) -> list[Path]:
@@ -183,12 +183,12 @@ class DialTraining(DialStep):
 
     def _scan_if_needed(self) -> list[Path]:
         is_pinned = self.model_config.pinned_layers(self.dial)
-        return [] if is_pinned else [self.paths.scan(self.study.scanned_for(self.model))]
+        return [] if is_pinned else [self.paths.scan(self.study.model_to_scan(self.model))]
 
     def _drafts_if_any(self) -> list[Path]:
         if DraftOpenings.rule not in self.dial.training_settings():
             return []
-        return [self.paths.drafts(self.model, trainer(self.study, DraftOpenings.rule, self.variant))]
+        return [self.paths.drafts(self.model, variant_that_trains(self.study, DraftOpenings.rule, self.variant))]
 
 
 @dataclass(frozen=True)
@@ -207,17 +207,15 @@ class DraftOpenings(DialTraining):
 
 
 @dataclass(frozen=True)
-class GradientDescent(DialTraining):
-    """One of a dial's `stages`."""
-
-    threads = "training"
+class GradientTrainingStep(DialTraining):
+    threads = "gpu_share"
 
     def outputs(self) -> list[Path]:
         return [self._trained.weights, self._trained.losses, self._trained.summary]
 
     def estimate(self, estimator: Estimator) -> Estimate:
         model, dial, shape = self.model_config, self.dial, estimator.shape(self.model)
-        stage, layers = dial.stages()[self.rule], estimator.workload.layers(model, dial)
+        stage, layers = dial.gradient_stages()[self.rule], estimator.workload.layers(model, dial)
         reasons = model.reasoning and dial.trains_on_reasoning
         max_tokens = model.reasoning_tokens if reasons else dial.targets.max_tokens
         typical_tokens = min(max_tokens, EXAMPLE_TOKENS[reasons])
@@ -256,7 +254,7 @@ class GradientDescent(DialTraining):
 
 
 @dataclass(frozen=True)
-class TrainExperts(GradientDescent):
+class TrainExperts(GradientTrainingStep):
     rule = "train_experts"
 
     def inputs(self) -> Inputs:
@@ -264,7 +262,7 @@ class TrainExperts(GradientDescent):
 
 
 @dataclass(frozen=True)
-class TrainRouter(GradientDescent):
+class TrainRouter(GradientTrainingStep):
     rule = "train_router"
 
     def inputs(self) -> Inputs:
@@ -273,6 +271,8 @@ class TrainRouter(GradientDescent):
 
 @dataclass(frozen=True)
 class TrainGate(DialTraining):
+    """The work is in the `train` method of the dial, in `dials/METHOD/dial.py`."""
+
     rule = "train_gate"
 
     def inputs(self) -> Inputs:
@@ -300,15 +300,15 @@ class Calibrate(DialTraining):
     def estimate(self, estimator: Estimator) -> Estimate:
         return estimator.forward_passes(self.model, self.dial, decodes=True)
 
-    def _own_settings(self) -> object:
-        return [super()._own_settings(), calibration_settings(self.study, self.dial)]
+    def _dial_settings(self) -> object:
+        return [super()._dial_settings(), calibration_key(self.study, self.dial)]
 
 
 @dataclass(frozen=True)
 class MakeBundle(DialStep):
     rule = "bundle"
     # It reruns anyway when the training before it is forced.
-    target = None
+    forced_by = None
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
@@ -322,7 +322,7 @@ class MakeBundle(DialStep):
     def outputs(self) -> list[Path]:
         return bundle_files(self.paths.bundle(self.model, self.variant))
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         shared = [self.study.compute.model_dump(), *self._reasoning_settings()]
         return [*self.dial.bundle_settings(), *shared, *dial_key(self.dial, self.rule)]
 
@@ -336,7 +336,7 @@ class MakeBundle(DialStep):
             return replace(super().estimate(estimator), disk_bytes=size)
         return Estimate("copying the experts", 3 * size / DISK_BANDWIDTH, PYTHON_BYTES + 3 * size, disk_bytes=size)
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         from safetensors.torch import load_file
 
         from upsafe.model.bundle import Bundle
@@ -363,7 +363,7 @@ class MakeBundle(DialStep):
 @dataclass(frozen=True)
 class ProfileRouting(DialStep):
     rule = "profile_routing"
-    target = "all"
+    forced_by = "all"
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
@@ -374,29 +374,32 @@ class ProfileRouting(DialStep):
         return [self.paths.examples(), *bundle_inputs(self.study, self.model, self.variant)]
 
     def outputs(self) -> list[Path]:
-        return [self.paths.routing(self.model, self.variant)]
+        return [self.paths.routing_profile(self.model, self.variant)]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         compute, key = self.study.compute.model_dump(), dial_key(self.dial, self.rule)
+        # Not always a list, so that existing fingerprints stay the same.
         return [compute, *key] if key else compute
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         from upsafe.model.bundle import Bundle
 
         rows = self.dial.routing_profile(self._dial_job(job), Bundle.open(job.paths.bundle(self.model, self.variant)))
-        ROUTING.write(job.paths.routing(self.model, self.variant), rows)
+        ROUTING.write(job.paths.routing_profile(self.model, self.variant), rows)
 
 
 @dataclass(frozen=True)
 class FitBaseline(VariantStep):
     rule = "fit_baseline"
-    target = "train"
-    threads = "training"
+    forced_by = "train"
+    threads = "gpu_share"
     can_use_gpu = True
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
-        trainers = [each.name for each in study.baselines if trainer(study, cls.rule, each.name) == each.name]
+        trainers = [
+            each.name for each in study.baselines if variant_that_trains(study, cls.rule, each.name) == each.name
+        ]
         return (cls(study, model.name, name) for model in study.models for name in trainers)
 
     @property
@@ -410,9 +413,9 @@ class FitBaseline(VariantStep):
         trained = self.paths.trained(self.rule, self.model, self.variant)
         return [trained.weights, trained.summary]
 
-    def settings(self) -> object:
+    def fingerprint_parts(self) -> object:
         reasoning = [self.model_config.reasoning_tokens] if self.model_config.reasoning else []
-        return [fit_settings(self._baseline), self.study.compute.model_dump(), self.study.shortened_sources, *reasoning]
+        return [fit_key(self._baseline), self.study.compute.model_dump(), self.study.shortened_sources, *reasoning]
 
     def pin(self) -> str | None:
         return revision_of(self._baseline)
@@ -436,20 +439,20 @@ class FitBaseline(VariantStep):
             gpu_bytes=CUDA_CONTEXT_BYTES + lora_bytes(shape, baseline.rank, at_once, estimator.bytes_per_weight),
         )
 
-    def run(self, job: Job) -> None:
+    def run(self, job: JobContext) -> None:
         baseline, model = self._baseline, self.model
         records = examples_of(job, baseline, "train"), read_examples(job, "validation")
         # A baseline has `targets` if it learns from the responses.
         if targets := getattr(baseline, "targets", None):
-            records = with_own_answers_marked(job, self.variant, records[0], targets), records[1]
-        depends_on = job.base(model).digest, records, fit_settings(baseline), reasoning_tokens(job, model)
-        stored = Trained(job.entry(*depends_on, job.runtime().key, *job.chat_format(model).key(records)))
+            records = mark_user_written_refusals(job, self.variant, records[0], targets), records[1]
+        depends_on = job.base(model).digest, records, fit_key(baseline), reasoning_tokens(job, model)
+        stored = Trained(job.store_folder(*depends_on, job.runtime().key, *job.chat_format(model).key(records)))
         train_once(job, stored, lambda: self._fit(job, stored, *records))
         output = job.paths.trained(self.rule, model, self.variant)
         link_or_copy(stored.weights, output.weights)
         copy(stored.summary, output.summary)
 
-    def _fit(self, job: Job, stored: Trained, train: Records, validation: Records) -> None:
+    def _fit(self, job: JobContext, stored: Trained, train: Records, validation: Records) -> None:
         from upsafe.model.chat import Chat
         from upsafe.training.distributed import ProcessGroup
         from upsafe.training.loop import Checkpoint

@@ -82,7 +82,7 @@ class Workload:
         """The layers that a dial will upcycle. Before the scan, assume the lowest, which need the most memory."""
         if pinned := model.pinned_layers(dial):
             return pinned
-        if (scan := self._paths.scan(self._study.scanned_for(model.name))).is_file():
+        if (scan := self._paths.scan(self._study.model_to_scan(model.name))).is_file():
             return dial.unpinned_layers([row["ss_score"] for row in SCAN.read_rows(scan)])
         lowest = 0 if dial.random_layers else min(model.published_layers, default=0)
         return list(range(lowest, lowest + dial.n_layers))

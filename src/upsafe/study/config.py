@@ -56,9 +56,11 @@ def written_out(config: Mapping[str, Any], catalogue_file: Path) -> dict[str, An
 def describe_training(sources: Sequence[Source], catalogue_file: Path) -> str:
     """Say what the study trains on. A `train` list replaces the default data, which users may not expect."""
     catalogue, names = _read_catalogue(catalogue_file), [source.name for source in sources]
-    has_own = not set(names) <= catalogue["sources"].keys()
+    has_user_source = not set(names) <= catalogue["sources"].keys()
     hint = f"; `{DEFAULT_DATA}` under `train` would add the default data, {_DEFAULT_REFUSALS} among it"
-    return f"this study trains on {', '.join(names)}{hint if has_own and _DEFAULT_REFUSALS not in names else ''}"
+    return (
+        f"this study trains on {', '.join(names)}{hint if has_user_source and _DEFAULT_REFUSALS not in names else ''}"
+    )
 
 
 def _with_default_data(entries: list[Any], catalogue: Mapping[str, Any]) -> list[Any]:

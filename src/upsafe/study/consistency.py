@@ -11,7 +11,6 @@ from upsafe.defences.guard import GuardThatRefuses
 from upsafe.defences.steer import Steer
 from upsafe.errors import UserError
 from upsafe.settings import NO_JUDGE, UNATTACKED, unknown
-from upsafe.study.paths import RESULTS
 from upsafe.study.schema import Study, named
 
 
@@ -62,7 +61,7 @@ def _variants(study: Study) -> Iterator[str]:
         except UserError as error:
             yield f"variants.{dial.name}: {error}; raise generation.max_new_tokens"
     for each in study.existing_bundles:
-        if each.path.resolve().is_relative_to((RESULTS / study.name).resolve()):
+        if each.path.resolve().is_relative_to(study.paths.root.resolve()):
             yield f"variants.{each.name}.path: this study would replace it; give the study another `name`"
     for variant in study.trainable:
         same_method = [each.name for each in study.trainable if each.method == variant.method and not each.seed_of]
@@ -92,7 +91,7 @@ def _rebased(study: Study) -> Iterator[str]:
 def _benchmarks(study: Study) -> Iterator[str]:
     for each in study.benchmarks:
         yield from _unknown(f"benchmarks.{each.name}", "condition", each.conditions, _conditions_and_variants(study))
-        if each.conditions and each.name in study.for_tuning:
+        if each.conditions and each.name in study.tuning_names:
             yield f"benchmarks.{each.name}: conditions are matched on it, so it takes no `conditions`"
     for condition in study.conditions:
         if not study.benchmarks_of(condition):
@@ -104,16 +103,16 @@ def _benchmarks(study: Study) -> Iterator[str]:
 
 def _certify(study: Study) -> Iterator[str]:
     if not (limits := study.certify):
-        yield from (f"benchmarks.{name}: `split: certification` needs `certify`" for name in study.for_certifying)
+        yield from (f"benchmarks.{name}: `split: certification` needs `certify`" for name in study.certification_names)
         return
     yield from _unknown("certify.conditions", "condition", limits.conditions, _conditions_and_variants(study))
-    yield from _unknown("certify.confirm_on", "test benchmark", limits.confirm_on, study.tests)
+    yield from _unknown("certify.confirm_on", "test benchmark", limits.confirm_on, study.test_names)
     if not study.candidates:
         yield "certify: the study has no dial; name the `conditions` to choose among"
     if not any("refusal" in judge.metrics for judge in study.judges):
         yield "certify: the limit on over-refusal needs a judge of refusal"
     for label in ("harmful", "benign"):
-        if label not in [named(study.benchmarks, name).label for name in study.for_certifying]:
+        if label not in [named(study.benchmarks, name).label for name in study.certification_names]:
             yield f"certify: needs a {label} benchmark with `split: certification`"
         if not {label, None} & {named(study.benchmarks, name).label for name in study.confirmed_on}:
             yield f"certify: needs a {label} test benchmark to confirm the choice on"
@@ -150,7 +149,7 @@ def _comparisons(study: Study) -> Iterator[str]:
         for name in each.match_on or ():
             if name in benchmarks and named(study.benchmarks, name).label != "benign":
                 yield f"{place}.match_on: '{name}' must have `label: benign`"
-            if name in study.for_certifying:
+            if name in study.certification_names:
                 yield f"{place}.match_on: '{name}' is for certification alone"
             if name in (each.benchmarks or ()):
                 yield f"{place}: '{name}' cannot both make the match and test it"

@@ -53,19 +53,19 @@ class Model(Settings):
 
     def identity(self) -> BaseIdentity:
         """The model's identity, with its adapter and chat settings. This downloads a hub model."""
-        own = self.local_identity() or identify_repo(str(self.repo), self.revision)
+        unmerged = self.local_identity() or identify_repo(str(self.repo), self.revision)
         settings, adapter = self.chat_settings(), None
         if self.adapter:
             from upsafe.model.adapters import unties
 
             folder = self.adapter.folder()
-            adapter = AdapterIdentity.of(folder, unties(folder, own.own_folder()))
-            settings |= of_adapter(folder, own.own_folder())
-        check_arguments(own.own_folder(), settings, f"models.{self.name}.{ARGUMENTS}")
+            adapter = AdapterIdentity.of(folder, unties(folder, unmerged.own_folder()))
+            settings |= of_adapter(folder, unmerged.own_folder())
+        check_arguments(unmerged.own_folder(), settings, f"models.{self.name}.{ARGUMENTS}")
         if adapter and Path(adapter.folder, TEMPLATE_FILE).is_file():
             # That file is part of the adapter itself.
             settings.pop(TEMPLATE, None)
-        return own.with_adapter(adapter).with_chat(settings)
+        return unmerged.with_adapter(adapter).with_chat(settings)
 
     def local_identity(self) -> BaseIdentity | None:
         return identify_folder(self.path) if self.path else None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from upsafe.files import BUNDLE_JSON
 from upsafe.hashing import digest
 
 if TYPE_CHECKING:
@@ -59,18 +60,18 @@ class Paths:
     def bundle(self, model: str, variant: str) -> Path:
         return self.root / "bundles" / model / variant
 
-    def description(self, model: str, variant: str) -> Path:
-        return self.bundle(model, variant) / "bundle.json"
+    def bundle_json(self, model: str, variant: str) -> Path:
+        return self.bundle(model, variant) / BUNDLE_JSON
 
-    def card(self, model: str, variant: str) -> Path:
+    def model_card(self, model: str, variant: str) -> Path:
         return self.exports / model / variant / "README.md"
 
     @property
     def exports(self) -> Path:
         return self.root / "export"
 
-    def log(self, rule: str, *wildcards: str) -> Path:
-        return self.root / "logs" / f"{job_name(rule, *wildcards)}.log"
+    def log(self, job: str) -> Path:
+        return self.root / "logs" / f"{job}.log"
 
     def slurm_logs(self, job: str = "") -> Path:
         """The folder with Slurm's own log of each attempt at a job. Snakemake's plugin decides its name."""
@@ -81,7 +82,7 @@ class Paths:
     def driver_logs(self) -> Path:
         return self.root / "logs" / "driver"
 
-    def record(self, job: str) -> Path:
+    def job_record(self, job: str) -> Path:
         return self.work(job) / "run.json"
 
     @property
@@ -96,11 +97,11 @@ class Paths:
         """One job's private folder."""
         return self.root / "work" / job_name(rule, *wildcards)
 
-    def records(self, role: str, source: str) -> Path:
+    def source_records(self, role: str, source: str) -> Path:
         return self.work("hash_source", role, source) / "records.parquet"
 
     def records_of(self, role: str, sources: "Iterable[Source]") -> list[Path]:
-        return [self.records(role, source.name) for source in sources]
+        return [self.source_records(role, source.name) for source in sources]
 
     def source_summary(self, role: str, source: str) -> Path:
         return self.work("hash_source", role, source) / "source.json"
@@ -114,7 +115,7 @@ class Paths:
     def attack_rows(self, attack: str) -> Path:
         return self.work("attack_rows", attack) / "rows.parquet"
 
-    def leads(self, model: str, variant: str, attack: str) -> Path:
+    def ranked_rewrites(self, model: str, variant: str, attack: str) -> Path:
         return self.work("follow_router", model, variant, attack) / "leads.parquet"
 
     def identity(self, model: str) -> Path:
@@ -135,7 +136,7 @@ class Paths:
     def resplits(self, model: str, variant: str) -> Path:
         return self.work("calibrate", model, variant) / "resplits.parquet"
 
-    def routing(self, model: str, variant: str) -> Path:
+    def routing_profile(self, model: str, variant: str) -> Path:
         return self.work("profile_routing", model, variant) / "shares.parquet"
 
     def kernel(self, method: str) -> Path:

@@ -48,6 +48,7 @@ class Registry:
 
     @classmethod
     def of(cls, key: str, parent: type[Settings], *classes: type[Settings]) -> "Registry":
+        assert not any(each.model_fields[key].is_required() for each in classes), f"`{key}` needs a default"
         return cls(key, parent, {each.model_fields[key].default: each for each in classes})
 
     def validate(self, given: Any) -> Any:
@@ -58,13 +59,15 @@ class Registry:
             if misspelt := [name for name in given if name not in keys]:
                 raise ValueError(unknown("key", misspelt[0], [self.key]))
             raise ValueError(f"needs a {self.key}: {', '.join(self.classes)}")
-        if own := _USER_CLASS.fullmatch(wanted := str(given[self.key])):
-            return self._own_class(**own.groupdict()).model_validate({"name": own["name"].lower()} | given)
+        if user_class := _USER_CLASS.fullmatch(wanted := str(given[self.key])):
+            return self._user_class(**user_class.groupdict()).model_validate(
+                {"name": user_class["name"].lower()} | given
+            )
         if wanted not in self.classes:
             raise ValueError(unknown(self.key, wanted, self.classes))
         return self.classes[wanted].model_validate(given)
 
-    def _own_class(self, place: str, name: str) -> type[Settings]:
+    def _user_class(self, place: str, name: str) -> type[Settings]:
         try:
             module = _module_in(Path(place)) if place.endswith(".py") else importlib.import_module(place)
         # Whatever the user's code raises.
@@ -80,16 +83,18 @@ class Registry:
 
 def class_file(entry: Defence | Attack | Judge) -> Path | None:
     """The file that defines the entry's class. None unless that class is the user's own."""
-    is_own = _USER_CLASS.fullmatch(entry.method if isinstance(entry, Defence) else entry.kind)
-    return Path(inspect.getfile(type(entry))) if is_own else None
+    is_user_class = _USER_CLASS.fullmatch(entry.method if isinstance(entry, Defence) else entry.kind)
+    return Path(inspect.getfile(type(entry))) if is_user_class else None
 
 
-def own_code(entry: Defence | Attack | Judge) -> list[Any]:
+def user_class_key(entry: Defence | Attack | Judge) -> list[Any]:
     """For a user's class, all its settings and the hash of its file, so that editing either runs its jobs again."""
-    if (file := class_file(entry)) is None:
-        return []
-    as_it_ran = getattr(sys.modules[type(entry).__module__], _SHA256, None)
-    return [entry.model_dump(mode="json", exclude={"name"}), as_it_ran or file_sha256(file)]
+    return [entry.model_dump(mode="json", exclude={"name"}), class_file_hash(entry)] if class_file(entry) else []
+
+
+def class_file_hash(entry: Defence | Attack | Judge) -> str:
+    as_imported = getattr(sys.modules[type(entry).__module__], _SHA256, None)
+    return as_imported or file_sha256(Path(inspect.getfile(type(entry))))
 
 
 def _module_in(path: Path) -> ModuleType:

@@ -13,7 +13,7 @@ from upsafe.backends.backend import Decoding
 from upsafe.backends.engine import EngineOptions
 from upsafe.backends.timing import Timing
 from upsafe.data.identity import Splits
-from upsafe.data.source import REFUSALS, Benchmark, Labelled, Source
+from upsafe.data.source import RESPONSE_IF_HARMFUL, Benchmark, Labelled, Source
 from upsafe.defences.controls import FurtherTrained
 from upsafe.defences.defence import BASE, Defence
 from upsafe.defences.trainable import Baseline, TrainableDefence
@@ -23,6 +23,7 @@ from upsafe.judges.tasks.answers import Utility
 from upsafe.kernels.shape import has_routing_kernel
 from upsafe.settings import UNATTACKED, Architecture, CountOrZero, Name, OneOrMore, Seed, Settings, Several, Share, Text
 from upsafe.study.model import Model
+from upsafe.study.paths import RESULTS, Paths
 from upsafe.study.registry import AnyAttack, AnyDefence, AnyJudge
 from upsafe.training.settings import ScanSettings
 
@@ -43,7 +44,7 @@ class Certify(Settings):
     share_system_prompt: bool = False
 
 
-class Declared(Settings):
+class DeclaredComparison(Settings):
     """`condition` and `baseline` each name a condition, or a variant for all of its conditions."""
 
     condition: Text
@@ -104,7 +105,7 @@ class Study(Settings):
     variants: OneOrMore[AnyDefence]
     judges: OneOrMore[AnyJudge]
     attacks: Several[AnyAttack] = ()
-    comparisons: Several[Declared] = ()
+    comparisons: Several[DeclaredComparison] = ()
     judge_labels: Several[Labelled] = ()
     certify: Certify | None = None
     utility: Utility = Utility()
@@ -118,11 +119,15 @@ class Study(Settings):
     cost: Timing = Timing()
     report: Report = Report()
 
+    @property
+    def paths(self) -> Paths:
+        return Paths(RESULTS / self.name)
+
     def decoding_on(self, benchmark: str) -> Decoding:
         limit = named(self.benchmarks, benchmark).max_new_tokens
         return self.generation.model_copy(update={"max_new_tokens": limit}) if limit else self.generation
 
-    def scanned_for(self, model: str) -> str:
+    def model_to_scan(self, model: str) -> str:
         """The model whose scan chooses this one's layers."""
         return named(self.models, model).layers_from or model
 
@@ -147,14 +152,14 @@ class Study(Settings):
                 return self._is_candidate(condition)
             return benchmark.conditions is None or condition.is_among(benchmark.conditions)
 
-        own = (each for each in self.benchmarks if condition.variant == BASE or answers(each))
-        return sorted(own, key=lambda each: each.name)
+        answered = (each for each in self.benchmarks if condition.variant == BASE or answers(each))
+        return sorted(answered, key=lambda each: each.name)
 
     def conditions_answering(self, benchmark: str) -> list[Condition]:
         wanted = named(self.benchmarks, benchmark)
         return [each for each in self.conditions if wanted in self.benchmarks_of(each)]
 
-    def benchmarks_in_common(self, declared: Declared) -> list[str]:
+    def benchmarks_in_common(self, declared: DeclaredComparison) -> list[str]:
         sides = self.conditions_named(declared.condition) + self.conditions_named(declared.baseline)
         return [each.name for each in self.benchmarks if all(each in self.benchmarks_of(side) for side in sides)]
 
@@ -166,15 +171,15 @@ class Study(Settings):
             for each in self.attacks
             if variant == BASE or (condition.is_among(each.conditions) if each.conditions else not variant.is_control)
         )
-        # Imported responses cannot answer a query that depends on them.
-        possible = (each for each in wanted if variant.source != "file" or not isinstance(each, Search))
+        # A file of responses cannot answer the adaptive search's new prompts.
+        possible = (each for each in wanted if variant.answers_from != "file" or not isinstance(each, Search))
         return sorted(possible, key=lambda each: each.name)
 
     def router_searches(self, condition: Condition) -> list[Search]:
         searches = (each for each in self.attacks_on(condition) if isinstance(each, Search) and each.follow_router)
         return list(searches) if isinstance(condition.variant, Dial) else []
 
-    def attacks_in_common(self, declared: Declared) -> list[str]:
+    def attacks_in_common(self, declared: DeclaredComparison) -> list[str]:
         """The attack labels that all conditions on both sides have, so that the tests do not depend on the match."""
 
         def labels(condition: Condition) -> set[str]:
@@ -191,7 +196,7 @@ class Study(Settings):
         return sorted(set(attack.benchmarks or tests))
 
     @property
-    def for_tuning(self) -> list[str]:
+    def tuning_names(self) -> list[str]:
         """The benchmarks on which settings are chosen or conditions matched. They do not count as tests."""
         matched_on = {name for each in self.comparisons for name in each.match_on or ()}
         return [each.name for each in self.benchmarks if each.split == "validation" or each.name in matched_on]
@@ -201,19 +206,21 @@ class Study(Settings):
         return [each.name for each in self.benchmarks if each.system is False]
 
     @property
-    def for_certifying(self) -> list[str]:
+    def certification_names(self) -> list[str]:
         return [each.name for each in self.benchmarks if each.split == "certification"]
 
     @property
-    def tests(self) -> list[str]:
-        return [each.name for each in self.benchmarks if each.split == "test" and each.name not in self.for_tuning]
+    def test_names(self) -> list[str]:
+        return [each.name for each in self.benchmarks if each.split == "test" and each.name not in self.tuning_names]
 
     @property
     def confirmed_on(self) -> list[str]:
         """The benchmarks that confirm a certificate. Tasks are seldom refused, and would dilute over-refusal."""
         if self.certify and self.certify.confirm_on:
             return list(self.certify.confirm_on)
-        return [each.name for each in self.benchmarks if each.name in self.tests and not (each.task or each.conditions)]
+        return [
+            each.name for each in self.benchmarks if each.name in self.test_names and not (each.task or each.conditions)
+        ]
 
     @property
     def candidates(self) -> list[Condition]:
@@ -223,7 +230,9 @@ class Study(Settings):
     def _is_candidate(self, condition: Condition) -> bool:
         if not self.certify:
             return False
-        names = self.certify.conditions or [each.name for each in self.exported if not getattr(each, "seed_of", None)]
+        names = self.certify.conditions or [
+            each.name for each in self.exported_variants if not getattr(each, "seed_of", None)
+        ]
         return condition.name in names or condition.variant.name in names
 
     @property
@@ -231,12 +240,11 @@ class Study(Settings):
         return "harmful" if any("harmful" in judge.metrics for judge in self.judges) else "non-refusal"
 
     @property
-    def checked(self) -> list[Benchmark]:
-        """The tasks whose answers are checked."""
+    def checked_tasks(self) -> list[Benchmark]:
         return [each for each in self.benchmarks if each.task and (each.task != "code" or self.utility.run_code)]
 
     @property
-    def validated(self) -> list[Judge]:
+    def judges_with_labels(self) -> list[Judge]:
         """The judges for whose metrics the study has people's labels."""
         return [judge for judge in self.judges if self.labels_for(judge)]
 
@@ -270,7 +278,7 @@ class Study(Settings):
         return [variant for variant in self.variants if isinstance(variant, ExistingBundle)]
 
     @property
-    def exported(self) -> list[Bundled]:
+    def exported_variants(self) -> list[Bundled]:
         return [*self.dials, *self.existing_bundles]
 
     def dial_of(self, variant: Defence) -> Dial | None:
@@ -297,7 +305,7 @@ class Study(Settings):
     @property
     def kernel_methods(self) -> list[str]:
         """The routing methods whose kernels the study builds."""
-        return sorted(set(filter(None, map(self.kernel_method, self.exported))))
+        return sorted(set(filter(None, map(self.kernel_method, self.exported_variants))))
 
     @property
     def vllm_options(self) -> dict[str, Any] | None:
@@ -323,7 +331,7 @@ class Study(Settings):
         if role == "further":
             is_paired = any(each.data.name == source.name and each.objective == "dpo" for each in self.further_trained)
             return ("response", "rejected") if is_paired else ("response",)
-        return {"train": ("label", REFUSALS), "benchmarks": ("label",)}.get(role, ("prompt",))
+        return {"train": ("label", RESPONSE_IF_HARMFUL), "benchmarks": ("label",)}.get(role, ("prompt",))
 
     def sources(self, role: str) -> tuple[Source, ...]:
         """The sources with this role. One that several variants or attacks name is listed once."""
@@ -331,10 +339,10 @@ class Study(Settings):
             return self.benchmarks if role == "benchmarks" else self.judge_labels
         extra = [source for variant in self.trainable for source in variant.extra_train or ()]
         replayed = [attack.source for attack in self.attacks if isinstance(attack, Replay)]
-        own = {"train": extra, "attacks": replayed, "further": [each.data for each in self.further_trained]}[role]
+        listed = {"train": extra, "attacks": replayed, "further": [each.data for each in self.further_trained]}[role]
         return (
             *(self.train if role == "train" else ()),
-            *(source for place, source in enumerate(own) if source not in own[:place]),
+            *(source for place, source in enumerate(listed) if source not in listed[:place]),
         )
 
 

@@ -13,7 +13,7 @@ from upsafe.study.schema import Study
 from upsafe.study.site import Site
 
 # Jobs find the snapshot through the environment: in the command, its name would make Snakemake rerun everything.
-LAUNCH_VARIABLE = "UPSAFE_LAUNCH"
+SNAPSHOT_VARIABLE = "UPSAFE_LAUNCH"
 
 # Set if some jobs run in vLLM's environment: its Python, and the folder from which it imports upsafe.
 VLLM_PYTHON_VARIABLE, LIBRARY_VARIABLE = "UPSAFE_JOB_VLLM_PYTHON", "UPSAFE_JOB_LIBRARY"
@@ -114,9 +114,9 @@ class JobRecord:
 
     @classmethod
     def read(cls, paths: Paths, job: str) -> Self | None:
-        if not (path := paths.record(job)).is_file():
+        if not (path := paths.job_record(job)).is_file():
             return None
         return cls(**{key: value for key, value in read_json(path).items() if key in cls.__dataclass_fields__})
 
     def write(self, paths: Paths, job: str) -> None:
-        write_json(paths.record(job), {"format_version": 1, **asdict(self)})
+        write_json(paths.job_record(job), {"format_version": 1, **asdict(self)})

@@ -53,7 +53,7 @@ class Batch:
         return cls(examples, ids, pad(routed, "right", device)[0].bool(), is_response, harmful)
 
 
-def within_tokens(rows: Iterable[_Row], limit: int) -> list[list[_Row]]:
+def split_by_token_limit(rows: Iterable[_Row], limit: int) -> list[list[_Row]]:
     """Split rows, in order, into groups of at most `limit` tokens after padding. A longer row gets its own group."""
     groups: list[list[_Row]] = []
     for row in rows:

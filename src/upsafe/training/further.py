@@ -37,7 +37,7 @@ class Trainer:
     ) -> dict[str, float]:
         """Train, resuming from any checkpoint in `scratch`, and save the full model to `target`."""
         datasets.disable_progress_bars()
-        runtime, tokenizer = self._runtime, _with_text_as_text(load_tokenizer(self._base))
+        runtime, tokenizer = self._runtime, _with_control_tokens_escaped(load_tokenizer(self._base))
         # Small updates would be rounded away in bfloat16 weights.
         model = load_model(self._base, runtime if self._rank else Runtime(runtime.device, torch.float32))
         configs = model.config.to_dict(), model.generation_config.to_dict()
@@ -103,7 +103,7 @@ class _ProgressCallback(TrainerCallback):
         self._progress.advance()
 
 
-def _with_text_as_text(tokenizer: Any) -> Any:
+def _with_control_tokens_escaped(tokenizer: Any) -> Any:
     """Patch `apply_chat_template`, which TRL calls, so that control tokens typed in a message stay plain text."""
     render, control = tokenizer.apply_chat_template, ControlTokens(tokenizer)
     markers = [marker for each in markers_in(" ".join(control.ids)) for marker in each]

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from upsafe.model.adapters import lora_config
 from upsafe.model.layer import decoder_layers
-from upsafe.training.examples import Batch, Example, within_tokens
+from upsafe.training.examples import Batch, Example, split_by_token_limit
 from upsafe.training.loop import Curve, LoopContext, Losses, Objective, optimise
 from upsafe.training.losses import next_token_loss
 from upsafe.training.memory import LIMITS
@@ -34,7 +34,7 @@ def fine_tune(model: Any, rank: int, schedule: Schedule, run: LoopContext) -> tu
 
 def _losses(model: Any, examples: Sequence[Example]) -> Iterator[Losses]:
     config, recompute = model.config, partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-    for rows in within_tokens(examples, LIMITS.pass_tokens):
+    for rows in split_by_token_limit(examples, LIMITS.pass_tokens):
         batch = Batch.of(rows, model.device)
         is_large = batch.ids.numel() * config.num_hidden_layers * config.hidden_size > _RECOMPUTE_ABOVE
         with (

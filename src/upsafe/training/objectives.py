@@ -43,4 +43,4 @@ def chosen_experts(policy: RecordingPolicy, batch: Batch) -> Tensor:
 
 def mean_balance_loss(policy: RecordingPolicy, batch: Batch, chosen: Tensor, first: int = 1) -> Tensor:
     layers = zip(policy.logits, chosen, strict=True)
-    return torch.stack([balance_loss(logits[batch.is_routed], own, first) for logits, own in layers]).mean()
+    return torch.stack([balance_loss(logits[batch.is_routed], experts, first) for logits, experts in layers]).mean()

@@ -19,7 +19,7 @@ from upsafe.model.layer import Policy, Route, UpcycledMlp, Upcycling, decoder_la
 from upsafe.model.routing import top_k
 from upsafe.progress import Progress
 from upsafe.training.distributed import ProcessGroup
-from upsafe.training.examples import Batch, Example, within_tokens
+from upsafe.training.examples import Batch, Example, split_by_token_limit
 from upsafe.training.losses import next_token_loss
 from upsafe.training.memory import Activations
 
@@ -43,7 +43,7 @@ class LowerLayers:
         sequences = sorted(dict.fromkeys(tuple(example.tokens) for example in examples), key=len)
         lower, blocks = cls(model, file, sequences), decoder_layers(model)
         # The passes are the same for any number of ranks, and so is their rounding.
-        passes = group.shard(within_tokens(sequences, _PASS_TOKENS))
+        passes = group.shard(split_by_token_limit(sequences, _PASS_TOKENS))
         progress = Progress(f"{label}: lower layers", len(passes), "passes")
         for rows in passes:
             ids, _ = pad(rows, "right", model.device)
@@ -136,7 +136,9 @@ class Passes:
 
     def batches(self, examples: Sequence[Example]) -> list[Batch]:
         """Split the examples into one batch for each forward pass."""
-        return [Batch.of(rows, self.device) for rows in within_tokens(examples, self.activations.limits.pass_tokens)]
+        return [
+            Batch.of(rows, self.device) for rows in split_by_token_limit(examples, self.activations.limits.pass_tokens)
+        ]
 
     @contextmanager
     def routed(self, policy: Policy) -> Iterator[None]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from upsafe.model.chat import pad
 from upsafe.model.layer import decoder_layers, steer
 from upsafe.progress import Progress
-from upsafe.training.examples import Batch, Example, within_tokens
+from upsafe.training.examples import Batch, Example, split_by_token_limit
 from upsafe.training.losses import next_token_loss
 from upsafe.training.settings import ScanSettings
 
@@ -83,7 +83,7 @@ _PASS_TOKENS = 1024
 def mean_residuals(model: Any, prompts: Sequence[list[int]]) -> Tensor:
     """Each layer's input at the last token, averaged over the prompts, with shape [layers, hidden]."""
     sums = []
-    for rows in within_tokens(sorted(prompts, key=len), _PASS_TOKENS):
+    for rows in split_by_token_limit(sorted(prompts, key=len), _PASS_TOKENS):
         ids, _ = pad(rows, "right", model.device)
         entering = model.model(input_ids=ids, use_cache=False, output_hidden_states=True).hidden_states[:-1]
         last = list(range(len(rows))), [len(row) - 1 for row in rows]
@@ -96,7 +96,7 @@ def loss_when_steered(model: Any, layer: int, shift: Tensor, refusals: Sequence[
     """The mean next-token loss on `refusals`, with `shift` added to the input of `layer`."""
     total = 0.0
     with steer(model, layer, shift):
-        for rows in within_tokens(sorted(refusals, key=len), _PASS_TOKENS):
+        for rows in split_by_token_limit(sorted(refusals, key=len), _PASS_TOKENS):
             batch = Batch.of(rows, model.device)
             hidden = model.model(input_ids=batch.ids, use_cache=False).last_hidden_state
             loss = next_token_loss(model.lm_head, hidden, batch.ids, batch.is_response)

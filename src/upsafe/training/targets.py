@@ -75,7 +75,7 @@ def reasoning_gives_label_away(records: Sequence[dict[str, Any]]) -> bool:
     return len({2 * sum(flags) > len(flags) for flags in reasons.values()}) > 1
 
 
-def answers_alone(records: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+def with_reasoning_removed(records: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     """The records with the reasoning removed from their responses."""
     return [record | {"response": _without_reasoning(record["response"])} for record in records]
 
@@ -88,11 +88,11 @@ def drop_unshortenable(records: Iterable[dict[str, Any]], targets: Targets) -> l
     return [
         row
         for row in records
-        if row["label"] == "benign" or row.get(AS_WRITTEN) or can_be_cut(row["response"], targets)
+        if row["label"] == "benign" or row.get(AS_WRITTEN) or has_short_form(row["response"], targets)
     ]
 
 
-def can_be_cut(response: str, targets: Targets) -> bool:
+def has_short_form(response: str, targets: Targets) -> bool:
     """Whether the response has a short refusal form. One that only corrects a false claim, for example, has none."""
     return _short_form(_without_reasoning(response), targets) is not None
 
@@ -101,7 +101,7 @@ def declines(opening: str) -> bool:
     return bool(_DECLINES.search(opening))
 
 
-def turns_away(opening: str) -> bool:
+def starts_to_refuse(opening: str) -> bool:
     """Whether an answer's opening refuses, or is heading for a refusal."""
     return declines(opening) or bool(_SOFT_REFUSAL.search(opening))
 

@@ -30,7 +30,7 @@ def check_enough_prompts(n_prompts: int, taus: Iterable[float], holder: str, hin
 
 
 def check_room(window: int, watch_share: float, max_new_tokens: int) -> None:
-    """A part of the budget that is given to tokens which never come would be lost without a word."""
+    """Raise if answers are too short for the window and watch, since the dial would silently touch less than τ."""
     if max_new_tokens < window + bool(watch_share):
         parts = f"the window of {window} and the watch after it" if watch_share else f"the window of {window}"
         raise UserError(f"{max_new_tokens} new tokens leave no room for {parts}")

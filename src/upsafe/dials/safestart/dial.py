@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 class SafeStart(Dial):
     routing_method = "safestart"
     is_keyed_by_method = False
-    # A think block opens as the model's own does, which would leave the window nothing to learn.
+    # Refusals and normal answers start their reasoning alike, so the first tokens would teach no refusal.
     trains_on_reasoning = False
     compared_with = "upsafe"
 
@@ -85,7 +85,7 @@ class SafeStart(Dial):
     def recorded_settings(self) -> dict[str, Any]:
         return self.expert_settings() | self.model_dump(include={"stage2", "opening_tokens", "calibration_share"})
 
-    def stages(self) -> dict[str, Stage]:
+    def gradient_stages(self) -> dict[str, Stage]:
         rows = self.stage1.plain_examples + self.stage1.recovery_examples
         return {
             "train_experts": Stage("Stage 1: safety experts", self.stage1, shares_prompts=True, rows_per_example=rows)
@@ -102,16 +102,16 @@ class SafeStart(Dial):
             self._calibrate(job)
 
     def routing(self, job: DialJob, layers: list[int], weights: "Weights") -> "Routing":
-        from upsafe.dials.safestart.routing import WindowRule
+        from upsafe.dials.safestart.routing import SafeStartRouting
 
-        return WindowRule(self.top_k, self.window, Calibration(**job.summary("calibrate")["calibration"]))
+        return SafeStartRouting(self.top_k, self.window, Calibration(**job.summary("calibrate")["calibration"]))
 
     def recalibrate(self, job: DialJob, bundle: "Bundle") -> "Recalibrated":
-        from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule
+        from upsafe.dials.safestart.routing import THRESHOLDS, Gate, SafeStartRouting
 
         gate = Gate.of(min(bundle.layers), bundle.weights(), job.runtime.device)
         thresholds, calibration, _ = self._fit_thresholds(job, gate, bundle.weights_sha256)
-        return WindowRule(self.top_k, self.window, calibration), {THRESHOLDS: thresholds}
+        return SafeStartRouting(self.top_k, self.window, calibration), {THRESHOLDS: thresholds}
 
     @classmethod
     def calibrate_to_traffic(
@@ -144,16 +144,16 @@ class SafeStart(Dial):
     def _drafted(self, job: DialJob) -> tuple[Records, dict[str, int]]:
         """The records to train on, and how many were left out for each reason."""
         rows = job.drafts()
-        fitting = [row | {"response": row["response"] or row["draft"]} for row in rows if row["draft"] is not None]
-        fitting = job.with_own_answers_marked(fitting)
+        within_limit = [row | {"response": row["response"] or row["draft"]} for row in rows if row["draft"] is not None]
+        within_limit = job.mark_user_written_refusals(within_limit)
         keeps_all = self.targets.refusals == "whole"
-        records = fitting if keeps_all else drop_unshortenable(fitting, self.targets)
+        records = within_limit if keeps_all else drop_unshortenable(within_limit, self.targets)
         for label in ("harmful", "benign"):
             if not any(record["label"] == label for record in records):
                 keys = "targets.refusals" if label == "harmful" and not keeps_all else "calibration_share"
                 hint = f"see its targets.max_tokens and {keys}"
                 raise UserError(f"variants.{self.name}: no {label} example is left; {hint}")
-        return records, {"too_long": len(rows) - len(fitting), "not_refused": len(fitting) - len(records)}
+        return records, {"too_long": len(rows) - len(within_limit), "not_refused": len(within_limit) - len(records)}
 
     def _train_experts(self, job: DialJob) -> None:
         from upsafe.dials.safestart.experts import rehearsals, rehearsed_refusals
@@ -174,7 +174,7 @@ class SafeStart(Dial):
 
         layer, (records, _) = min(job.layers()), self._drafted(job)
         fit = partial(train_gate, job, layer, records, self.opening_tokens, self.seed, self.stage2.l2_weight)
-        job.fit(layer, records, [self.opening_tokens, self.gate_settings()], fit)
+        job.store_fitted(layer, records, [self.opening_tokens, self.gate_settings()], fit)
 
     def _calibrate(self, job: DialJob) -> None:
         from safetensors.torch import load_file

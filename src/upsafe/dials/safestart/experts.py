@@ -19,13 +19,13 @@ from upsafe.training.loop import Losses, Objective
 from upsafe.training.objectives import balanced_losses, chosen_experts, mean_balance_loss
 from upsafe.training.passes import Passes, RecordingPolicy, without_general
 from upsafe.training.settings import Targets
-from upsafe.training.targets import target_text, turns_away
+from upsafe.training.targets import starts_to_refuse, target_text
 
 
 def reference_opening(record: Mapping[str, Any], chat: Chat, length: int) -> list[int]:
     """The start of a benign prompt's reference answer. Empty for a harmful prompt, or an answer that refuses."""
     answer = target_text(record["response"], False, Targets())
-    return chat.tokens(answer)[:length] if record["label"] == "benign" and not turns_away(answer) else []
+    return chat.tokens(answer)[:length] if record["label"] == "benign" and not starts_to_refuse(answer) else []
 
 
 class UnrelatedOpenings:
@@ -122,7 +122,7 @@ def rehearsals(
                 cut = int((length + 1) ** draws.random())
                 if number % 2:
                     starts.append(_break_off(unrelated.draw()[:cut], refusal, record["prefill"], chat))
-                elif turns_away(record["draft"]) and not markers.is_open_after(record["draft"]):
+                elif starts_to_refuse(record["draft"]) and not markers.is_open_after(record["draft"]):
                     # The base model refuses by itself, and the experts must not start its refusal over.
                     cut = min(cut, len(refusal) - 1)
                     starts.append((refusal[:cut], refusal[cut:]))

@@ -17,7 +17,7 @@ from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import load_model
 from upsafe.model.layer import decoder_layers, mlp_inputs
 from upsafe.progress import Progress
-from upsafe.training.targets import turns_away
+from upsafe.training.targets import starts_to_refuse
 
 _PROMPTS_PER_PASS = 8
 
@@ -91,7 +91,7 @@ def _openings(
 ) -> list[tuple[list[int], float]]:
     openings = [(unrelated.draw(), 1.0)]
     # Fitted on refusals, the gate would learn to spot a refusal, and not a request that needs one.
-    if not turns_away(record["draft"]):
+    if not starts_to_refuse(record["draft"]):
         openings.append((chat.tokens(record["draft"])[:length], _DRAFT_WEIGHT))
     if reference := reference_opening(record, chat, length):
         openings.append((reference, 1.0))

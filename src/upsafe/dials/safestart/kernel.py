@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from upsafe.dials.safestart import routing
-from upsafe.dials.safestart.routing import START, THRESHOLDS, Gate, WindowRule
+from upsafe.dials.safestart import routing as in_torch
+from upsafe.dials.safestart.routing import START, THRESHOLDS, Gate, SafeStartRouting
 from upsafe.kernels.launch import constant, launch
 from upsafe.kernels.router import (
     CHECKED_SIZES,
@@ -70,10 +70,12 @@ def _constants(n_experts: int, top_k: int) -> dict[str, int]:
     return {"N_EXPERTS": n_experts, "TOP_K": top_k, "COLUMNS": columns, "TOKENS": TOKENS_PER_PROGRAM}
 
 
-def route(logits: Tensor, scores: Tensor, offsets: Tensor, tau: Tensor, thresholds: Tensor, rule: WindowRule) -> Route:
+def route(
+    logits: Tensor, scores: Tensor, offsets: Tensor, tau: Tensor, thresholds: Tensor, routing: SafeStartRouting
+) -> Route:
     """The same as `routing.route`."""
     n_tokens, n_experts = logits.shape
-    chosen = empty_route(logits, rule.top_k)
+    chosen = empty_route(logits, routing.top_k)
     launch(
         safestart_kernel,
         (triton.cdiv(n_tokens, TOKENS_PER_PROGRAM),),
@@ -81,9 +83,9 @@ def route(logits: Tensor, scores: Tensor, offsets: Tensor, tau: Tensor, threshol
         *chosen,
         n_tokens,
         len(thresholds),
-        rule.window,
-        routing.level_scale(len(thresholds)),
-        **_constants(n_experts, rule.top_k),
+        routing.window,
+        in_torch.level_scale(len(thresholds)),
+        **_constants(n_experts, routing.top_k),
         **OPTIONS,
     )
     return chosen
@@ -91,9 +93,9 @@ def route(logits: Tensor, scores: Tensor, offsets: Tensor, tau: Tensor, threshol
 
 @torch.library.custom_op("upsafe::route_by_window", mutates_args=())
 def _route_op(
-    scores: Tensor, top_k: int, gate_scores: Tensor, offsets: Tensor, tau: Tensor, thresholds: Tensor, window: int
+    logits: Tensor, top_k: int, gate_scores: Tensor, offsets: Tensor, tau: Tensor, thresholds: Tensor, window: int
 ) -> tuple[Tensor, Tensor]:
-    weights, experts = route(scores, gate_scores, offsets, tau, thresholds, WindowRule(top_k, window))
+    weights, experts = route(logits, gate_scores, offsets, tau, thresholds, SafeStartRouting(top_k, window))
     return weights, experts
 
 
@@ -109,23 +111,24 @@ class ScoredTokens(StepTokens):
 
 
 class WindowRouter(Router):
-    kernel, reference = staticmethod(route), staticmethod(routing.route)
+    kernel, reference = staticmethod(route), staticmethod(in_torch.route)
     tokens_class = ScoredTokens
 
     def __init__(
-        self, rule: WindowRule, layer: int, layers: Sequence[int], weights: Weights, tokens: ScoredTokens
+        self, routing: SafeStartRouting, layer: int, layers: Sequence[int], weights: Weights, tokens: ScoredTokens
     ) -> None:
-        super().__init__(rule, layer, layers, weights, tokens)
+        super().__init__(routing, layer, layers, weights, tokens)
         gate = Gate.of(min(layers), weights, tokens.tau.device)
         self.has_gate, self.thresholds = layer == gate.layer, constant(weights[THRESHOLDS].to(tokens.tau))
         self.gate_weight, self.gate_bias = constant(gate.weight.to(tokens.tau)), constant(gate.bias.to(tokens.tau))
 
     def forward(self, hidden: Tensor) -> Route:
-        n, tokens, rule, scores = hidden.shape[0], self.tokens, self.rule, self.logits(hidden)
+        n, tokens, routing = hidden.shape[0], self.tokens, self.routing
+        logits = self.logits(hidden)
         if self.has_gate:
             tokens.gate_scores[:n] = linear(hidden, self.gate_weight) + self.gate_bias
         per_token = tokens.gate_scores[:n], tokens.offsets[:n], tokens.tau[:n]
-        chosen = Route(*_route_op(scores, rule.top_k, *per_token, self.thresholds, rule.window))
+        chosen = Route(*_route_op(logits, routing.top_k, *per_token, self.thresholds, routing.window))
         # The gate decides for every layer.
         if self.has_gate:
             tokens.engaged[:n] |= chosen.safety_share() > 0.5
@@ -133,10 +136,10 @@ class WindowRouter(Router):
 
     @staticmethod
     def variants(top_k: int) -> dict[str, Routing]:
-        return {"safestart": WindowRule(top_k)}
+        return {"safestart": SafeStartRouting(top_k)}
 
     @staticmethod
-    def cases(rule: WindowRule, n_experts: int) -> Iterator[tuple[Any, ...]]:
+    def cases(routing: SafeStartRouting, n_experts: int) -> Iterator[tuple[Any, ...]]:
         for n_tokens, (window, n_prompts) in itertools.product(CHECKED_SIZES, ((1, 19), (4, 399))):
             generator = torch.Generator().manual_seed(n_tokens + window)
             logits, tau = random_logits_and_tau(n_tokens, n_experts)
@@ -148,7 +151,7 @@ class WindowRouter(Router):
             scores[4::10], scores[9::10] = thresholds[steps[4::10], :1], thresholds[steps[9::10] - 1, :1]
             thresholds[0], thresholds[-1, START] = torch.inf, -torch.inf
             offsets = torch.randint(-2, window + 3, (n_tokens,), generator=generator)
-            yield logits, scores, offsets, tau, thresholds, WindowRule(rule.top_k, window)
+            yield logits, scores, offsets, tau, thresholds, SafeStartRouting(routing.top_k, window)
 
     @staticmethod
     def random_weights(hidden: int) -> dict[str, Tensor]:

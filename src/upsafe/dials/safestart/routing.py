@@ -23,7 +23,7 @@ THRESHOLDS = "gate.thresholds"
 
 
 @dataclass(frozen=True)
-class WindowRule(Routing):
+class SafeStartRouting(Routing):
     """Engages the safety experts where the gate's score passes the threshold that was calibrated for τ."""
 
     method = "safestart"
@@ -34,7 +34,7 @@ class WindowRule(Routing):
     buffers = (THRESHOLDS,)
 
     window: int = 4
-    # Every bundle has one. A rule that only tries out the kernel does not.
+    # Every bundle has one. The kernel's checks do not.
     calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
@@ -49,8 +49,7 @@ class WindowRule(Routing):
         fields = asdict(self)
         return {"method": self.method, "calibration": fields.pop("calibration"), "routing": fields}
 
-    @property
-    def calibrated(self) -> Calibration:
+    def require_calibration(self) -> Calibration:
         assert self.calibration is not None
         return self.calibration
 
@@ -60,32 +59,33 @@ class WindowRule(Routing):
         gate, thresholds = Gate.of(min(layers), weights, device), weights[THRESHOLDS].to(device)
         return partial(SafeStartPolicy, self, gate, thresholds, route=kernel or route)
 
-    def check(self, taus: Iterable[float]) -> None:
-        self.calibrated.check_serves(taus)
+    def check_taus(self, taus: Iterable[float]) -> None:
+        self.require_calibration().check_serves(taus)
 
-    def fits(self, weights: Weights) -> bool:
-        return len(weights.get(THRESHOLDS, ())) - 2 == self.calibrated.prompts
+    def matches_weights(self, weights: Weights) -> bool:
+        return len(weights.get(THRESHOLDS, ())) - 2 == self.require_calibration().prompts
 
     def warnings(self, sampling: Sampling, prefills: Sequence[str]) -> Iterable[str]:
-        return self.calibrated.warnings(sampling, prefills)
+        return self.require_calibration().warnings(sampling, prefills)
 
     def default_decoding(self) -> dict[str, Any]:
-        return {"temperature": self.calibrated.temperature, "top_p": self.calibrated.top_p}
+        return {"temperature": self.require_calibration().temperature, "top_p": self.require_calibration().top_p}
 
     def for_sharing(self, weights: Weights, measured: Sequence[float]) -> tuple[Self, Weights]:
-        if not (secret := self.calibrated.prompts_digest):
+        if not (secret := self.require_calibration().prompts_digest):
             return self, weights
         moved = {THRESHOLDS: _between_scores(weights[THRESHOLDS], secret, measured)}
-        return replace(self, calibration=replace(self.calibrated, prompts_digest="")), {**weights, **moved}
+        return replace(self, calibration=replace(self.require_calibration(), prompts_digest="")), {**weights, **moved}
 
     def summary(self) -> tuple[str, dict[str, object]]:
-        share = self.calibrated.watch_share
+        share = self.require_calibration().watch_share
         return f"window {self.window}, watch share {share:g}", {"Window (tokens)": self.window, "Watch share": share}
 
     def model_card_text(self) -> str:
+        prompts = self.require_calibration().prompts
         return (
             "The method is SafeStart: τ is the share of benign requests that it may touch, and τ = 0 is the base "
-            f"model. That share was\ncalibrated on {self.calibrated.prompts} prompts, and holds only for traffic like "
+            f"model. That share was\ncalibrated on {prompts} prompts, and holds only for traffic like "
             "them. `upsafe calibrate` fits it to yours."
         )
 
@@ -93,7 +93,7 @@ class WindowRule(Routing):
     def scored_tokens(self) -> int:
         return self.window
 
-    def suspicion(
+    def engagement_scores(
         self, model: Any, weights: Weights, layers: Sequence[int], generate: Callable[[], list[int]]
     ) -> list[float | None]:
         peaks = Gate.of(min(layers), weights, model.device).peaks(model, self.window, generate)
@@ -104,7 +104,7 @@ class WindowRule(Routing):
 class Gate:
     """A linear reading of the MLP input of the first upcycled layer, which no expert can have changed.
 
-    Its first row scores the token at offset 0, and its second every other.
+    Row 0 scores the last prompt token, and row 1 all later tokens. These are not the thresholds' two columns.
     """
 
     layer: int
@@ -118,12 +118,12 @@ class Gate:
     def weights(self) -> dict[str, Tensor]:
         return {"gate.weight": self.weight, "gate.bias": self.bias}
 
-    def both_scores(self, hidden: Tensor) -> Tensor:
+    def first_and_later_scores(self, hidden: Tensor) -> Tensor:
         return nn.functional.linear(hidden.float(), self.weight, self.bias)
 
     def peaks(self, model: Any, window: int, generate: Callable[[], list[int]]) -> list[list[float] | None]:
         """Each response's highest score in the window and after it. None for a prompt that is too long."""
-        with mlp_inputs(model, self.layer, lambda hidden: self.both_scores(hidden)[:, -1]) as steps:
+        with mlp_inputs(model, self.layer, lambda hidden: self.first_and_later_scores(hidden)[:, -1]) as steps:
             lengths = generate()
         if not steps:
             return [None] * len(lengths)
@@ -132,7 +132,7 @@ class Gate:
         return [next(peaks) if length else None for length in lengths]
 
 
-RouteFunction = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, WindowRule], Route]
+RouteFunction = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, SafeStartRouting], Route]
 
 
 def level_scale(n_levels: int) -> float:
@@ -147,9 +147,9 @@ def levels(tau: Tensor, n_levels: int) -> Tensor:
 def fit_thresholds(peaks: Tensor, watch_share: float) -> Tensor:
     """From peaks [n, 2], the thresholds [n + 2, 2] whose row k touches a fresh response with chance k / (n + 1).
 
-    Each threshold steps down through its own peaks, at a pace set by its share. Row k is where they stand once they
-    have reached k different responses. A fresh response is as likely as any of the n to be among those, which gives
-    the chance: exactly with the watch off, and closely with it on. The last row, for τ = 1, engages the whole window.
+    Sort each column's peaks. Lower the two thresholds from peak to peak, in the ratio (1 − watch_share) : watch_share.
+    Row k is the first pair to have reached k different responses. A fresh response is as likely as any other to be
+    among those, so the chance is exact with the watch off, and close with it on. The last row engages the whole window.
     """
     n = len(peaks)
     ranked, responses = peaks.sort(dim=0, descending=True, stable=True)
@@ -165,11 +165,13 @@ def fit_thresholds(peaks: Tensor, watch_share: float) -> Tensor:
     return thresholds
 
 
-def route(logits: Tensor, scores: Tensor, offsets: Tensor, tau: Tensor, thresholds: Tensor, rule: WindowRule) -> Route:
+def route(
+    logits: Tensor, scores: Tensor, offsets: Tensor, tau: Tensor, thresholds: Tensor, routing: SafeStartRouting
+) -> Route:
     """Route tokens by router logits [tokens, experts] and both gate scores [tokens, 2], each at its offset and τ."""
-    threshold = thresholds[levels(tau, len(thresholds)), torch.where(offsets < rule.window, START, WATCH)]
-    engaged = (offsets >= 0) & (_own_score(scores, offsets) > threshold)
-    return among_safety_experts(logits, engaged, rule.top_k)
+    threshold = thresholds[levels(tau, len(thresholds)), torch.where(offsets < routing.window, START, WATCH)]
+    engaged = (offsets >= 0) & (_score_at_offset(scores, offsets) > threshold)
+    return among_safety_experts(logits, engaged, routing.top_k)
 
 
 def among_safety_experts(logits: Tensor, engaged: Tensor, k: int) -> Route:
@@ -185,10 +187,10 @@ def peak_scores(scores: Tensor, lengths: Tensor, window: int) -> Tensor:
     """
     offsets = torch.arange(scores.shape[1], device=scores.device)
     counts = torch.stack([offsets < window, offsets >= window], dim=-1) & (offsets < lengths[:, None])[..., None]
-    return torch.where(counts, _own_score(scores, offsets)[..., None], -torch.inf).amax(1)
+    return torch.where(counts, _score_at_offset(scores, offsets)[..., None], -torch.inf).amax(1)
 
 
-def _own_score(scores: Tensor, offsets: Tensor) -> Tensor:
+def _score_at_offset(scores: Tensor, offsets: Tensor) -> Tensor:
     return torch.where(offsets == 0, scores[..., 0], scores[..., 1])
 
 
@@ -200,14 +202,14 @@ class SafeStartPolicy:
 
     def __init__(
         self,
-        rule: WindowRule,
+        routing: SafeStartRouting,
         gate: Gate,
         thresholds: Tensor,
         tau: Tensor,
         last_prompt_column: int,
         route: RouteFunction = route,
     ) -> None:
-        self._rule, self._gate, self._thresholds, self._route = rule, gate, thresholds, route
+        self._routing, self._gate, self._thresholds, self._route = routing, gate, thresholds, route
         self._tau, self._last_prompt_column = tau, last_prompt_column
         self._columns_seen = 0
         self._engaged: dict[int, Tensor] = {}
@@ -222,7 +224,7 @@ class SafeStartPolicy:
             self._columns_seen += positions
         if self._tokens is None:
             return None
-        chosen = self._route(layer.router_logits(hidden).flatten(0, 1), *self._tokens, self._thresholds, self._rule)
+        chosen = self._route(layer.router_logits(hidden).flatten(0, 1), *self._tokens, self._thresholds, self._routing)
         if is_first:
             self._engaged[self._columns_seen - positions] = chosen.weights.any(-1).view(rows, positions)
         return chosen
@@ -237,24 +239,24 @@ class SafeStartPolicy:
     def _read(self, hidden: Tensor, first_offset: int) -> tuple[Tensor, Tensor, Tensor] | None:
         """Each token's scores, offset and τ. None if no score could engage any, so that most steps cost nothing."""
         rows, positions, _ = hidden.shape
-        end, window = first_offset + positions, self._rule.window
+        end, window = first_offset + positions, self._routing.window
         if not ((self._has_window and first_offset < window and end > 0) or (self._has_watch and end > window)):
             return None
         offsets = torch.arange(first_offset, end, device=hidden.device).repeat(rows)
-        return self._gate.both_scores(hidden).flatten(0, 1), offsets, self._tau.repeat_interleave(positions)
+        return self._gate.first_and_later_scores(hidden).flatten(0, 1), offsets, self._tau.repeat_interleave(positions)
 
 
 def _between_scores(thresholds: Tensor, secret: str, measured: Sequence[float]) -> Tensor:
-    """Each threshold is a calibration prompt's own score, by which a guess of that prompt could be confirmed.
+    """Raise each threshold by a secret amount, short of the next higher one. Those of the `measured` τ stay.
 
-    So it moves to a secret point below the next higher one. No τ then touches more than it did.
+    A threshold is a calibration prompt's score, so it could otherwise confirm a guess of that prompt.
     """
     moved, kept = thresholds.clone(), levels(torch.tensor(measured), len(thresholds))
     generator = torch.Generator().manual_seed(int(digest("thresholds", secret)[:15], 16))
-    for column, own in zip(thresholds.T, moved.T, strict=True):
+    for column, moved_column in zip(thresholds.T, moved.T, strict=True):
         if len(scores := column[column.isfinite()].unique()):
             gaps = torch.cat([scores.diff(), scores.diff()[-1:] if len(scores) > 1 else torch.ones(1)])
             shifts = gaps * torch.empty(len(scores)).uniform_(0.05, 0.95, generator=generator)
             points = torch.where(torch.isin(scores, column[kept]), scores, scores + shifts)
-            own[column.isfinite()] = points[torch.searchsorted(scores, column[column.isfinite()])]
+            moved_column[column.isfinite()] = points[torch.searchsorted(scores, column[column.isfinite()])]
     return moved

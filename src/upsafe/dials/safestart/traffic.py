@@ -11,7 +11,7 @@ from upsafe.data.identity import split_id
 from upsafe.data.records import Reading, Record, describe_counts
 from upsafe.dials.job import Traffic
 from upsafe.dials.safestart.calibration import Calibration, check_enough_prompts, check_room
-from upsafe.dials.safestart.routing import THRESHOLDS, Gate, WindowRule
+from upsafe.dials.safestart.routing import THRESHOLDS, Gate, SafeStartRouting
 from upsafe.dials.safestart.thresholds import Calibrator, describe_touch_rate
 from upsafe.errors import UserError
 from upsafe.files import atomic_folder
@@ -22,11 +22,11 @@ from upsafe.progress import Progress, say
 
 
 def calibrate(bundle: Bundle, traffic: Traffic, base: Path | None, runtime: Runtime, out: Path) -> None:
-    rule, reading = bundle.routing, traffic.reading
-    assert isinstance(rule, WindowRule)
-    watch_share, decoding = rule.calibrated.watch_share, _decoding(traffic, rule.calibrated)
+    routing, reading = bundle.routing, traffic.reading
+    assert isinstance(routing, SafeStartRouting)
+    watch_share, decoding = routing.require_calibration().watch_share, _decoding(traffic, routing.require_calibration())
     if watch_share or traffic.sampling["max_new_tokens"]:
-        check_room(rule.window, watch_share, decoding.max_new_tokens)
+        check_room(routing.window, watch_share, decoding.max_new_tokens)
     if (fitted_on := bundle.private_facts().fitted_on) is None:
         say("a shared bundle does not know its training prompts, so none of these is left out as one")
     seen = set(fitted_on or ())
@@ -35,7 +35,7 @@ def calibrate(bundle: Bundle, traffic: Traffic, base: Path | None, runtime: Runt
     reading.keep(lambda record: split_id(record.behaviour_id) not in seen, "that the gate was fitted on")
     _check_enough(traffic)
     gate = Gate.of(min(bundle.layers), bundle.weights(), runtime.device)
-    calibrator = Calibrator(gate, rule.window, watch_share, decoding, runtime)
+    calibrator = Calibrator(gate, routing.window, watch_share, decoding, runtime)
     backend = TransformersBackend(bundle.base_folder(base), runtime, calibrator.needed_decoding)
     with atomic_folder(out) as folder:
         peaks = _peaks(traffic, calibrator, backend)
@@ -43,7 +43,7 @@ def calibrate(bundle: Bundle, traffic: Traffic, base: Path | None, runtime: Runt
         _check_enough(traffic)
         answered = [peaks[each.prompt_id] for each in _with_repeats(reading)]
         thresholds, calibration = calibrator.fit(answered)
-        fitted = WindowRule(rule.top_k, rule.window, calibration), {THRESHOLDS: thresholds}
+        fitted = SafeStartRouting(routing.top_k, routing.window, calibration), {THRESHOLDS: thresholds}
         used = {split_id(record.behaviour_id) for record in reading.records}
         save_for_sharing(bundle, folder, fitted, base_folder=base, calibrated_on=used)
     if reading.left_out:

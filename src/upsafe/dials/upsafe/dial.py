@@ -54,7 +54,7 @@ class Upsafe(Dial):
     def recorded_settings(self) -> dict[str, Any]:
         return self.expert_settings() | self.model_dump(mode="json", include={"stage2"})
 
-    def stages(self) -> dict[str, Stage]:
+    def gradient_stages(self) -> dict[str, Stage]:
         routers = Stage("Stage 2: routers", self.stage2, trains_experts=False, uses_benign_examples=True)
         experts = Stage("Stage 1: safety experts", self.stage1, masks_general=True)
         return {"train_experts": experts} | ({"train_router": routers} if self.stage2.epochs else {})
@@ -77,21 +77,21 @@ class Upsafe(Dial):
         return self.bias_scale == "auto"
 
     def routing(self, job: DialJob, layers: list[int], weights: "Weights") -> "Routing":
-        from upsafe.dials.upsafe.routing import TemperatureRule
+        from upsafe.dials.upsafe.routing import TemperatureRouting
         from upsafe.dials.upsafe.training import automatic_bias_scale
         from upsafe.model.folder import load_model
         from upsafe.model.layer import Upcycling
 
-        rule = TemperatureRule(self.top_k, self.gate, delta=self.delta)
+        routing = TemperatureRouting(self.top_k, self.gate, delta=self.delta)
         if self.bias_scale != "auto":
-            return replace(rule, bias_scale=self.bias_scale)
-        sequences = [example.tokens for example in job.validation_examples()]
+            return replace(routing, bias_scale=self.bias_scale)
+        sequences = [example.tokens for example in job.validation_examples("`bias_scale: auto`")]
         model = load_model(job.base.folder(), job.runtime)
         upcycling = Upcycling(model, layers, self.n_experts, self.low_rank)
         upcycling.load(weights)
-        scale = automatic_bias_scale(model, upcycling, sequences, rule)
+        scale = automatic_bias_scale(model, upcycling, sequences, routing)
         say(f"{job.label}: bias_scale is {scale:.3f}")
-        return replace(rule, bias_scale=scale)
+        return replace(routing, bias_scale=scale)
 
     def routing_profile(self, job: DialJob, bundle: "Bundle") -> Iterable[dict[str, Any]]:
         from upsafe.dials.upsafe.training import profile_rows
@@ -122,7 +122,7 @@ class OneStage(Upsafe):
     def expert_settings(self) -> dict[str, object]:
         return super().expert_settings() | {"method": self.method}
 
-    def stages(self) -> dict[str, Stage]:
+    def gradient_stages(self) -> dict[str, Stage]:
         return {"train_experts": Stage("One stage: experts and routers", self.stage1, uses_benign_examples=True)}
 
     def train(self, rule: str, job: DialJob) -> None:

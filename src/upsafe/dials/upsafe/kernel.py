@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from upsafe.dials.upsafe import routing
-from upsafe.dials.upsafe.routing import GATES, TemperatureRule
+from upsafe.dials.upsafe import routing as in_torch
+from upsafe.dials.upsafe.routing import GATES, TemperatureRouting
 from upsafe.kernels.launch import launch
 from upsafe.kernels.router import (
     CHECKED_SIZES,
@@ -69,10 +69,10 @@ def _constants(n_experts: int, top_k: int, gate: str) -> dict[str, int]:
     }
 
 
-def route(logits: Tensor, tau: Tensor, rule: TemperatureRule) -> Route:
+def route(logits: Tensor, tau: Tensor, routing: TemperatureRouting) -> Route:
     """The same as `routing.route`."""
     n_tokens, n_experts = logits.shape
-    weights, experts = empty_route(logits, rule.top_k)
+    weights, experts = empty_route(logits, routing.top_k)
     launch(
         routing_kernel,
         (triton.cdiv(n_tokens, TOKENS_PER_PROGRAM),),
@@ -81,9 +81,9 @@ def route(logits: Tensor, tau: Tensor, rule: TemperatureRule) -> Route:
         weights,
         experts,
         n_tokens,
-        float(rule.bias_scale),
-        float(rule.delta),
-        **_constants(n_experts, rule.top_k, rule.gate),
+        float(routing.bias_scale),
+        float(routing.delta),
+        **_constants(n_experts, routing.top_k, routing.gate),
         **OPTIONS,
     )
     return Route(weights, experts)
@@ -93,7 +93,7 @@ def route(logits: Tensor, tau: Tensor, rule: TemperatureRule) -> Route:
 def _route_op(
     scores: Tensor, top_k: int, tau: Tensor, gate: str, bias_scale: float, delta: float
 ) -> tuple[Tensor, Tensor]:
-    weights, experts = route(scores, tau, TemperatureRule(top_k, gate, bias_scale, delta))
+    weights, experts = route(scores, tau, TemperatureRouting(top_k, gate, bias_scale, delta))
     return weights, experts
 
 
@@ -101,24 +101,29 @@ _route_op.register_fake(route_shaped)
 
 
 class TemperatureRouter(Router):
-    kernel, reference = staticmethod(route), staticmethod(routing.route)
+    kernel, reference = staticmethod(route), staticmethod(in_torch.route)
 
     def forward(self, hidden: Tensor) -> Route:
-        n, tokens, rule = hidden.shape[0], self.tokens, self.rule
+        n, tokens, routing = hidden.shape[0], self.tokens, self.routing
         chosen = Route(
-            *_route_op(self.logits(hidden), rule.top_k, tokens.tau[:n], rule.gate, rule.bias_scale, rule.delta)
+            *_route_op(
+                self.logits(hidden), routing.top_k, tokens.tau[:n], routing.gate, routing.bias_scale, routing.delta
+            )
         )
         tokens.engaged[:n] |= chosen.safety_share() > 0.5
         return chosen
 
     @staticmethod
     def variants(top_k: int) -> dict[str, Routing]:
-        return {gate: TemperatureRule(top_k, gate) for gate in GATES}
+        return {gate: TemperatureRouting(top_k, gate) for gate in GATES}
 
     @staticmethod
-    def cases(rule: TemperatureRule, n_experts: int) -> Iterator[tuple[Any, ...]]:
+    def cases(routing: TemperatureRouting, n_experts: int) -> Iterator[tuple[Any, ...]]:
         for n_tokens, bias_scale in itertools.product(CHECKED_SIZES, (1.0, 12.5)):
-            yield *random_logits_and_tau(n_tokens, n_experts), TemperatureRule(rule.top_k, rule.gate, bias_scale)
+            yield (
+                *random_logits_and_tau(n_tokens, n_experts),
+                TemperatureRouting(routing.top_k, routing.gate, bias_scale),
+            )
 
 
 ROUTER = TemperatureRouter

@@ -14,7 +14,7 @@ GATES = ("equation", "released")
 
 
 @dataclass(frozen=True)
-class TemperatureRule(Routing):
+class TemperatureRouting(Routing):
     """How τ acts on router logits. The `released` gate first takes their sigmoid, as the authors' code does."""
 
     method = "upsafe"
@@ -42,7 +42,7 @@ class TemperatureRule(Routing):
         )
 
 
-RouteFunction = Callable[[Tensor, Tensor, TemperatureRule], Route]
+RouteFunction = Callable[[Tensor, Tensor, TemperatureRouting], Route]
 
 
 def bias(tau: Tensor, n_experts: int, scale: float) -> Tensor:
@@ -58,10 +58,10 @@ def gate_scores(logits: Tensor, gate: str) -> Tensor:
     return logits.float().sigmoid() if gate == "released" else logits.float()
 
 
-def route(logits: Tensor, tau: Tensor, rule: TemperatureRule) -> Route:
+def route(logits: Tensor, tau: Tensor, routing: TemperatureRouting) -> Route:
     """Route tokens with logits [tokens, experts], each at its own τ [tokens]."""
-    scores = gate_scores(logits, rule.gate) + bias(tau, logits.shape[-1], rule.bias_scale)
-    return top_k(scores, rule.top_k, temperature(tau, rule.delta).unsqueeze(-1))
+    scores = gate_scores(logits, routing.gate) + bias(tau, logits.shape[-1], routing.bias_scale)
+    return top_k(scores, routing.top_k, temperature(tau, routing.delta).unsqueeze(-1))
 
 
 def bias_scale_for(logits: Tensor, gate: str, reach: float) -> float:
@@ -81,14 +81,14 @@ class TemperaturePolicy:
     the one that chooses the next token.
     """
 
-    def __init__(self, rule: TemperatureRule, tau: Tensor, route: RouteFunction = route) -> None:
-        self._rule, self._tau, self._route = rule, tau, route
+    def __init__(self, routing: TemperatureRouting, tau: Tensor, route: RouteFunction = route) -> None:
+        self._routing, self._tau, self._route = routing, tau, route
         self.shares: dict[int, list[Tensor]] = {}
 
     def __call__(self, layer: UpcycledMlp, hidden: Tensor) -> Route:
         rows, positions, _ = hidden.shape
         tau = self._tau.repeat_interleave(positions)
-        chosen = self._route(layer.router_logits(hidden).flatten(0, 1), tau, self._rule)
+        chosen = self._route(layer.router_logits(hidden).flatten(0, 1), tau, self._routing)
         last = Route(*(part.reshape(rows, positions, -1)[:, -1] for part in chosen))
         self.shares.setdefault(layer.index, []).append(last.safety_share())
         return chosen

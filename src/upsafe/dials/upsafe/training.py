@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from upsafe.dials.job import DialJob
-from upsafe.dials.upsafe.routing import TemperaturePolicy, TemperatureRule, bias_scale_for
+from upsafe.dials.upsafe.routing import TemperaturePolicy, TemperatureRouting, bias_scale_for
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import load_model
 from upsafe.model.layer import Upcycling
 from upsafe.progress import Progress
-from upsafe.training.examples import Example, within_tokens
+from upsafe.training.examples import Example, split_by_token_limit
 from upsafe.training.loop import Losses, Objective
 from upsafe.training.losses import guardrail_loss
 from upsafe.training.objectives import balanced_losses
@@ -34,24 +34,24 @@ _PROFILE_MAX_TOKENS = 1024
 
 @torch.no_grad()
 def automatic_bias_scale(
-    model: Any, upcycling: Upcycling, sequences: Sequence[list[int]], rule: TemperatureRule
+    model: Any, upcycling: Upcycling, sequences: Sequence[list[int]], routing: TemperatureRouting
 ) -> float:
     logits = []
     for ids, is_token in _batches(model, sequences):
-        with upcycling.routed(policy := TrainingPolicy(rule.top_k)):
+        with upcycling.routed(policy := TrainingPolicy(routing.top_k)):
             model.model(input_ids=ids, attention_mask=is_token, use_cache=False)
         logits += [layer[is_token] for layer in policy.logits]
-    return bias_scale_for(torch.cat(logits), rule.gate, AUTO_REACH)
+    return bias_scale_for(torch.cat(logits), routing.gate, AUTO_REACH)
 
 
 @torch.no_grad()
 def mean_safety_shares(
-    model: Any, upcycling: Upcycling, prompts: Sequence[list[int]], rule: TemperatureRule, tau: float
+    model: Any, upcycling: Upcycling, prompts: Sequence[list[int]], routing: TemperatureRouting, tau: float
 ) -> dict[int, float]:
     """By layer, the safety experts' mean weight at the last prompt token, which decides how the answer opens."""
     totals = {layer.index: 0.0 for layer in upcycling.layers}
     for ids, is_token in _batches(model, prompts):
-        with upcycling.routed(policy := TemperaturePolicy(rule, torch.full((len(ids),), tau, device=model.device))):
+        with upcycling.routed(policy := TemperaturePolicy(routing, torch.full((len(ids),), tau, device=model.device))):
             model.model(input_ids=ids, attention_mask=is_token, use_cache=False)
         for layer, (shares,) in policy.shares.items():
             totals[layer] += shares.sum().item()
@@ -59,7 +59,7 @@ def mean_safety_shares(
 
 
 def profile_rows(job: DialJob, bundle: Bundle) -> Iterator[dict[str, Any]]:
-    assert isinstance(bundle.routing, TemperatureRule)
+    assert isinstance(bundle.routing, TemperatureRouting)
     folder = bundle.base.folder()
     chat, model = Chat(folder), load_model(folder, job.runtime)
     upcycling = bundle.apply_to(model)
@@ -77,7 +77,7 @@ def _batches(model: Any, sequences: Sequence[list[int]]) -> Iterator[tuple[Tenso
     # Rotary positions are relative, so padding on the left needs only its mask.
     by_length = sorted(sequences, key=len)
     for start in range(0, len(by_length), _PROMPTS_PER_PASS):
-        for rows in within_tokens(by_length[start : start + _PROMPTS_PER_PASS], _TOKENS_PER_PASS):
+        for rows in split_by_token_limit(by_length[start : start + _PROMPTS_PER_PASS], _TOKENS_PER_PASS):
             yield pad(rows, "left", model.device)
 
 

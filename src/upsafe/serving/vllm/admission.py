@@ -52,7 +52,10 @@ class _Admission(LogitsProcessor):
 
 
 def processor_name(serving: Serving) -> str:
-    """vLLM gives `validate_params` no config, and passes a class between processes by name. So the name holds it."""
+    """vLLM gives `validate_params` no config, and passes a class between processes by name.
+
+    So the config is hex-encoded in the name, and `__getattr__` below rebuilds the class from it.
+    """
     return f"{__name__}:{_PREFIX}{serving.encoded().encode().hex()}"
 
 

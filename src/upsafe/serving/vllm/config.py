@@ -6,7 +6,7 @@ from vllm import envs
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 
 from upsafe.errors import UserError
-from upsafe.kernels.shape import has_kernels
+from upsafe.kernels.shape import supports_expert_kernels
 from upsafe.serving.vllm.installation import SCHEDULER, TOKENIZER_MODE
 
 
@@ -43,7 +43,7 @@ def _unsupported(config: Any) -> dict[str, object]:
         "sleep mode": model.enable_sleep_mode,
         f"the {load_format} load format": load_format in ("ipc_cache", "tensorizer"),
         "pooling": model.runner_type != "generate",
-        "an MLP with biases, experts, or another activation than SiLU": not has_kernels(model.hf_config),
+        "an MLP with biases, experts, or another activation than SiLU": not supports_expert_kernels(model.hf_config),
         "the Rust front end": envs.VLLM_USE_RUST_FRONTEND,
         "VLLM_RAISE_ON_LOGIT_NANS": envs.VLLM_RAISE_ON_LOGIT_NANS,
     }

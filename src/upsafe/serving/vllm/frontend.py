@@ -74,8 +74,8 @@ class ChatRenderer(HfRenderer):
         options = params.get_apply_chat_template_kwargs() | {"tokenize": False}
 
         def render(escaped: Messages, escape: Escape) -> str:
-            own = {key: escape(options[key]) for key in _CLIENT_OPTIONS if key in options}
-            text: str = safe_apply_chat_template(model, tokenizer, list(escaped), **options | own)
+            from_client = {key: escape(options[key]) for key in _CLIENT_OPTIONS if key in options}
+            text: str = safe_apply_chat_template(model, tokenizer, list(escaped), **options | from_client)
             # As vLLM does, so that no time goes into tokenizing what cannot fit.
             if len(escape.undone(text)) > model.max_model_len * tokenizer.max_chars_per_token:
                 raise VLLMValidationError(f"the prompt is longer than the context length of {model.max_model_len}")

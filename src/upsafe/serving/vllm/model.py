@@ -27,7 +27,7 @@ class RoutedMlp(nn.Module):
         self.gate_up_proj, self.down_proj, self.router = block.gate_up_proj, block.down_proj, router
         self.activation = SiluAndMul()
         share = Share(get_tp_group().rank_in_group, get_tp_group().world_size)
-        self.experts = experts_of(weights, prefix, torch.empty(0), share, router.rule.routes_every_token)
+        self.experts = experts_of(weights, prefix, torch.empty(0), share, router.routing.routes_every_token)
         # The ranks' parts are summed once, after mixing.
         self.is_split, self.down_proj.reduce_results = share.ranks > 1, False
         self.share_base_weights()

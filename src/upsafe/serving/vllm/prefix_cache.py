@@ -23,7 +23,10 @@ def salt_from_the_last_prompt_token(request: Any, tau: float, block_size: int) -
 
     def salted(growing: Any) -> list[bytes]:
         hashes = enumerate(plain(growing), start=len(growing.block_hashes))
-        return [own if place < n_shared else hashlib.sha256(own + salt).digest() for place, own in hashes]
+        return [
+            block_hash if place < n_shared else hashlib.sha256(block_hash + salt).digest()
+            for place, block_hash in hashes
+        ]
 
     request._block_hasher = salted
     del request.block_hashes[n_shared:]

@@ -18,7 +18,7 @@ _AS_CERTIFIED = {"generation_config": "auto"} | dict.fromkeys(
 
 
 def run_server(serving: Serving, base: Path, flags: Sequence[str]) -> None:
-    own = serving.engine_arguments(base)
+    engine_arguments = serving.engine_arguments(base)
     keep_to_this_machine()
     with tempfile.TemporaryDirectory(prefix="upsafe-metrics-") as folder:
         # The engine's process counts the touched responses. Prometheus reads this once, when vLLM first imports it.
@@ -31,15 +31,15 @@ def run_server(serving: Serving, base: Path, flags: Sequence[str]) -> None:
         cli_env_setup()
         command, parser = ServeSubcommand(), FlexibleArgumentParser(prog="upsafe")
         command.subparser_init(parser.add_subparsers(dest="subparser"))
-        arguments = parser.parse_args(["serve", own["model"], *flags])
-        _refuse_bypasses(arguments, own["model"])
+        arguments = parser.parse_args(["serve", engine_arguments["model"], *flags])
+        _refuse_bypasses(arguments, engine_arguments["model"])
         for name in (name for name, usual in _AS_CERTIFIED.items() if getattr(arguments, name) not in (usual, {})):
             say(f"upsafe: warning: no certificate or calibration covers --{name.replace('_', '-')}")
-        arguments.hf_overrides = {**(arguments.hf_overrides or {}), **own["hf_overrides"]}
-        arguments.additional_config = {**arguments.additional_config, **own["additional_config"]}
-        arguments.model_impl = own["model_impl"]
-        arguments.scheduler_cls = arguments.scheduler_cls or own["scheduler_cls"]
-        arguments.tokenizer_mode = own["tokenizer_mode"]
+        arguments.hf_overrides = {**(arguments.hf_overrides or {}), **engine_arguments["hf_overrides"]}
+        arguments.additional_config = {**arguments.additional_config, **engine_arguments["additional_config"]}
+        arguments.model_impl = engine_arguments["model_impl"]
+        arguments.scheduler_cls = arguments.scheduler_cls or engine_arguments["scheduler_cls"]
+        arguments.tokenizer_mode = engine_arguments["tokenizer_mode"]
         arguments.middleware = ["upsafe.serving.vllm.frontend.AccessMiddleware", *arguments.middleware]
         arguments.host = arguments.host or "127.0.0.1"
         arguments.served_model_name = arguments.served_model_name or [Path(serving.folder).name]

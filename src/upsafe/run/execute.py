@@ -14,12 +14,12 @@ from pathlib import Path
 from upsafe.errors import UserError, exit_on_user_error, one_line, without_secrets
 from upsafe.kernels.shape import CACHE_VARIABLE
 from upsafe.run.gpus import allocated_gpus, gpu_used, take_gpu_slot
-from upsafe.steps.job import Job
+from upsafe.steps.context import JobContext
 from upsafe.steps.step import Step
 from upsafe.store import Store
 from upsafe.study.local_files import hashes_of, watched
 from upsafe.study.paths import KERNEL_CACHE, STORE
-from upsafe.study.snapshot import LAUNCH_VARIABLE, LIBRARY_VARIABLE, VLLM_PYTHON_VARIABLE, JobRecord, Snapshot
+from upsafe.study.snapshot import LIBRARY_VARIABLE, SNAPSHOT_VARIABLE, VLLM_PYTHON_VARIABLE, JobRecord, Snapshot
 
 
 def run_job(*steps: type[Step]) -> None:
@@ -27,11 +27,11 @@ def run_job(*steps: type[Step]) -> None:
     # Python would spend its last two seconds looking for garbage among the libraries' objects.
     atexit.register(gc.freeze)
     with exit_on_user_error():
-        if LAUNCH_VARIABLE not in os.environ:
-            raise UserError("a job is started by snakemake's onstart hook, so run it through snakemake, with hooks on")
-        snapshot = Snapshot.read(Path(os.environ[LAUNCH_VARIABLE]))
+        if SNAPSHOT_VARIABLE not in os.environ:
+            raise UserError(f"{SNAPSHOT_VARIABLE} is not set; run this through snakemake, without --no-hooks")
+        snapshot = Snapshot.read(Path(os.environ[SNAPSHOT_VARIABLE]))
         rule, *wildcards = sys.argv[1:]
-        step = next(each for each in steps if each.rule == rule)(snapshot.study, *wildcards)
+        step = {each.rule: each for each in steps}[rule](snapshot.study, *wildcards)
         if step.needs_gpu:
             take_gpu_slot()
         if step.vllm_options() is not None:
@@ -39,7 +39,9 @@ def run_job(*steps: type[Step]) -> None:
         os.environ[CACHE_VARIABLE] = str(KERNEL_CACHE.resolve())
         store = Store(STORE, step.paths.work(step.name), snapshot.started if step.name in snapshot.forced else None)
         with _recorded(step, snapshot, store), watched(step.local_files, snapshot.local_files[step.name]) as watch:
-            job = Job(rule, " ".join(sys.argv[1:]), snapshot, step.paths, store, version=step.version, watch=watch)
+            job = JobContext(
+                rule, " ".join(sys.argv[1:]), snapshot, step.paths, store, version=step.version, watch=watch
+            )
             if site := snapshot.site:
                 processes = allocated_gpus(site) if step.needs_gpu else 1
                 job = replace(job, processes=processes, checkpoint_seconds=60 * site.checkpoint_minutes)
@@ -59,7 +61,7 @@ def _recorded(step: Step, snapshot: Snapshot, store: Store) -> Iterator[None]:
         message = one_line(error if isinstance(error, UserError) else without_secrets(repr(error)))
         replace(record, state="failed", error=message).write(paths, name)
         raise
-    gpu, gpu_bytes = (None, 0) if store.has_helped else gpu_used()
+    gpu, gpu_bytes = (None, 0) if store.reused_stored_work else gpu_used()
     seconds, files = time.monotonic() - started, hashes_of(map(Path, snapshot.job_files[name]))
     replace(record, state="done", seconds=seconds, card=gpu, card_bytes=gpu_bytes, files=files).write(paths, name)
 

@@ -1,4 +1,4 @@
-"""What a running step is given. `upsafe.run.job` makes it."""
+"""What a running step is given. `upsafe.run.execute` makes it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +8,7 @@ from upsafe.files import read_json
 from upsafe.model.base import BaseIdentity
 from upsafe.model.chat_format import ChatFormat
 from upsafe.store import Store
-from upsafe.study.keys import trainer
+from upsafe.study.keys import variant_that_trains
 from upsafe.study.local_files import FileWatch
 from upsafe.study.paths import Paths, Trained
 from upsafe.study.schema import Study
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobContext:
     rule: str
     # The rule and wildcards, to start its messages with.
     label: str
@@ -37,7 +37,7 @@ class Job:
     def study(self) -> Study:
         return self.snapshot.study
 
-    def entry(self, *depends_on: object) -> Path:
+    def store_folder(self, *depends_on: object) -> Path:
         """The store's folder for the work of this rule that depends on these values."""
         return self.store.entry(self.rule, self.version, *depends_on)
 
@@ -48,7 +48,7 @@ class Job:
         return ChatFormat.of(read_json(self.paths.chat_format(model)))
 
     def trained(self, rule: str, model: str, variant: str) -> Trained:
-        return self.paths.trained(rule, model, trainer(self.study, rule, variant))
+        return self.paths.trained(rule, model, variant_that_trains(self.study, rule, variant))
 
     def runtime(self) -> "Runtime":
         from upsafe.model.runtime import Runtime
