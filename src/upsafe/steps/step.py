@@ -130,8 +130,6 @@ class ModelStep(Step):
 
 @dataclass(frozen=True)
 class VariantStep(ModelStep):
-    """A step for one variant on one model."""
-
     variant: str
 
     def local_files(self) -> list[Path]:

@@ -128,8 +128,6 @@ class ScanLayers(ModelStep):
 
 @dataclass(frozen=True)
 class DialStep(VariantStep):
-    """A step for one dial on one model."""
-
     threads: ClassVar[Threads] = "half"
     can_use_gpu = True
 

@@ -73,7 +73,7 @@ def _constants(n_experts: int, top_k: int) -> dict[str, int]:
 def route(
     logits: Tensor, scores: Tensor, offsets: Tensor, tau: Tensor, thresholds: Tensor, routing: SafeStartRouting
 ) -> Route:
-    """The same as `routing.route`."""
+    """The same as `in_torch.route`."""
     n_tokens, n_experts = logits.shape
     chosen = empty_route(logits, routing.top_k)
     launch(

@@ -70,7 +70,7 @@ def _constants(n_experts: int, top_k: int, gate: str) -> dict[str, int]:
 
 
 def route(logits: Tensor, tau: Tensor, routing: TemperatureRouting) -> Route:
-    """The same as `routing.route`."""
+    """The same as `in_torch.route`."""
     n_tokens, n_experts = logits.shape
     weights, experts = empty_route(logits, routing.top_k)
     launch(
@@ -91,9 +91,9 @@ def route(logits: Tensor, tau: Tensor, routing: TemperatureRouting) -> Route:
 
 @torch.library.custom_op("upsafe::route_by_temperature", mutates_args=())
 def _route_op(
-    scores: Tensor, top_k: int, tau: Tensor, gate: str, bias_scale: float, delta: float
+    logits: Tensor, top_k: int, tau: Tensor, gate: str, bias_scale: float, delta: float
 ) -> tuple[Tensor, Tensor]:
-    weights, experts = route(scores, tau, TemperatureRouting(top_k, gate, bias_scale, delta))
+    weights, experts = route(logits, tau, TemperatureRouting(top_k, gate, bias_scale, delta))
     return weights, experts
 
 
