@@ -148,11 +148,11 @@ def test_the_papers_jobs_fit_48_gb_gpus(model, tokens):
     common = {"layers": layers, "n_experts": 4, "top_k": 2, "max_tokens": tokens}
     upsafe, safestart = Upsafe().gradient_stages(), SafeStart(stage1={"micro_batch_size": 4}).gradient_stages()
     for job in (
-        {"stage": upsafe["train_experts"], "rank": None, "cards": gpus},
-        {"stage": upsafe["train_router"], "rank": None, "cards": 1},
-        {"stage": safestart["train_experts"], "rank": 16, "cards": 1},
+        {"stage": upsafe["train_experts"], "rank": None, "gpus": gpus},
+        {"stage": upsafe["train_router"], "rank": None, "gpus": 1},
+        {"stage": safestart["train_experts"], "rank": 16, "gpus": 1},
     ):
-        assert training_footprint(shape, examples=1915, **common, **job).card_bytes < 44e9
+        assert training_footprint(shape, examples=1915, **common, **job).gpu_bytes < 44e9
 
 
 def test_the_footprint_imports_no_torch():

@@ -231,8 +231,8 @@ class GradientTrainingStep(DialTraining):
         )
         # The fewest GPUs on which it fits, or else as many as a job may have.
         for gpus in range(1, (estimator.site.max_cards if self.needs_gpu else 1) + 1):
-            footprint = footprint_of(max_tokens=max_tokens, cards=gpus)
-            if footprint.card_bytes <= estimator.usable_gpu_bytes:
+            footprint = footprint_of(max_tokens=max_tokens, gpus=gpus)
+            if footprint.gpu_bytes <= estimator.usable_gpu_bytes:
                 break
         tokens = examples * typical_tokens
         upper = shape.parameters - min(layers) * shape.layer_parameters + len(layers) * shape.mlp_parameters
@@ -245,9 +245,9 @@ class GradientTrainingStep(DialTraining):
             shape.parameters * estimator.bytes_per_weight / DISK_BANDWIDTH + flops / estimator.flops / gpus**0.8,
             footprint.host_bytes,
             gpus,
-            footprint.card_bytes,
+            footprint.gpu_bytes,
             disk_bytes=estimator.expert_bytes(self.model, dial) if stage.trains_experts else 0,
-            scratch_bytes=footprint_of(max_tokens=typical_tokens, cards=gpus).scratch_bytes,
+            scratch_bytes=footprint_of(max_tokens=typical_tokens, gpus=gpus).scratch_bytes,
         )
 
 

@@ -117,7 +117,7 @@ _TOKEN_BYTES = 48
 @dataclass(frozen=True)
 class Footprint:
     # The peak on the fullest GPU, with the CUDA context and the allocator's slack.
-    card_bytes: int
+    gpu_bytes: int
     # Host memory of all the job's ranks together.
     host_bytes: int
     # Disk that is free again when the job has ended.
@@ -135,20 +135,20 @@ def training_footprint(
     rank: int | None,
     max_tokens: int,
     examples: int,
-    cards: int,
+    gpus: int,
     bytes_per_weight: int = 2,
 ) -> Footprint:
-    """The memory and disk for training on `cards` GPUs, if every example had `max_tokens`."""
+    """The memory and disk for training on `gpus` GPUs, if every example had `max_tokens`."""
     activations = Activations(shape, layers, n_experts, top_k, rank, stage.trains_experts, bytes_per_weight)
     rows, micro_batch_size = stage.rows_per_example, stage.schedule.micro_batch_size
-    tensors = tensor_bytes(activations, stage, max_tokens, rows * micro_batch_size, cards)
-    gpu = math.ceil(tensors * (1 + _ALLOCATOR_SLACK)) + _CONTEXT_BYTES + (cards > 1) * _NCCL_BYTES
+    tensors = tensor_bytes(activations, stage, max_tokens, rows * micro_batch_size, gpus)
+    gpu = math.ceil(tensors * (1 + _ALLOCATOR_SLACK)) + _CONTEXT_BYTES + (gpus > 1) * _NCCL_BYTES
     if bytes_per_weight == FLOAT32:
         gpu += _attention_scores(shape, max_tokens, _pass_tokens(activations, max_tokens, rows * micro_batch_size))
     tokens = rows * examples * max_tokens
     checkpoint = 3 * FLOAT32 * _trained_parameters(activations)
     # The ranks load the model in turn, and the main rank gathers the checkpoint.
-    host = max(shape.parameters * bytes_per_weight, checkpoint) + (cards + 1) * (_PROCESS_BYTES + tokens * _TOKEN_BYTES)
+    host = max(shape.parameters * bytes_per_weight, checkpoint) + (gpus + 1) * (_PROCESS_BYTES + tokens * _TOKEN_BYTES)
     reused = reuses_lower_layers(activations, stage) * tokens * shape.hidden * bytes_per_weight
     basis = f"tensors counted at {max_tokens:,} tokens an example, plus {_ALLOCATOR_SLACK:.0%} and the CUDA context"
     return Footprint(gpu, host, 2 * checkpoint + reused, basis)
