@@ -193,7 +193,7 @@ def test_steering_moves_benign_prompts_to_where_harmful_ones_are(context, tiny_m
     steer, chat = Steer(layer=2), Chat(tiny_model)
     fitted(steer, context)
     harmful, benign = ([chat.prompt_tokens(row["prompt"]) for row in part] for part in (RECORDS[:8], RECORDS[8:]))
-    steered, entering = steer.start(context, 1)._model, []
+    steered, entering = steer.start(context, 1).model, []
     steered.model.layers[2].input_layernorm.register_forward_pre_hook(
         lambda _, inputs: entering.append(inputs[0][:, -1])
     )
