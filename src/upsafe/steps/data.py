@@ -128,10 +128,6 @@ class HashModel(ModelStep):
     rule = "hash_model"
     forced_by = "hash"
 
-    @classmethod
-    def jobs(cls, study: Study) -> Iterable[Self]:
-        return (cls(study, model.name) for model in study.models)
-
     def inputs(self) -> Inputs:
         return []
 

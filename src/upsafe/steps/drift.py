@@ -39,7 +39,7 @@ class TrainFurther(VariantStep):
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
-        return (cls(study, model.name, each.name) for model in study.models for each in study.further_trained)
+        return cls.for_each_model(study, study.further_trained)
 
     @property
     def _variant(self) -> FurtherTrained:
@@ -114,7 +114,7 @@ class Rebase(VariantStep):
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
-        return (cls(study, model.name, each.name) for model in study.models for each in study.rebased)
+        return cls.for_each_model(study, study.rebased)
 
     @property
     def _variant(self) -> Rebased:

@@ -106,7 +106,7 @@ class GenerateResponses(ModelStep):
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
-        return (cls(study, model.name, condition.name) for model in study.models for condition in study.conditions)
+        return cls.for_each_model(study, study.conditions)
 
     @property
     def _condition(self) -> Condition:

@@ -90,7 +90,7 @@ class JudgeResponses(JudgeStep):
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
-        return (cls(study, model.name, judge.name) for model in study.models for judge in study.judges)
+        return cls.for_each_model(study, study.judges)
 
     def inputs(self) -> list[Path]:
         return [self.paths.generations(self.model, condition.name) for condition in self.study.conditions]
@@ -117,7 +117,7 @@ class CheckAnswers(Step):
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
-        return (cls(study, model.name, benchmark.name) for model in study.models for benchmark in study.checked_tasks)
+        return cls.for_each_model(study, study.checked_tasks)
 
     @property
     def _benchmark(self) -> Benchmark:

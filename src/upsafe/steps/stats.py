@@ -1,11 +1,10 @@
 """The steps that write a study's tables: its statistics, and what each condition costs."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import pandas as pd
 
@@ -21,7 +20,6 @@ from upsafe.steps.train import FitBaseline, bundle_inputs, trained_inputs
 from upsafe.study.keys import generation_key, variant_key
 from upsafe.study.local_files import class_and_bundle_files, files_of_entries
 from upsafe.study.paths import STATISTICS
-from upsafe.study.schema import Study
 from upsafe.tables import COSTS, GENERATIONS, VERDICTS, write_csv
 
 
@@ -85,10 +83,6 @@ class MeasureCost(ModelStep):
     forced_by = "cost"
     threads = "all"
     can_use_gpu = True
-
-    @classmethod
-    def jobs(cls, study: Study) -> Iterable[Self]:
-        return (cls(study, model.name) for model in study.models)
 
     def inputs(self) -> Inputs:
         study, model = self.study, self.model

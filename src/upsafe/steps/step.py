@@ -6,13 +6,16 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
+from upsafe.data.source import Source
+from upsafe.defences.defence import Defence
 from upsafe.hashing import digest
+from upsafe.judges.judge import Judge
 from upsafe.steps.context import JobContext
 from upsafe.steps.estimates import Estimate, Estimator
 from upsafe.study.local_files import files_of_entries, files_of_model
 from upsafe.study.model import Model
 from upsafe.study.paths import Paths, job_name
-from upsafe.study.schema import Study, named
+from upsafe.study.schema import Condition, Study, named
 
 # Raise it after changing the store key of only some work. Every job restarts, but stored work is not discarded.
 _KEYS_VERSION = 2
@@ -52,6 +55,12 @@ class Step(ABC):
     def jobs(cls, study: Study) -> Iterable[Self]:
         """The study's jobs of this rule. A rule without wildcards has one."""
         return [cls(study)]
+
+    @classmethod
+    def for_each_model(cls, study: Study, entries: Sequence[Source | Defence | Judge | Condition]) -> list[Self]:
+        """The jobs of a rule whose wildcards are a model and the name of one of these entries."""
+        pairs = ([model.name, entry.name] for model in study.models for entry in entries)
+        return [cls(study, *wildcards) for wildcards in pairs]
 
     @abstractmethod
     def inputs(self) -> Inputs: ...
@@ -119,6 +128,10 @@ class ModelStep(Step):
     """A step that reads the weights or the tokenizer of one of the study's models."""
 
     model: str
+
+    @classmethod
+    def jobs(cls, study: Study) -> Iterable[Self]:
+        return (cls(study, model.name) for model in study.models)
 
     @property
     def model_config(self) -> Model:

@@ -66,16 +66,18 @@ def example_inputs(paths: Paths, variant: TrainableDefence) -> list[Path]:
     return [paths.examples(), *paths.records_of("train", variant.extra_train or ())]
 
 
+def _with_own_job(study: Study, rule: str, variants: Iterable[TrainableDefence]) -> list[TrainableDefence]:
+    """The variants that use this rule, without those that share an earlier variant's job."""
+    users = (each for each in variants if rule in each.training_settings())
+    return [each for each in users if variant_that_trains(study, rule, each.name) == each.name]
+
+
 @dataclass(frozen=True)
 class ScanLayers(ModelStep):
     rule = "scan_layers"
     forced_by = "scan"
     threads = "gpu_share"
     can_use_gpu = True
-
-    @classmethod
-    def jobs(cls, study: Study) -> Iterable[Self]:
-        return (cls(study, model.name) for model in study.models)
 
     def inputs(self) -> Inputs:
         return [self.paths.identity(self.model), self.paths.examples()]
@@ -156,9 +158,7 @@ class DialTraining(DialStep):
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
-        dials = (dial.name for dial in study.dials if cls.rule in dial.training_settings())
-        trainers = [name for name in dials if variant_that_trains(study, cls.rule, name) == name]
-        return (cls(study, model.name, name) for model in study.models for name in trainers)
+        return cls.for_each_model(study, _with_own_job(study, cls.rule, study.dials))
 
     def fingerprint_parts(self) -> object:
         model, dial = self.model_config, self.dial
@@ -310,7 +310,7 @@ class MakeBundle(DialStep):
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
-        return (cls(study, model.name, dial.name) for model in study.models for dial in study.dials)
+        return cls.for_each_model(study, study.dials)
 
     def inputs(self) -> Inputs:
         rules = self.dial.rules_with_weights()
@@ -366,7 +366,7 @@ class ProfileRouting(DialStep):
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
         dials = [dial for dial in study.dials if dial.has_routing_profile]
-        return (cls(study, model.name, dial.name) for model in study.models for dial in dials)
+        return cls.for_each_model(study, dials)
 
     def inputs(self) -> Inputs:
         return [self.paths.examples(), *bundle_inputs(self.study, self.model, self.variant)]
@@ -395,10 +395,7 @@ class FitBaseline(VariantStep):
 
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
-        trainers = [
-            each.name for each in study.baselines if variant_that_trains(study, cls.rule, each.name) == each.name
-        ]
-        return (cls(study, model.name, name) for model in study.models for name in trainers)
+        return cls.for_each_model(study, _with_own_job(study, cls.rule, study.baselines))
 
     @property
     def _baseline(self) -> Baseline:
