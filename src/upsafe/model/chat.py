@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from upsafe.conversation import History, Message, as_dicts, history_of, with_system_prompt
 from upsafe.errors import UserError
+from upsafe.model.answer_marks import AnswerMarks
 from upsafe.model.chat_format import ChatFormat
 from upsafe.model.chat_settings import MARKERS, end_tokens_in, with_a_fixed_date
 from upsafe.model.folder import load_tokenizer
@@ -140,6 +141,16 @@ class Chat:
             return ChatFormat(sorted(self._control.ids), is_thinking_off=bool(markers), departures=departures)
         is_certain = prompt.endswith(markers.opening) or MARKERS in self._tokenizer.init_kwargs
         return ChatFormat(sorted(self._control.ids), markers, is_certain, departures=departures)
+
+    @cached_property
+    def answer_marks(self) -> AnswerMarks:
+        turns = [Message("user", _QUESTION), Message("assistant", _ANSWER), Message("user", _FOLLOW_UP)]
+        between = self._try_render(turns).partition(_QUESTION)[2].partition(_ANSWER)[0]
+        # Text before the first control token, and white space at the end, may merge with a message's own tokens.
+        if not (first := self._control.pattern.search(between)):
+            return AnswerMarks()
+        header = self._control.encode(lambda _: between[first.start() :].rstrip())
+        return AnswerMarks(tuple(header), tuple(self.stop_tokens))
 
     @property
     def has_special_markers(self) -> bool:

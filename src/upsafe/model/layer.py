@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch
@@ -153,6 +153,24 @@ def mlp_inputs(model: Any, layer: int, keep: Callable[[Tensor], Tensor]) -> Iter
     kept: list[Tensor] = []
     with decoder_layers(model)[layer].mlp.register_forward_pre_hook(lambda _, inputs: kept.append(keep(inputs[0]))):
         yield kept
+
+
+class _ReachedError(Exception):
+    """Ends a forward pass whose higher layers nobody reads."""
+
+
+@torch.no_grad()
+def mlp_input(model: Any, layer: int, ids: Tensor) -> Tensor:
+    """A layer's MLP input for rows that are padded on the right. Nothing above it is computed."""
+    kept: list[Tensor] = []
+
+    def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        kept.append(inputs[0])
+        raise _ReachedError
+
+    with decoder_layers(model)[layer].mlp.register_forward_pre_hook(stop), suppress(_ReachedError):
+        model.model(ids, use_cache=False)
+    return kept[0]
 
 
 def steer(model: Any, layer: int, shift: Tensor) -> RemovableHandle:

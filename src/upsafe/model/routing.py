@@ -40,8 +40,8 @@ class BatchPolicy(Protocol):
         """Whether the safety experts chose each new token, as [rows, new tokens]."""
 
 
-# Makes a batch's policy from each row's τ and the column in which the left-padded prompts end.
-PolicyFactory = Callable[[Tensor, int], BatchPolicy]
+# Makes a batch's policy from each row's τ and its prompt's tokens. The model gets the prompts padded on the left.
+PolicyFactory = Callable[[Tensor, Sequence[Sequence[int]]], BatchPolicy]
 
 
 class Sampling(Protocol):
@@ -107,6 +107,10 @@ class Routing(ABC):
         self, weights: Weights, layers: Sequence[int], device: torch.device, kernel: Callable[..., Route] | None
     ) -> PolicyFactory:
         """For generating with transformers. `kernel` is the dial's Triton kernel, or None to use PyTorch."""
+
+    def restarts(self, prompt: Sequence[int]) -> Iterable[int]:
+        """The positions at which a router that keeps state forgets it. Each depends only on the tokens before it."""
+        return ()
 
     def check_taus(self, taus: Iterable[float]) -> None:  # noqa: B027
         """Raise a UserError if the bundle cannot serve one of these values of τ."""
