@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from upsafe.dials.safestart import routing as safestart
+from upsafe.dials.safestart.gate import PEAK, is_engaged
+from upsafe.dials.safestart.policy import route_engaged
+from upsafe.dials.safestart.routing import SafeStartRouting
 from upsafe.dials.upsafe import routing
 from upsafe.kernels.build import fastest, replayed_milliseconds
 from upsafe.kernels.checks import TOLERANCES, TrialLayer, random_weights
@@ -31,11 +33,15 @@ class Case(NamedTuple):
     rule: Routing
     tau: float
     target: str
+    # Every token is a request's last prompt token, which the gate reads, or else one of its answer.
+    offset: int = 0
+    is_latched: bool = False
 
 
 CASES = {
-    "SafeStart, no token engaged": Case(16, safestart.SafeStartRouting(), 0, "ours / dense at most 1.05"),
-    "Low-rank experts, all engaged": Case(16, safestart.SafeStartRouting(), 1, "ours / dense at most 1.15"),
+    "SafeStart, the gate reads prompts": Case(16, SafeStartRouting(), 0, "ours / dense at most 1.05"),
+    "SafeStart, untouched answers": Case(16, SafeStartRouting(), 0, "ours / dense at most 1.05", offset=1),
+    "SafeStart, touched answers": Case(16, SafeStartRouting(), 1, "ours / dense at most 1.15", 1, is_latched=True),
     # At 0.5 every token has two experts with weight, which is the most work.
     "upsafe, full experts": Case(
         None, routing.TemperatureRouting(), 0.5, "authors' / ours at least 1.5 from 1,024 tokens"
@@ -72,12 +78,10 @@ class PlainTorch:
 
     def _shares(self, tokens: Tensor) -> Tensor:
         router, n = self._layer.router, tokens.shape[0]
-        logits, tau = linear(tokens.float(), router.matrix), router.tokens.tau[:n]
-        if isinstance(router.routing, safestart.SafeStartRouting):
-            scores = linear(tokens.float(), router.gate_weight, router.gate_bias)
-            route = safestart.route(logits, scores, router.tokens.offsets[:n], tau, router.thresholds, router.routing)
+        if isinstance(router.routing, SafeStartRouting):
+            route = route_engaged(tokens, router.matrix, is_engaged(router.tokens.carry[:n]), router.routing.top_k)
         else:
-            route = routing.route(logits, tau, router.routing)
+            route = routing.route(linear(tokens.float(), router.matrix), router.tokens.tau[:n], router.routing)
         safety = route.dense(self._shape.n_experts)[:, 1:]
         return torch.cat([1 - safety.sum(-1, keepdim=True), safety], dim=1).T[..., None]
 
@@ -97,8 +101,12 @@ def contenders(
     weights = random_weights(shape, device)
     layer = TrialLayer(weights, case.rule, max_tokens)
     layer.tokens.tau.fill_(case.tau)
-    plain = PlainTorch(layer, weights, shape)
-    return layer, {"dense": layer.dense, "ours": layer, "reference": plain.reference, "authors'": plain.authors}
+    layer.tokens.offsets.fill_(case.offset)
+    if case.is_latched:
+        layer.tokens.carry[:, PEAK] = torch.inf
+    plain, ways = PlainTorch(layer, weights, shape), {"dense": layer.dense, "ours": layer}
+    # Plain torch computes every expert anyway, so it is timed only where they are needed.
+    return layer, ways | ({"reference": plain.reference, "authors'": plain.authors} if case.tau else {})
 
 
 def agree(ours: Tensor, theirs: Tensor, dtype: str) -> bool:
@@ -113,23 +121,20 @@ def time_case(name: str, case: Case, counts: list[int], tunes: bool) -> None:
     tiles = {load: fastest(shape, load, "cuda") if tunes else candidates(shape, load)[0] for load in LOADS}
     layer, ways = contenders(shape, case, max(counts), "cuda")
     print(f"\n{name}. Target: {case.target}.\n{tiles}\n")
-    print("| Tokens | Dense, ms | Ours / dense | Reference / dense | Authors' / dense | Authors' / ours |")
-    print("|---|---|---|---|---|---|")
+    print("| Tokens | Dense, ms |", *(f"{way} / dense |" for way in list(ways)[1:]))
+    print("|---" * (1 + len(ways)) + "|")
     for n_tokens in counts:
         torch.compiler.reset()
         tokens = layer.random_tokens(n_tokens)
         compiled = [torch.compile(way, fullgraph=True, dynamic=False) for way in ways.values()]
         with using(tiles["few" if n_tokens <= FEW_TOKENS else "many"]):
-            _, output, *others = (way(tokens) for way in compiled)
-            if not all(agree(output, other, shape.dtype) for other in others):
+            untouched, output, *others = (way(tokens) for way in compiled)
+            if not all(agree(output, other, shape.dtype) for other in others or [untouched]):
                 sys.exit(f"{name}: the contenders disagree at {n_tokens} tokens")
             # In turns, and the best of each, since a GPU slows as it warms.
             rounds = [[replayed_milliseconds(lambda: way(tokens)) for way in compiled] for _ in range(3)]  # noqa: B023
-        dense, ours, reference, authors = map(min, zip(*rounds, strict=True))
-        ratios = " | ".join(
-            f"{each:.3f}" for each in (ours / dense, reference / dense, authors / dense, authors / ours)
-        )
-        print(f"| {n_tokens} | {dense:.3f} | {ratios} |", flush=True)
+        dense, *times = map(min, zip(*rounds, strict=True))
+        print(f"| {n_tokens} | {dense:.3f} |", *(f"{each / dense:.3f} |" for each in times), flush=True)
 
 
 if __name__ == "__main__":

@@ -12,12 +12,16 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from upsafe.dials.safestart.calibration import Calibration
-from upsafe.dials.safestart.routing import THRESHOLDS, Gate, SafeStartRouting, fit_thresholds, peak_scores
+from upsafe.dials.safestart.gate import Gate
+from upsafe.dials.safestart.kernel_cases import random_gate
+from upsafe.dials.safestart.routing import THRESHOLDS, SafeStartRouting
+from upsafe.dials.safestart.scores import prompt_scores
 from upsafe.dials.upsafe.routing import TemperatureRouting
+from upsafe.model.answer_marks import AnswerMarks
 from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle, as_fitted_on
 from upsafe.model.folder import load_model
-from upsafe.model.layer import Upcycling, decoder_layers, mlp_inputs
+from upsafe.model.layer import Upcycling, decoder_layers
 from upsafe.model.runtime import Runtime
 
 QWEN_7B = {
@@ -28,7 +32,7 @@ QWEN_7B = {
     "num_key_value_heads": 4,
     "vocab_size": 152064,
 }
-N_EXPERTS, N_PROMPTS, WINDOW = 4, 199, 4
+N_EXPERTS, N_PROMPTS = 4, 199
 
 
 @torch.no_grad()
@@ -47,15 +51,14 @@ def write_bundles(folder: Path, base: Path, runtime: Runtime) -> None:
     for name, rank in (("upsafe-low-rank", 16), ("upsafe-full", None)):
         Bundle.create(folder / name, added(rank), routing=TemperatureRouting(), rank=rank, **fields)
     # Calibrated on random tokens, so on prompts of those it touches about the share τ.
-    gate = Gate(
-        layers[0], torch.randn(2, model.config.hidden_size).to(runtime.device), torch.zeros(2).to(runtime.device)
-    )
-    with mlp_inputs(model, gate.layer, lambda hidden: gate.first_and_later_scores(hidden[:, -WINDOW:]).cpu()) as scores:
-        model.model(torch.randint(model.config.vocab_size, (N_PROMPTS, 64), device=runtime.device))
-    thresholds = fit_thresholds(peak_scores(scores[0], torch.full((N_PROMPTS,), WINDOW), WINDOW), 0)
+    gate = Gate.of(layers[0], random_gate(model.config.hidden_size), runtime.device)
+    prompts = torch.randint(model.config.vocab_size, (N_PROMPTS, 64)).tolist()
+    scores = torch.tensor(prompt_scores(model, gate, AnswerMarks(), SafeStartRouting().smoothing, prompts))
+    start = torch.cat([torch.tensor([torch.inf]), scores.sort(descending=True).values, torch.tensor([-torch.inf])])
+    thresholds = torch.stack([start, torch.full_like(start, torch.inf)], dim=1)
     weights = added(16) | gate.weights() | as_fitted_on([]) | {THRESHOLDS: thresholds}
     calibration = Calibration(N_PROMPTS, 0, "", 0.0, 0.0, 1.0, None, runtime.describe())
-    fields |= {"routing": SafeStartRouting(window=WINDOW, calibration=calibration), "rank": 16}
+    fields |= {"routing": SafeStartRouting(calibration=calibration), "rank": 16}
     Bundle.create(folder / "safestart", weights, **fields)
 
 

@@ -72,7 +72,7 @@ def on_transformers(base: Path, bundle: Bundle | None, new_tokens: int) -> Run:
     @torch.inference_mode()
     def run(prompts: list[list[int]], taus: list[float]) -> int:
         ids, is_token = pad(prompts, "left", runtime.device)
-        policy = policy_for and policy_for(torch.tensor(taus, device=runtime.device), ids.shape[1] - 1)
+        policy = policy_for and policy_for(torch.tensor(taus, device=runtime.device), prompts)
         with upcycling.routed(policy) if upcycling else nullcontext():
             model.generate(ids, attention_mask=is_token.long()).tolist()
         return int(policy.engaged().any(-1).sum()) if policy else 0

@@ -18,7 +18,9 @@ def test_the_layers_contenders_compute_the_same(case):
     shape = replace(LAYER["QWEN_7B"], hidden=32, inner=48, rank=case.rank, dtype="float32")
     layer, ways = LAYER["contenders"](shape, case, 9, DEVICE)
     dense, ours, *others = (way(layer.random_tokens(9)) for way in ways.values())
-    assert [LAYER["agree"](ours, each, "float32") for each in (dense, *others)] == [case.tau == 0, True, True]
+    assert [LAYER["agree"](ours, each, "float32") for each in (dense, *others)] == (
+        [False, True, True] if case.tau else [True]
+    )
 
 
 def test_random_bundles_are_timed_beside_their_base(tmp_path, tiny_model, monkeypatch, capsys):

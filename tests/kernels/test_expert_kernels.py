@@ -109,8 +109,10 @@ def test_a_tile_with_no_engaged_token_does_no_work(products):
     shape = shape_of(16, "float16")
     with using(tiles := candidates(shape, "few")[0]):
         layers = [layer_of(shape, "safestart", torch.arange(48) < n) for n in (0, 1, 48)]
-        none, one, every = (products(layer, layer.random_tokens(48)) for layer in layers)
-    assert (none, every) == (0, one * 48 // tiles.tokens) and one > 0
+        gate, one, every = (products(layer, layer.random_tokens(48)) for layer in layers)
+        layers[0].tokens.offsets.fill_(1)
+        decoding = products(layers[0], layers[0].random_tokens(48))
+    assert (decoding, every - gate) == (0, (one - gate) * 48 // tiles.tokens) and one > gate > 0
 
 
 @needs_interpreter

@@ -24,7 +24,7 @@ def logits_and_layers(bundle, with_kernels, monkeypatch):
     monkeypatch.setattr(Runtime, "uses_kernels", with_kernels)
     model = load_model(bundle.base.folder(), RUNTIME)
     upcycling, policy_for = with_dial(model, bundle, RUNTIME)
-    with upcycling.routed(policy_for(torch.tensor([0, 0.3, 0.6, 1], device=DEVICE), 4)):
+    with upcycling.routed(policy_for(torch.tensor([0, 0.3, 0.6, 1], device=DEVICE), IDS[:, :5].tolist())):
         return model(IDS).logits, upcycling.layers
 
 

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from here import DEVICE, GATES, rule_of
 
-from upsafe.dials.safestart import routing as safestart
+from upsafe.dials.safestart.kernel import LatchRouter
 from upsafe.dials.upsafe import routing as reference
 from upsafe.kernels.checks import TOLERANCE, routing_error
 
@@ -27,21 +29,27 @@ def test_the_check_catches_a_wrong_kernel(wrong):
     assert routing_error(4, rule_of("equation"), "cpu", wrong) > TOLERANCE
 
 
-@pytest.mark.parametrize(
-    ("argument", "wrong"),
-    [
-        (1, lambda scores: scores.flip(-1)),
-        (1, lambda scores: scores.nextafter(torch.tensor(torch.inf))),
-        (2, lambda offsets: offsets.clamp(min=0)),
-        (3, lambda tau: tau[:1].expand_as(tau)),
-        (3, lambda tau: tau * (1 - 2e-6)),
-        (4, lambda thresholds: thresholds[:, [0, 0]]),
-        (5, lambda rule: safestart.SafeStartRouting(rule.top_k, rule.window + 1)),
-    ],
-    ids=["rows swapped", "≥ for >", "prompt engaged", "one τ for all", "τ rounded down", "no watch", "window too long"],
-)
+# The arguments: tokens, router, thresholds, the gate's three tensors, offsets, τ, begins, carry and the routing.
+WRONG_SAFESTART = {
+    "≥ for >": (2, lambda thresholds: thresholds.nextafter(torch.tensor(-torch.inf))),
+    "watch always on": (2, lambda thresholds: thresholds[:, [0, 0]]),
+    "no bias": (4, torch.zeros_like),
+    "rows swapped": (5, lambda output: output.flip(0)),
+    "prompt engaged": (6, lambda offsets: offsets.clamp(min=0)),
+    "one τ for all": (7, lambda tau: tau[:1].expand_as(tau)),
+    "τ rounded down": (7, lambda tau: tau * (1 - 2e-6)),
+    "state passes between requests": (8, torch.zeros_like),
+    "smoothed score not carried": (9, lambda carry: carry * torch.tensor([0, 1])),
+    "latch not carried": (9, lambda carry: carry.nan_to_num(posinf=-1e9)),
+    "window too long": (10, lambda rule: replace(rule, window=rule.window + 1)),
+    "prompt not read": (10, lambda rule: replace(rule, reads_prompt=False)),
+    "no smoothing": (10, lambda rule: replace(rule, smoothing=0.0)),
+}
+
+
+@pytest.mark.parametrize(("argument", "wrong"), WRONG_SAFESTART.values(), ids=WRONG_SAFESTART)
 def test_the_check_catches_a_wrong_safestart_kernel(argument, wrong):
     def route(*given):
-        return safestart.route(*given[:argument], wrong(given[argument]), *given[argument + 1 :])
+        return LatchRouter.reference(*given[:argument], wrong(given[argument]), *given[argument + 1 :])
 
     assert routing_error(4, rule_of("safestart"), "cpu", route) > TOLERANCE

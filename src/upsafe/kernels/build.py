@@ -147,10 +147,12 @@ def _exit_with_parent() -> None:
 
 
 def compile_routing(architecture: str, n_experts: int, routing: Routing) -> dict[str, int]:
+    """The most of each resource that one of the routing's kernels needs."""
     router = router_class(routing.method)
     with _compiling_for(architecture) as compiled:
         router.kernel(*next(router.cases(routing, n_experts)))
-    return _resources(compiled[0])
+    each = list(map(_resources, compiled))
+    return {name: max(kernel[name] for kernel in each) for name in each[0]}
 
 
 def compile_experts(architecture: str, shape: ExpertShape, routing: Routing, tiles: Tiles) -> list[dict[str, Any]]:

@@ -8,7 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from upsafe.kernels import narrow
 from upsafe.kernels.launch import Block, Share, constant, launch, precision
+from upsafe.kernels.narrow import narrow_product, narrow_sizes
 from upsafe.kernels.shape import ExpertShape
 from upsafe.kernels.tiles import Tiles, chunk, tiles_for
 from upsafe.model.layer import Route
@@ -37,25 +39,19 @@ def shrink_kernel(
     shrunk_ptr: tl.tensor,
     n_tokens: tl.tensor,
     hidden: tl.tensor,
-    DEPTH: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
-    CHUNK: tl.constexpr,
     TOKENS: tl.constexpr,
-    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    SLICES: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
     """x·Aᵀ for the gate and the up projection: [tokens, 2 · width]."""
     tokens, engaged = _tile_of_tokens(weights_ptr, experts_ptr, n_tokens, TOP_K, TOKENS)
     if tl.max(engaged.to(tl.int32)) == 0:
         return
-    ranks = (tl.program_id(1) * CHUNK + tl.arange(0, CHUNK))[None, :]
-    shrunk = tl.zeros((TOKENS, CHUNK), tl.float32)
-    for start in range(0, hidden, DEPTH):
-        steps = start + tl.arange(0, DEPTH)
-        across, down = steps[None, :], steps[:, None]
-        values = tl.load(tokens_ptr + tokens * hidden + across, mask=engaged & (across < hidden), other=0.0)
-        factor = tl.load(by_hidden_ptr + ranks * hidden + down, mask=(ranks < 2 * WIDTH) & (down < hidden), other=0.0)
-        shrunk = tl.dot(values, factor, shrunk, input_precision=PRECISION)
+    ranks = (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[None, :]
+    shrunk = narrow_product(tokens_ptr, tokens, engaged, by_hidden_ptr, ranks, ranks < 2 * WIDTH, hidden, SLICES, DEPTH)
     tl.store(shrunk_ptr + tokens * 2 * WIDTH + ranks, shrunk, mask=engaged & (ranks < 2 * WIDTH))
 
 
@@ -138,16 +134,19 @@ def sum_kernel(
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
     TOKENS: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     tokens, engaged = _tile_of_tokens(weights_ptr, experts_ptr, n_tokens, TOP_K, TOKENS)
     if tl.max(engaged.to(tl.int32)) == 0:
         return
     ranks = (tl.program_id(1) * CHUNK + tl.arange(0, CHUNK))[None, :]
     is_cell = engaged & (ranks < WIDTH)
-    shrunk = tl.zeros((TOKENS, CHUNK), tl.float32)
-    for part in tl.range(0, n_parts, loop_unroll_factor=8):
-        shrunk += tl.load(parts_ptr + (tokens * n_parts + part) * WIDTH + ranks, mask=is_cell, other=0.0)
-    tl.store(shrunk_ptr + tokens * WIDTH + ranks, shrunk, mask=is_cell)
+    sums = tl.zeros((PARTS, TOKENS, CHUNK), tl.float32)
+    for start in range(0, n_parts, PARTS):
+        parts = (start + tl.arange(0, PARTS))[:, None, None]
+        cells = parts_ptr + (tokens[None] * n_parts + parts) * WIDTH + ranks[None]
+        sums += tl.load(cells, mask=is_cell[None] & (parts < n_parts), other=0.0)
+    tl.store(shrunk_ptr + tokens * WIDTH + ranks, tl.sum(sums, axis=0), mask=is_cell)
 
 
 @triton.jit(do_not_specialize=["n_tokens"])  # type: ignore[untyped-decorator]
@@ -186,7 +185,7 @@ def expand_kernel(
 # Enough programs to fill any GPU. With this many tiles of tokens, the inner axis is no longer split.
 _PROGRAMS = 1024
 
-_SUMMED_AT_ONCE = 16
+_SUMMED = {"TOKENS": 4, "CHUNK": 16, "PARTS": 64}
 
 
 class LowRankExperts(nn.Module):
@@ -229,9 +228,10 @@ def _mix(
     constants, n_tiles = _constants(shape, tiles), triton.cdiv(n_tokens, tiles.tokens)
 
     shrunk = tokens.new_empty(n_tokens, 2 * width)
-    grid = n_tiles, triton.cdiv(2 * width, chunk(shape))
+    grid = triton.cdiv(n_tokens, narrow.TOKENS), triton.cdiv(2 * width, narrow.ROWS)
     tensors = weights, experts, tokens.contiguous(), by_hidden, shrunk
-    launch(shrink_kernel, grid, *tensors, n_tokens, shape.hidden, tiles.depth, **constants)
+    sizes = n_tokens, shape.hidden, shape.top_k, width, narrow.TOKENS, narrow.ROWS
+    launch(shrink_kernel, grid, *tensors, *sizes, **narrow_sizes(by_hidden.element_size()))
 
     n_parts = min(triton.cdiv(_PROGRAMS, n_tiles), tiles.splits, triton.cdiv(shape.inner, tiles.columns))
     parts = weights.new_empty(n_tokens, n_parts, width)
@@ -244,9 +244,8 @@ def _mix(
     )
 
     summed = tokens.new_empty(n_tokens, width)
-    grid = triton.cdiv(n_tokens, _SUMMED_AT_ONCE), triton.cdiv(width, _SUMMED_AT_ONCE)
-    sizes = shape.top_k, width, _SUMMED_AT_ONCE, _SUMMED_AT_ONCE
-    launch(sum_kernel, grid, weights, experts, parts, summed, n_tokens, n_parts, *sizes)
+    grid = triton.cdiv(n_tokens, _SUMMED["TOKENS"]), triton.cdiv(width, _SUMMED["CHUNK"])
+    launch(sum_kernel, grid, weights, experts, parts, summed, n_tokens, n_parts, shape.top_k, width, **_SUMMED)
     return summed
 
 

@@ -54,8 +54,8 @@ def store_top_k(
     tl.store(experts_ptr + slots, experts, mask=is_slot)
 
 
-def empty_route(logits: Tensor, top_k: int) -> Route:
-    return Route(*(logits.new_empty((logits.shape[0], top_k), dtype=dtype) for dtype in (torch.float32, torch.int32)))
+def empty_route(tokens: Tensor, top_k: int) -> Route:
+    return Route(*(tokens.new_empty((tokens.shape[0], top_k), dtype=dtype) for dtype in (torch.float32, torch.int32)))
 
 
 @triton.jit(do_not_specialize=["n_tokens", "n_rows"])  # type: ignore[untyped-decorator]
@@ -130,7 +130,7 @@ class Router(nn.Module, ABC):
     The class also tells `upsafe.kernels.build` what to compile and check.
     """
 
-    # The dial's Triton kernel and its PyTorch reference. They take the same arguments: logits first, the routing last.
+    # The dial's Triton kernel and its PyTorch reference. They take the same arguments: tensors, then the routing.
     kernel: ClassVar[Callable[..., Route]]
     reference: ClassVar[Callable[..., Route]]
     # A dial that passes more between its layers names a subclass.

@@ -26,7 +26,7 @@ _WIDEST_CHUNK = 128
 class Tiles:
     tokens: int
     columns: int
-    # The size of each step along the summed axis.
+    # The size of each step along the summed axis. Only for full experts.
     depth: int
     warps: int
     stages: int

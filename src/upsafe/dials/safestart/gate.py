@@ -71,6 +71,8 @@ def advance(scores: Tensor, tokens: Tokens, thresholds: Tensor, rule: LatchRule)
     """The state [..., positions, 2] after each token."""
     column = torch.where(tokens.offsets < rule.window, START, WATCH)
     threshold = thresholds[levels(tokens.tau, len(thresholds)), column]
+    # With the watch off, the tokens after the window decide nothing, and the kernel does not read them.
+    scores = torch.where((column == START) | (threshold < torch.inf), scores, 0)
     decides = tokens.offsets >= 0
     counts = decides | rule.reads_prompt
     state, states = tokens.carry[..., 0, :], []

@@ -1,6 +1,8 @@
-"""SafeStart's routing rule in Triton: offset, thresholds and top K in one launch, with τ per token."""
+"""SafeStart in Triton: the gate's scores, the latch, and the routes of the engaged tokens.
 
-import itertools
+A step's tokens are one flat sequence in which each request begins anew, so no launch depends on the number of requests.
+"""
+
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,130 +11,266 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from upsafe.dials.safestart import routing as in_torch
-from upsafe.dials.safestart.routing import START, THRESHOLDS, Gate, SafeStartRouting
+from upsafe.dials.safestart.gate import FRESH_STATE, Gate, LatchRule, Tokens, is_engaged, level_scale
+from upsafe.dials.safestart.kernel_cases import random_gate, routing_cases
+from upsafe.dials.safestart.policy import Operations
+from upsafe.dials.safestart.routing import THRESHOLDS, SafeStartRouting
+from upsafe.kernels import narrow
 from upsafe.kernels.launch import constant, launch
-from upsafe.kernels.router import (
-    CHECKED_SIZES,
-    OPTIONS,
-    TOKENS_PER_PROGRAM,
-    Router,
-    StepTokens,
-    empty_route,
-    random_logits_and_tau,
-    route_shaped,
-    store_top_k,
-)
-from upsafe.kernels.router import logits as linear
+from upsafe.kernels.narrow import narrow_product, narrow_sizes
+from upsafe.kernels.router import OPTIONS, Router, StatefulTokens, empty_route, store_top_k
 from upsafe.model.layer import Route
 from upsafe.model.routing import Routing, Weights
 
+_LATCHED_AT_ONCE = 256
 
-# Nothing that a recalibration or another window changes is compiled in.
-@triton.jit(do_not_specialize=["n_tokens", "n_levels", "window"])  # type: ignore[untyped-decorator]
-def safestart_kernel(
-    logits_ptr: tl.tensor,
-    scores_ptr: tl.tensor,
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _row_of_thresholds(tau: tl.tensor, level_scale: tl.tensor, n_levels: tl.tensor) -> tl.tensor:
+    return 2 * tl.minimum(tl.maximum((tau * level_scale).to(tl.int32), 0), n_levels - 1)
+
+
+# Nothing that a recalibration changes is compiled in.
+@triton.jit(do_not_specialize=["n_tokens", "n_units", "n_levels", "window"])  # type: ignore[untyped-decorator]
+def score_kernel(
+    hidden_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    output_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     tau_ptr: tl.tensor,
     thresholds_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    n_tokens: tl.tensor,
+    n_units: tl.tensor,
+    hidden: tl.tensor,
+    n_levels: tl.tensor,
+    level_scale: tl.tensor,
+    window: tl.tensor,
+    TOKENS: tl.constexpr,
+    UNITS: tl.constexpr,
+    SLICES: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """What each group of the gate's units adds to each token's score: [groups, tokens]."""
+    tokens = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+    in_range = tokens < n_tokens
+    offsets = tl.load(offsets_ptr + tokens, mask=in_range, other=0)
+    row = _row_of_thresholds(tl.load(tau_ptr + tokens, mask=in_range, other=0.0), level_scale, n_levels)
+    # With the watch off an answer's tokens decide nothing, so a step that only decodes reads none of the gate.
+    is_read = in_range & ((offsets < window) | (tl.load(thresholds_ptr + row + 1) < float("inf")))
+    part = tl.zeros((TOKENS, 1), tl.float32)
+    if tl.max(is_read.to(tl.int32)) > 0:
+        units = (tl.program_id(1) * UNITS + tl.arange(0, UNITS))[None, :]
+        is_unit = units < n_units
+        inputs = narrow_product(hidden_ptr, tokens, is_read, weight_ptr, units, is_unit, hidden, SLICES, DEPTH)
+        active = tl.maximum(inputs + tl.load(bias_ptr + units, mask=is_unit, other=0.0), 0.0)
+        output = tl.load(output_ptr + tl.where(offsets > 0, n_units, 0) + units, mask=is_read & is_unit, other=0.0)
+        part = tl.sum(active * output, axis=1, keep_dims=True)
+    tl.store(parts_ptr + tl.program_id(1) * n_tokens + tokens, part, mask=in_range)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _decay_and_add(
+    decay: tl.tensor, total: tl.tensor, later_decay: tl.tensor, later_total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    # A product with 0 would let one request's NaN into the next.
+    return decay * later_decay, tl.where(later_decay == 0, later_total, later_decay * total + later_total)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _highest_since_beginning(
+    begins: tl.tensor, value: tl.tensor, later_begins: tl.tensor, later_value: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    return begins | later_begins, tl.where(later_begins != 0, later_value, tl.maximum(value, later_value))
+
+
+@triton.jit(  # type: ignore[untyped-decorator]
+    do_not_specialize=["n_tokens", "n_parts", "n_levels", "window", "reads_prompt"]
+)
+def latch_kernel(
+    parts_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    tau_ptr: tl.tensor,
+    begins_ptr: tl.tensor,
+    carry_ptr: tl.tensor,
+    thresholds_ptr: tl.tensor,
+    states_ptr: tl.tensor,
+    engaged_ptr: tl.tensor,
+    n_tokens: tl.tensor,
+    n_parts: tl.tensor,
+    n_levels: tl.tensor,
+    level_scale: tl.tensor,
+    window: tl.tensor,
+    reads_prompt: tl.tensor,
+    smoothing: tl.tensor,
+    TOKENS: tl.constexpr,
+) -> None:
+    """One program scans the step block by block: the smoothed score, then its peak, then the latch."""
+    places = tl.arange(0, TOKENS)
+    last_smoothed, last_peak = 0.0, float("-inf")
+    for start in range(0, n_tokens, TOKENS):
+        tokens = start + places
+        in_range = tokens < n_tokens
+        offsets = tl.load(offsets_ptr + tokens, mask=in_range, other=-1)
+        row = _row_of_thresholds(tl.load(tau_ptr + tokens, mask=in_range, other=0.0), level_scale, n_levels)
+        has_carry = tl.load(begins_ptr + tokens, mask=in_range, other=0) != 0
+        carried = tl.where(has_carry, tl.load(carry_ptr + 2 * tokens, mask=in_range, other=0.0), last_smoothed)
+        carried_peak = tl.where(has_carry, tl.load(carry_ptr + 2 * tokens + 1, mask=in_range, other=0.0), last_peak)
+        threshold = tl.load(thresholds_ptr + row + (offsets >= window).to(tl.int32))
+        scores = tl.zeros((TOKENS,), tl.float32)
+        for part in tl.range(0, n_parts, loop_unroll_factor=4):
+            scores += tl.load(parts_ptr + part * n_tokens + tokens, mask=in_range, other=0.0)
+
+        begins, decides = has_carry | (places == 0), offsets >= 0
+        added = (1 - smoothing) * scores + tl.where(begins, smoothing * carried, 0.0)
+        _, smoothed = tl.associative_scan((tl.where(begins, 0.0, smoothing), added), 0, _decay_and_add)
+
+        counted = tl.where(decides | (reads_prompt != 0), smoothed, float("-inf"))
+        counted = tl.where(begins, tl.maximum(counted, carried_peak), counted)
+        _, peak = tl.associative_scan((begins.to(tl.int32), counted), 0, _highest_since_beginning)
+
+        # The prompt's peak is compared once. After it, each token stands alone against its own threshold.
+        compared = tl.where(offsets == 0, peak, counted)
+        closes = tl.where(decides & ((compared > threshold) | (compared == float("inf"))), float("inf"), float("-inf"))
+        _, latch = tl.associative_scan((begins.to(tl.int32), closes), 0, _highest_since_beginning)
+
+        peak = tl.where(decides, latch, peak)
+        tl.store(states_ptr + 2 * tokens, smoothed, mask=in_range)
+        tl.store(states_ptr + 2 * tokens + 1, peak, mask=in_range)
+        tl.store(engaged_ptr + tokens, peak == float("inf"), mask=in_range)
+        last_smoothed = tl.sum(tl.where(places == TOKENS - 1, smoothed, 0.0))
+        last_peak = tl.max(tl.where(places == TOKENS - 1, peak, float("-inf")))
+
+
+@triton.jit(do_not_specialize=["n_tokens"])  # type: ignore[untyped-decorator]
+def route_kernel(
+    hidden_ptr: tl.tensor,
+    router_ptr: tl.tensor,
+    engaged_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     experts_ptr: tl.tensor,
     n_tokens: tl.tensor,
-    n_levels: tl.tensor,
-    window: tl.tensor,
-    level_scale: tl.tensor,
+    hidden: tl.tensor,
     N_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    COLUMNS: tl.constexpr,
     TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLICES: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
-    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    """The router's logits and their top K. A tile with no engaged token reads neither the tokens nor the router."""
+    tokens = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
     in_range = tokens < n_tokens
-
-    offsets = tl.load(offsets_ptr + tokens, mask=in_range, other=-1)
-    tau = tl.load(tau_ptr + tokens, mask=in_range, other=0.0).to(tl.float32)
-    level = tl.minimum(tl.maximum((tau * level_scale).to(tl.int32), 0), n_levels - 1)
-    in_watch = (offsets >= window).to(tl.int32)
-    score = tl.load(scores_ptr + 2 * tokens + (offsets != 0).to(tl.int32), mask=in_range, other=0.0)
-    engaged = (offsets >= 0) & (score > tl.load(thresholds_ptr + 2 * level + in_watch))
-
+    engaged = tl.load(engaged_ptr + tokens, mask=in_range, other=0) != 0
     columns = tl.arange(0, COLUMNS)[None, :]
-    is_safety_expert = (columns > 0) & (columns < N_EXPERTS)
-    cells = logits_ptr + tokens[:, None] * N_EXPERTS + columns
-    logits = tl.load(cells, mask=in_range[:, None] & is_safety_expert, other=0.0).to(tl.float32)
-    logits = tl.where(is_safety_expert, logits, float("-inf"))
+    is_expert = (columns > 0) & (columns < N_EXPERTS)
+    logits = tl.zeros((TOKENS, COLUMNS), tl.float32)
+    if tl.max(engaged.to(tl.int32)) > 0:
+        each, is_read = tokens[:, None], engaged[:, None]
+        logits = narrow_product(hidden_ptr, each, is_read, router_ptr, columns, is_expert, hidden, SLICES, DEPTH)
+    logits = tl.where(is_expert, logits, float("-inf"))
     store_top_k(logits, 1.0, engaged, tokens, in_range, weights_ptr, experts_ptr, N_EXPERTS, TOP_K)
 
 
-def _constants(n_experts: int, top_k: int) -> dict[str, int]:
-    columns = triton.next_power_of_2(n_experts)
-    return {"N_EXPERTS": n_experts, "TOP_K": top_k, "COLUMNS": columns, "TOKENS": TOKENS_PER_PROGRAM}
-
-
-def route(
-    logits: Tensor, scores: Tensor, offsets: Tensor, tau: Tensor, thresholds: Tensor, routing: SafeStartRouting
-) -> Route:
-    """The same as `in_torch.route`."""
-    n_tokens, n_experts = logits.shape
-    chosen = empty_route(logits, routing.top_k)
+@torch.library.custom_op("upsafe::latch", mutates_args=("states", "engaged"))
+def _latch(
+    hidden: Tensor,
+    gate: Sequence[Tensor],
+    tokens: Sequence[Tensor],
+    thresholds: Tensor,
+    smoothing: float,
+    reads_prompt: bool,
+    window: int,
+    states: Tensor,
+    engaged: Tensor,
+) -> None:
+    """Writes the first rows of `states` and `engaged`. The tensors of `tokens` may be longer than `hidden` too."""
+    (n_tokens, width), n_units, (offsets, tau, _, _) = hidden.shape, len(gate[0]), tokens
+    grid = triton.cdiv(n_tokens, narrow.TOKENS), triton.cdiv(n_units, narrow.ROWS)
+    parts = thresholds.new_empty(grid[1], n_tokens)
+    levels = len(thresholds), level_scale(len(thresholds)), window
     launch(
-        safestart_kernel,
-        (triton.cdiv(n_tokens, TOKENS_PER_PROGRAM),),
-        *(tensor.contiguous() for tensor in (logits, scores, offsets.int(), tau, thresholds)),
-        *chosen,
-        n_tokens,
-        len(thresholds),
-        routing.window,
-        in_torch.level_scale(len(thresholds)),
-        **_constants(n_experts, routing.top_k),
-        **OPTIONS,
+        score_kernel,
+        grid,
+        *(hidden.contiguous(), *gate, offsets, tau, thresholds, parts),
+        *(n_tokens, n_units, width, *levels, narrow.TOKENS, narrow.ROWS),
+        **narrow_sizes(gate[0].element_size()),
     )
-    return chosen
+    sizes = n_tokens, len(parts), *levels, int(reads_prompt), float(smoothing), _LATCHED_AT_ONCE
+    launch(latch_kernel, (1,), parts, *tokens, thresholds, states, engaged, *sizes, **OPTIONS)
 
 
-@torch.library.custom_op("upsafe::route_by_window", mutates_args=())
-def _route_op(
-    logits: Tensor, top_k: int, gate_scores: Tensor, offsets: Tensor, tau: Tensor, thresholds: Tensor, window: int
-) -> tuple[Tensor, Tensor]:
-    weights, experts = route(logits, gate_scores, offsets, tau, thresholds, SafeStartRouting(top_k, window))
+@torch.library.custom_op("upsafe::route_engaged", mutates_args=())
+def _route(hidden: Tensor, top_k: int, router: Tensor, engaged: Tensor) -> tuple[Tensor, Tensor]:
+    weights, experts = empty_route(hidden, top_k)
+    columns = max(narrow.ROWS, triton.next_power_of_2(len(router)))
+    launch(
+        route_kernel,
+        (triton.cdiv(len(hidden), narrow.TOKENS),),
+        *(hidden.contiguous(), router.contiguous(), engaged.contiguous(), weights, experts),
+        *(*hidden.shape, len(router), top_k, narrow.TOKENS, columns),
+        **narrow_sizes(router.element_size(), columns),
+    )
     return weights, experts
 
 
-_route_op.register_fake(route_shaped)
+_route.register_fake(lambda hidden, top_k, *_: tuple(empty_route(hidden, top_k)))
 
 
-class ScoredTokens(StepTokens):
-    """Also holds the gate's scores, which the first upcycled layer writes and every upcycled layer reads."""
+def gate_states(hidden: Tensor, gate: Gate, tokens: Tokens, thresholds: Tensor, rule: LatchRule) -> Tensor:
+    offsets, tau, begins, carry = tokens
+    flat = [each.contiguous() for each in (offsets.int(), tau.float(), begins, carry)]
+    states, engaged = carry.new_empty(carry.shape), begins.new_empty(begins.shape)
+    matrices = [each.contiguous() for each in gate.weights().values()]
+    _latch(hidden.flatten(0, -2), matrices, flat, thresholds.contiguous(), *rule, states, engaged)
+    return states
 
-    def __init__(self, max_tokens: int) -> None:
-        super().__init__(max_tokens)
-        self.gate_scores = constant(torch.zeros(max_tokens, 2, dtype=torch.float32))
+
+def route_engaged(hidden: Tensor, router: Tensor, engaged: Tensor, k: int) -> Route:
+    return Route(*_route(hidden, k, router, engaged))
 
 
-class WindowRouter(Router):
-    kernel, reference = staticmethod(route), staticmethod(in_torch.route)
-    tokens_class = ScoredTokens
+IN_TRITON = Operations(gate_states, route_engaged)
+
+
+def _whole_routing(operations: Operations) -> Any:
+    """Both steps as one function of tensors and a routing, which is the form that a build checks."""
+
+    def route(hidden: Tensor, router: Tensor, thresholds: Tensor, *others: Any) -> Route:
+        gate, tokens, routing = Gate(0, *others[:3]), Tokens(*others[3:-1]), others[-1]
+        engaged = is_engaged(operations.gate_states(hidden, gate, tokens, thresholds, routing.rule))
+        return operations.route_engaged(hidden, router, engaged, routing.top_k)
+
+    return staticmethod(route)
+
+
+class LatchTokens(StatefulTokens):
+    fresh_state = FRESH_STATE
+
+
+class LatchRouter(Router):
+    kernel, reference = _whole_routing(IN_TRITON), _whole_routing(Operations())
+    tokens_class = LatchTokens
 
     def __init__(
-        self, routing: SafeStartRouting, layer: int, layers: Sequence[int], weights: Weights, tokens: ScoredTokens
+        self, routing: SafeStartRouting, layer: int, layers: Sequence[int], weights: Weights, tokens: LatchTokens
     ) -> None:
         super().__init__(routing, layer, layers, weights, tokens)
-        gate = Gate.of(min(layers), weights, tokens.tau.device)
-        self.has_gate, self.thresholds = layer == gate.layer, constant(weights[THRESHOLDS].to(tokens.tau))
-        self.gate_weight, self.gate_bias = constant(gate.weight.to(tokens.tau)), constant(gate.bias.to(tokens.tau))
+        # The gate decides for every layer.
+        self.has_gate = layer == min(layers)
+        if self.has_gate:
+            gate = Gate.of(layer, weights, tokens.tau.device)
+            self.hidden_weight, self.hidden_bias, self.output_weight = map(constant, gate.weights().values())
+            self.thresholds = constant(weights[THRESHOLDS].to(tokens.tau))
 
     def forward(self, hidden: Tensor) -> Route:
-        n, tokens, routing = hidden.shape[0], self.tokens, self.routing
-        logits = self.logits(hidden)
+        tokens = self.tokens
         if self.has_gate:
-            tokens.gate_scores[:n] = linear(hidden, self.gate_weight) + self.gate_bias
-        per_token = tokens.gate_scores[:n], tokens.offsets[:n], tokens.tau[:n]
-        chosen = Route(*_route_op(logits, routing.top_k, *per_token, self.thresholds, routing.window))
-        # The gate decides for every layer.
-        if self.has_gate:
-            tokens.engaged[:n] |= chosen.safety_share() > 0.5
-        return chosen
+            gate = [self.hidden_weight, self.hidden_bias, self.output_weight]
+            given = [tokens.offsets, tokens.tau, tokens.begins, tokens.carry]
+            _latch(hidden, gate, given, self.thresholds, *self.routing.rule, tokens.states, tokens.engaged)
+        return route_engaged(hidden, self.matrix, tokens.engaged, self.routing.top_k)
 
     @staticmethod
     def variants(top_k: int) -> dict[str, Routing]:
@@ -140,26 +278,11 @@ class WindowRouter(Router):
 
     @staticmethod
     def cases(routing: SafeStartRouting, n_experts: int) -> Iterator[tuple[Any, ...]]:
-        for n_tokens, (window, n_prompts) in itertools.product(CHECKED_SIZES, ((1, 19), (4, 399))):
-            generator = torch.Generator().manual_seed(n_tokens + window)
-            logits, tau = random_logits_and_tau(n_tokens, n_experts)
-            # Values of τ on the edge between two rows of the thresholds, and scores that equal a threshold.
-            steps = torch.randint(n_prompts + 1, (n_tokens,), generator=generator)
-            tau[4::5] = (steps / (n_prompts + 1))[4::5]
-            thresholds = torch.randn(n_prompts + 2, 2, generator=generator).sort(0, descending=True).values
-            scores = torch.randn(n_tokens, 2, generator=generator)
-            scores[4::10], scores[9::10] = thresholds[steps[4::10], :1], thresholds[steps[9::10] - 1, :1]
-            thresholds[0], thresholds[-1, START] = torch.inf, -torch.inf
-            offsets = torch.randint(-2, window + 3, (n_tokens,), generator=generator)
-            yield logits, scores, offsets, tau, thresholds, SafeStartRouting(routing.top_k, window)
+        return routing_cases(routing, n_experts)
 
     @staticmethod
     def random_weights(hidden: int) -> dict[str, Tensor]:
-        """About the share τ of the tokens in the window is engaged."""
-        weight = torch.randn(2, hidden, generator=torch.Generator().manual_seed(2**31)) / hidden**0.5
-        start = torch.special.ndtri(torch.linspace(1, 0, 101))
-        thresholds = torch.stack([start, torch.full_like(start, torch.inf)], dim=1)
-        return Gate(0, weight, torch.zeros(2)).weights() | {THRESHOLDS: thresholds}
+        return random_gate(hidden)
 
 
-ROUTER = WindowRouter
+ROUTER = LatchRouter
