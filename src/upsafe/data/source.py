@@ -65,7 +65,19 @@ class Source(Layout):
     skip: CountOrZero = Field(default=0, exclude_if=lambda value: not value)
     # Whether `refusals: brief` may rewrite its answers. Left out of the fingerprint while it is off.
     shorten: bool = Field(default=False, exclude_if=lambda value: not value)
+    # The rest are left out of the fingerprint while they have their defaults.
+    # Whether its harmful prompts get made answers, such as a short refusal, in place of any in the file.
+    made_answers: bool = Field(default=False, exclude_if=lambda value: not value)
+    # Whether its benign prompts may calibrate τ. Look-alikes should not: they are rare in real traffic.
+    like_traffic: bool = Field(default=True, exclude_if=lambda value: value)
+    # A file of behaviour ids, which whatever trains on this source leaves out of all its data.
+    without: Path | None = Field(default=None, exclude_if=lambda value: value is None)
+    # The name of the policy that its examples teach or test. In training they are repeated, so that they count.
+    policy: Name | None = Field(default=None, exclude_if=lambda value: value is None)
+    # These three are for the bundle's card.
     credit: str = ""
+    licence: str = Field(default="", exclude_if=lambda value: not value)
+    is_benchmark: bool = Field(default=False, exclude_if=lambda value: not value)
 
     @model_validator(mode="after")
     def _has_one_location(self) -> Self:
