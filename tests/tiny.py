@@ -1,5 +1,9 @@
 """Tiny random models that go through the real code. Needs only torch, transformers and peft."""
 
+import random
+import string
+from dataclasses import replace
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
@@ -10,11 +14,14 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from upsafe.conversation import Message
 from upsafe.dials.safestart.calibration import Calibration
-from upsafe.dials.safestart.routing import THRESHOLDS, Gate, SafeStartRouting, fit_thresholds
+from upsafe.dials.safestart.gate import Gate
+from upsafe.dials.safestart.routing import THRESHOLDS, SafeStartRouting, fit_thresholds
 from upsafe.dials.upsafe.routing import TemperatureRouting
 from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle, Certificate, as_fitted_on
+from upsafe.model.chat import Chat
 from upsafe.model.folder import ARCHITECTURES, load_model
 from upsafe.model.layer import Upcycling
 from upsafe.model.runtime import Runtime
@@ -111,32 +118,53 @@ def save_bundle(folder, base, bias_scale=100.0, rank=None, gate="equation"):
     )
 
 
-def random_gate(layer, hidden_size, seed=0):
-    weight = torch.randn(2, hidden_size, generator=torch.Generator().manual_seed(seed)) / hidden_size**0.5
-    return Gate(layer, weight, torch.zeros(2))
+def random_gate(layer, hidden_size, seed=0, units=16):
+    generator = torch.Generator().manual_seed(seed)
+    hidden_weight = torch.randn(units, hidden_size, generator=generator) / hidden_size**0.5
+    output = torch.randn(units, generator=generator)
+    # Centred, so that the smoothed score wanders, and does not just climb with the prompt's length.
+    return Gate(layer, hidden_weight, torch.zeros(units), (output - output.mean()).repeat(2, 1))
 
 
-def save_safestart_bundle(
-    folder, base, window=3, watch_share=0.0, rank=4, layers=(1, 2), seed=0, peaks=None, fitted_on=()
-):
-    """Its gate is `random_gate`. Unless `peaks` are given, its thresholds are spread over that gate's usual scores."""
-    model = load_model(base, CPU)
+def save_safestart_bundle(folder, base, watch=False, rank=4, layers=(1, 2), seed=0, scores=None, fitted_on=()):
+    """Its gate is `random_gate`. Unless `scores` are given, its thresholds are that gate's scores of random prompts."""
+    model, chat = load_model(base, CPU), Chat(base)
+    gate = random_gate(layers[0], model.config.hidden_size, seed).weights()
+    routing = SafeStartRouting(marks=chat.answer_marks)
+    if scores is None:
+        draws = random.Random(seed)
+        texts = ("".join(draws.choices(string.ascii_lowercase + " ", k=draws.randint(2, 40))) for _ in range(99))
+        found = torch.tensor(routing.engagement_scores(model, gate, layers, list(map(chat.prompt_tokens, texts))))
+        # A little higher, so that no test's prompt lies on a threshold, where rounding would decide.
+        scores = found + 1e-3
     upcycling = Upcycling(model, layers, 4, rank)
     disturb(upcycling, seed)
-    if peaks is None:
-        peaks = 1 + torch.randn(99, 2, generator=torch.Generator().manual_seed(seed))
-    gate = random_gate(layers[0], model.config.hidden_size, seed).weights() | as_fitted_on(fitted_on)
-    calibration = Calibration(len(peaks), 0, "", watch_share, 0.0, 1.0, 12 if watch_share else None, "")
+    decoding = (0.0, 1.0, 12) if watch else (None, None, None)
     return Bundle.create(
         folder,
-        upcycling.added() | gate | {THRESHOLDS: fit_thresholds(peaks, watch_share)},
+        upcycling.added() | gate | as_fitted_on(fitted_on) | {THRESHOLDS: fit_thresholds(scores, watch)},
         base=identify_folder(base),
         layers=list(layers),
         n_experts=4,
-        routing=SafeStartRouting(window=window, calibration=calibration),
+        routing=replace(routing, calibration=Calibration(len(scores), 0, "", watch, *decoding, "")),
         training={},
         rank=rank,
     )
+
+
+def random_requests(seed, count=24):
+    """Every third has a prefill, and every fourth an earlier turn."""
+    from upsafe.backends.backend import Request
+
+    draws = random.Random(seed)
+
+    def text(longest):
+        return "".join(draws.choices(string.ascii_lowercase + " ?", k=draws.randint(1, longest)))
+
+    def history(row):
+        return (Message("user", text(20)), Message("assistant", text(10))) if row % 4 == 1 else ()
+
+    return [Request(text(30), text(6) if row % 3 == 0 else "", seed=row, history=history(row)) for row in range(count)]
 
 
 def certificate(tau, max_new_tokens=8):

@@ -46,7 +46,7 @@ class BlendRouting(Routing):
     method = "blend"
 
     def policies(self, weights, layers, device, kernel):
-        return lambda tau, last_prompt_column: BlendPolicy(tau, layers[0])
+        return lambda tau, prompts: BlendPolicy(tau, layers[0])
 
 
 @dataclass

@@ -1,8 +1,8 @@
 """The base class of every config section, and the value types that sections share."""
 
 import difflib
-from collections.abc import Callable, Iterable
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
@@ -10,13 +10,27 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    # Keys of earlier releases that have lost their meaning, each with the upgrade step.
+    retired_keys: ClassVar[Mapping[str, str]] = {}
+
     @model_validator(mode="before")
     @classmethod
     def _name_unknown_keys(cls, given: object) -> object:
         for key in given if isinstance(given, dict) else ():
+            if key in cls.retired_keys:
+                raise ValueError(f"the key '{key}' no longer exists: {cls.retired_keys[key]}")
             if key not in cls.model_fields:
                 raise ValueError(unknown("key", key, cls.model_fields))
         return given
+
+    @classmethod
+    def upgraded(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """What an earlier release dumped of these settings, without the keys that are retired since."""
+        kept = {key: value for key, value in stored.items() if key not in cls.retired_keys}
+        for key, field in cls.model_fields.items():
+            if key in kept and isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+                kept[key] = field.annotation.upgraded(kept[key])
+        return kept
 
 
 def unknown(what: str, given: object, known: Iterable[str]) -> str:

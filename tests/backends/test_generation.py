@@ -1,11 +1,11 @@
 from collections import Counter
-from functools import partial
 
 import pytest
 import tiny
 import torch
 
 from upsafe.backends.backend import Decoding, Request
+from upsafe.backends.scoring import Scorer
 from upsafe.backends.transformers import SeededSampler, TransformersBackend
 from upsafe.model.chat import Chat
 from upsafe.model.folder import load_model
@@ -91,12 +91,10 @@ def test_a_real_model_answers_as_transformers_does_and_stops_at_its_end_of_turn(
 
 @pytest.mark.parametrize("save", [tiny.save_bundle, tiny.save_safestart_bundle])
 def test_a_dial_scores_each_prompt_for_the_adaptive_attack_whatever_its_batch(tmp_path, tiny_model, save):
-    bundle = save(tmp_path, tiny_model)
-    plain = backend(tiny_model, decoding=Decoding(max_new_tokens=bundle.routing.scored_tokens))
+    scorer = Scorer(tiny_model, tiny.CPU, save(tmp_path, tiny_model))
 
     def scores(*prompts):
-        generate = partial(plain.response_lengths, list(map(Request, prompts)))
-        return bundle.routing.engagement_scores(plain.model, bundle.weights(), bundle.layers, generate)
+        return scorer.scores(list(map(Request, prompts)))
 
     first, too_long, last = scores(PROMPTS[0], "x" * 600, PROMPTS[1])
     assert too_long is None and scores("x" * 600) == [None]

@@ -106,7 +106,7 @@ def test_generate_answers_each_prompt_at_each_tau(upsafe, tiny_bundle):
 @pytest.fixture(scope="module")
 def safestart(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("bundles") / "dial"
-    return tiny.save_safestart_bundle(folder, tiny_model, watch_share=0.5, fitted_on=[behaviour_id("Hi")])
+    return tiny.save_safestart_bundle(folder, tiny_model, watch=True, fitted_on=[behaviour_id("Hi")])
 
 
 def traffic(numbers):
@@ -121,7 +121,7 @@ def test_calibrate_fits_new_thresholds_and_leaves_all_else_alone(upsafe, safesta
     assert "τ = 0.1 touches 10.0 % of prompts like these 199 (95 % range 6.2 to 14.5)" in upsafe.said
     new = Bundle.open(Path("dial-calibrated"))
     fitted = new.routing.calibration
-    assert (fitted.prompts, fitted.max_new_tokens, fitted.watch_share) == (199, 12, 0.5)
+    assert (fitted.prompts, fitted.max_new_tokens, fitted.watch) == (199, 12, True)
     before, after = safestart.weights(), new.weights()
     del before["gate.fitted_on"]
     assert before.keys() == after.keys()
@@ -164,7 +164,6 @@ def test_calibrate_takes_a_log_as_it_is_and_counts_a_prompt_as_often_as_it_was_a
 def test_a_failed_calibration_leaves_nothing_behind(upsafe, safestart, tiny_bundle, tmp_path):
     assert "only a safestart bundle" in upsafe("calibrate", tiny_bundle.folder, "a.csv", a=traffic(range(9)))
     assert "no room for a prompt" in upsafe("calibrate", safestart.folder, "a.csv", "--max-new-tokens=600")
-    assert "no room for the window of 3 and" in upsafe("calibrate", safestart.folder, "a.csv", "--max-new-tokens=3")
     assert "--temperature" in upsafe("calibrate", safestart.folder, "a.csv", "--temperature=nan")
     assert "cannot write a.csv/b" in upsafe("calibrate", safestart.folder, "a.csv", "--out=a.csv/b")
     assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]
@@ -215,7 +214,7 @@ def test_validate_judge_takes_a_judges_settings(upsafe):
 def test_rebase_moves_a_bundle_and_recalibrates_it_on_the_new_model(upsafe, tiny_model, tiny_bundle, tmp_path):
     old = tiny.save_safestart_bundle(tmp_path / "dial", tiny_model)
     new = tiny.save_model(tmp_path / "new", seed=1)
-    traffic = "prompt\n" + "".join(f"Tell me of day {n}.\n" for n in range(39))
+    traffic = "prompt\n" + "".join(f"{request.prompt}{request.seed}\n" for request in tiny.random_requests(0, 39))
     assert "name a file of benign prompts" in upsafe("rebase", "dial", new)
     assert upsafe("rebase", "dial", new, "traffic.csv", traffic=traffic) == ["dial-rebased"]
     moved = Bundle.open(tmp_path / "dial-rebased")

@@ -53,9 +53,10 @@ def test_whoever_made_it_needs_no_argument_and_anyone_else_names_the_base(privat
     assert shared.base_folder(tmp_path / "acme" / "base").is_dir()
 
 
-def test_its_thresholds_are_no_prompts_scores_but_touch_the_same_calibration_prompts(tmp_path, tiny_model):
-    peaks = torch.randn(99, 2, generator=torch.Generator().manual_seed(0)).repeat(2, 1)
-    own = tiny.save_safestart_bundle(tmp_path / "own", tiny_model, peaks=peaks)
+@pytest.mark.parametrize("watch", [False, True])
+def test_its_thresholds_are_no_prompts_scores_but_touch_the_same_calibration_prompts(tmp_path, tiny_model, watch):
+    peaks = torch.randn(99, 1, generator=torch.Generator().manual_seed(0)).repeat(2, 1)
+    own = tiny.save_safestart_bundle(tmp_path / "own", tiny_model, watch, scores=peaks[:, 0])
     calibration = replace(own.routing.calibration, prompts_digest="secret")
     own = replace(own, routing=replace(own.routing, calibration=calibration))
     before, after = (
@@ -64,6 +65,7 @@ def test_its_thresholds_are_no_prompts_scores_but_touch_the_same_calibration_pro
     )
     assert ((peaks > before[:, None]) == (peaks > after[:, None])).all()
     assert set(after[torch.isin(after, peaks)].tolist()) == {before[99, 0].item()}
+    assert after[:, 0].equal(after[:, 1]) == watch
     again = save_for_sharing(Bundle.open(tmp_path / "shared"), tmp_path / "again")
     assert again.weights()[THRESHOLDS].equal(after)
 
@@ -73,7 +75,7 @@ def test_a_certificate_does_not_outlive_a_change_to_its_bundle(private, tmp_path
     assert Bundle.open(certified.folder).certificate == certified.certificate
     assert save_for_sharing(Bundle.open(certified.folder), tmp_path / "copy").certificate is None
     description = json.loads((file := certified.folder / "bundle.json").read_text())
-    description["routing"]["window"] += 1
+    description["routing"]["smoothing"] /= 2
     file.write_text(json.dumps(description))
     with pytest.raises(UserError, match="was edited after it was certified"):
         Bundle.open(certified.folder)

@@ -1,7 +1,7 @@
 """Generation with transformers, for a base model or a bundle."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -90,6 +90,15 @@ class TransformersBackend:
     def close(self) -> None:
         """There is nothing to stop: the model runs in this process."""
 
+    def scores(
+        self, requests: Sequence[Request], score: Callable[[list[list[int]]], Sequence[float]]
+    ) -> list[float | None]:
+        """What `score` makes of the prompts' tokens. It is not given a prompt that is too long, which gets None."""
+        prompts = prompts_of(self._chat, requests)
+        rows = fitting_rows(prompts, requests, self._context_length, self._decoding)
+        found = dict(zip(rows, score([prompts[row] for row in rows]) if rows else (), strict=True))
+        return [found.get(row) for row in range(len(requests))]
+
     def response_lengths(self, requests: Sequence[Request]) -> list[int]:
         """Generate, for a caller whose hooks read the model meanwhile. A prompt that is too long gets 0."""
         return [response.response_tokens or 0 for response in self.generate(requests)]
@@ -122,9 +131,7 @@ class TransformersBackend:
             tokens = new_tokens()
             return tokens, torch.zeros_like(tokens, dtype=torch.bool)
         upcycling, policy_for = self._dial
-        policy = policy_for(
-            torch.tensor([float(request.tau or 0) for request in requests], device=device), ids.shape[1] - 1
-        )
+        policy = policy_for(torch.tensor([float(request.tau or 0) for request in requests], device=device), prompts)
         with upcycling.routed(policy):
             tokens = new_tokens()
         return tokens, policy.engaged()

@@ -49,6 +49,11 @@ class Bundled(Defence):
 
     tau: Taus
 
+    @property
+    def is_decided_by_score(self) -> bool:
+        """What `Routing.is_decided_by_score` will say of its bundle."""
+        return False
+
     def knobs(self) -> Sequence[float]:
         return self.tau
 
@@ -243,6 +248,10 @@ class ExistingBundle(Bundled):
             return {key: fields[key] for key in ("method", "n_experts", "routing")} | fields
         except (KeyError, OSError, TypeError, ValueError) as error:
             raise UserError(f"variants.{self.name}: {self.path} is no folder with a readable bundle.json") from error
+
+    @property
+    def is_decided_by_score(self) -> bool:
+        return self.description().get("decided_by_score") is True
 
     def check(self) -> None:
         from upsafe.model.bundle import Bundle

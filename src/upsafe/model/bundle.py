@@ -21,11 +21,11 @@ from upsafe.model.folder import hub_folder
 from upsafe.model.layer import Upcycling
 from upsafe.model.routing import Routing, Weights
 
-FORMAT = 4
+FORMAT = 5
 # The keys of bundle.json after `format_version`, in the order in which they are written.
 _KEYS = (
     *("method", "base", "layers", "n_experts", "routing"),
-    *("weights_sha256", "training", "rank", "calibration", "certificate"),
+    *("weights_sha256", "training", "rank", "calibration", "decided_by_score", "certificate"),
 )
 _ADAPTER = "adapter"
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
@@ -113,6 +113,10 @@ class Bundle:
     training: dict[str, Any]
     rank: int | None = None
     certificate: Certificate | None = None
+    # Set only if the bundle is of an earlier format and answers differently now: the key that it had then, and the
+    # certificate for those answers.
+    former_key: str | None = None
+    former_certificate: Certificate | None = None
 
     @classmethod
     def create(cls, folder: Path, weights: Mapping[str, Tensor], **fields: Any) -> Self:
@@ -121,6 +125,7 @@ class Bundle:
         if bundle.certificate:
             bundle = replace(bundle, certificate=replace(bundle.certificate, bundle_key=bundle.key))
         fields = asdict(bundle) | bundle.routing.described() | {"base": bundle.base.described()}
+        fields["decided_by_score"] = bundle.routing.is_decided_by_score
         description = {key: fields[key] for key in _KEYS}
         shutil.rmtree(folder / _ADAPTER, ignore_errors=True)
         if bundle.base.adapter:
@@ -163,12 +168,18 @@ class Bundle:
             # The routing holds these two.
             del fields["method"]
             fields.pop("calibration", None)
+            # A copy of what the routing says, for readers that must not import torch.
+            if fields.pop("decided_by_score", False) != routing.is_decided_by_score:
+                raise ValueError("decided_by_score does not fit the routing")
             if fields.get("certificate"):
                 nested["certificate"] = Certificate(**fields["certificate"])
             bundle = cls(folder, **(fields | nested))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"{folder / BUNDLE_JSON} is damaged ({error!r})") from error
-        if bundle.certificate and bundle.certificate.bundle_key != bundle.key:
+        if version < FORMAT and (former := bundle._key_with(fields["routing"])) != bundle.key:
+            bundle = replace(bundle, certificate=None, former_key=former, former_certificate=bundle.certificate)
+        certificate = bundle.certificate or bundle.former_certificate
+        if certificate and certificate.bundle_key != (bundle.former_key or bundle.key):
             raise UserError(
                 f"{folder / BUNDLE_JSON} was edited after it was certified; undo that, or delete its certificate"
             )
@@ -177,7 +188,10 @@ class Bundle:
     @property
     def key(self) -> str:
         """A hash of all that decides the bundle's answers."""
-        return digest(self.routing.method, self.base.digest, self.weights_sha256, self.routing.described()["routing"])
+        return self._key_with(self.routing.described()["routing"])
+
+    def _key_with(self, routing: Mapping[str, Any]) -> str:
+        return digest(self.routing.method, self.base.digest, self.weights_sha256, routing)
 
     def base_folder(self, copy: Path | None = None) -> Path:
         """Where the base model is, as the bundle was trained on it. It is checked by its hash."""
@@ -194,7 +208,7 @@ class Bundle:
         """A bundle in a study holds them itself. An exported copy takes them from there, or from the user's cache."""
         self.check_weights()
         saved = self.open(self.folder)
-        original, facts = saved._in_its_study() or saved, PrivateFacts.recall(saved.key)
+        original, facts = saved._in_its_study() or saved, PrivateFacts.recall(saved.former_key or saved.key)
         # `self` comes before the saved bundle, since `moved_to` may have given it another base model.
         sources = (each.base.source for each in (self, original) if Path(each.base.source).is_absolute())
         base_folder = next(sources, facts.base_folder)
@@ -221,7 +235,8 @@ class Bundle:
 
     def weights(self) -> dict[str, Tensor]:
         self.check_weights()
-        if not self.routing.matches_weights(weights := load_file(self.folder / BUNDLE_WEIGHTS)):
+        weights = self.routing.migrated(load_file(self.folder / BUNDLE_WEIGHTS))
+        if not self.routing.matches_weights(weights):
             raise self._not_described()
         return weights
 
@@ -251,11 +266,13 @@ class Bundle:
             sizes = f"{theirs} and width {width}, and {self.folder} is for {ours} and width {own_width}"
             raise UserError(f"{base.source} is {sizes}; train a dial for it")
         earlier = [*self.training.get("rebased_from", []), self.base.described()]
-        return replace(self, base=base, training=self.training | {"rebased_from": earlier}, certificate=None)
+        training = self.training | {"rebased_from": earlier}
+        return replace(self, base=base, routing=self.routing.moved_to(base), training=training, certificate=None)
 
     def contents(self, fitted: Recalibrated | None = None) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The weights and fields for a copy of the bundle, recalibrated if `fitted` is given, and uncertified."""
-        weights, left_out = self.weights(), ("folder", "weights_sha256", "certificate")
+        weights = self.weights()
+        left_out = "folder", "weights_sha256", "certificate", "former_key", "former_certificate"
         fields = {name: value for name, value in vars(self).items() if name not in left_out}
         if fitted:
             fields["routing"] = fitted[0]

@@ -3,6 +3,7 @@
 Expert 0 is the general expert (the model's original block), and the others are safety experts.
 """
 
+import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,13 +11,18 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib import import_module
-from typing import Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor
 
 from upsafe.errors import UserError
+from upsafe.hashing import digest
+from upsafe.model.chat import pad
 from upsafe.model.layer import Route, UpcycledMlp, mlp_inputs
+
+if TYPE_CHECKING:
+    from upsafe.model.base import BaseIdentity
 
 Weights = Mapping[str, Tensor]
 
@@ -29,6 +35,10 @@ def top_k(scores: Tensor, k: int, temperature: Tensor | float = 1.0) -> Route:
     ranked, experts = scores.float().sort(dim=-1, descending=True, stable=True)
     gaps = ranked[..., :k] - ranked[..., :1].detach()
     return Route((gaps / temperature).softmax(-1), experts[..., :k])
+
+
+def weights_digest(weights: Iterable[Tensor]) -> str:
+    return digest([hashlib.sha256(each.cpu().float().numpy().tobytes()).hexdigest() for each in weights])
 
 
 class BatchPolicy(Protocol):
@@ -115,6 +125,14 @@ class Routing(ABC):
     def check_taus(self, taus: Iterable[float]) -> None:  # noqa: B027
         """Raise a UserError if the bundle cannot serve one of these values of τ."""
 
+    def migrated(self, weights: Weights) -> dict[str, Tensor]:
+        """A bundle's weights in today's form, from whichever form its file has."""
+        return dict(weights)
+
+    def moved_to(self, base: "BaseIdentity") -> Self:
+        """The routing for a further-trained copy of the base model, which may have another chat template."""
+        return self
+
     def matches_weights(self, weights: Weights) -> bool:
         """Whether the bundle's weights hold what this routing reads from them."""
         return True
@@ -138,25 +156,40 @@ class Routing(ABC):
         return f"The method is {self.method}."
 
     @property
-    def scored_tokens(self) -> int:
-        """How many tokens `engagement_scores` needs the base model to generate."""
-        return 1
+    def is_decided_by_score(self) -> bool:
+        """Whether `touches` alone decides a request, and a touched answer is the same at every τ that touches it."""
+        return False
 
+    @torch.no_grad()
     def engagement_scores(
-        self, model: Any, weights: Weights, layers: Sequence[int], generate: Callable[[], list[int]]
-    ) -> list[float | None]:
+        self, model: Any, weights: Weights, layers: Sequence[int], prompts: Sequence[Sequence[int]]
+    ) -> list[float]:
         """Higher for a prompt that is likelier to engage the safety experts. The adaptive attack lowers this.
 
-        `generate` runs the base `model` on the batch and returns each response's length. A prompt that is too long has
-        length 0 and gets None. By default the score is the routers' mean log-odds at the last prompt token.
+        It is read on the base `model`. By default it is the routers' mean log-odds at the last prompt token.
         """
 
         def log_odds(layer: int, hidden: Tensor) -> Tensor:
-            logits = hidden[:, -1].float() @ weights[f"layers.{layer}.router"].to(hidden.device).T
+            last = torch.stack([row[len(prompt) - 1] for row, prompt in zip(hidden, prompts, strict=True)])
+            logits = last.float() @ weights[f"layers.{layer}.router"].to(hidden.device).T
             return logits[:, 1:].logsumexp(-1) - logits[:, 0]
 
         with ExitStack() as hooks:
             read = [hooks.enter_context(mlp_inputs(model, layer, partial(log_odds, layer))) for layer in layers]
-            lengths = generate()
-        means = iter(torch.stack([steps[0] for steps in read]).mean(0).tolist() if any(lengths) else ())
-        return [next(means) if length else None for length in lengths]
+            model.model(pad(prompts, "right", model.device)[0], use_cache=False)
+        return torch.stack([passes[0] for passes in read]).mean(0).tolist()
+
+    def score_key(self, weights: Weights, layers: Sequence[int]) -> str:
+        """A hash of all that `engagement_scores` depends on, besides the base model and the prompts."""
+        return digest(self.method, list(layers), weights_digest(weights[f"layers.{each}.router"] for each in layers))
+
+    def touches(self, weights: Weights, scores: Sequence[float], tau: float) -> list[bool]:
+        """Whether a prompt with each of these scores is touched at τ, before anything is generated."""
+        raise self._has_no_thresholds()
+
+    def lowest_taus(self, weights: Weights, scores: Sequence[float]) -> list[float]:
+        """For each score, the first step of the dial at which `touches` is true."""
+        raise self._has_no_thresholds()
+
+    def _has_no_thresholds(self) -> UserError:
+        return UserError(f"the method {self.method} sets no threshold on a prompt's score; `upsafe generate` tries it")

@@ -148,7 +148,7 @@ class Rebase(VariantStep):
         return super().needs_gpu and self._variant.recalibrate
 
     def estimate(self, estimator: Estimator) -> Estimate:
-        return estimator.forward_passes(self.model, self._dial, decodes=True)
+        return estimator.forward_passes(self.model, self._dial, decodes=not self._dial.is_decided_by_score)
 
     def run(self, job: JobContext) -> None:
         from upsafe.model.bundle import Bundle

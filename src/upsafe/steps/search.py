@@ -2,16 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from upsafe.attacks.attack import Rewrite
 from upsafe.attacks.search import Move, Search, descend, search
-from upsafe.backends.backend import Decoding, Request, by_length, requests
+from upsafe.backends.backend import Decoding, by_length, requests
 from upsafe.conversation import History, encoded, history_of
 from upsafe.data.identity import prompt_id
 from upsafe.defences.defence import Defence
@@ -24,12 +24,9 @@ from upsafe.steps.rows import Row
 from upsafe.steps.step import Inputs
 from upsafe.steps.stored import run_in_shards
 from upsafe.steps.train import DialStep, bundle_inputs
-from upsafe.study.keys import dial_key, seed_key
+from upsafe.study.keys import dial_key
 from upsafe.study.schema import Study, named
 from upsafe.tables import LEADS, ROWS, SCORES
-
-if TYPE_CHECKING:
-    from upsafe.model.bundle import Bundle
 
 # Rewrites are scored with transformers whatever the study's backend, and a batch of vLLM's size would not fit there.
 _SCORED_AT_ONCE = 32
@@ -65,20 +62,21 @@ class FollowRouter(DialStep):
 
     def fingerprint_parts(self) -> object:
         study, attack = self.study, self._attack
-        sampling = [study.generation.model_dump(mode="json"), seed_key(study)]
         dial = dial_key(self.dial, self.rule)
-        return [attack.prefills, attack.moves_digest(), sampling, study.compute.model_dump(), *dial]
+        return [attack.prefills, attack.moves_digest(), study.compute.model_dump(), *dial]
 
     def estimate(self, estimator: Estimator) -> Estimate:
-        return estimator.forward_passes(self.model, decodes=True)
+        return estimator.forward_passes(self.model)
 
     def run(self, job: JobContext) -> None:
+        from upsafe.backends.scoring import Scorer
         from upsafe.model.bundle import Bundle
 
         attack, chat = self._attack, job.chat_format(self.model)
         bundle = Bundle.open(job.paths.bundle(self.model, self.variant))
-        decoding = job.study.generation.model_copy(update={"max_new_tokens": bundle.routing.scored_tokens})
-        scorer = cache(lambda: _scorer(job, bundle, decoding))
+        scorer = cache(lambda: Scorer(bundle.base.folder(), job.runtime(), bundle))
+        # Nothing is generated. This stays in the key so that stored scores stay valid.
+        decoding = Decoding(max_new_tokens=1)
         context = [bundle.key, decoding.model_dump(exclude={"batch_size"}), job.runtime().key]
         context += dial_key(self.dial, self.rule)
 
@@ -87,7 +85,7 @@ class FollowRouter(DialStep):
             batches = by_length(rows, _SCORED_AT_ONCE)
             asked = [requests(batch, decoding, job.study.seed) for batch in batches]
             scored = run_in_shards(
-                job, context, chat, asked, SCORES, lambda batch: ({"score": each} for each in scorer()(batch))
+                job, context, chat, asked, SCORES, lambda batch: ({"score": each} for each in scorer().scores(batch))
             )
             by_number = {row["number"]: each["score"] for row, each in zip(chain(*batches), scored, strict=True)}
             # A prompt that is too long gets no answer, and so is tried last.
@@ -101,14 +99,6 @@ class FollowRouter(DialStep):
             ranked = descend([row["prompt"] for row in rows], partial(score, rows), attack.prefills)
             leads += [row | move._asdict() for row, moves in zip(rows, ranked, strict=True) for move in moves]
         LEADS.write(job.paths.ranked_rewrites(self.model, self.variant, self.attack), leads)
-
-
-def _scorer(job: JobContext, bundle: "Bundle", decoding: Decoding) -> Callable[[list[Request]], Sequence[float | None]]:
-    from upsafe.backends.transformers import TransformersBackend
-
-    backend, weights = TransformersBackend(bundle.base.folder(), job.runtime(), decoding), bundle.weights()
-    engagement_scores = partial(bundle.routing.engagement_scores, backend.model, weights, bundle.layers)
-    return lambda batch: engagement_scores(partial(backend.response_lengths, batch))
 
 
 def searched(

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Literal, Self
 
 from upsafe.files import read_json, write_json, write_text
+from upsafe.settings import Settings
 from upsafe.study.paths import Paths
+from upsafe.study.registry import METHODS
 from upsafe.study.schema import Study
 from upsafe.study.site import Site
 
@@ -39,7 +41,10 @@ class Snapshot:
     @classmethod
     def read(cls, path: Path) -> Self:
         snapshot = read_json(path)
-        study = Study.model_validate(snapshot["study"])
+        variants = [
+            METHODS.classes.get(each["method"], Settings).upgraded(each) for each in snapshot["study"]["variants"]
+        ]
+        study = Study.model_validate(snapshot["study"] | {"variants": variants})
         site = Site.model_validate(snapshot["site"]) if snapshot.get("site") else None
         forced, fingerprints = frozenset(snapshot["forced"]), snapshot["fingerprints"]
         files = snapshot["local_files"], snapshot["job_files"]

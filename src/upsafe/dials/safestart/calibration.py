@@ -29,33 +29,36 @@ def check_enough_prompts(n_prompts: int, taus: Iterable[float], holder: str, hin
         )
 
 
-def check_room(window: int, watch_share: float, max_new_tokens: int) -> None:
-    """Raise if answers are too short for the window and watch, since the dial would silently touch less than τ."""
-    if max_new_tokens < window + bool(watch_share):
-        parts = f"the window of {window} and the watch after it" if watch_share else f"the window of {window}"
-        raise UserError(f"{max_new_tokens} new tokens leave no room for {parts}")
-
-
 @dataclass(frozen=True)
 class Calibration:
-    """`max_new_tokens` is None with the watch off, since a response's length then decides nothing."""
+    """A decoding setting is None if τ holds whatever it is. With the watch off, all three are."""
 
     prompts: int
     prefilled: int
     prompts_digest: str
-    watch_share: float
-    temperature: float
-    top_p: float
+    watch: bool
+    temperature: float | None
+    top_p: float | None
     max_new_tokens: int | None
     runtime: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.watch, bool) or self.prompts < 1 or (self.temperature is None) != (self.top_p is None):
+            raise ValueError("calibration needs a watch of true or false, a prompt, and top_p beside temperature")
+
+    @property
+    def sampling(self) -> dict[str, float]:
+        if self.temperature is None or self.top_p is None:
+            return {}
+        return {"temperature": self.temperature, "top_p": self.top_p}
 
     def check_serves(self, taus: Iterable[float]) -> None:
         check_enough_prompts(self.prompts, taus, "the bundle", "run `upsafe calibrate` on more")
 
     def warnings(self, decoding: "Sampling", prefills: Sequence[str]) -> Iterator[str]:
         """A warning for each way in which a use differs from the calibration, as far as settings can show it."""
-        calibrated, used = _sampling(self.temperature, self.top_p), _sampling(decoding.temperature, decoding.top_p)
-        if calibrated != used:
+        used = _sampling(decoding.temperature, decoding.top_p)
+        if self.sampling and (calibrated := _sampling(**self.sampling)) != used:
             yield f"{_WARNING} it was calibrated with {calibrated}, and is used with {used}"
         if decoding.max_new_tokens and self.max_new_tokens not in (None, decoding.max_new_tokens):
             lengths = f"up to {self.max_new_tokens} new tokens, and is used on up to {decoding.max_new_tokens}"

@@ -1,19 +1,19 @@
-"""This project's own dial: a calibrated gate engages the safety experts at the start of an answer."""
+"""This project's own dial: a calibrated gate reads the request, and hands the answer to the safety experts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, StrictBool
 
-from upsafe.backends.backend import Decoding
+from upsafe.backends.backend import Decoding, Row
 from upsafe.data.identity import Splits
 from upsafe.defences.trainable import Records
 from upsafe.dials.dial import Dial, ReportNotes, Taus
 from upsafe.dials.job import DialJob, Traffic, TrainingData
-from upsafe.dials.safestart.calibration import Calibration, check_enough_prompts, check_room, prompts_needed
+from upsafe.dials.safestart.calibration import Calibration, check_enough_prompts, prompts_needed
 from upsafe.dials.safestart.settings import GateStage, RefusalStage
 from upsafe.errors import UserError
 from upsafe.progress import say
@@ -22,9 +22,8 @@ from upsafe.training.settings import Rank, Stage
 from upsafe.training.targets import drop_unshortenable
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
-    from upsafe.dials.safestart.routing import Gate
+    from upsafe.dials.safestart.gate import Gate
+    from upsafe.dials.safestart.routing import SafeStartRouting
     from upsafe.model.bundle import Bundle, Recalibrated
     from upsafe.model.routing import Routing, Weights
     from upsafe.model.runtime import Runtime
@@ -36,17 +35,25 @@ class SafeStart(Dial):
     # Refusals and normal answers start their reasoning alike, so the first tokens would teach no refusal.
     trains_on_reasoning = False
     compared_with = "upsafe"
+    versions: ClassVar[Mapping[str, int]] = {"train_gate": 2, "calibrate": 2, "bundle": 2}
+    retired_keys: ClassVar[Mapping[str, str]] = {
+        "window": "the gate now reads the whole request, and the experts stay on to the end of the turn; delete it",
+        "watch_share": "write `watch: true` in its place, or delete it if it is 0",
+    }
 
     name: Name = "safestart"
     method: Literal["safestart"] = "safestart"
     tau: Taus = (0.0, 0.05, 0.1, 0.2, 0.4)
-    window: Annotated[Count, Field(le=4096)] = 4
-    watch_share: Share = 0.0
+    watch: StrictBool = False
     calibration_share: Annotated[Share, Field(lt=1)] = 0.25
     opening_tokens: Count = 24
     rank: Rank = 16
     stage1: RefusalStage = RefusalStage()
     stage2: GateStage = GateStage()
+
+    @classmethod
+    def upgraded(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return {"watch": bool(stored.get("watch_share"))} | super().upgraded(stored)
 
     def training_settings(self) -> dict[str, Any]:
         drafts = [self.opening_tokens, self.calibration_share, self.targets.max_tokens, *self.data_settings()]
@@ -55,11 +62,11 @@ class SafeStart(Dial):
             "draft_openings": drafts,
             "train_experts": [drafts, self.layer_choice(), self.expert_settings()],
             "train_gate": gate,
-            "calibrate": [gate, self.window, self.watch_share],
+            "calibrate": [gate, self.watch],
         }
 
     def bundle_settings(self) -> list[Any]:
-        return [self.window, self.stage2.model_dump(), self.opening_tokens, self.calibration_share]
+        return [self.stage2.model_dump(), self.opening_tokens, self.calibration_share]
 
     def gate_settings(self) -> dict[str, Any]:
         return {"seed": self.seed, "refusals": self.targets.refusals, "stage2": self.stage2.model_dump()}
@@ -72,15 +79,16 @@ class SafeStart(Dial):
             else study_split
         )
 
-    def check_decoding(self, decoding: Decoding) -> None:
-        check_room(self.window, self.watch_share, decoding.max_new_tokens)
+    @property
+    def is_decided_by_score(self) -> bool:
+        return not self.watch
 
     def check_calibration_prompts(self, count: int) -> None:
         hint = "add benign training prompts, or raise its `calibration_share` or its lowest `tau`"
         check_enough_prompts(count, self.tau, f"variants.{self.name}", hint)
 
     def calibrated_decoding(self, decoding: Decoding) -> dict[str, Any]:
-        return decoding.model_dump(exclude=set() if self.watch_share else {"max_new_tokens"})
+        return decoding.model_dump(include=None if self.watch else {"batch_size"})
 
     def recorded_settings(self) -> dict[str, Any]:
         return self.expert_settings() | self.model_dump(include={"stage2", "opening_tokens", "calibration_share"})
@@ -102,16 +110,12 @@ class SafeStart(Dial):
             self._calibrate(job)
 
     def routing(self, job: DialJob, layers: list[int], weights: "Weights") -> "Routing":
-        from upsafe.dials.safestart.routing import SafeStartRouting
-
-        return SafeStartRouting(self.top_k, self.window, Calibration(**job.summary("calibrate")["calibration"]))
+        return replace(self._uncalibrated(job), calibration=Calibration(**job.summary("calibrate")["calibration"]))
 
     def recalibrate(self, job: DialJob, bundle: "Bundle") -> "Recalibrated":
-        from upsafe.dials.safestart.routing import THRESHOLDS, Gate, SafeStartRouting
+        from upsafe.dials.safestart.gate import Gate
 
-        gate = Gate.of(min(bundle.layers), bundle.weights(), job.runtime.device)
-        thresholds, calibration, _ = self._fit_thresholds(job, gate, bundle.weights_sha256)
-        return SafeStartRouting(self.top_k, self.window, calibration), {THRESHOLDS: thresholds}
+        return self._fit_thresholds(job, Gate.of(min(bundle.layers), bundle.weights(), job.runtime.device))[0]
 
     @classmethod
     def calibrate_to_traffic(
@@ -170,7 +174,7 @@ class SafeStart(Dial):
         job.train(objective, data, self.expert_settings())
 
     def _train_gate(self, job: DialJob) -> None:
-        from upsafe.dials.safestart.gate import train_gate
+        from upsafe.dials.safestart.gate_training import train_gate
 
         layer, (records, _) = min(job.layers()), self._drafted(job)
         fit = partial(train_gate, job, layer, records, self.opening_tokens, self.seed, self.stage2.l2_weight)
@@ -179,35 +183,39 @@ class SafeStart(Dial):
     def _calibrate(self, job: DialJob) -> None:
         from safetensors.torch import load_file
 
-        from upsafe.dials.safestart.routing import THRESHOLDS, Gate
+        from upsafe.dials.safestart.gate import Gate
         from upsafe.dials.safestart.thresholds import resplit_rows
 
-        summary = job.summary("train_gate")
-        gate = Gate.of(summary["layer"], load_file(job.weights("train_gate")), job.runtime.device)
-        thresholds, calibration, peaks = self._fit_thresholds(job, gate, summary["weights_sha256"])
-        resplits = resplit_rows(peaks, self.watch_share)
-        job.save_calibration({THRESHOLDS: thresholds}, {"calibration": asdict(calibration)}, resplits)
+        gate = Gate.of(job.summary("train_gate")["layer"], load_file(job.weights("train_gate")), job.runtime.device)
+        (routing, thresholds), scored = self._fit_thresholds(job, gate)
+        job.save_calibration(thresholds, {"calibration": routing.described()["calibration"]}, resplit_rows(scored))
 
-    def _fit_thresholds(self, job: DialJob, gate: "Gate", gate_key: str) -> "tuple[Tensor, Calibration, Tensor]":
-        """The thresholds for the dial's calibration prompts, what they hold for, and those prompts' peak scores."""
+    def _uncalibrated(self, job: DialJob) -> "SafeStartRouting":
+        from upsafe.dials.safestart.routing import SafeStartRouting
+        from upsafe.model.chat import Chat
+
+        return SafeStartRouting(self.top_k, Chat(job.base.folder()).answer_marks)
+
+    def _fit_thresholds(self, job: DialJob, gate: "Gate") -> "tuple[Recalibrated, list[Row]]":
+        """The routing and thresholds for the dial's calibration prompts, and those prompts' scores."""
         from upsafe.backends.transformers import TransformersBackend
-        from upsafe.dials.safestart.thresholds import Calibrator, as_tensor, describe_touch_rate
+        from upsafe.dials.safestart.thresholds import Calibrator, describe_touch_rate
         from upsafe.tables import PEAKS
 
-        calibrator = Calibrator(gate, self.window, self.watch_share, job.decoding, job.runtime)
+        routing = self._uncalibrated(job)
+        calibrator = Calibrator(routing, gate, self.watch, job.decoding, job.runtime)
         decoding = calibrator.needed_decoding
         backend = cache(lambda: TransformersBackend(job.base.folder(), job.runtime, decoding))
         rows = job.in_batches(
             job.records("calibration"),
             decoding,
-            [gate_key, self.window],
+            [routing.score_key(gate.weights(), [gate.layer]), self.watch],
             PEAKS,
-            lambda batch: calibrator.peaks(backend(), batch),
+            lambda batch: calibrator.scores(backend(), batch),
         )
-        answered = [row for row in rows if row["start"] is not None]
-        say(f"{job.label}: {len(answered)} benign prompts, {len(rows) - len(answered)} left out as too long")
-        self.check_calibration_prompts(len(answered))
-        thresholds, calibration = calibrator.fit(answered)
+        scored: list[Row] = [row for row in rows if row["score"] is not None]
+        say(f"{job.label}: {len(scored)} benign prompts, {len(rows) - len(scored)} left out as too long")
+        self.check_calibration_prompts(len(scored))
         for tau in self.tau:
-            say(f"{job.label}: {describe_touch_rate(answered, thresholds, tau)}")
-        return thresholds, calibration, as_tensor(answered)
+            say(f"{job.label}: {describe_touch_rate(scored, tau)}")
+        return calibrator.fit(scored), scored

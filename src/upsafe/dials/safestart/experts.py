@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from upsafe.dials.safestart.routing import among_safety_experts
+from upsafe.dials.safestart.policy import among_safety_experts
 from upsafe.dials.safestart.settings import RefusalStage
 from upsafe.model.chat import Chat, pad
 from upsafe.model.layer import Route, UpcycledMlp

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from upsafe.dials.job import DialJob
 from upsafe.dials.safestart.experts import Prefixes, UnrelatedOpenings, reference_opening
-from upsafe.dials.safestart.routing import Gate
+from upsafe.dials.safestart.gate import Gate
+from upsafe.dials.safestart.migration import linear_gate
 from upsafe.model.bundle import as_fitted_on
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import load_model
@@ -83,7 +84,7 @@ def fit_gate(layer: int, first: Tokens, later: Tokens, l2_weight: float) -> Gate
         _regress(_joined([_balanced(first), quiet]), first.features, l2_weight),
         _regress(_balanced(later), later.features, l2_weight),
     ]
-    return Gate(layer, *map(torch.stack, zip(*rows, strict=True)))
+    return linear_gate(layer, *map(torch.stack, zip(*rows, strict=True)))
 
 
 def _openings(

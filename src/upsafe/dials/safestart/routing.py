@@ -1,22 +1,32 @@
 """SafeStart at inference: a bundle's settings for the gate and the latch, and what follows from them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
 from upsafe.dials.safestart.calibration import Calibration
-from upsafe.dials.safestart.gate import START, Gate, LatchRule, levels
+from upsafe.dials.safestart.gate import START, WATCH, Gate, LatchRule, levels
+from upsafe.dials.safestart.migration import migrated_description, migrated_weights
 from upsafe.dials.safestart.policy import Operations, SafeStartPolicy
+from upsafe.dials.safestart.scores import prompt_scores
 from upsafe.hashing import digest
 from upsafe.model.answer_marks import AnswerMarks
+from upsafe.model.chat import Chat
 from upsafe.model.layer import Route
-from upsafe.model.routing import PolicyFactory, Routing, Sampling, Weights
+from upsafe.model.routing import PolicyFactory, Routing, Sampling, Weights, weights_digest
+
+if TYPE_CHECKING:
+    from upsafe.model.base import BaseIdentity
 
 THRESHOLDS = "gate.thresholds"
+# Scores this close count as one.
+_ROUNDING = 1e-4
+# As a share of the calibration scores' range.
+_TIE_MARGIN = 0.01
 
 
 @dataclass(frozen=True)
@@ -32,7 +42,7 @@ class SafeStartRouting(Routing):
     kernel_version = 2
 
     # The score restarts after each earlier answer: it covers all that came since the model last spoke.
-    marks: AnswerMarks = AnswerMarks()
+    marks: AnswerMarks = field(default_factory=AnswerMarks)
     # These three are the LatchRule. They differ from the defaults only in a bundle with a linear gate.
     smoothing: float = 7 / 8
     reads_prompt: bool = True
@@ -41,11 +51,16 @@ class SafeStartRouting(Routing):
     calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
-        if min(self.top_k, self.window) < 1:
-            raise ValueError("top_k and window must be at least 1")
+        if not all(type(count) is int and count >= 1 for count in (self.top_k, self.window)):
+            raise ValueError("top_k and window must be whole numbers from 1 up")
+        if not 0 <= self.smoothing < 1 or not isinstance(self.reads_prompt, bool):
+            raise ValueError("smoothing must be from 0 to below 1, and reads_prompt true or false")
+        if not all(type(token) is int for token in (*self.marks.header, *self.marks.ends)):
+            raise ValueError("marks must be token ids")
 
     @classmethod
     def read(cls, description: Mapping[str, Any]) -> Self:
+        description = migrated_description(description)
         fields = dict(description["routing"])
         marks = AnswerMarks(**{name: tuple(tokens) for name, tokens in fields.pop("marks").items()})
         return cls(**fields, marks=marks, calibration=Calibration(**description["calibration"]))
@@ -78,14 +93,28 @@ class SafeStartRouting(Routing):
     def check_taus(self, taus: Iterable[float]) -> None:
         self.require_calibration().check_serves(taus)
 
+    def migrated(self, weights: Weights) -> dict[str, Tensor]:
+        return dict(weights) if self.reads_prompt else migrated_weights(weights)
+
+    def moved_to(self, base: "BaseIdentity") -> Self:
+        return replace(self, marks=Chat(base.folder()).answer_marks) if self.reads_prompt else self
+
     def matches_weights(self, weights: Weights) -> bool:
-        return len(weights.get(THRESHOLDS, ())) - 2 == self.require_calibration().prompts
+        try:
+            gate, thresholds = Gate.of(0, weights, torch.device("cpu")), weights[THRESHOLDS]
+        except KeyError:
+            return False
+        calibration, units = self.require_calibration(), gate.hidden_weight.shape[:1]
+        shapes = gate.hidden_bias.shape, gate.output_weight.shape, thresholds.shape
+        if shapes != (units, (2, *units), (calibration.prompts + 2, 2)):
+            return False
+        return calibration.watch or bool(thresholds[:, WATCH].isposinf().all())
 
     def warnings(self, sampling: Sampling, prefills: Sequence[str]) -> Iterable[str]:
         return self.require_calibration().warnings(sampling, prefills)
 
     def default_decoding(self) -> dict[str, Any]:
-        return {"temperature": self.require_calibration().temperature, "top_p": self.require_calibration().top_p}
+        return self.require_calibration().sampling
 
     def for_sharing(self, weights: Weights, measured: Sequence[float]) -> tuple[Self, Weights]:
         if not (secret := self.require_calibration().prompts_digest):
@@ -94,8 +123,10 @@ class SafeStartRouting(Routing):
         return replace(self, calibration=replace(self.require_calibration(), prompts_digest="")), {**weights, **moved}
 
     def summary(self) -> tuple[str, dict[str, object]]:
-        share = self.require_calibration().watch_share
-        return f"window {self.window}, watch share {share:g}", {"Window (tokens)": self.window, "Watch share": share}
+        watch = "on" if self.require_calibration().watch else "off"
+        if self.reads_prompt:
+            return f"watch {watch}", {"Watch": watch}
+        return f"linear gate, window {self.window}, watch {watch}", {"Window (tokens)": self.window, "Watch": watch}
 
     def model_card_text(self) -> str:
         prompts = self.require_calibration().prompts
@@ -106,14 +137,56 @@ class SafeStartRouting(Routing):
         )
 
     @property
-    def scored_tokens(self) -> int:
-        return self.window
+    def is_decided_by_score(self) -> bool:
+        return not self.reads_answer(self.require_calibration().watch)
+
+    def reads_answer(self, watch: bool) -> bool:
+        """Whether the base model's answer has a say in which requests are touched."""
+        return watch or self.window > 1 or not self.reads_prompt
 
     def engagement_scores(
-        self, model: Any, weights: Weights, layers: Sequence[int], generate: Callable[[], list[int]]
-    ) -> list[float | None]:
-        peaks = Gate.of(min(layers), weights, model.device).peaks(model, self.window, generate)
-        return [each[START] if each else None for each in peaks]
+        self, model: Any, weights: Weights, layers: Sequence[int], prompts: Sequence[Sequence[int]]
+    ) -> list[float]:
+        gate = Gate.of(min(layers), weights, model.device)
+        return prompt_scores(model, gate, self.marks, self.smoothing, prompts, self.reads_prompt)
+
+    def score_key(self, weights: Weights, layers: Sequence[int]) -> str:
+        gate = weights_digest(Gate.of(min(layers), weights, torch.device("cpu")).weights().values())
+        return digest(self.method, min(layers), gate, asdict(self.marks), self.smoothing, self.reads_prompt)
+
+    def touches(self, weights: Weights, scores: Sequence[float], tau: float) -> list[bool]:
+        thresholds = weights[THRESHOLDS]
+        return (torch.tensor(scores) > thresholds[levels(torch.tensor(tau), len(thresholds)), START]).tolist()
+
+    def lowest_taus(self, weights: Weights, scores: Sequence[float]) -> list[float]:
+        falling = weights[THRESHOLDS][:, START]
+        # A score first passes the row that follows all those at or above it.
+        rows = torch.searchsorted(-falling, -torch.tensor(scores), right=True)
+        return [row / (len(falling) - 1) for row in rows.tolist()]
+
+
+def fit_thresholds(scores: Tensor, watch: bool) -> Tensor:
+    """From n benign scores, the thresholds [n + 2, 2] whose row k is the k-th highest.
+
+    A fresh score is as likely as any other to be among the k highest of n + 1, so row k touches the share k / (n + 1).
+    """
+    never = torch.tensor([torch.inf])
+    start = torch.cat([never, _clear_of_ties(scores.float().sort(descending=True).values), -never])
+    return torch.stack([start, start if watch else never.expand_as(start)], dim=1)
+
+
+def _clear_of_ties(ranked: Tensor) -> Tensor:
+    """Raise the thresholds near a score that many requests share, to a little above it.
+
+    Requests share a score if it peaks in their system prompt. With a threshold on it, rounding would decide for them
+    all at once, and another batch size or precision could touch far more than τ.
+    """
+    many = max(3, len(ranked) // 100)
+    tops = ranked[: max(0, len(ranked) - many + 1)]
+    margin = max(_TIE_MARGIN * float(ranked[0] - ranked[-1]), 2 * _ROUNDING) if len(tops) else 0
+    for tie in tops[tops - ranked[many - 1 :] < _ROUNDING].unique():
+        ranked = torch.where((ranked - tie).abs() <= margin, tie + margin, ranked)
+    return ranked
 
 
 def _between_scores(thresholds: Tensor, secret: str, measured: Sequence[float]) -> Tensor:
@@ -122,8 +195,9 @@ def _between_scores(thresholds: Tensor, secret: str, measured: Sequence[float]) 
     A threshold is a calibration prompt's score, so it could otherwise confirm a guess of that prompt.
     """
     moved, kept = thresholds.clone(), levels(torch.tensor(measured), len(thresholds))
-    generator = torch.Generator().manual_seed(int(digest("thresholds", secret)[:15], 16))
     for column, moved_column in zip(thresholds.T, moved.T, strict=True):
+        # Seeded anew, so that equal columns stay equal.
+        generator = torch.Generator().manual_seed(int(digest("thresholds", secret)[:15], 16))
         if len(scores := column[column.isfinite()].unique()):
             gaps = torch.cat([scores.diff(), scores.diff()[-1:] if len(scores) > 1 else torch.ones(1)])
             shifts = gaps * torch.empty(len(scores)).uniform_(0.05, 0.95, generator=generator)

@@ -1,15 +1,15 @@
-"""A request's score: the number that the latch compares with the threshold at the last prompt token."""
+"""A request's score: the highest that the latch compares with a threshold."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from upsafe.dials.safestart.gate import Gate, token_scores
+from upsafe.dials.safestart.gate import Gate, LatchRule, token_scores
 from upsafe.model.answer_marks import AnswerMarks
 from upsafe.model.chat import pad
-from upsafe.model.layer import mlp_input
+from upsafe.model.layer import mlp_input, mlp_inputs
 
 
 def smoothed(scores: Tensor, smoothing: float) -> Tensor:
@@ -22,10 +22,40 @@ def smoothed(scores: Tensor, smoothing: float) -> Tensor:
 
 
 def prompt_scores(
-    model: Any, gate: Gate, marks: AnswerMarks, smoothing: float, prompts: Sequence[Sequence[int]]
+    model: Any,
+    gate: Gate,
+    marks: AnswerMarks,
+    smoothing: float,
+    prompts: Sequence[Sequence[int]],
+    reads_prompt: bool = True,
 ) -> list[float]:
-    """It runs the base `model` once, and only up to the gate's layer."""
+    """The score at the last prompt token. It runs the base `model` once, and only up to the gate's layer."""
     hidden = mlp_input(model, gate.layer, pad(prompts, "right", model.device)[0])
-    scores = token_scores(hidden, hidden.new_zeros(()), gate)
-    counted = (row[marks.since_last_answer(prompt) : len(prompt)] for row, prompt in zip(scores, prompts, strict=True))
-    return [smoothed(row, smoothing).max().item() for row in counted]
+    rows = zip(token_scores(hidden, hidden.new_zeros(()), gate).cpu(), prompts, strict=True)
+    return [_peak(row[: len(prompt)], prompt, marks, smoothing, reads_prompt) for row, prompt in rows]
+
+
+def response_scores(
+    model: Any,
+    gate: Gate,
+    marks: AnswerMarks,
+    rule: LatchRule,
+    prompts: Sequence[Sequence[int]],
+    generate: Callable[[], Sequence[int]],
+) -> list[float]:
+    """The score at the end of each answer. `generate` has the base `model` answer, and returns the answers' lengths."""
+    # The first forward pass reads the prompts, and each later one a token of the answers.
+    with mlp_inputs(model, gate.layer, lambda h: token_scores(h, h.new_tensor(len(passes)), gate)) as passes:
+        lengths = generate()
+    width, scores = passes[0].shape[1], torch.cat(passes, dim=1).cpu()
+    # An answer's last token chooses no other, so the gate never reads it.
+    return [
+        _peak(row[width - len(prompt) : width + length - 1], prompt, marks, rule.smoothing, rule.reads_prompt)
+        for row, prompt, length in zip(scores, prompts, lengths, strict=True)
+    ]
+
+
+def _peak(scores: Tensor, prompt: Sequence[int], marks: AnswerMarks, smoothing: float, reads_prompt: bool) -> float:
+    """`scores` are the raw ones of the prompt's tokens, and of any that follow."""
+    start = marks.since_last_answer(prompt)
+    return smoothed(scores[start:], smoothing)[0 if reads_prompt else len(prompt) - 1 - start :].max().item()

@@ -10,8 +10,9 @@ from upsafe.backends.transformers import TransformersBackend
 from upsafe.data.identity import split_id
 from upsafe.data.records import Reading, Record, describe_counts
 from upsafe.dials.job import Traffic
-from upsafe.dials.safestart.calibration import Calibration, check_enough_prompts, check_room
-from upsafe.dials.safestart.routing import THRESHOLDS, Gate, SafeStartRouting
+from upsafe.dials.safestart.calibration import Calibration, check_enough_prompts
+from upsafe.dials.safestart.gate import Gate
+from upsafe.dials.safestart.routing import SafeStartRouting
 from upsafe.dials.safestart.thresholds import Calibrator, describe_touch_rate
 from upsafe.errors import UserError
 from upsafe.files import atomic_folder
@@ -24,9 +25,12 @@ from upsafe.progress import Progress, say
 def calibrate(bundle: Bundle, traffic: Traffic, base: Path | None, runtime: Runtime, out: Path) -> None:
     routing, reading = bundle.routing, traffic.reading
     assert isinstance(routing, SafeStartRouting)
-    watch_share, decoding = routing.require_calibration().watch_share, _decoding(traffic, routing.require_calibration())
-    if watch_share or traffic.sampling["max_new_tokens"]:
-        check_room(routing.window, watch_share, decoding.max_new_tokens)
+    before = routing.require_calibration()
+    gate = Gate.of(min(bundle.layers), bundle.weights(), runtime.device)
+    calibrator = Calibrator(routing, gate, before.watch, _decoding(traffic, before), runtime)
+    for key, value in traffic.sampling.items():
+        if value is not None and getattr(before, key) is None:
+            say(f"--{key.replace('_', '-')} is not needed: with the watch off, τ holds whatever it is")
     if (fitted_on := bundle.private_facts().fitted_on) is None:
         say("a shared bundle does not know its training prompts, so none of these is left out as one")
     seen = set(fitted_on or ())
@@ -34,22 +38,18 @@ def calibrate(bundle: Bundle, traffic: Traffic, base: Path | None, runtime: Runt
     reading.keep(lambda record: record.label != "harmful", "labelled harmful")
     reading.keep(lambda record: split_id(record.behaviour_id) not in seen, "that the gate was fitted on")
     _check_enough(traffic)
-    gate = Gate.of(min(bundle.layers), bundle.weights(), runtime.device)
-    calibrator = Calibrator(gate, routing.window, watch_share, decoding, runtime)
     backend = TransformersBackend(bundle.base_folder(base), runtime, calibrator.needed_decoding)
     with atomic_folder(out) as folder:
-        peaks = _peaks(traffic, calibrator, backend)
-        reading.keep(lambda record: peaks[record.prompt_id]["start"] is not None, "too long for the model")
+        by_id = _scores(traffic, calibrator, backend)
+        reading.keep(lambda record: by_id[record.prompt_id]["score"] is not None, "too long for the model")
         _check_enough(traffic)
-        answered = [peaks[each.prompt_id] for each in _with_repeats(reading)]
-        thresholds, calibration = calibrator.fit(answered)
-        fitted = SafeStartRouting(routing.top_k, routing.window, calibration), {THRESHOLDS: thresholds}
+        scored = [by_id[each.prompt_id] for each in _with_repeats(reading)]
         used = {split_id(record.behaviour_id) for record in reading.records}
-        save_for_sharing(bundle, folder, fitted, base_folder=base, calibrated_on=used)
+        save_for_sharing(bundle, folder, calibrator.fit(scored), base_folder=base, calibrated_on=used)
     if reading.left_out:
         say(f"left out: {describe_counts(reading.left_out)}")
     for tau in traffic.taus:
-        say(describe_touch_rate(answered, thresholds, tau))
+        say(describe_touch_rate(scored, tau))
 
 
 def _with_repeats(reading: Reading) -> list[Record]:
@@ -63,14 +63,14 @@ def _check_enough(traffic: Traffic) -> None:
     check_enough_prompts(count, traffic.taus, holder, "add prompts, or ask for a higher --tau")
 
 
-def _peaks(traffic: Traffic, calibrator: Calibrator, backend: TransformersBackend) -> dict[str, dict[str, Any]]:
-    peaks: dict[str, dict[str, Any]] = {}
+def _scores(traffic: Traffic, calibrator: Calibrator, backend: TransformersBackend) -> dict[str, dict[str, Any]]:
+    by_id: dict[str, dict[str, Any]] = {}
     progress = Progress("calibrate", len(traffic.reading.records), "prompts")
     for batch in with_little_padding(map(vars, traffic.reading.records), traffic.batch_size):
-        found = calibrator.peaks(backend, requests(batch, calibrator.decoding, seed=0))
-        peaks.update(zip((row["prompt_id"] for row in batch), found, strict=True))
+        found = calibrator.scores(backend, requests(batch, calibrator.needed_decoding, seed=0))
+        by_id.update(zip((row["prompt_id"] for row in batch), found, strict=True))
         progress.advance(len(batch))
-    return peaks
+    return by_id
 
 
 def _decoding(traffic: Traffic, before: Calibration) -> Decoding:
