@@ -34,7 +34,7 @@ def test_a_model_with_the_kernels_equals_one_with_the_reference(method, rank, tm
     if method == "upsafe":
         bundle = tiny.save_bundle(tmp_path, tiny_model, bias_scale=4.0, rank=rank)
     else:
-        bundle = tiny.save_safestart_bundle(tmp_path, tiny_model, watch_share=0.5, rank=rank)
+        bundle = tiny.save_safestart_bundle(tmp_path, tiny_model, watch=True, rank=rank)
     (ours, layers), (reference, _) = (logits_and_layers(bundle, each, monkeypatch) for each in (True, False))
     assert all(layer.kernels and not layer.safety for layer in layers)
     torch.testing.assert_close(ours, reference, atol=1e-3, rtol=0)
