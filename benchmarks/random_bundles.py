@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 from upsafe.dials.safestart.calibration import Calibration
 from upsafe.dials.safestart.gate import Gate
 from upsafe.dials.safestart.kernel_cases import random_gate
-from upsafe.dials.safestart.routing import THRESHOLDS, SafeStartRouting
+from upsafe.dials.safestart.routing import THRESHOLDS, SafeStartRouting, fit_thresholds
 from upsafe.dials.safestart.scores import prompt_scores
 from upsafe.dials.upsafe.routing import TemperatureRouting
 from upsafe.model.answer_marks import AnswerMarks
@@ -54,10 +54,8 @@ def write_bundles(folder: Path, base: Path, runtime: Runtime) -> None:
     gate = Gate.of(layers[0], random_gate(model.config.hidden_size), runtime.device)
     prompts = torch.randint(model.config.vocab_size, (N_PROMPTS, 64)).tolist()
     scores = torch.tensor(prompt_scores(model, gate, AnswerMarks(), SafeStartRouting().smoothing, prompts))
-    start = torch.cat([torch.tensor([torch.inf]), scores.sort(descending=True).values, torch.tensor([-torch.inf])])
-    thresholds = torch.stack([start, torch.full_like(start, torch.inf)], dim=1)
-    weights = added(16) | gate.weights() | as_fitted_on([]) | {THRESHOLDS: thresholds}
-    calibration = Calibration(N_PROMPTS, 0, "", 0.0, 0.0, 1.0, None, runtime.describe())
+    weights = added(16) | gate.weights() | as_fitted_on([]) | {THRESHOLDS: fit_thresholds(scores, watch=False)}
+    calibration = Calibration(N_PROMPTS, 0, "", False, None, None, None, runtime.describe())
     fields |= {"routing": SafeStartRouting(calibration=calibration), "rank": 16}
     Bundle.create(folder / "safestart", weights, **fields)
 
