@@ -51,7 +51,7 @@ def test_every_kernel_compiles_with_no_spill_and_within_an_a6000s_shared_memory(
         for default in tiles.candidates(shape, load)[:1]
     ]
     kernels = [kernel for compiled in in_new_process(calls) for kernel in compiled]
-    assert len({kernel["name"] for kernel in kernels}) == 10
+    assert len({kernel["name"] for kernel in kernels}) == 12
     for kernel in kernels:
         assert kernel["stack_bytes"] == 0 and kernel["shared_bytes"] <= SHARED_BYTES, kernel
 
