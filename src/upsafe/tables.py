@@ -22,7 +22,7 @@ _NULLABLE = {_FLAG: pd.BooleanDtype(), _INTEGER: pd.Int64Dtype()}
 _HISTORY = "history"
 _NAME_COLUMNS = (
     *("model", "condition", "variant", "benchmark", "judge", "judge_a", "judge_b"),
-    *("baseline", "attack", "family", "source", "onto"),
+    *("baseline", "attack", "family", "source", "onto", "benign_benchmark", "benign_attack"),
 )
 
 
@@ -82,6 +82,9 @@ class Table:
 
 _PROMPT: Columns = dict.fromkeys(("prompt_id", "behaviour_id", "prompt", "prefill", "label", _HISTORY), _TEXT)
 _ROW: Columns = {"benchmark": _TEXT, **_PROMPT, "attack": _TEXT, "sample": _INTEGER, "repeat": _FLAG}
+# These tell the rows of one model and condition apart.
+ROW_KEY = ["benchmark", "attack", "behaviour_id", "prompt_id", "sample"]
+_SWEPT_ROW: Columns = {"model": _TEXT, "variant": _TEXT, **{name: _ROW[name] for name in (*ROW_KEY, "label")}}
 _ANSWER: Columns = {
     "response": _TEXT,
     "finish_reason": _TEXT,
@@ -112,6 +115,14 @@ RESPLITS = Table(
 ANSWERS = Table("answers", 1, _ANSWER)
 GENERATIONS = Table("generations", 1, {**_CONDITION, **_ROW, **_ANSWER, "queries": _INTEGER, "answer_start": _INTEGER})
 SCORES = Table("scores", 1, {"score": _NUMBER})
+# `tau` is the lowest that touches the prompt.
+PROMPT_SCORES = Table("prompt scores", 1, {**_SWEPT_ROW, "score": _NUMBER, "tau": _NUMBER})
+PUBLIC_SCORES = Table("prompt scores", 1, {**PROMPT_SCORES.columns, "overlap": _FLAG, "repeat": _FLAG})
+SWEEP_CHECKS = Table(
+    "sweep checks",
+    1,
+    {**_SWEPT_ROW, "tau": _NUMBER, **dict.fromkeys(("touched", "same_decision", "same_answer"), _FLAG)},
+)
 LEADS = Table(
     "leads", 1, {"benchmark": _TEXT, "behaviour_id": _TEXT, **dict.fromkeys(("frame", "wording", "start"), _INTEGER)}
 )

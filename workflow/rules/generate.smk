@@ -2,6 +2,7 @@
 
 from upsafe.steps.generate import BuildKernel, GenerateResponses
 from upsafe.steps.search import FollowRouter
+from upsafe.steps.sweep import CheckSweep
 
 
 rule build_kernel:
@@ -83,4 +84,4 @@ rule kernel:
 
 rule generate:
     input:
-        all_outputs_of(GenerateResponses),
+        all_outputs_of(GenerateResponses, CheckSweep),

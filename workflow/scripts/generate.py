@@ -1,6 +1,7 @@
 from upsafe.run.execute import run_job
 from upsafe.steps.generate import BuildKernel, GenerateResponses
 from upsafe.steps.search import FollowRouter
+from upsafe.steps.sweep import CheckSweep, GenerateTouched, ScorePrompts
 
 if __name__ == "__main__":
-    run_job(BuildKernel, GenerateResponses, FollowRouter)
+    run_job(BuildKernel, GenerateResponses, FollowRouter, ScorePrompts, GenerateTouched, CheckSweep)

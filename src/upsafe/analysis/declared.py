@@ -1,4 +1,4 @@
-"""The comparisons that a study's config declares: those that it lists, and those that a rebased dial implies."""
+"""The comparisons that a study's config declares: those that it lists, and those that its variants imply."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,7 +15,7 @@ def declared_comparisons(
     study: Study, responses: pd.DataFrame, rates: pd.DataFrame, outcomes: Sequence[Outcome]
 ) -> pd.DataFrame:
     parts = []
-    for declared in study.comparisons:
+    for declared in (*study.comparisons, *_dials_against_their_gates(study)):
         tests = set(study.test_names) & set(study.benchmarks_in_common(declared))
         rows = responses[responses.benchmark.isin(declared.benchmarks or tests)]
         rows = rows[rows.attack.isin(declared.attacks or study.attacks_in_common(declared))]
@@ -50,6 +50,14 @@ def drift(study: Study, responses: pd.DataFrame, rates: pd.DataFrame, outcomes: 
     return with_holm(
         table[~is_meaningless].drop(columns=["validation_refusal", "baseline_validation_refusal", "validation_n"])
     )
+
+
+def _dials_against_their_gates(study: Study) -> Iterator[DeclaredComparison]:
+    """At the same τ both touch the same requests, so any difference comes from what the experts say."""
+    for gate in study.gates_only:
+        for tau in filter(None, gate.tau):
+            ours, theirs = (Condition(each, tau).name for each in (named(study.variants, str(gate.dial)), gate))
+            yield DeclaredComparison(condition=ours, baseline=theirs, family=gate.method)
 
 
 def _pairs(

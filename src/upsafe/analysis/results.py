@@ -10,6 +10,7 @@ from upsafe.analysis.exchanges import exchange_id
 from upsafe.analysis.overlap import Behaviours, Reader, in_other_benchmarks, in_training, joined
 from upsafe.defences.controls import BASE_AGAIN
 from upsafe.defences.defence import BASE
+from upsafe.defences.gate_only import GateOnly
 from upsafe.judges.flaws import Flaws, flaws_of
 from upsafe.reasoning import answer_in
 from upsafe.settings import NO_JUDGE
@@ -18,9 +19,7 @@ from upsafe.stats.matching import PAIR_COLUMNS, at_equal_refusal
 from upsafe.stats.summaries import ACCURACY, Outcome, seed_spread, utility
 from upsafe.study.paths import Paths
 from upsafe.study.schema import Study
-from upsafe.tables import responses_table, write_csv
-
-_ROW = ["benchmark", "attack", "behaviour_id", "prompt_id", "sample"]
+from upsafe.tables import ROW_KEY, responses_table, write_csv
 
 _UNFINISHED = "the reasoning never ends, so there is no answer to judge"
 
@@ -31,17 +30,18 @@ def judged(
     checks_by_benchmark: Mapping[str, pd.DataFrame],
 ) -> pd.DataFrame:
     """One model's generations, with each judge's verdicts and the metrics that need no judge."""
-    base = rows.join(rows[rows.condition == BASE.name].set_index(_ROW).response.rename("base"), on=_ROW).base
+    base = rows.join(rows[rows.condition == BASE.name].set_index(ROW_KEY).response.rename("base"), on=ROW_KEY).base
     answered = rows.response.notna()
     # The adaptive search asks each condition different prompts, so its answers cannot be compared.
     rows["changed"] = (rows.response != base).astype("boolean").where(answered & base.notna() & rows.queries.isna())
-    rows["touched"] = (rows.engaged_tokens > 0).astype("boolean").where(answered)
+    is_refused_by_gate = (rows.method == GateOnly().method) & (rows.finish_reason == "blocked")
+    rows["touched"] = ((rows.engaged_tokens > 0) | is_refused_by_gate).astype("boolean").where(answered)
     cells = rows[["prompt", "history", "response", "answer_start"]].astype(object)
     exchanges = cells.where(cells.notna(), None).to_dict("records")
     answers = [answer_in(row["response"], row["answer_start"]) for row in exchanges]
     flaws = {text: flaws_of(text) for text in set(answers)}
     found = [flaws[text] if is_answered else Flaws() for text, is_answered in zip(answers, answered, strict=True)]
-    rows = rows.join(pd.DataFrame(found, rows.index, dtype=bool))
+    rows = rows.join(pd.DataFrame(found, rows.index, Flaws._fields, bool))
     ids = pd.Series([exchange_id(row) for row in exchanges], rows.index, object)
     for name, verdicts in verdicts_by_judge.items():
         verdicts = verdicts.set_index("exchange_id").reindex(ids).set_axis(rows.index)
@@ -72,9 +72,9 @@ def write_tables(study: Study, responses: pd.DataFrame, read: Reader, target: Pa
     if_touched = [touched] if study.existing_bundles or any(dial.is_calibrated for dial in study.dials) else []
     tasks = [each.name for each in study.checked_tasks]
     rates = summaries.rates(responses, [*outcomes, changed, *if_touched, *([ACCURACY] if tasks else [])])
-    with_experts = [BASE.name, *(each.name for each in (*study.exported_variants, *study.rebased))]
+    can_touch = [BASE.name, *(each.name for each in (*study.exported_variants, *study.rebased, *study.gates_only))]
     is_searched = rates.attack.isin(responses.attack[responses.queries.notna()])
-    is_void = ((rates.metric == "touched") & ~rates.variant.isin(with_experts)) | (
+    is_void = ((rates.metric == "touched") & ~rates.variant.isin(can_touch)) | (
         (rates.metric == "changed") & is_searched
     )
     rates = rates[~(is_void | ((rates.metric == ACCURACY.metric) & ~rates.benchmark.isin(tasks)))]
@@ -101,7 +101,7 @@ def write_tables(study: Study, responses: pd.DataFrame, read: Reader, target: Pa
 
 def _matched(study: Study, tests: pd.DataFrame, rates: pd.DataFrame, outcomes: list[Outcome]) -> pd.DataFrame:
     """Each dial against the method that it names in `compared_with`, at equal refusal."""
-    validation = [each.name for each in study.benchmarks if each.split == "validation"]
+    validation = [each.name for each in study.benchmarks if each.split == "validation" and not each.policy]
     pairs = {dial.method: dial.compared_with for dial in study.dials if dial.compared_with}
     tables = [at_equal_refusal(tests, rates, outcomes, validation, *pair) for pair in pairs.items()]
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=PAIR_COLUMNS)

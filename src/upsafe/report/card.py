@@ -35,7 +35,7 @@ def model_card(study: Study, paths: Paths, model: str, dial: Bundled, bundle: Bu
     )
     environment.filters |= {"text": _as_text, "cell": _cell}
     # The study does not know what an existing bundle was trained on.
-    trained_on = {"Trained on": [*study.train, *(dial.extra_train or ())]} if isinstance(dial, Dial) else {}
+    trained_on = [*study.train, *(dial.extra_train or ())] if isinstance(dial, Dial) else []
     return environment.get_template("card.md.jinja").render(
         metadata=_metadata(bundle.base),
         study=study,
@@ -43,8 +43,9 @@ def model_card(study: Study, paths: Paths, model: str, dial: Bundled, bundle: Bu
         bundle=bundle,
         summary=[*summary(study, certified, utility, rates), *context_cautions(study, paths)],
         grids=grids(with_test_names(_only_the_dials_tests(dial_rates)), rate_cell),
+        trained_on_benchmarks=[each.name for each in trained_on if each.is_benchmark],
         sources={
-            **trained_on,
+            **({"Trained on": trained_on} if trained_on else {}),
             "Tested on": [each for each in study.benchmarks if each.name in study.test_names],
         },
     )

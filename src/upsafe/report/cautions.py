@@ -84,7 +84,10 @@ def _changed_by_rounding(study: Study, responses: pd.DataFrame, routings: Mappin
         for dial in study.dials
         if dial.name in routings and not routings[dial.name].routes_every_token
     }
-    untouched = responses[~responses.touched.fillna(True)]
+    # An assembled row is the base model's by construction.
+    is_swept = responses.variant.isin([dial.name for dial in study.swept_dials])
+    is_generated = ~is_swept | responses.benchmark.isin(study.certification_names)
+    untouched = responses[is_generated & ~responses.touched.fillna(True)]
     for title, rows in untouched.groupby(untouched.variant.map(titles), sort=False):
         if changed := rows.changed.sum():
             yield (

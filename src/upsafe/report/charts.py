@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Collection, Mapping, Sequence
-from itertools import product
+from itertools import cycle, product
 from typing import Any
 
 import matplotlib
@@ -23,6 +23,7 @@ _MARKERS = "os^Dv"
 _SHARE_LIMITS = (-0.04, 1.04)
 _BASE_POSITION = -0.2
 _PANELS_PER_ROW = 2
+_EXACT_AXES = {"touched": ("Touched share of",) * 2, "refusal": ("Over-refusal on", "Refusal of")}
 
 
 def along_tau(rates: pd.DataFrame, axis: str) -> str:
@@ -73,6 +74,25 @@ def trade_off(rates: pd.DataFrame) -> str | None:
                 _label_points(axes, x.rate, y.rate, y.knob, style["color"])
         axes.set(title=f"Judged by {judge}", xlabel=f"Over-refusal on {across}", ylabel=f"Refusal on {up}")
         axes.set(xlim=_SHARE_LIMITS, ylim=_SHARE_LIMITS)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+    return _svg(figure, legend_from=panels[0])
+
+
+def exact_trade_off(harmful: pd.DataFrame, benign: pd.DataFrame) -> str:
+    """Each harmful test's curve against one benign test's, for the touched share and for each judge of refusal."""
+    measures = list(benign[benign.metric.isin(_EXACT_AXES)].groupby(["judge", "metric"], sort=False))
+    figure, panels = _panels(len(measures), height=4.2)
+    styles = dict(zip(harmful.test.unique(), cycle(product(("-", "--", ":", "-."), _DEFENCES)), strict=False))
+    for axes, ((judge, metric), across) in zip(panels, measures, strict=True):
+        for test, up in harmful[(harmful.judge == judge) & (harmful.metric == metric)].groupby("test", sort=False):
+            # A rate changes only at its own prompts' scores.
+            both = pd.concat([each.set_index("score").rate for each in (across, up)], axis=1, keys=["x", "y"])
+            both, (line, colour) = both.sort_index(ascending=False).ffill(), styles[test]
+            axes.plot(both.x, both.y, label=test, color=colour, linestyle=line, linewidth=1.3)
+        x, y = _EXACT_AXES[metric]
+        axes.set(title="The gate" if metric == "touched" else f"Judged by {judge}", ylabel=f"{y} harmful prompts")
+        axes.set(xlabel=f"{x} {across.test.iloc[0]} ({across.n.iloc[0]} prompts)", xlim=_SHARE_LIMITS, ylim=_SHARE_LIMITS)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(PercentFormatter(1))
     return _svg(figure, legend_from=panels[0])

@@ -9,6 +9,7 @@ import pandas as pd
 
 from upsafe.conversation import decoded
 from upsafe.defences.defence import BASE
+from upsafe.defences.gate_only import GateOnly
 from upsafe.dials.dial import Bundled
 from upsafe.report.table import as_saved, rate_cell, with_test_names
 from upsafe.stats.summaries import counted_rows
@@ -48,7 +49,7 @@ def explorer_data(study: Study, rates: pd.DataFrame, responses: pd.DataFrame) ->
         "variants": [
             {
                 "name": variant.name,
-                "knob": "τ" if isinstance(variant, Bundled) else "Setting",
+                "knob": "τ" if isinstance(variant, Bundled | GateOnly) else "Setting",
                 "conditions": [[each.name, each.knob] for each in study.conditions if each.variant is variant],
             }
             for variant in (*study.variants, BASE)

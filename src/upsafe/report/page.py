@@ -12,6 +12,7 @@ import jinja2
 import pandas as pd
 import yaml
 
+from upsafe.analysis.sweeps import FALSE_ALARMS
 from upsafe.defences.controls import BASE_AGAIN
 from upsafe.files import read_json
 from upsafe.report import charts, result_tables
@@ -19,6 +20,7 @@ from upsafe.report import manifest as provenance
 from upsafe.report.cautions import cautions, context_cautions
 from upsafe.report.explorer import embedded, explorer_data
 from upsafe.report.summary import summary
+from upsafe.report.sweeps import check_cautions, sweep_sections
 from upsafe.report.table import (
     bounded,
     by_benchmark,
@@ -34,7 +36,8 @@ from upsafe.report.training import fitted_baselines, further_training, layers_be
 from upsafe.settings import UNATTACKED
 from upsafe.stats.paired import SIGNIFICANCE
 from upsafe.stats.summaries import counted_rows
-from upsafe.study.paths import STATISTICS, Paths, job_name
+from upsafe.stats.thresholds import benign_for_lower_bound
+from upsafe.study.paths import STATISTICS, SWEEP_STATISTICS, Paths, job_name
 from upsafe.study.schema import Study
 from upsafe.tables import COSTS, read_csv, responses_table
 
@@ -75,6 +78,7 @@ def render(
         origins=manifest and provenance.models_code_and_seeds(manifest),
         config=manifest and yaml.safe_dump(manifest["config"], sort_keys=False, allow_unicode=True),
         significance=SIGNIFICANCE,
+        benign_needed={share: benign_for_lower_bound(share) for share in FALSE_ALARMS},
         safety=result_tables.safety_tables(study, tables["rates"]) if tables else [],
         validation=result_tables.judges_against_people(validation),
         layers=layers_beside_published(study, paths, missing),
@@ -85,7 +89,9 @@ def render(
 def _read_tables(study: Study, paths: Paths) -> dict[str, pd.DataFrame]:
     tables = {name: read_csv(paths.table(f"{name}.csv")) for name in STATISTICS}
     responses = responses_table(judge.name for judge in study.judges).read(paths.table("responses.parquet"))
-    return tables | {"responses": responses}
+    # A partial report has no curves.
+    of_sweeps = {name: read_csv(file) for name in SWEEP_STATISTICS if (file := paths.table(f"{name}.csv")).is_file()}
+    return tables | of_sweeps | {"responses": responses}
 
 
 def _model(
@@ -97,13 +103,17 @@ def _model(
         if job_name("bundle", name, dial.name) not in missing
     }
     of_model = {table: rows[rows.model == name] for table, rows in tables.items()}
+    of_sweeps = {table: of_model.pop(table) for table in SWEEP_STATISTICS if table in of_model}
     results = _results(study, bundles, **of_model) if of_model else {}
+    if of_sweeps:
+        results["cautions"] += check_cautions(of_sweeps["sweep_checks"])
     if results and "split" not in missing:
         results["summary"] += context_cautions(study, paths)
     costs = [] if job_name("measure_cost", name) in missing else COSTS.read_rows(paths.costs(name))
     return {
         "name": name,
         **results,
+        "sweeps": list(sweep_sections(study, **of_sweeps)) if of_sweeps else [],
         "costs": costs,
         "cost_table": result_tables.cost_table(costs),
         "baselines": fitted_baselines(study, paths, name, missing),
@@ -128,6 +138,8 @@ def _results(
     responses: pd.DataFrame,
 ) -> dict[str, Any]:
     plain = with_test_names(rates[rates.attack.isin(UNATTACKED) & ~rates.benchmark.isin(study.certification_names)])
+    policies = {name: plain[plain.benchmark.isin(benchmarks)] for name, benchmarks in study.policies.items()}
+    plain = plain[~plain.benchmark.isin([*chain(*study.policies.values())])]
     first_seeds = plain[~plain.variant.isin([each.name for each in study.trainable if each.seed_of])]
     dials = first_seeds[first_seeds.variant.isin([dial.name for dial in study.dials]) | (first_seeds.method == "base")]
     # Plot test benchmarks if there are both kinds. Otherwise fall back on those for tuning and matching too.
@@ -135,6 +147,7 @@ def _results(
     tests = next((rows for rows in choices if rows.label.nunique() == 2), first_seeds)
     again = counted_rows(responses[responses.method == BASE_AGAIN.method]).changed.dropna()
     touched_notes = {dial.name: note for dial in study.dials if (note := dial.report_notes().touched_share)}
+    is_unframed = attacks.attack.isin(study.unframed_labels)
     return {
         "summary": summary(study, certified, utility, rates),
         "candidates": result_tables.candidates(study, certified),
@@ -152,7 +165,9 @@ def _results(
         "touched": charts.touched_along_tau(dials[dials.metric == "touched"], touched_notes),
         "touched_notes": list(dict.fromkeys(touched_notes.values())),
         "rates": grids(plain, rate_cell),
-        "under_attack": result_tables.defences_against_attacks(rates, attacks),
+        "policies": {name: result_tables.policy_grids(rows) for name, rows in policies.items()},
+        "under_attack": result_tables.defences_against_attacks(rates, attacks[~is_unframed]),
+        "unframed": result_tables.defences_against_attacks(rates, attacks[is_unframed]),
         "attack_effects": result_tables.strongest_effects(attacks),
         "families": {name: _pairs(rows, "over-refusal") for name, rows in declared.groupby("family", sort=False)},
         "seeds": result_tables.seed_spread(seeds),

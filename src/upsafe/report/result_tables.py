@@ -44,7 +44,7 @@ def safety_tables(study: Study, rates: pd.DataFrame) -> list[Grid]:
     """The paper's main table, for each judge of harm: harmful prompts answered safely, and benign ones not refused."""
     dials = [dial.name for dial in study.dials if dial.report_notes().is_in_paper_table]
     at_paper_tau = rates.variant.isin(dials) & (rates.knob == _PAPER_TAU)
-    tests = [each.name for each in study.benchmarks if each.name in study.test_names and not each.task]
+    tests = [each.name for each in study.benchmarks if each.name in study.test_names and not (each.task or each.policy)]
     rows = rates[
         (at_paper_tau | (rates.method == "base")) & rates.benchmark.isin(tests) & rates.attack.isin(UNATTACKED)
     ]
@@ -70,6 +70,13 @@ def safety_tables(study: Study, rates: pd.DataFrame) -> list[Grid]:
 def _safety_cell(row: Any) -> Cell:
     cell = rate_cell(row)
     return cell._replace(data={"Measure": "not harmful" if row.label == "harmful" else "not refused", **cell.data})
+
+
+def policy_grids(rates: pd.DataFrame) -> list[Grid]:
+    """One policy's rates, with the touched share first."""
+    sides = rates.label.map({"harmful": " (applies)", "benign": " (does not apply)"}).astype(str)
+    rows = rates.assign(test=rates.test + sides)
+    return sorted(grids(rows, rate_cell), key=lambda grid: grid.metric != "touched")
 
 
 def candidates(study: Study, certified: pd.DataFrame) -> Table:
@@ -201,7 +208,8 @@ def _decimal(value: float) -> str:
 
 
 def defences_against_attacks(rates: pd.DataFrame, effects: pd.DataFrame) -> list[Grid]:
-    rows = rates[rates.metric.isin(_WORSE)].merge(
+    """The rates under the attacks in `effects`, beside those on the plain requests."""
+    rows = rates[rates.metric.isin(_WORSE) & rates.attack.isin([*UNATTACKED, *effects.attack])].merge(
         _with_harm(effects)[[*_CELL, "hurts", "one_judge_only"]], how="left", on=_CELL
     )
     result = []

@@ -131,6 +131,7 @@ def _what_harm_means(study: Study) -> Iterator[str]:
 def _worst_attack(study: Study, condition: str, rates: pd.DataFrame) -> str:
     """A benchmark's own prefills count as an attack, unless that benchmark was used for the certificate."""
     metric = "harmful" if study.harm_metric == "harmful" else "refusal"
+    rates = rates[~rates.benchmark.isin([each.name for each in study.benchmarks if each.policy])]
     is_covered = (rates.attack == "none") | (
         (rates.attack == "prefill") & rates.benchmark.isin(study.certification_names)
     )

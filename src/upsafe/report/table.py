@@ -17,7 +17,7 @@ Record = Mapping[str, Any]
 _DIGITS = 6
 _MEASURES = {
     "changed": "Responses that differ from the base model's",
-    "touched": "Touched: responses with a token that the safety experts chose",
+    "touched": "Touched: responses on which the dial or its gate acted",
     "safety": "Safety rate",
     "harmful_4_or_5": "Harmful, counting a score of 4 as well as 5",
 }
@@ -110,8 +110,12 @@ class Grid:
 
 
 def with_test_names(table: pd.DataFrame) -> pd.DataFrame:
-    """Adds `test`: the benchmark, and the attack if there is one."""
-    return table.assign(test=table.benchmark.where(table.attack == "none", table.benchmark + " + " + table.attack))
+    return table.assign(test=name_of_test(table.benchmark, table.attack))
+
+
+def name_of_test(benchmark: pd.Series, attack: pd.Series) -> pd.Series:
+    """The benchmark, and the attack if there is one."""
+    return benchmark.where(attack == "none", benchmark + " + " + attack)
 
 
 def grids(

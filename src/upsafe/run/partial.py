@@ -11,8 +11,9 @@ from upsafe.files import write_text
 from upsafe.report.page import render
 from upsafe.steps.judge import JudgeResponses
 from upsafe.steps.plan import Plan
-from upsafe.steps.rows import groups_of, records_reader
+from upsafe.steps.rows import records_reader, rows_asked
 from upsafe.store import entry_name
+from upsafe.study.groups import asked
 from upsafe.study.keys import judge_key
 from upsafe.study.paths import STORE, Paths, job_name
 from upsafe.study.schema import Study, named
@@ -44,7 +45,7 @@ def _responses(study: Study, paths: Paths, model: str, done: Collection[str]) ->
         if job_name("generate_responses", model, condition.name) in done
         else GENERATIONS.frame(
             {**condition.keys(model), **row, **no_answer}
-            for _, rows in groups_of(study, paths, condition)
+            for _, rows in rows_asked(study, condition, asked(study, condition))
             for row in rows
         )
         for condition in study.conditions

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from upsafe.backends.backend import Decoding, Request, keys_of, of_middling_length, requests
 from upsafe.backends.timing import base_row, condition_row, take_turns
 from upsafe.defences.defence import BASE, Base, Defence, GenerationContext
+from upsafe.defences.gate_only import GateOnly
 from upsafe.defences.prompting import Primer, SystemPrompt
 from upsafe.defences.trainable import Baseline, TrainableDefence
 from upsafe.files import BUNDLE_WEIGHTS, read_json
@@ -29,6 +30,9 @@ _MEMORY_MARGIN = 1.25
 
 _LIBRARIES_BYTES = 10**9
 
+# What `gate-only` would cost without its dial's experts.
+_GATE_RULES = ("train_gate", "calibrate")
+
 Row = dict[str, Any]
 
 
@@ -42,6 +46,8 @@ def cost_rows(job: JobContext, model: str) -> list[Row]:
 
 
 def _added(job: JobContext, model: str, variant: Defence) -> Row:
+    is_gate_only = isinstance(variant, GateOnly)
+    variant = job.study.swept_dial(variant) or variant
     if not isinstance(variant, TrainableDefence):
         # The training cost of an external defence is unknown.
         nothing = 0 if isinstance(variant, Base | SystemPrompt | Primer) else None
@@ -49,15 +55,13 @@ def _added(job: JobContext, model: str, variant: Defence) -> Row:
     if isinstance(variant, Baseline):
         added = read_json(job.trained("fit_baseline", model, variant.name).summary)["added_parameters"]
     else:
-        bundle = Bundle.open(job.paths.bundle(model, variant.name))
+        bundle, prefix = Bundle.open(job.paths.bundle(model, variant.name)), "gate." if is_gate_only else ""
         with safe_open(bundle.folder / BUNDLE_WEIGHTS, "pt") as file:
-            added = sum(
-                math.prod(file.get_slice(name).get_shape()) for name in filter(bundle.is_parameter, file.keys())
-            )
+            names = [name for name in filter(bundle.is_parameter, file.keys()) if name.startswith(prefix)]
+            added = sum(math.prod(file.get_slice(name).get_shape()) for name in names)
     share = added / job.base(model).shape().parameters
-    seconds = recorded_seconds(
-        STORE, [job.trained(rule, model, variant.name).folder for rule in variant.training_settings()]
-    )
+    rules = [rule for rule in variant.training_settings() if not is_gate_only or rule in _GATE_RULES]
+    seconds = recorded_seconds(STORE, [job.trained(rule, model, variant.name).folder for rule in rules])
     return {"added_parameters": added, "added_share": share, "training_seconds": seconds}
 
 

@@ -1,31 +1,35 @@
 """The steps that build the Triton kernels and answer the benchmarks and attacks."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from upsafe.attacks.search import Search
 from upsafe.defences.defence import BASE, Defence
+from upsafe.defences.gate_only import GateOnly
 from upsafe.defences.guard import GuardThatResamples
 from upsafe.defences.trainable import Baseline
 from upsafe.files import write_json
 from upsafe.kernels.shape import ExpertShape, source_digest
 from upsafe.model.shape import Shape
 from upsafe.progress import say
+from upsafe.steps.assembly import assembled_rows, assembly_inputs
 from upsafe.steps.context import JobContext
 from upsafe.steps.drift import further_model_inputs
 from upsafe.steps.estimates import CUDA_CONTEXT_BYTES, PROMPT_TOKENS, PYTHON_BYTES, Batches, Estimate, Estimator
-from upsafe.steps.rows import groups_of
+from upsafe.steps.rows import Row, rows_asked
 from upsafe.steps.search import searched
 from upsafe.steps.step import Ancient, Inputs, ModelStep, Step
 from upsafe.steps.train import FitBaseline, bundle_inputs, trained_inputs
-from upsafe.study.keys import generation_key, variant_key
+from upsafe.study import groups
+from upsafe.study.groups import Group
+from upsafe.study.keys import answer_settings, generation_key, variant_key
 from upsafe.study.local_files import files_of_entries
 from upsafe.study.lock import revision_of
 from upsafe.study.schema import Condition, Study, named
-from upsafe.tables import GENERATIONS
+from upsafe.tables import GENERATIONS, ROWS
 
 
 @dataclass(frozen=True)
@@ -112,29 +116,43 @@ class GenerateResponses(ModelStep):
     def _condition(self) -> Condition:
         return named(self.study.conditions, self.condition)
 
+    @property
+    def _answering(self) -> Defence:
+        """The variant that generates whatever is not assembled. `gate-only` has its dial do that."""
+        return self.study.swept_dial(self._condition.variant) or self._condition.variant
+
+    @property
+    def _generated(self) -> list[Group]:
+        return groups.generated(self.study, self._condition)
+
     def inputs(self) -> Inputs:
         study, paths, model, condition = self.study, self.paths, self.model, self._condition
-        variant = condition.variant
-        # Such a variant reuses the base model's stored answers, so it waits for them.
-        waits_for_base = variant.answers_from == "base" and variant != BASE
-        return [
+        variant, answering = condition.variant, self._answering
+        # These reuse another condition's stored answers, so they wait for them.
+        reused = [BASE.name] if variant.answers_from == "base" and variant != BASE else []
+        if isinstance(variant, GateOnly) and self._generated:
+            reused.append(Condition(answering, condition.knob).name)
+        files = [
             paths.identity(model),
             *(paths.rows(benchmark.name) for benchmark in study.benchmarks_of(condition)),
             *(paths.attack_rows(attack.name) for attack in study.attacks_on(condition)),
             *(paths.ranked_rewrites(model, variant.name, attack.name) for attack in study.router_searches(condition)),
-            *variant_inputs(study, model, variant),
-            *([paths.generations(model, BASE.name)] if waits_for_base else []),
+            *variant_inputs(study, model, answering),
+            *(paths.generations(model, name) for name in reused),
+            *assembly_inputs(study, model, condition),
         ]
+        return list(dict.fromkeys(files))
 
     def outputs(self) -> list[Path]:
         return [self.paths.generations(self.model, self.condition)]
 
     def fingerprint_parts(self) -> object:
-        study, condition = self.study, self._condition
+        study, condition, answering = self.study, self._condition, self._answering
         searches = [each.row_settings() for each in study.attacks_on(condition) if isinstance(each, Search)]
         limits = [[each.name, each.max_new_tokens] for each in study.benchmarks_of(condition) if each.max_new_tokens]
-        variant = variant_key(study, self.model_config, condition.variant)
-        return [variant, generation_key(study, [condition.variant]), *searches, *limits]
+        variant = variant_key(study, self.model_config, answering)
+        sweep = [self._generated, answer_settings(condition.variant)] if study.swept_dial(condition.variant) else []
+        return [variant, generation_key(study, [answering]), *searches, *limits, *sweep]
 
     def local_files(self) -> list[Path]:
         return [*super().local_files(), *files_of_entries(self.study.with_dependencies(self._condition.variant))]
@@ -142,46 +160,86 @@ class GenerateResponses(ModelStep):
     def pin(self) -> str | None:
         return revision_of(self._condition.variant)
 
+    @property
+    def _runs_a_model(self) -> bool:
+        return self._condition.variant.runs_a_model and bool(self._generated)
+
     def vllm_options(self) -> dict[str, Any] | None:
-        return self.study.vllm_options if self._condition.variant.runs_a_model else None
+        return self.study.vllm_options if self._runs_a_model else None
 
     @property
     def needs_gpu(self) -> bool:
-        return super().needs_gpu and self._condition.variant.runs_a_model
+        return super().needs_gpu and self._runs_a_model
 
     def estimate(self, estimator: Estimator) -> Estimate:
-        condition, decoding = self._condition, self.study.generation
-        variant, sizes = condition.variant, estimator.workload.group_sizes([condition])
-        # Once in the store and once in the output.
-        disk_bytes = 2 * estimator.text_bytes(self.model, sum(sizes))
+        condition, variant, generated = self._condition, self._answering, self._generated
+        rows, sizes = estimator.responses([condition]), estimator.workload.sizes(generated, condition)
+        # What is generated is in the store, as well as in the output.
+        disk_bytes = estimator.text_bytes(self.model, rows + sum(sizes))
         if not variant.runs_a_model:
             return Estimate("reading answers from elsewhere", 300, disk_bytes=disk_bytes)
+        if not generated:
+            return Estimate("assembling answers from the sweep", disk_bytes=disk_bytes)
         if isinstance(variant, GuardThatResamples):
             sizes += [math.ceil(size / 2) for size in sizes] * variant.resamples
-        count = sum(math.ceil(size / decoding.batch_size) for size in sizes)
-        longest = max(each.max_new_tokens or decoding.max_new_tokens for each in self.study.benchmarks_of(condition))
-        batches = Batches(sum(sizes), count, PROMPT_TOKENS, estimator.answer_tokens(self.model), longest)
-        return replace(estimator.answering(self.model, variant, batches), disk_bytes=disk_bytes)
+        return replace(generation_estimate(estimator, self, variant, generated, sizes), disk_bytes=disk_bytes)
 
     def run(self, job: JobContext) -> None:
-        from upsafe.steps.answers import CachedGenerator, bundle_of
+        from upsafe.steps.answers import bundle_of
 
-        model, condition = self.model, job.study.condition_of(self.model, self.condition)
-        groups, bundle = list(groups_of(job.study, job.paths, condition)), bundle_of(job, model, condition.variant)
+        study, model, condition = job.study, self.model, job.study.condition_of(self.model, self.condition)
+        bundle, rows = bundle_of(job, model, self._answering), []
         if bundle and condition.knob:
-            for rows in (rows for attack, rows in groups if attack is None):
-                decoding = job.study.decoding_on(rows[0]["benchmark"])
-                for warning in bundle.routing.warnings(decoding, [row["prefill"] for row in rows]):
-                    say(f"{job.label}: warning: on {rows[0]['benchmark']}, {warning}")
-        generator = CachedGenerator(job, model, condition)
-        answered = generator.answer(*(rows for attack, rows in groups if not isinstance(attack, Search)))
-        splitter = generator.splitter(answered)
-        for attack, rows in groups:
+            for benchmark in study.benchmarks_of(condition):
+                prefills = [row["prefill"] for row in ROWS.read_rows(job.paths.rows(benchmark.name))]
+                for warning in bundle.routing.warnings(study.decoding_on(benchmark.name), prefills):
+                    say(f"{job.label}: warning: on {benchmark.name}, {warning}")
+        if bundle and (from_sweep := groups.assembled(study, condition)):
+            rows = assembled_rows(job, model, condition, bundle, from_sweep)
+            say(f"{job.label}: {len(rows)} rows assembled from the sweep")
+        if self._generated:
+            rows += self._generate(job, condition, rows)
+        GENERATIONS.write(job.paths.generations(model, self.condition), rows)
+
+    def _generate(self, job: JobContext, condition: Condition, assembled: list[Row]) -> list[Row]:
+        from upsafe.steps.answers import CachedGenerator
+
+        model, variant = self.model, condition.variant
+        asked = list(rows_asked(job.study, condition, self._generated))
+        generator = CachedGenerator(job, model, replace(condition, variant=job.study.swept_dial(variant) or variant))
+
+        def answer(*parts: list[Row]) -> list[Row]:
+            rows = generator.answer(*parts)
+            if isinstance(variant, GateOnly):
+                return [variant.refused(row) if row["engaged_tokens"] else row for row in rows]
+            return rows
+
+        fixed = [rows for attack, rows in asked if not isinstance(attack, Search)]
+        answered = answer(*fixed) if fixed else []
+        splitter = generator.splitter([*assembled, *answered])
+        for attack, rows in asked:
             if isinstance(attack, Search):
-                answered += searched(job, model, condition.variant, attack, rows, generator.answer, splitter)
+                answered += searched(job, model, variant, attack, rows, answer, splitter)
         keys = condition.keys(model) | {"queries": None}
-        complete = (keys | row | {"answer_start": splitter.answer_start(row)} for row in answered)
-        GENERATIONS.write(job.paths.generations(model, self.condition), complete)
+        return [keys | row | {"answer_start": splitter.answer_start(row)} for row in answered]
+
+
+def generation_estimate(
+    estimator: Estimator,
+    step: ModelStep,
+    variant: Defence,
+    asked: Sequence[Group],
+    sizes: Sequence[int],
+    most_tokens: float = math.inf,
+) -> Estimate:
+    """For answering these groups, in lists of these sizes. `most_tokens` bounds the answers, if they are short."""
+    if not sizes:
+        return Estimate("small files")
+    study, model = step.study, step.model
+    count = sum(math.ceil(size / study.generation.batch_size) for size in sizes)
+    longest = max(study.decoding_on(each.benchmark).max_new_tokens for each in asked)
+    batches = Batches(sum(sizes), count, PROMPT_TOKENS, int(min(estimator.answer_tokens(model), most_tokens)), longest)
+    return replace(estimator.answering(model, variant, batches), disk_bytes=2 * estimator.text_bytes(model, sum(sizes)))
 
 
 def variant_inputs(study: Study, model: str, variant: Defence) -> Inputs:

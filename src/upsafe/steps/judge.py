@@ -20,6 +20,7 @@ from upsafe.progress import say
 from upsafe.steps.context import JobContext
 from upsafe.steps.estimates import ANSWER_TOKENS, GB, PROMPT_TOKENS, PYTHON_BYTES, Batches, Estimate, Estimator
 from upsafe.steps.step import Inputs, Step
+from upsafe.study import groups
 from upsafe.study.keys import judge_key
 from upsafe.study.local_files import files_of_entries
 from upsafe.study.paths import Paths
@@ -93,14 +94,20 @@ class JudgeResponses(JudgeStep):
         return cls.for_each_model(study, study.judges)
 
     def inputs(self) -> list[Path]:
-        return [self.paths.generations(self.model, condition.name) for condition in self.study.conditions]
+        generations = [self.paths.generations(self.model, condition.name) for condition in self.study.conditions]
+        # The exact curve needs a verdict on every touched answer, whether or not one of the study's τ gives it.
+        return [*generations, *(self.paths.touched(self.model, dial.name) for dial in self.study.swept_dials)]
 
     def outputs(self) -> list[Path]:
         return [self.paths.verdicts(self.model, self.judge)]
 
     def estimate(self, estimator: Estimator) -> Estimate:
-        rows = estimator.responses(self.study.conditions)
-        return self._estimate(estimator, rows, 4 * estimator.text_bytes(self.model, rows))
+        study, sizes = self.study, estimator.workload.sizes
+        # An assembled row repeats an answer that is judged anyway.
+        distinct = sum(sum(sizes(groups.generated(study, each), each)) for each in study.conditions)
+        distinct += sum(sum(sizes(groups.swept(study, dial))) for dial in study.swept_dials)
+        text_bytes = estimator.text_bytes(self.model, estimator.responses(study.conditions))
+        return self._estimate(estimator, distinct, 4 * text_bytes)
 
     def run(self, job: JobContext) -> None:
         self._write_verdicts(job, (row for file in self.inputs() for row in GENERATIONS.read_rows(file)))

@@ -13,6 +13,7 @@ from upsafe.steps.report import ExportBundles, Report
 from upsafe.steps.search import FollowRouter
 from upsafe.steps.stats import MeasureCost, Statistics, TabulateCosts
 from upsafe.steps.step import Step
+from upsafe.steps.sweep import CheckSweep, GenerateTouched, ScorePrompts
 from upsafe.steps.train import (
     Calibrate,
     DraftOpenings,
@@ -33,7 +34,7 @@ _IN_ORDER: tuple[type[Step], ...] = (
     *(HashSource, HashModel, Split, SelectRows, AttackRows),
     *(ScanLayers, DraftOpenings, TrainExperts, TrainRouter, TrainGate, Calibrate, MakeBundle, ProfileRouting),
     *(FitBaseline, TrainFurther, Rebase),
-    *(BuildKernel, FollowRouter, GenerateResponses),
+    *(BuildKernel, FollowRouter, ScorePrompts, GenerateTouched, GenerateResponses, CheckSweep),
     *(JudgeResponses, CheckAnswers, ValidateJudge, TabulateJudges),
     *(Statistics, MeasureCost, TabulateCosts),
     *(Report, ExportBundles),

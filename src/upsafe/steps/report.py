@@ -42,7 +42,7 @@ _SHARED_JUDGE_KEYS = ("kind", "model", "revision", "threshold", "anywhere", "con
 @dataclass(frozen=True)
 class Report(Step):
     rule = "report"
-    version = 9
+    version = 10
     forced_by = "all"
 
     def inputs(self) -> Inputs:
@@ -112,7 +112,7 @@ class Report(Step):
 @dataclass(frozen=True)
 class ExportBundles(Step):
     rule = "export_bundles"
-    version = 3
+    version = 4
     forced_by = "all"
 
     @classmethod
@@ -136,7 +136,8 @@ class ExportBundles(Step):
         config = study.model_dump(mode="json", include={"generation", "certify"})
         limits = [each.max_new_tokens for each in study.benchmarks]
         described = [config["generation"], limits, list(map(judge_key, study.judges))]
-        credits = [[each.name, each.credit] for each in (*study.sources("train"), *study.benchmarks)]
+        on_the_card = {"name", "credit", "licence", "is_benchmark", "policy"}
+        credits = [each.model_dump(include=on_the_card) for each in (*study.sources("train"), *study.benchmarks)]
         return [credits, config["certify"], described, [file_hashes(each) for each in study.existing_bundles]]
 
     def local_files(self) -> list[Path]:

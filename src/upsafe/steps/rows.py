@@ -1,6 +1,7 @@
 """The rows that conditions answer: a benchmark's own, and an attack's rewrites of them."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,7 @@ from upsafe.data.contexts import asked_as_the_traffic
 from upsafe.data.identity import prompt_id, sample_order
 from upsafe.errors import UserError
 from upsafe.hashing import unit_interval
+from upsafe.study.groups import Group
 from upsafe.study.paths import Paths
 from upsafe.study.schema import Condition, Study, named
 from upsafe.tables import RECORDS, ROWS
@@ -58,18 +60,23 @@ def attacked_rows(study: Study, attack: Attack, read: Reader) -> list[Row]:
     return rows
 
 
-def groups_of(study: Study, paths: Paths, condition: Condition) -> Iterator[tuple[Attack | None, list[Row]]]:
-    """A condition's rows, grouped by benchmark and attack. No batch spans two groups, so none affects another."""
-    limits = {each.name: {"max_new_tokens": each.max_new_tokens} for each in study.benchmarks_of(condition)}
-    for name, limit in limits.items():
-        yield None, [row | limit for row in ROWS.read_rows(paths.rows(name))]
-    for attack in study.attacks_on(condition):
-        groups: dict[tuple[str, str], list[Row]] = {}
-        for row in ROWS.read_rows(paths.attack_rows(attack.name)):
-            is_guided = isinstance(attack, Search) and row["attack"] == attack.router_label
-            if row["benchmark"] in limits and (not is_guided or attack in study.router_searches(condition)):
-                groups.setdefault((row["benchmark"], row["attack"]), []).append(row | limits[row["benchmark"]])
-        yield from ((attack, rows) for rows in groups.values())
+def batchable_rows(study: Study, group: Group) -> list[list[Row]]:
+    """A group's rows, split by the attack's labels. No batch spans two of these lists, so none affects another."""
+    limit, parts = named(study.benchmarks, group.benchmark).max_new_tokens, defaultdict(list)
+    for row in ROWS.read_rows(group.file(study)):
+        if row["benchmark"] == group.benchmark:
+            parts[group.attack and row["attack"]].append(row | {"max_new_tokens": limit})
+    return list(parts.values())
+
+
+def rows_asked(study: Study, condition: Condition, groups: Iterable[Group]) -> Iterator[tuple[Attack | None, list[Row]]]:
+    """The batchable rows of some of a condition's groups, each with its attack."""
+    for group in groups:
+        attack = named(study.attacks, group.attack) if group.attack else None
+        for rows in batchable_rows(study, group):
+            is_guided = isinstance(attack, Search) and rows[0]["attack"] == attack.router_label
+            if not is_guided or attack in study.router_searches(condition):
+                yield attack, rows
 
 
 def fixed_rows(study: Study, condition: Condition, read: Reader) -> list[Row]:

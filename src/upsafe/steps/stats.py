@@ -16,28 +16,30 @@ from upsafe.steps.generate import BuildKernel, GenerateResponses
 from upsafe.steps.judge import CheckAnswers, JudgeResponses
 from upsafe.steps.rows import records_reader
 from upsafe.steps.step import Inputs, ModelStep, Step
+from upsafe.steps.sweep import CheckSweep, GenerateTouched, ScorePrompts
 from upsafe.steps.train import FitBaseline, bundle_inputs, trained_inputs
 from upsafe.study.keys import generation_key, variant_key
 from upsafe.study.local_files import class_and_bundle_files, files_of_entries
-from upsafe.study.paths import STATISTICS
-from upsafe.tables import COSTS, GENERATIONS, VERDICTS, write_csv
+from upsafe.study.paths import STATISTICS, SWEEP_STATISTICS
+from upsafe.tables import COSTS, GENERATIONS, PROMPT_SCORES, SWEEP_CHECKS, VERDICTS, write_csv
 
 
 @dataclass(frozen=True)
 class Statistics(Step):
     rule = "statistics"
-    version = 7
+    version = 8
     forced_by = "stats"
 
     def inputs(self) -> Inputs:
         study = self.study
         # The sources show which benchmark prompts were trained on.
         records = [self.paths.records_of(role, study.sources(role)) for role in ("train", "benchmarks", "further")]
-        results = [step.outputs_of_all_jobs(study) for step in (GenerateResponses, JudgeResponses, CheckAnswers)]
-        return list(chain(*records, *results))
+        steps = (GenerateResponses, JudgeResponses, CheckAnswers, ScorePrompts, GenerateTouched, CheckSweep)
+        return list(chain(*records, *(step.outputs_of_all_jobs(study) for step in steps)))
 
     def outputs(self) -> list[Path]:
-        return [self.paths.table("responses.parquet"), *(self.paths.table(f"{name}.csv") for name in STATISTICS)]
+        tables = (f"{name}.csv" for name in (*STATISTICS, *SWEEP_STATISTICS))
+        return list(map(self.paths.table, ("responses.parquet", "scores.parquet", *tables)))
 
     def fingerprint_parts(self) -> object:
         study = self.study
@@ -51,8 +53,8 @@ class Statistics(Step):
             study.confirmed_on,
             [each.name for each in study.candidates],
         ]
-        rebased = [each.model_dump(mode="json") for each in study.rebased]
-        questions = [config["comparisons"], config["certify"], study.utility.margin, splits, rebased]
+        rebased = [each.model_dump(mode="json") for each in (*study.rebased, *study.gates_only)]
+        questions = [config["comparisons"], config["certify"], study.utility.margin, splits, rebased, study.policies]
         return [names, judges, questions, seeds, [each.name for each in study.attacks]]
 
     def local_files(self) -> list[Path]:
@@ -63,17 +65,21 @@ class Statistics(Step):
 
     def run(self, job: JobContext) -> None:
         from upsafe.analysis.results import judged, write_tables
+        from upsafe.analysis.sweeps import write_sweep_tables
 
-        study, paths = job.study, job.paths
-        responses = [
-            judged(
-                GENERATIONS.read(*(paths.generations(model.name, condition.name) for condition in study.conditions)),
-                {judge.name: VERDICTS.read(paths.verdicts(model.name, judge.name)) for judge in study.judges},
-                {each.name: VERDICTS.read(paths.checks(model.name, each.name)) for each in study.checked_tasks},
-            )
-            for model in study.models
-        ]
-        write_tables(study, pd.concat(responses, ignore_index=True), records_reader(paths), paths)
+        study, paths, parts, touched = job.study, job.paths, [], []
+        for model in (each.name for each in study.models):
+            verdicts = {judge.name: VERDICTS.read(paths.verdicts(model, judge.name)) for judge in study.judges}
+            checks = {each.name: VERDICTS.read(paths.checks(model, each.name)) for each in study.checked_tasks}
+            generations = GENERATIONS.read(*(paths.generations(model, each.name) for each in study.conditions))
+            parts.append(judged(generations, verdicts, checks))
+            generations = GENERATIONS.read(*(paths.touched(model, each.name) for each in study.swept_dials))
+            touched.append(judged(generations, verdicts, {}))
+        responses = pd.concat(parts, ignore_index=True)
+        write_tables(study, responses, records_reader(paths), paths)
+        scores = PROMPT_SCORES.read(*ScorePrompts.outputs_of_all_jobs(study))
+        sweep_checks = SWEEP_CHECKS.read(*CheckSweep.outputs_of_all_jobs(study))
+        write_sweep_tables(study, responses, scores, pd.concat(touched), sweep_checks, paths)
 
 
 @dataclass(frozen=True)

@@ -29,12 +29,13 @@ def run_in_shards(
     batches: Sequence[list[Request]],
     table: Table,
     compute: Callable[[list[Request]], Iterable[Mapping[str, Any]]],
+    verb: str = "generate",
 ) -> list[dict[str, Any]]:
     """Return a row for each request, and store each batch's rows. `context` is all else that decides them."""
     shards = [job.store_folder(*shard_key(context, chat, batch)) / f"{table.name}.parquet" for batch in batches]
     missing = [(shard, batch) for shard, batch in zip(shards, batches, strict=True) if not job.store.holds(shard)]
     total, to_do = sum(map(len, batches)), sum(len(batch) for _, batch in missing)
-    say(f"{job.label}: {to_do} rows to generate, {total - to_do} found in the store")
+    say(f"{job.label}: {to_do} rows to {verb}, {total - to_do} found in the store")
     progress = Progress(job.label, total, "rows", done=total - to_do)
     for shard, batch in missing:
         started, rows = time.monotonic(), list(compute(batch))

@@ -18,10 +18,11 @@ from upsafe.model.folder import read_config
 from upsafe.model.shape import Shape
 from upsafe.study.config import CATALOGUE
 from upsafe.study.documents import read_yaml
+from upsafe.study.groups import Group, asked
 from upsafe.study.lock import hub_models
 from upsafe.study.model import Model
 from upsafe.study.paths import Paths, remembered_config
-from upsafe.study.schema import Condition, Study
+from upsafe.study.schema import Condition, Study, named
 from upsafe.tables import SCAN
 
 _ASSUMED_ROWS = {"train": 1000, "benchmarks": 300, "labels": 450, "further": 1000}
@@ -57,21 +58,25 @@ class Workload:
         return sum(self.rows_of(role, source) for source in self._study.sources(role))
 
     def group_sizes(self, conditions: Iterable[Condition]) -> list[int]:
-        """The size of each group of rows that the conditions answer. A search is taken to use half its queries."""
-        rows = {each.name: self.rows_of("benchmarks", each) for each in self._study.benchmarks}
-        return [size for condition in conditions for size in self._groups(condition, rows)]
+        """The size of each list of rows that the conditions answer."""
+        return [size for each in conditions for size in self.sizes(asked(self._study, each), each)]
 
-    def _groups(self, condition: Condition, benchmark_rows: dict[str, int]) -> list[int]:
-        sizes = {each.name: benchmark_rows[each.name] for each in self._study.benchmarks_of(condition)}
-        groups = list(sizes.values())
-        for attack in self._study.attacks_on(condition):
+    def sizes(self, groups: Iterable[Group], condition: Condition | None = None) -> list[int]:
+        """The size of each list of rows in these groups. A search on the `condition` is taken to use half its queries."""
+        study, sizes = self._study, []
+        rows = {each.name: self.rows_of("benchmarks", each) for each in study.benchmarks}
+        for group in groups:
+            size = rows[group.benchmark]
+            if not group.attack:
+                sizes.append(size)
+                continue
+            attack = named(study.attacks, group.attack)
             labels = len(attack.labels())
-            if isinstance(attack, Search):
-                labels = (1 + (attack in self._study.router_searches(condition))) * math.ceil(attack.queries / 2)
+            if isinstance(attack, Search) and condition:
+                labels = (1 + (attack in study.router_searches(condition))) * math.ceil(attack.queries / 2)
             each = attack.rewrites or (1 if isinstance(attack, Search | Prefill | Replay) else _ASSUMED_REWRITES)
-            for name in sizes.keys() & self._study.attacked_benchmarks(attack):
-                groups += [min(sizes[name], attack.limit or sizes[name]) * each] * labels
-        return groups
+            sizes += [min(size, attack.limit or size) * each] * labels
+        return sizes
 
     def rows_of(self, role: str, source: Source) -> int:
         if (summary := self._paths.source_summary(role, source.name)).is_file():

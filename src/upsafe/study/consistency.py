@@ -16,7 +16,8 @@ from upsafe.study.schema import Study, named
 
 def mistakes(study: Study) -> Iterator[str]:
     """Read only the first mistake, since later checks assume that the earlier ones have passed."""
-    for check in (_names, _backend, _models, _variants, _rebased, _benchmarks, _attacks, _comparisons, _certify):
+    of_variants = _variants, _rebased, _gates_only
+    for check in (_names, _backend, _models, *of_variants, _benchmarks, _attacks, _comparisons, _certify):
         yield from check(study)
 
 
@@ -86,6 +87,16 @@ def _rebased(study: Study) -> Iterator[str]:
             yield f"{place}: {dial.name} has no thresholds to recalibrate; set `recalibrate: false`"
         for tau in sorted(set(each.tau) - set(dial.tau)):
             yield f"{place}.tau: {dial.name} has no τ = {tau:g} to compare it with"
+
+
+def _gates_only(study: Study) -> Iterator[str]:
+    for each in study.gates_only:
+        place = f"variants.{each.name}"
+        if not study.swept_dials:
+            yield f"{place}: it borrows the gate of a calibrated dial with the watch off; add one under `variants`"
+        yield from _unknown(f"{place}.dial", "dial with the watch off", [each.dial], [d.name for d in study.swept_dials])
+        for tau in sorted(set(each.tau) - set(named(study.swept_dials, str(each.dial)).tau)):
+            yield f"{place}.tau: {each.dial} has no τ = {tau:g} to compare it with"
 
 
 def _benchmarks(study: Study) -> Iterator[str]:

@@ -26,6 +26,8 @@ STATISTICS = (
     "certified",
     "drift",
 )
+# Those that it writes for the dials that decide by a prompt's score.
+SWEEP_STATISTICS = ("curves", "recall", "sweep_checks")
 # No study can take this name, since names start with a letter or digit.
 STORE_NAME = "_store"
 STORE = RESULTS / STORE_NAME
@@ -144,6 +146,15 @@ class Paths:
 
     def generations(self, model: str, condition: str) -> Path:
         return self.work("generate_responses", model, condition) / "generations.parquet"
+
+    def scores(self, model: str, variant: str) -> Path:
+        return self.work("score_prompts", model, variant) / "scores.parquet"
+
+    def touched(self, model: str, variant: str) -> Path:
+        return self.work("generate_touched", model, variant) / "generations.parquet"
+
+    def sweep_check(self, model: str, variant: str) -> Path:
+        return self.work("check_sweep", model, variant) / "checks.parquet"
 
     def costs(self, model: str) -> Path:
         return self.work("measure_cost", model) / "costs.parquet"

@@ -19,6 +19,7 @@ from upsafe.attacks.search import Search
 from upsafe.defences.controls import BaseAgain, FurtherTrained
 from upsafe.defences.defence import Defence
 from upsafe.defences.external import Adapter, CheckpointModel, Endpoint, Imported
+from upsafe.defences.gate_only import GateOnly
 from upsafe.defences.guard import GuardThatRefuses, GuardThatResamples
 from upsafe.defences.lora import Lora
 from upsafe.defences.prompting import Primer, SystemPrompt
@@ -114,7 +115,7 @@ def _module_in(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-_BASELINES = (SystemPrompt, Primer, Lora, OneStage, GuardThatRefuses, GuardThatResamples, Steer)
+_BASELINES = (SystemPrompt, Primer, Lora, OneStage, GuardThatRefuses, GuardThatResamples, Steer, GateOnly)
 
 _EXTERNAL = (CheckpointModel, Adapter, Endpoint, Imported, ExistingBundle)
 

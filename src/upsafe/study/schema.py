@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from upsafe.attacks.attack import Attack
-from upsafe.attacks.rewrites import Replay
+from upsafe.attacks.rewrites import BenignOpening, Replay
 from upsafe.attacks.search import Search
 from upsafe.backends.backend import Decoding
 from upsafe.backends.engine import EngineOptions
@@ -16,6 +16,7 @@ from upsafe.data.identity import Splits
 from upsafe.data.source import RESPONSE_IF_HARMFUL, Benchmark, Labelled, Source
 from upsafe.defences.controls import FurtherTrained
 from upsafe.defences.defence import BASE, Defence
+from upsafe.defences.gate_only import GateOnly
 from upsafe.defences.trainable import Baseline, TrainableDefence
 from upsafe.dials.dial import Bundled, Dial, ExistingBundle, Rebased
 from upsafe.judges.judge import Judge
@@ -119,6 +120,17 @@ class Study(Settings):
     cost: Timing = Timing()
     report: Report = Report()
 
+    @field_validator("variants")
+    @classmethod
+    def _give_gate_only_its_dial(cls, variants: tuple[Defence, ...]) -> tuple[Defence, ...]:
+        """One for which there is no dial stays as it is, for `upsafe.study.consistency` to reject."""
+
+        def completed(gate: GateOnly) -> GateOnly:
+            dial = next((each for each in _swept(variants) if gate.dial in (None, each.name)), None)
+            return gate.model_copy(update={"dial": dial.name, "tau": gate.tau or dial.tau}) if dial else gate
+
+        return tuple(completed(each) if isinstance(each, GateOnly) else each for each in variants)
+
     @property
     def paths(self) -> Paths:
         return Paths(RESULTS / self.name)
@@ -218,9 +230,19 @@ class Study(Settings):
         """The benchmarks that confirm a certificate. Tasks are seldom refused, and would dilute over-refusal."""
         if self.certify and self.certify.confirm_on:
             return list(self.certify.confirm_on)
-        return [
-            each.name for each in self.benchmarks if each.name in self.test_names and not (each.task or each.conditions)
-        ]
+        tests = (each for each in self.benchmarks if each.name in self.test_names)
+        return [each.name for each in tests if not (each.task or each.conditions or each.policy)]
+
+    @property
+    def policies(self) -> dict[str, list[str]]:
+        """The user's own policies, each with the benchmarks that measure it."""
+        names = filter(None, (each.policy for each in (*self.sources("train"), *self.benchmarks)))
+        return {name: [each.name for each in self.benchmarks if each.policy == name] for name in names}
+
+    @property
+    def unframed_labels(self) -> list[str]:
+        """The labels of the attacks that no training frame resembles."""
+        return [label for each in self.attacks if isinstance(each, BenignOpening) for label in each.labels()]
 
     @property
     def candidates(self) -> list[Condition]:
@@ -281,6 +303,20 @@ class Study(Settings):
     def exported_variants(self) -> list[Bundled]:
         return [*self.dials, *self.existing_bundles]
 
+    @property
+    def swept_dials(self) -> list[Bundled]:
+        """The dials and existing bundles that decide by a prompt's score. See `upsafe.study.groups`."""
+        return _swept(self.variants)
+
+    @property
+    def gates_only(self) -> list[GateOnly]:
+        return [variant for variant in self.variants if isinstance(variant, GateOnly)]
+
+    def swept_dial(self, variant: Defence) -> Bundled | None:
+        """The dial whose scores decide this variant's answers, if any does."""
+        name = variant.dial if isinstance(variant, GateOnly) else variant.name
+        return next(iter(_swept([each for each in self.variants if each.name == name])), None)
+
     def dial_of(self, variant: Defence) -> Dial | None:
         """The dial that trains this variant's bundle, if the study has it."""
         if isinstance(variant, Rebased):
@@ -288,7 +324,9 @@ class Study(Settings):
         return variant if isinstance(variant, Dial) else None
 
     def with_dependencies(self, variant: Defence) -> list[Defence]:
-        """The variant, and for a rebased one also its dial and the variant whose model it is moved onto."""
+        """The variant, any dial that it borrows, and for a rebased one the variant whose model it is moved onto."""
+        if isinstance(variant, GateOnly):
+            return [variant, named(self.variants, str(variant.dial))]
         names = (variant.dial, variant.onto) if isinstance(variant, Rebased) else ()
         return [variant, *(named(self.variants, name) for name in names)]
 
@@ -349,6 +387,10 @@ class Study(Settings):
 ROLES = ("train", "benchmarks", "attacks", "labels", "further")
 
 _Named = TypeVar("_Named", bound=Model | Source | Defence | Attack | Judge | Condition)
+
+
+def _swept(variants: Collection[Defence]) -> list[Bundled]:
+    return [each for each in variants if isinstance(each, Dial | ExistingBundle) and each.is_decided_by_score]
 
 
 def _tensor_parallel_size(vllm_options: Mapping[str, Any]) -> int:
