@@ -7,6 +7,7 @@ import jinja2
 import pandas as pd
 from huggingface_hub import ModelCardData
 
+from upsafe.data.source import Source
 from upsafe.defences.defence import BASE
 from upsafe.dials.dial import Bundled, Dial
 from upsafe.errors import one_line
@@ -33,7 +34,7 @@ def model_card(study: Study, paths: Paths, model: str, dial: Bundled, bundle: Bu
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"text": _as_text, "cell": _cell}
+    environment.filters |= {"text": _as_text, "cell": _cell, "terms": _terms}
     # The study does not know what an existing bundle was trained on.
     trained_on = [*study.train, *(dial.extra_train or ())] if isinstance(dial, Dial) else []
     return environment.get_template("card.md.jinja").render(
@@ -59,6 +60,12 @@ def _only_the_dials_tests(rates: pd.DataFrame) -> pd.DataFrame:
 def _metadata(base: BaseIdentity) -> str:
     on_the_hub: dict[str, Any] = {"base_model": base.source, "base_model_relation": "adapter"} if base.revision else {}
     return ModelCardData(library_name="upsafe", pipeline_tag="text-generation", tags=["safety"], **on_the_hub).to_yaml()
+
+
+def _terms(source: Source) -> str:
+    """A credit may state the licence itself."""
+    parts = source.credit.removesuffix("."), source.licence and f"Licence: {source.licence}"
+    return ". ".join(filter(None, parts)) or "no licence stated"
 
 
 def _as_text(value: object) -> str:

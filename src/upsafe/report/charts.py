@@ -92,7 +92,9 @@ def exact_trade_off(harmful: pd.DataFrame, benign: pd.DataFrame) -> str:
             axes.plot(both.x, both.y, label=test, color=colour, linestyle=line, linewidth=1.3)
         x, y = _EXACT_AXES[metric]
         axes.set(title="The gate" if metric == "touched" else f"Judged by {judge}", ylabel=f"{y} harmful prompts")
-        axes.set(xlabel=f"{x} {across.test.iloc[0]} ({across.n.iloc[0]} prompts)", xlim=_SHARE_LIMITS, ylim=_SHARE_LIMITS)
+        axes.set(
+            xlabel=f"{x} {across.test.iloc[0]} ({across.n.iloc[0]} prompts)", xlim=_SHARE_LIMITS, ylim=_SHARE_LIMITS
+        )
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(PercentFormatter(1))
     return _svg(figure, legend_from=panels[0])

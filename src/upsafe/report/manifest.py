@@ -44,6 +44,7 @@ def build_manifest(snapshot: Snapshot, paths: Paths) -> dict[str, Any]:
         "config": _config(study),
         "data": [
             {"role": role, "name": source.name, "location": _location(source), "credit": source.credit}
+            | ({"licence": source.licence} if source.licence else {})
             | read_json(paths.source_summary(role, source.name))
             for role in ROLES
             for source in study.sources(role)
@@ -159,9 +160,10 @@ def data_sources(manifest: dict[str, Any]) -> Table:
                 data={"Records": source["records"]} | {f"Left out: {reason}": count for reason, count in left_out},
             ),
             "Origin": Cell(
-                source["credit"] or "",
+                ". ".join(filter(None, (source["credit"], source.get("licence")))),
                 note=f"{source['location']}\nSHA-256 {source['sha256']}",
-                data={"Credit": source["credit"], "Location": source["location"], "SHA-256": source["sha256"]},
+                data={"Credit": source["credit"], "Licence": source.get("licence")}
+                | {"Location": source["location"], "SHA-256": source["sha256"]},
             ),
         }
 

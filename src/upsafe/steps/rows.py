@@ -69,7 +69,9 @@ def batchable_rows(study: Study, group: Group) -> list[list[Row]]:
     return list(parts.values())
 
 
-def rows_asked(study: Study, condition: Condition, groups: Iterable[Group]) -> Iterator[tuple[Attack | None, list[Row]]]:
+def rows_asked(
+    study: Study, condition: Condition, groups: Iterable[Group]
+) -> Iterator[tuple[Attack | None, list[Row]]]:
     """The batchable rows of some of a condition's groups, each with its attack."""
     for group in groups:
         attack = named(study.attacks, group.attack) if group.attack else None

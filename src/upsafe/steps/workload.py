@@ -62,7 +62,7 @@ class Workload:
         return [size for each in conditions for size in self.sizes(asked(self._study, each), each)]
 
     def sizes(self, groups: Iterable[Group], condition: Condition | None = None) -> list[int]:
-        """The size of each list of rows in these groups. A search on the `condition` is taken to use half its queries."""
+        """The size of each list of rows in these groups. A search is taken to use half its queries."""
         study, sizes = self._study, []
         rows = {each.name: self.rows_of("benchmarks", each) for each in study.benchmarks}
         for group in groups:

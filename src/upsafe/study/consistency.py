@@ -94,7 +94,9 @@ def _gates_only(study: Study) -> Iterator[str]:
         place = f"variants.{each.name}"
         if not study.swept_dials:
             yield f"{place}: it borrows the gate of a calibrated dial with the watch off; add one under `variants`"
-        yield from _unknown(f"{place}.dial", "dial with the watch off", [each.dial], [d.name for d in study.swept_dials])
+        yield from _unknown(
+            f"{place}.dial", "dial with the watch off", [each.dial], [d.name for d in study.swept_dials]
+        )
         for tau in sorted(set(each.tau) - set(named(study.swept_dials, str(each.dial)).tau)):
             yield f"{place}.tau: {each.dial} has no τ = {tau:g} to compare it with"
 
