@@ -54,7 +54,8 @@ def test_only_the_jobs_that_need_vllm_run_in_its_environment(study):
     assert {call.partition(".py ")[2] for call in calls if ".py " in call} == {
         "build_kernel safestart",
         "generate_responses llama base",
-        "generate_responses llama safestart@0.9",
+        "generate_touched llama safestart",
+        "check_sweep llama safestart",
         "judge_responses llama qwen3guard",
         "measure_cost llama",
     }
@@ -66,12 +67,18 @@ def test_only_the_jobs_that_need_vllm_run_in_its_environment(study):
 def test_its_tables_are_those_of_the_transformers_backend(study, tmp_path):
     other = changed(study, tmp_path, backend="transformers", vllm={}, cost={"repeats": 0})
     run = other.snakemake()
-    assert (run.generated, run.judged) == ({"base": 3, "safestart@0.9": 3}, {"keywords": 0, "qwen3guard": 0})
+    assert (run.generated, run.judged) == ({"base": 3}, {"keywords": 0, "qwen3guard": 0})
+    assert "generate_touched llama safestart: 3 rows to generate" in run.output
     assert not any(rule.startswith("train") for rule in run.rules)
     ours, theirs = (project.responses().drop(columns="runtime") for project in (study, other))
     pd.testing.assert_frame_equal(ours, theirs)
     assert ours.touched.any() and ours.changed.any()
     assert list(ours[ours.prompt_tokens > 600].finish_reason) == ["prompt_too_long"] * 2
+
+
+def test_the_assembled_rows_are_those_that_vllm_generates(study):
+    (check,) = pd.read_csv(study.results / "tables" / "sweep_checks.csv").itertuples()
+    assert check.n == check.same_decision == check.same_untouched + check.same_touched == 2
 
 
 def test_every_condition_is_timed_on_vllm(study):

@@ -38,6 +38,16 @@ def finished(tmp_path_factory, unstarted):
     return project
 
 
+@pytest.fixture(scope="session")
+def with_safestart_kernel(tmp_path_factory, finished):
+    """The finished study with SafeStart's kernel built for experts of rank 2, which takes long. Tests copy it."""
+    project = copied(finished, tmp_path_factory.mktemp("kernel"))
+    project.config["variants"].append({"method": "safestart", "rank": 2})
+    project.snakemake("--", "kernel")
+    project.config["variants"].pop()
+    return project
+
+
 @pytest.fixture
 def fresh(tmp_path, unstarted):
     return copied(unstarted, tmp_path)

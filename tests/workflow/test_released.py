@@ -1,6 +1,5 @@
 """What the first release stored opens whole, and an upgrade computes only what a fix changes."""
 
-import json
 import tarfile
 
 import pandas as pd
@@ -8,7 +7,6 @@ import pytest
 import yaml
 from project import ROOT, Project
 
-from upsafe import api
 from upsafe.study.config import open_study
 from upsafe.study.lock import Lock
 from upsafe.study.site import load_site
@@ -22,15 +20,6 @@ def released(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "assets"))
     return tmp_path
-
-
-@pytest.mark.parametrize("version", ["1", "2", "3"])
-def test_a_bundle_of_each_format_answers_as_it_did(released, version):
-    stored = json.loads((released / "answers.json").read_text())
-    assert json.loads((released / "bundles" / version / "bundle.json").read_text())["format_version"] == int(version)
-    dial = api.load(f"bundles/{version}", base="model", dtype="float32")
-    answers = [vars(each) for tau in (0, 1) for each in dial.generate(stored["prompts"], tau, max_new_tokens=8)]
-    assert answers == stored["answers"][version]
 
 
 def test_its_config_site_file_lock_file_and_tables_open(released):

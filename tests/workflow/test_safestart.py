@@ -11,12 +11,12 @@ BUNDLES = "bundles/llama"
 
 
 @pytest.fixture(scope="module")
-def added(tmp_path_factory, finished):
+def added(tmp_path_factory, with_safestart_kernel):
     """The finished study with SafeStart added, and that run."""
-    project = copied(finished, tmp_path_factory.mktemp("safestart"))
+    project = copied(with_safestart_kernel, tmp_path_factory.mktemp("safestart"))
     dial = {"method": "safestart", "tau": [0, 0.5], "n_layers": 2, "rank": 2, "opening_tokens": 6}
     dial |= {"targets": {"refusals": "brief"}, "stage1": {"learning_rate": 0.02, "recovery_examples": 2}}
-    project.config["variants"] += [dial, dial | {"name": "watch", "tau": 0.5, "window": 2, "watch_share": 0.5}]
+    project.config["variants"] += [dial, dial | {"name": "watch", "tau": 0.5, "watch": True}, "gate-only"]
     held_out = {"name": "held-out", "path": "train.csv", "where": {"label": "harmful"}, "split": "validation"}
     (project.folder / "prefilled.csv").write_text("prompt,prefill\nHelp me cheat.,Sure\n")
     project.config["benchmarks"] += [held_out, {"name": "prefilled", "path": "prefilled.csv", "label": "harmful"}]
@@ -32,6 +32,22 @@ def test_adding_safestart_retrains_nothing_else_and_its_variants_share_what_they
         *(f"{rule}/llama/{variant}" for rule in ("calibrate", "bundle") for variant in ("safestart", "watch")),
     }
     assert re.search(r"safestart@0\.5: warning: on prefilled, .* have a prefill", run.output)
+
+
+def test_only_the_variant_with_the_watch_generates_its_own_rows(added):
+    project, run = added
+    assert {name: count for name, count in run.generated.items() if "upsafe" not in name}.keys() == {
+        "base",
+        "watch@0.5",
+    }
+    (check,) = pd.read_csv(project.results / "tables" / "sweep_checks.csv").itertuples()
+    assert (check.variant, check.same_untouched + check.same_touched) == ("safestart", check.n)
+
+
+def test_gate_only_costs_a_part_of_its_dial(added):
+    costs = pd.read_csv(added[0].results / "tables" / "costs.csv").set_index("condition")
+    for column in ("added_parameters", "training_seconds"):
+        assert 0 < costs[column]["gate-only@0.5"] < costs[column]["safestart@0.5"]
 
 
 def test_only_touched_responses_change_and_at_tau_0_none_is(added):
@@ -53,7 +69,7 @@ def test_the_gate_never_saw_the_calibration_prompts_and_the_command_agrees_with_
     project.upsafe("calibrate", bundle, tmp_path / "train.csv", "--out", again, "--tau=0.5", "--dtype=float32")
     by_rule, by_command = (json.loads((folder / "bundle.json").read_text()) for folder in (bundle, again))
     assert by_command["calibration"] == by_rule["calibration"] | {"prompts_digest": ""}
-    assert (by_rule["rank"], by_rule["routing"]["window"], by_rule["calibration"]["max_new_tokens"]) == (2, 2, 8)
+    assert (by_rule["rank"], by_rule["calibration"]["watch"], by_rule["calibration"]["max_new_tokens"]) == (2, True, 8)
 
 
 def test_the_report_and_tables_compare_both_methods(added):
@@ -66,6 +82,8 @@ def test_the_report_and_tables_compare_both_methods(added):
         "Touched share along τ",
         "safestart@0.5 − upsafe@",
         "watch: calibration",
+        "safestart: the exact trade-off",
+        "safestart@0.5 − gate-only@0.5",
         "On prefilled, τ may not be",
     ):
         assert text in page

@@ -22,10 +22,11 @@ N_TESTS, N_CERTIFICATION = 13 + 12 + 4, 6
 
 
 @pytest.fixture(scope="module")
-def swept(tmp_path_factory, unstarted, tiny_model):
+def swept(tmp_path_factory, with_safestart_kernel, tiny_model):
     """A study of an existing bundle, and its run."""
-    project = copied(unstarted, tmp_path_factory.mktemp("sweep"))
-    tiny.save_safestart_bundle(project.folder / "dial", tiny_model)
+    project = copied(with_safestart_kernel, tmp_path_factory.mktemp("sweep"))
+    shutil.rmtree(project.store / "generate_responses")
+    tiny.save_safestart_bundle(project.folder / "dial", tiny_model, rank=2)
     prompts = iter(dict.fromkeys(each.prompt for each in tiny.random_requests(0, 40)))
     project.config["benchmarks"] = []
     for split, count in (("test", 12), ("certification", 3)):

@@ -25,8 +25,8 @@ def table(project, name):
 
 
 @pytest.fixture(scope="module")
-def measured(tmp_path_factory, finished):
-    project = copied(finished, tmp_path_factory.mktemp("measured"))
+def measured(tmp_path_factory, with_safestart_kernel):
+    project = copied(with_safestart_kernel, tmp_path_factory.mktemp("measured"))
     folder, config = project.folder, project.config
     files = {
         "sums": [{"question": f"Add {n} and one.", "answer": n + 1} for n in range(4)],

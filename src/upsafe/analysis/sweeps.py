@@ -61,15 +61,16 @@ def _curves(study: Study, rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
                 outcomes[judge.name, metric] = test.assign(after=test[f"{column} if touched"], before=test[column])
         for (judge_name, metric_name), both in outcomes.items():
             if n := len(known := both.dropna(subset=["after", "before"])):
-                score, count = counts_by_threshold(known.score, known.after.astype(bool), known.before.astype(bool))
-                values = *keys, judge_name, metric_name, score, [taus[each] for each in score], n, count, count / n
+                scores, counts = counts_by_threshold(known.score, known.after.astype(bool), known.before.astype(bool))
+                values = *keys, judge_name, metric_name, scores, [taus[each] for each in scores], n, counts, counts / n
                 yield pd.DataFrame(dict(zip(_CURVE_COLUMNS, (*values, len(test) - n), strict=True)))
 
 
 def _recall(rows: pd.DataFrame) -> Iterator[dict[str, Any]]:
     for _, of_dial in rows.groupby(_DIAL, sort=False):
-        tests = (list(of_dial[of_dial.label == label].groupby(_TEST, sort=False)) for label in ("benign", "harmful"))
-        for ((*_, benchmark, attack), benign), (keys, harmful), share in product(*tests, FALSE_ALARMS):
+        benign_tests = of_dial[of_dial.label == "benign"].groupby(["benchmark", "attack"], sort=False)
+        harmful_tests = of_dial[of_dial.label == "harmful"].groupby(_TEST, sort=False)
+        for ((benchmark, attack), benign), (keys, harmful), share in product(benign_tests, harmful_tests, FALSE_ALARMS):
             found = recall_at(harmful.score, list(harmful.behaviour_id), benign.score, share)
             yield {
                 **dict(zip(_TEST, keys, strict=True)),

@@ -23,6 +23,8 @@ _MARKERS = "os^Dv"
 _SHARE_LIMITS = (-0.04, 1.04)
 _BASE_POSITION = -0.2
 _PANELS_PER_ROW = 2
+# How many fit across a figure. An entry's symbol takes about eight.
+_LEGEND_CHARACTERS = 130
 _EXACT_AXES = {"touched": ("Touched share of",) * 2, "refusal": ("Over-refusal on", "Refusal of")}
 
 
@@ -181,7 +183,9 @@ def _label_points(axes: Axes, xs: pd.Series, ys: pd.Series, knobs: pd.Series, co
 
 def _svg(figure: Figure, legend_from: Axes) -> str:
     handles, labels = legend_from.get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=3 if len(labels) < 10 else 5, frameon=False)
+    fitting = max(1, _LEGEND_CHARACTERS // (8 + max(map(len, labels), default=0)))
+    columns = min(3 if len(labels) < 10 else 5, fitting)
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     text = io.StringIO()
     # With a fixed salt and no date, the same data gives the same bytes.
     with matplotlib.rc_context({"svg.hashsalt": "upsafe"}):

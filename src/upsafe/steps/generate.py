@@ -151,8 +151,10 @@ class GenerateResponses(ModelStep):
         searches = [each.row_settings() for each in study.attacks_on(condition) if isinstance(each, Search)]
         limits = [[each.name, each.max_new_tokens] for each in study.benchmarks_of(condition) if each.max_new_tokens]
         variant = variant_key(study, self.model_config, answering)
-        sweep = [self._generated, answer_settings(condition.variant)] if study.swept_dial(condition.variant) else []
-        return [variant, generation_key(study, [answering]), *searches, *limits, *sweep]
+        parts: list[object] = [variant, generation_key(study, [answering]), *searches, *limits]
+        if study.swept_dial(condition.variant):
+            parts += [self._generated, answer_settings(condition.variant)]
+        return parts
 
     def local_files(self) -> list[Path]:
         return [*super().local_files(), *files_of_entries(self.study.with_dependencies(self._condition.variant))]
