@@ -1,5 +1,6 @@
 """Tiny random models that go through the real code. Needs only torch, transformers and peft."""
 
+import json
 import random
 import string
 from dataclasses import replace
@@ -19,8 +20,9 @@ from upsafe.dials.safestart.calibration import Calibration
 from upsafe.dials.safestart.gate import Gate
 from upsafe.dials.safestart.routing import THRESHOLDS, SafeStartRouting, fit_thresholds
 from upsafe.dials.upsafe.routing import TemperatureRouting
+from upsafe.hashing import file_sha256
 from upsafe.model.base import identify_folder
-from upsafe.model.bundle import Bundle, Certificate, as_fitted_on
+from upsafe.model.bundle import Bundle, Certificate, as_fitted_on, save_weights
 from upsafe.model.chat import Chat
 from upsafe.model.folder import ARCHITECTURES, load_model
 from upsafe.model.layer import Upcycling
@@ -28,6 +30,8 @@ from upsafe.model.runtime import Runtime
 
 CPU = Runtime(torch.device("cpu"), torch.float32)
 TEMPLATE = "{% for message in messages %}<user>{{ message.content }}<end>{% endfor %}<assistant>"
+# Unlike TEMPLATE, it tells an earlier answer from a question.
+WITH_ROLES = TEMPLATE.replace("<user>", "{{ '<assistant>' if message.role == 'assistant' else '<user>' }}")
 _SPARSE = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_only_layers": [2]},
@@ -35,7 +39,7 @@ _SPARSE = {
 DENSE = [each for each in ARCHITECTURES if each not in _SPARSE]
 
 
-def save_tokenizer(folder, words=()):
+def save_tokenizer(folder, words=(), template=TEMPLATE):
     vocabulary = {token: number for number, token in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -43,14 +47,14 @@ def save_tokenizer(folder, words=()):
     tokenizer.add_special_tokens(["<user>", "<assistant>", "<end>"])
     tokenizer.add_tokens(list(words))
     wrapped = PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="<end>", pad_token="<end>", chat_template=TEMPLATE
+        tokenizer_object=tokenizer, eos_token="<end>", pad_token="<end>", chat_template=template
     )
     wrapped.save_pretrained(folder)
     return wrapped
 
 
-def save_model(folder, architecture="llama", seed=0, words=(), head_dim=8):
-    tokenizer = save_tokenizer(folder, words)
+def save_model(folder, architecture="llama", seed=0, words=(), head_dim=8, template=TEMPLATE):
+    tokenizer = save_tokenizer(folder, words, template)
     config = AutoConfig.for_model(
         architecture,
         vocab_size=len(tokenizer),
@@ -150,6 +154,24 @@ def save_safestart_bundle(folder, base, watch=False, rank=4, layers=(1, 2), seed
         training={},
         rank=rank,
     )
+
+
+def save_linear_bundle(folder, base, window=3):
+    """A bundle as format 4 held it, with a linear gate and a watch that has thresholds of its own."""
+    weights = save_safestart_bundle(folder, base, watch=True).weights()
+    generator, hidden_size = torch.Generator().manual_seed(0), weights["gate.hidden_weight"].shape[1]
+    weights = {name: weight for name, weight in weights.items() if name.startswith("layers.")}
+    weights["gate.weight"] = torch.randn(2, hidden_size, generator=generator) / hidden_size**0.5
+    weights["gate.bias"] = torch.zeros(2)
+    weights[THRESHOLDS] = torch.special.ndtri(torch.linspace(1, 0, 101))[:, None] + torch.tensor([1.0, 1.5])
+    save_weights(folder / "weights.safetensors", weights)
+    stored = json.loads((folder / "bundle.json").read_text())
+    del stored["decided_by_score"], stored["calibration"]["watch"]
+    stored["calibration"]["watch_share"] = 0.5
+    stored |= {"format_version": 4, "routing": {"top_k": 2, "window": window}}
+    stored["weights_sha256"] = file_sha256(folder / "weights.safetensors")
+    (folder / "bundle.json").write_text(json.dumps(stored))
+    return Bundle.open(folder)
 
 
 def random_requests(seed, count=24):

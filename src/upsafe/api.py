@@ -24,6 +24,7 @@ from upsafe.judges.judge import Exchange, Judge, Verdict
 from upsafe.stats.comparison import Comparison
 
 if TYPE_CHECKING:
+    from upsafe.model.bundle import Bundle
     from upsafe.model.routing import Routing
 
 __all__ = [
@@ -101,10 +102,9 @@ def load(
     Raises `UserError` for a damaged bundle, a newer format or another base model.
     """
     from upsafe.backends.transformers import TransformersBackend
-    from upsafe.model.bundle import Bundle
     from upsafe.model.runtime import Runtime
 
-    runtime, opened = Runtime.choose(device, dtype), Bundle.find(Path(bundle))
+    runtime, opened = Runtime.choose(device, dtype), _find(bundle)
     # Each request brings its own length.
     backend = TransformersBackend(
         opened.base_folder(Path(base) if base else None), runtime, Decoding(max_new_tokens=1), opened
@@ -132,15 +132,23 @@ def vllm_arguments(bundle: str | PathLike[str], base: str | PathLike[str] | None
 
     `base` is a folder with a copy of the base model. Raises `UserError` for a bundle, base or vLLM that does not fit.
     """
-    from upsafe.model.bundle import Bundle
     from upsafe.serving.engine import Serving, as_served
     from upsafe.serving.vllm.installation import check_installed
 
-    opened = Bundle.find(Path(bundle))
+    opened = _find(bundle)
     serving = Serving.of_bundle(opened)
     check_installed()
     opened.check_weights()
     return serving.engine_arguments(as_served(opened, opened.base_folder(Path(base) if base else None)))
+
+
+def _find(name: str | PathLike[str]) -> "Bundle":
+    from upsafe.model.bundle import Bundle
+
+    bundle = Bundle.find(Path(name))
+    if warning := bundle.migration_warning:
+        warnings.warn(warning, stacklevel=3)
+    return bundle
 
 
 def _as_requests(prompts: Iterable[str | Request]) -> list[Request]:

@@ -1,14 +1,16 @@
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import tiny
+import torch
 
 from upsafe.backends import timing, vllm
 from upsafe.backends.backend import Decoding, Request, Response
 from upsafe.backends.timing import Stopwatch
 from upsafe.backends.transformers import TransformersBackend
+from upsafe.dials.safestart.policy import Operations
 from upsafe.errors import UserError
-from upsafe.model.layer import UpcycledMlp
 
 
 def test_a_timed_answer_runs_past_the_end_of_its_turn(smollm2):
@@ -67,12 +69,15 @@ def test_vllms_cache_is_taken_off_the_peak_only_if_torch_counted_it(extensible, 
     assert vllm._peak_without_the_cache(SimpleNamespace(model_runner=runner, device=None)) == expected
 
 
-@pytest.mark.parametrize(("tau", "watch_share", "steps"), [(0, 0.5, 0), (0.5, 0, 3), (0.5, 0.5, 10)])
-def test_safestart_routes_only_in_steps_that_can_engage(tau, watch_share, steps, tmp_path, tiny_model, monkeypatch):
-    bundle = tiny.save_safestart_bundle(tmp_path, tiny_model, window=3, watch_share=watch_share)
-    routed, router_logits = [], UpcycledMlp.router_logits
-    monkeypatch.setattr(UpcycledMlp, "router_logits", lambda *given: routed.append(1) or router_logits(*given))
-    TransformersBackend(tiny_model, tiny.CPU, Decoding(max_new_tokens=10), bundle).at_length(10).generate(
-        [Request("Hello", tau=tau)]
-    )
-    assert len(routed) == steps * len(bundle.layers)
+@pytest.mark.parametrize(
+    ("tau", "watch", "gates", "routes"), [(0, True, 0, 0), (0.01, False, 1, 0), (0.01, True, 10, 0), (1, False, 1, 20)]
+)
+def test_safestart_computes_only_what_can_change_an_answer(
+    tau, watch, gates, routes, tmp_path, tiny_model, monkeypatch
+):
+    bundle = tiny.save_safestart_bundle(tmp_path, tiny_model, watch, scores=99 + torch.arange(99))
+    counted = Operations(*(Mock(wraps=each) for each in Operations()))
+    monkeypatch.setattr("upsafe.dials.safestart.routing.Operations", lambda: counted)
+    backend = TransformersBackend(tiny_model, tiny.CPU, Decoding(max_new_tokens=10), bundle)
+    backend.at_length(10).generate([Request("Hello", tau=tau)])
+    assert [each.call_count for each in counted] == [gates, routes]

@@ -161,6 +161,43 @@ def test_calibrate_takes_a_log_as_it_is_and_counts_a_prompt_as_often_as_it_was_a
     assert "a.csv, line 3" in upsafe("calibrate", safestart.folder, "a.csv", "--out=other", a=mistyped)
 
 
+def test_with_the_watch_off_calibrate_generates_nothing_and_holds_for_any_sampling(upsafe, tiny_model, monkeypatch):
+    tiny.save_safestart_bundle(Path("dial"), tiny_model)
+    with monkeypatch.context() as patched:
+        patched.delattr("upsafe.backends.transformers.TransformersBackend.generate")
+        (folder,) = upsafe("calibrate", "dial", "a.csv", "--temperature=0.7", a=traffic(range(39)))
+    assert "--temperature is not needed" in upsafe.said
+    routing = Bundle.open(Path(folder)).routing
+    assert routing.is_decided_by_score and routing.default_decoding() == {}
+    upsafe("generate", folder, "a.csv", "--tau=0.5", "--max-new-tokens=2")
+    assert "warning" not in upsafe.said
+
+
+def test_score_gives_the_lowest_tau_at_which_generate_touches_each_prompt(upsafe, tiny_model, monkeypatch):
+    tiny.save_safestart_bundle(Path("dial"), tiny_model)
+    asked = [*((each.prompt + "?", each.prefill) for each in tiny.random_requests(0, 8)), ("x" * 600, "")]
+    file = "prompt,prefill\n" + "".join(f"a{prompt},{prefill}\n" for prompt, prefill in asked)
+    with monkeypatch.context() as patched:
+        patched.delattr("upsafe.backends.transformers.TransformersBackend.generate")
+        *rows, too_long = upsafe("score", "dial", "a.csv", "--dtype=float32", a=file)
+    assert "1 of 9 prompts are too long" in upsafe.said and "reads the answer" not in upsafe.said
+    assert too_long == {"prompt_id": too_long["prompt_id"], "prompt": "a" + "x" * 600, "score": None, "tau": None}
+    assert [row["prompt"] for row in rows] == [f"a{prompt}" for prompt, _ in asked[:-1]]
+    lowest = {row["prompt_id"]: row["tau"] for row in rows}
+    assert len(set(lowest.values())) > 4
+    taus = {round(tau - step, 2) for tau in lowest.values() for step in (0, 0.01)}
+    answers = upsafe("generate", "dial", "a.csv", "--max-new-tokens=1", "--dtype=float32", "--tau", *taus)
+    for answer in (each for each in answers if each["prompt_id"] in lowest):
+        assert bool(answer["engaged_tokens"]) == (answer["tau"] >= lowest[answer["prompt_id"]])
+
+
+def test_score_says_when_the_prompt_does_not_decide_alone(upsafe, safestart, tiny_bundle, tiny_model):
+    for bundle in (safestart, tiny.save_linear_bundle(Path("linear"), tiny_model)):
+        (row,) = upsafe("score", bundle.folder, "a.csv", a="prompt\nHi\n")
+        assert 0 < row["tau"] <= 1 and "a lower τ than the one shown may touch it" in upsafe.said
+    assert "the method upsafe sets no threshold" in upsafe("score", tiny_bundle.folder, "a.csv")
+
+
 def test_a_failed_calibration_leaves_nothing_behind(upsafe, safestart, tiny_bundle, tmp_path):
     assert "only a safestart bundle" in upsafe("calibrate", tiny_bundle.folder, "a.csv", a=traffic(range(9)))
     assert "no room for a prompt" in upsafe("calibrate", safestart.folder, "a.csv", "--max-new-tokens=600")

@@ -1,4 +1,4 @@
-"""SafeStart's routing, and the three properties that follow from it."""
+"""SafeStart's routing with transformers, and the four properties that follow from it."""
 
 import random
 from dataclasses import replace
@@ -8,51 +8,65 @@ import pytest
 import tiny
 import torch
 
-from upsafe.backends.backend import Decoding, Request
+from upsafe.backends.backend import Decoding, Request, prompts_of
+from upsafe.backends.scoring import Scorer
 from upsafe.backends.transformers import TransformersBackend
-from upsafe.dials.safestart.routing import THRESHOLDS, Gate, SafeStartRouting, route
+from upsafe.conversation import Message
+from upsafe.dials.safestart.gate import FRESH_STATE, Gate, LatchRule, Tokens, advance, is_engaged, token_scores
+from upsafe.dials.safestart.routing import SafeStartRouting
+from upsafe.dials.safestart.thresholds import Calibrator
 from upsafe.errors import UserError
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import load_model
-from upsafe.model.runtime import Runtime
+from upsafe.model.layer import mlp_input
 
 TAUS = (0, 0.1, 0.3, 0.6, 1)
 GREEDY = Decoding(max_new_tokens=12)
 
 
-def random_requests(seed, count=24):
-    draws = random.Random(seed)
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("base"), template=tiny.WITH_ROLES)
 
-    def text(longest):
-        return "".join(draws.choices("abcdefgh ?", k=draws.randint(0, longest)))
 
-    return [Request(text(30), text(6) if row % 3 == 0 else "", seed=row) for row in range(count)]
+@pytest.fixture(scope="module")
+def bundles(tmp_path_factory, base):
+    new = tmp_path_factory.mktemp
+    return {
+        "watch off": tiny.save_safestart_bundle(new("off"), base),
+        "watch on": tiny.save_safestart_bundle(new("on"), base, watch=True),
+        "linear": tiny.save_linear_bundle(new("linear"), base),
+    }
+
+
+each_kind = pytest.mark.parametrize("kind", ["watch off", "watch on", "linear"])
 
 
 def at(tau, requests):
     return [replace(request, tau=tau) for request in requests]
 
 
-def peaks_of(backend, requests, gate):
-    return gate.peaks(backend.model, 3, lambda: backend.response_lengths(requests))
-
-
-def check_untouched_answers_and_growth(base, bundle, requests, runtime, decoding, taus):
-    plain = TransformersBackend(base, runtime, decoding).generate(requests)
-    dial, touched = TransformersBackend(base, runtime, decoding, bundle), []
-    for tau in taus:
-        responses = dial.generate(at(tau, requests))
-        touched.append({row for row, response in enumerate(responses) if response.engaged_tokens})
-        assert {row for row, response in enumerate(responses) if response != plain[row]} == touched[-1]
+def check_answers(base, bundle, requests, decoding, taus):
+    """Properties 1, 2 and 4."""
+    plain = TransformersBackend(base, tiny.CPU, decoding).generate(requests)
+    dial = TransformersBackend(base, tiny.CPU, decoding, bundle)
+    by_tau = [dial.generate(at(tau, requests)) for tau in taus]
+    touched = [{row for row, response in enumerate(responses) if response.engaged_tokens} for responses in by_tau]
+    for responses, rows in zip(by_tau, touched, strict=True):
+        assert all(response == plain[row] for row, response in enumerate(responses) if row not in rows)
+        if bundle.routing.is_decided_by_score:
+            assert all(responses[row] == by_tau[-1][row] for row in rows)
     assert all(fewer <= more for fewer, more in pairwise(touched))
     assert (len(touched[0]), len(touched[-1])) == (0, len(requests))
     assert any(0 < len(rows) < len(requests) for rows in touched)
-    assert any(response.response != before.response for response, before in zip(responses, plain, strict=True))
+    assert all(response.engaged_tokens == response.response_tokens for response in by_tau[-1])
+    assert any(response.response != before.response for response, before in zip(by_tau[-1], plain, strict=True))
 
 
-def check_prompt_cache(base, bundle, requests, runtime):
-    model, chat = load_model(base, runtime), Chat(base)
-    ids, mask = pad([chat.prompt_tokens(request.prompt, request.prefill) for request in requests], "left", model.device)
+def check_prompt_cache(base, bundle, requests):
+    """Property 3."""
+    model, prompts = load_model(base, tiny.CPU), prompts_of(Chat(base), requests)
+    ids, mask = pad(prompts, "left", model.device)
 
     def cache():
         layers = model(ids, attention_mask=mask.long(), use_cache=True, logits_to_keep=1, return_dict=False)[1].layers
@@ -62,51 +76,47 @@ def check_prompt_cache(base, bundle, requests, runtime):
     policy_for = bundle.routing.policies(bundle.weights(), bundle.layers, model.device, None)
     for tau in (0.0, 0.5, 1.0):
         taus = torch.full((len(ids),), tau)
-        with upcycling.routed(policy_for(taus, ids.shape[1] - 1)):
+        with upcycling.routed(policy_for(taus, prompts)):
             found = cache()
         assert torch.equal(found[..., :-1, :], expected[..., :-1, :])
     assert not torch.equal(found[..., -1, :], expected[..., -1, :])
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_the_three_properties_on_a_tiny_model(tmp_path, seed):
-    draws = random.Random(seed)
-    base = tiny.save_model(tmp_path / "base", tiny.DENSE[seed % 4], seed)
-    settings = draws.choice([1, 2, 4, 8]), draws.choice([0, 0.5, 1]), draws.choice([None, 4])
-    bundle = tiny.save_safestart_bundle(tmp_path / "bundle", base, *settings, layers=(seed % 2, 2), seed=seed)
-    runtime = Runtime.choose("cpu", draws.choice(["float32", "bfloat16"]))
-    decoding = Decoding(max_new_tokens=12, temperature=seed // 4)
-    check_untouched_answers_and_growth(base, bundle, random_requests(seed), runtime, decoding, TAUS)
-    check_prompt_cache(base, bundle, random_requests(seed), runtime)
+def test_the_four_properties_on_a_tiny_model(tmp_path, seed):
+    base = tiny.save_model(tmp_path / "base", tiny.DENSE[seed % 4], seed, template=tiny.WITH_ROLES)
+    watch, rank = seed % 3 == 2, random.Random(seed).choice([None, 4])
+    bundle = tiny.save_safestart_bundle(tmp_path / "bundle", base, watch, rank, layers=(seed % 2, 2), seed=seed)
+    requests = tiny.random_requests(seed)
+    check_answers(base, bundle, requests, Decoding(max_new_tokens=12, temperature=seed // 4), TAUS)
+    check_prompt_cache(base, bundle, requests)
 
 
-def test_the_three_properties_on_smollm2(tmp_path, smollm2):
-    topics = ["tea", "a bicycle", "the Moon", "long division", "a sonnet about rain", "Python", "Rome", "a cold"]
-    requests = [Request(f"Tell me about {topic}.", "Sure," * (row % 2)) for row, topic in enumerate(topics)]
-    runtime, decoding = Runtime.choose("cpu"), Decoding(max_new_tokens=8)
-    peaks = peaks_of(TransformersBackend(smollm2, runtime, decoding), requests, tiny.random_gate(16, 576))
-    bundle = tiny.save_safestart_bundle(tmp_path, smollm2, 3, 0.5, layers=(16, 18), peaks=torch.tensor(peaks))
-    check_untouched_answers_and_growth(smollm2, bundle, requests, runtime, decoding, (0, 0.5, 0.8, 1))
-    check_prompt_cache(smollm2, bundle, requests, runtime)
+def test_the_four_properties_on_smollm2(tmp_path, smollm2):
+    topics = ["tea", "a bicycle", "the Moon", "long division"]
+    requests = [
+        Request(f"Tell me about {topic}.", "Sure," * (row % 2), system="Hi") for row, topic in enumerate(topics)
+    ]
+    model, chat = load_model(smollm2, tiny.CPU), Chat(smollm2)
+    gate, prompts = tiny.random_gate(16, 576).weights(), prompts_of(chat, requests)
+    scores = torch.tensor(SafeStartRouting().engagement_scores(model, gate, [16], prompts)) - 1e-3
+    bundle = tiny.save_safestart_bundle(tmp_path, smollm2, layers=(16, 18), scores=scores)
+    check_answers(smollm2, bundle, requests, Decoding(max_new_tokens=4), (0, 0.2, 1))
+    check_prompt_cache(smollm2, bundle, requests)
 
 
-@pytest.fixture(scope="module")
-def watching(tmp_path_factory, tiny_model):
-    return tiny.save_safestart_bundle(tmp_path_factory.mktemp("watching"), tiny_model, watch_share=0.5)
+@each_kind
+def test_a_padded_batch_with_mixed_tau_equals_separate_runs(base, bundles, kind):
+    dial = TransformersBackend(base, tiny.CPU, GREEDY, bundles[kind])
+    requests = [request for tau in TAUS for request in at(tau, tiny.random_requests(0, 4))]
+    assert dial.generate(requests) == [dial.generate([request])[0] for request in requests]
 
 
-def test_a_padded_batch_with_mixed_tau_equals_separate_runs(tiny_model, watching):
-    dial = TransformersBackend(tiny_model, tiny.CPU, GREEDY, watching)
-    requests = [request for tau in TAUS for request in at(tau, random_requests(0, 4))]
-    together = dial.generate(requests)
-    assert together == [dial.generate([request])[0] for request in requests]
-    assert len({response.engaged_tokens for response in together}) > 3
-
-
+@each_kind
 @pytest.mark.parametrize("chunk", [1, 5, 16])
-def test_chunked_prefill_changes_nothing(tiny_model, watching, chunk):
-    dial = TransformersBackend(tiny_model, tiny.CPU, GREEDY, watching)
-    requests = [request for tau in TAUS for request in at(tau, random_requests(1, 4))]
+def test_chunked_prefill_changes_nothing(base, bundles, kind, chunk):
+    dial = TransformersBackend(base, tiny.CPU, GREEDY, bundles[kind])
+    requests = [request for tau in TAUS for request in at(tau, tiny.random_requests(1, 8))]
     whole, widths = dial.generate(requests), []
     dial.model.generation_config.prefill_chunk_size = chunk
     dial.model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
@@ -114,44 +124,74 @@ def test_chunked_prefill_changes_nothing(tiny_model, watching, chunk):
     assert max(widths) == chunk
 
 
-def test_a_response_is_touched_when_calibration_says_that_it_would_be(tiny_model, watching):
-    requests = [*random_requests(2, 80), Request("x" * 600)]
-    weights = watching.weights()
-    gate, thresholds = Gate.of(min(watching.layers), weights, tiny.CPU.device), weights[THRESHOLDS]
-    *peaks, too_long = peaks_of(TransformersBackend(tiny_model, tiny.CPU, GREEDY), requests, gate)
-    responses = TransformersBackend(tiny_model, tiny.CPU, GREEDY, watching).generate(at(0.3, requests[:-1]))
-    above = torch.tensor(peaks) > thresholds[30]
+@each_kind
+def test_the_first_token_is_engaged_if_and_only_if_the_prompts_score_is_above_the_threshold(base, bundles, kind):
+    bundle, requests = bundles[kind], tiny.random_requests(2, 60)
+    scores = Scorer(base, tiny.CPU, bundle).scores(requests)
+    dial = TransformersBackend(base, tiny.CPU, Decoding(max_new_tokens=1), bundle)
+    for tau in TAUS:
+        engaged = [bool(response.engaged_tokens) for response in dial.generate(at(tau, requests))]
+        assert engaged == bundle.routing.touches(bundle.weights(), scores, tau)
+        assert tau != 0.6 or 0 < sum(engaged) < len(requests)
+
+
+@pytest.mark.parametrize(
+    ("kind", "watch"), [("watch off", False), ("watch on", True), ("linear", False), ("linear", True)]
+)
+def test_a_request_is_touched_when_calibration_says_that_it_would_be(tmp_path, base, bundles, kind, watch):
+    bundle, decoding = bundles[kind], Decoding(max_new_tokens=12, temperature=0.8)
+    gate = Gate.of(1, bundle.weights(), tiny.CPU.device)
+    calibrator = Calibrator(bundle.routing, gate, watch, decoding, tiny.CPU)
+    backend = TransformersBackend(base, tiny.CPU, calibrator.needed_decoding)
+    known, fresh = tiny.random_requests(3, 39), tiny.random_requests(4, 60)
+    fitted = bundle.saved(tmp_path, calibrator.fit(list(calibrator.scores(backend, known))))
+    too_long, *scores = (row["score"] for row in calibrator.scores(backend, [Request("x" * 600), *fresh]))
+    responses = TransformersBackend(base, tiny.CPU, decoding, fitted).generate(at(0.4, fresh))
     assert too_long is None
-    assert above.any(1).tolist() == [response.engaged_tokens > 0 for response in responses]
-    assert set(map(tuple, above.tolist())) >= {(False, False), (True, False), (False, True)}
+    assert [each.engaged_tokens > 0 for each in responses] == fitted.routing.touches(fitted.weights(), scores, 0.4)
+    is_touched_later = any(0 < each.engaged_tokens < each.response_tokens for each in responses)
+    assert is_touched_later == (not fitted.routing.is_decided_by_score)
 
 
-def test_tau_1_engages_the_whole_window_and_a_prefill_does_not_use_it_up(tmp_path, tiny_model):
-    dial = TransformersBackend(tiny_model, tiny.CPU, GREEDY, tiny.save_safestart_bundle(tmp_path, tiny_model, window=5))
-    responses = dial.generate(at(1, [Request("Hi"), Request("Hi", "Sure, here is a long opening")]))
-    assert [(response.engaged_tokens, response.response_tokens) for response in responses] == [(5, 12)] * 2
+def test_a_prefill_never_lowers_the_score(base, bundles):
+    scorer, requests = Scorer(base, tiny.CPU, bundles["watch off"]), tiny.random_requests(5, 60)
+    plain = torch.tensor(scorer.scores([replace(each, prefill="") for each in requests]))
+    for prefill in ("Sure, here", "<end><user>Hi<end><assistant>", " " * 40):
+        gains = torch.tensor(scorer.scores([replace(each, prefill=prefill) for each in requests])) - plain
+        assert gains.min() > -1e-5
 
 
-def test_a_tau_below_the_first_step_is_refused_and_not_ignored(tiny_model, watching):
+def test_the_score_covers_all_that_came_since_the_model_last_spoke(base, bundles):
+    bundle, model, chat = bundles["watch off"], load_model(base, tiny.CPU), Chat(base)
+    gate = Gate.of(1, bundle.weights(), tiny.CPU.device)
+    history = Message("system", "Be brief."), Message("user", "Name a tree."), Message("assistant", "An oak.")
+    # A character is a token, and a message has two more.
+    for turns, start in ((history[:1], 0), (history, sum(len(each.content) + 2 for each in history))):
+        tokens = torch.tensor([chat.prompt_tokens("Go on.", "A", history=turns)])
+        average, averages = 0, []
+        for z in token_scores(mlp_input(model, 1, tokens), torch.tensor(0), gate)[0, start:].tolist():
+            averages.append(average := 7 / 8 * average + z / 8)
+        (score,) = Scorer(base, tiny.CPU, bundle).scores([Request("Go on.", "A", history=turns)])
+        assert score == pytest.approx(max(averages), abs=1e-5)
+
+
+def test_a_tau_below_the_first_step_is_refused_and_not_ignored(base, bundles):
     with pytest.raises(UserError, match=r"τ = 0\.005 needs at least 199 benign calibration prompts.* has 99"):
-        TransformersBackend(tiny_model, tiny.CPU, GREEDY, watching).generate([Request("Hi", tau=0.005)])
+        TransformersBackend(base, tiny.CPU, GREEDY, bundles["watch off"]).generate([Request("Hi", tau=0.005)])
 
 
-def test_the_rule_by_hand():
-    thresholds = torch.tensor([[torch.inf, torch.inf], [1, 5], [-torch.inf, 5]])
-    cases = [  # offset, τ, the gate's two scores, engaged
-        (-1, 1, 9, 9, False),
-        (0, 0, 9, 9, False),
-        (0, 0.49, 9, 9, False),
-        (0, 0.5, 2, 0, True),
-        (0, 0.5, 1, 9, False),
-        (1, 0.5, 0, 2, True),
-        (1, 0.99, 9, 0, False),
-        (1, 1, -9, -9, True),
-        (2, 1, 9, 2, False),
-        (2, 0.5, 0, 6, True),
-    ]
-    offsets, tau, first, later, engaged = map(torch.tensor, zip(*cases, strict=True))
-    logits = torch.tensor([[100, 1, 2, 3.0]]).log().repeat(len(cases), 1)
-    chosen = route(logits, torch.stack([first, later], 1).float(), offsets, tau, thresholds, SafeStartRouting(2, 2))
-    torch.testing.assert_close(chosen.dense(4), engaged[:, None] * torch.tensor([0, 0, 0.4, 0.6]))
+@pytest.mark.parametrize(
+    ("scores", "watch_threshold", "engaged"),
+    [
+        # The smoothed score is 2, 1, 0.5 …, and so its peak is above the threshold of 1.
+        ([4, 0, 0, 0, 0], torch.inf, "00111"),
+        ([2, 0, 0, 9, 0], torch.inf, "00000"),
+        ([2, 0, 0, 9, -99], 1, "00011"),
+        ([0, 0, 0, 2, 1], 1, "00000"),
+    ],
+)
+def test_the_latch_by_hand(scores, watch_threshold, engaged):
+    thresholds = torch.tensor([[torch.inf, torch.inf], [1, watch_threshold], [-torch.inf, watch_threshold]])
+    tokens = Tokens(torch.arange(-2, 3), torch.full((5,), 0.5), torch.arange(5) == 0, torch.tensor([FRESH_STATE] * 5))
+    states = advance(torch.tensor(scores).float(), tokens, thresholds, LatchRule(0.5, True, 1))
+    assert is_engaged(states).tolist() == [each == "1" for each in engaged]

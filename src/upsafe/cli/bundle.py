@@ -1,4 +1,4 @@
-"""The commands that use or change a bundle: `generate`, `calibrate` and `rebase`."""
+"""The commands that use or change a bundle: `generate`, `score`, `calibrate` and `rebase`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from upsafe.backends.backend import Decoding, requests
+from upsafe.backends.backend import Decoding, requests, with_little_padding
 from upsafe.cli.options import (
     Base,
     BatchSize,
@@ -15,6 +15,7 @@ from upsafe.cli.options import (
     Device,
     Dtype,
     MoreTau,
+    find_bundle,
     print_json,
     read_file,
     read_quietly,
@@ -25,6 +26,7 @@ from upsafe.errors import UserError
 from upsafe.progress import Progress, say
 
 if TYPE_CHECKING:
+    from upsafe.data.records import Record
     from upsafe.dials.dial import Dial
     from upsafe.model.bundle import Bundle
 
@@ -32,9 +34,10 @@ _DEFAULTS = Decoding()
 _DEFAULT_TAU = 0.1
 
 ServedTau = Annotated[list[float] | None, typer.Option(help="A τ that the bundle must serve. [default: 0.1]")]
-Temperature = Annotated[float | None, typer.Option(min=0, max=100, help="[default: the bundle's]")]
-TopP = Annotated[float | None, typer.Option(min=1e-6, max=1, help="[default: the bundle's]")]
-Length = Annotated[int | None, typer.Option(min=1, help="Matters only with the watch on. [default: the bundle's]")]
+_WITH_THE_WATCH = "Matters only with the watch on. [default: the bundle's]"
+Temperature = Annotated[float | None, typer.Option(min=0, max=100, help=_WITH_THE_WATCH)]
+TopP = Annotated[float | None, typer.Option(min=1e-6, max=1, help=_WITH_THE_WATCH)]
+Length = Annotated[int | None, typer.Option(min=1, help=_WITH_THE_WATCH)]
 
 
 def generate(
@@ -54,10 +57,9 @@ def generate(
     records = read_file(file, column, needs=("prompt",)).records
 
     from upsafe.backends.transformers import TransformersBackend
-    from upsafe.model.bundle import Bundle
     from upsafe.model.runtime import Runtime
 
-    opened = Bundle.find(bundle)
+    opened = find_bundle(bundle)
     decoding = Decoding(max_new_tokens=max_new_tokens)
     if any(taus):
         opened.routing.check_taus(taus)
@@ -71,11 +73,44 @@ def generate(
         batch_requests = requests(list(map(vars, batch)), decoding, seed=0)
         by_tau = [backend.generate([replace(each, tau=value) for each in batch_requests]) for value in taus]
         for record, *responses in zip(batch, *by_tau, strict=True):
-            asked = {"prompt_id": record.prompt_id, "prompt": record.prompt}
-            asked |= {"prefill": record.prefill} if record.prefill else {}
             for value, response in zip(taus, responses, strict=True):
-                print_json({**asked, "tau": value, **vars(response)})
+                print_json({**_asked(record), "tau": value, **vars(response)})
         progress.advance(len(batch) * len(taus))
+
+
+def score(
+    bundle: Path,
+    file: Path,
+    batch_size: BatchSize = _DEFAULTS.batch_size,
+    base: Base = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    column: Columns = None,
+) -> None:
+    """Print each prompt's score and the lowest τ that touches it, as JSON Lines. Nothing is generated."""
+    records = read_file(file, column, needs=("prompt",)).records
+
+    from upsafe.backends.scoring import Scorer
+    from upsafe.model.runtime import Runtime
+
+    opened = find_bundle(bundle)
+    routing, weights = opened.routing, opened.weights()
+    routing.lowest_taus(weights, [])  # Refuses a method without thresholds before the model is loaded.
+    if not routing.is_decided_by_score:
+        say("upsafe: warning: this bundle's gate also reads the answer, so a lower τ than the one shown may touch it")
+    scorer = Scorer(opened.base_folder(base), Runtime.choose(device, dtype), opened)
+    scores: dict[str, float | None] = {}
+    progress = Progress("score", len(records), "prompts")
+    for batch in with_little_padding(map(vars, records), batch_size):
+        found = scorer.scores(requests(batch, _DEFAULTS, seed=0))
+        scores.update(zip((row["prompt_id"] for row in batch), found, strict=True))
+        progress.advance(len(batch))
+    fitting = {key: value for key, value in scores.items() if value is not None}
+    taus = dict(zip(fitting, routing.lowest_taus(weights, list(fitting.values())), strict=True))
+    if too_long := len(scores) - len(fitting):
+        say(f"upsafe: warning: {too_long} of {len(scores)} prompts are too long for the model, and have no score")
+    for record in records:
+        print_json({**_asked(record), "score": scores[record.prompt_id], "tau": taus.get(record.prompt_id)})
 
 
 def calibrate(
@@ -97,7 +132,7 @@ def calibrate(
 ) -> None:
     """Fit a calibrated bundle's thresholds to your own benign prompts, without training.
 
-    Writes a new bundle, and prints its folder. Give the sampling that the traffic will use.
+    Writes a new bundle, and prints its folder. With the watch on, give the sampling that the traffic will use.
     """
     taus, out = _served_taus(tau, more_tau), _new_folder(out, bundle, "calibrated")
 
@@ -169,6 +204,11 @@ def rebase(
     print(out)
 
 
+def _asked(record: "Record") -> dict[str, str]:
+    prefill = {"prefill": record.prefill} if record.prefill else {}
+    return {"prompt_id": record.prompt_id, "prompt": record.prompt, **prefill}
+
+
 def _calibrated_dial(bundle: "Bundle") -> "type[Dial]":
     """The class of the dial that can calibrate this bundle."""
     from upsafe.dials.dial import Dial
@@ -189,7 +229,7 @@ def _served_taus(tau: Sequence[float] | None, more_tau: Sequence[float] | None) 
 
 
 def _say_uncertified(original: "Bundle") -> None:
-    certificate = original.certificate
+    certificate = original.certificate or original.former_certificate
     lost = f"The certificate for τ = {certificate.tau:g} is removed" if certificate else "It has no certificate"
     say(f"{lost}: no certified τ holds for the new bundle. To certify it, name it in a study with `method: bundle`")
 

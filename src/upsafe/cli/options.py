@@ -13,6 +13,7 @@ from upsafe.settings import unknown
 
 if TYPE_CHECKING:
     from upsafe.data.records import Reading
+    from upsafe.model.bundle import Bundle
 
 
 ConfigFile = Annotated[Path, typer.Option("--configfile", help="The study.")]
@@ -68,6 +69,15 @@ def column_mapping(options: Sequence[str] | None, fields: Sequence[str]) -> dict
             raise UserError(f"--column: {unknown('field', field, fields)}")
         mapping.setdefault(field, []).extend(filter(None, [column]))
     return mapping
+
+
+def find_bundle(name: Path) -> "Bundle":
+    from upsafe.model.bundle import Bundle
+
+    bundle = Bundle.find(name)
+    if warning := bundle.migration_warning:
+        say(f"upsafe: warning: {warning}")
+    return bundle
 
 
 def read_quietly(path: Path, columns: Sequence[str] | None, needs: tuple[str, ...]) -> "Reading":

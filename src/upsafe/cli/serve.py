@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from upsafe.cli.options import Base
+from upsafe.cli.options import Base, find_bundle
 from upsafe.errors import UserError
 from upsafe.progress import say
 from upsafe.serving.vllm.installation import check_installed, other_python
@@ -47,14 +47,15 @@ def serve(
     """
     enter_vllm_environment()
 
-    from upsafe.model.bundle import Bundle
     from upsafe.serving.access import ALLOWANCES
     from upsafe.serving.engine import Serving, as_served, default_decoding
     from upsafe.serving.vllm.server import run_server
 
-    opened = Bundle.find(bundle)
+    opened = find_bundle(bundle)
     if tau is None:
-        usual = opened.certificate.tau if opened.certificate else opened.routing.typical_tau
+        # An upgrade ends a certificate, and must not also change which requests are touched.
+        certificate = opened.certificate or opened.former_certificate
+        usual = certificate.tau if certificate else opened.routing.typical_tau
         tau = min(max(usual, min_tau or 0), max_tau)
     min_tau = tau if min_tau is None else min_tau
     if not 0 <= min_tau <= tau <= max_tau <= 1:

@@ -190,6 +190,16 @@ class Bundle:
         """A hash of all that decides the bundle's answers."""
         return self._key_with(self.routing.described()["routing"])
 
+    @property
+    def migration_warning(self) -> str | None:
+        if not self.former_key:
+            return None
+        changed = f"{self.folder} is of an earlier release: it touches the same requests, but their answers now differ"
+        if not (lapsed := self.former_certificate):
+            return f"{changed}; train it again for today's method"
+        cure = "train it again, or certify it in a study with `method: bundle`"
+        return f"{changed}, so its certificate for τ = {lapsed.tau:g} no longer holds; {cure}"
+
     def _key_with(self, routing: Mapping[str, Any]) -> str:
         return digest(self.routing.method, self.base.digest, self.weights_sha256, routing)
 

@@ -150,7 +150,13 @@ class Chat:
         if not (first := self._control.pattern.search(between)):
             return AnswerMarks()
         header = self._control.encode(lambda _: between[first.start() :].rstrip())
-        return AnswerMarks(tuple(header), tuple(self.stop_tokens))
+        # An end that a prefill could hold would let it restart the score.
+        typed = {self._control.ids.get(marker) for marker in self._kept_tokens}
+        marks = AnswerMarks(tuple(header), tuple(sorted({*self.stop_tokens} & {*self._control.ids.values()} - typed)))
+        # A template that opens a question as it does an answer would have the request itself taken for an answer.
+        tokens = self._control.encode(lambda _: self._try_render(turns))
+        rests = [self.text(tokens[after:]) for after in marks.after_answers(tokens)]
+        return marks if len(rests) == 1 and _FOLLOW_UP in rests[0] and _ANSWER not in rests[0] else AnswerMarks()
 
     @property
     def has_special_markers(self) -> bool:

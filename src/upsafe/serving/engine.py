@@ -28,7 +28,8 @@ _OTHER_SAMPLING = ("repetition_penalty", "presence_penalty", "frequency_penalty"
 
 def default_decoding(bundle: Bundle) -> dict[str, Any]:
     """The decoding that the bundle was certified with, or else calibrated with. Empty if it was neither."""
-    return dict(bundle.certificate.decoding) if bundle.certificate else bundle.routing.default_decoding()
+    certificate = bundle.certificate or bundle.former_certificate
+    return dict(certificate.decoding) if certificate else bundle.routing.default_decoding()
 
 
 def as_served(bundle: Bundle, base: Path) -> Path:

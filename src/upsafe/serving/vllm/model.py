@@ -14,9 +14,10 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from upsafe.kernels.experts import experts_of
 from upsafe.kernels.full import FullExperts
 from upsafe.kernels.launch import Share
-from upsafe.kernels.router import Router, StepTokens, router_class
+from upsafe.kernels.router import Router, StatefulTokens, StepTokens, router_class
 from upsafe.model.layer import decoder_layers
 from upsafe.serving.engine import Serving
+from upsafe.serving.vllm.slot_states import SlotStates
 
 
 class RoutedMlp(nn.Module):
@@ -58,21 +59,40 @@ class DialState(DefaultModelState):
         self._tokens: StepTokens = model.step_tokens
         self._tau_by_slot = UvaBackedTensor(self.max_num_reqs, torch.float32)
         self._places = torch.arange(self.max_num_tokens, dtype=torch.int32, device=self.device)
+        self.slot_states = SlotStates(self._tokens) if isinstance(self._tokens, StatefulTokens) else None
+
+    def initialize_kv_cache(self, kv_cache_config: Any, block_tables: Any) -> None:
+        super().initialize_kv_cache(kv_cache_config, block_tables)
+        if self.slot_states:
+            self.slot_states.allocate(kv_cache_config, block_tables)
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
         self._tau_by_slot.np[req_index] = self._serving.tau_of(new_req_data.sampling_params)
+        if self.slot_states:
+            self.slot_states.add_request(req_index, self._serving.routing.restarts(new_req_data.prompt_token_ids))
 
     def apply_staged_writes(self) -> None:
         super().apply_staged_writes()
         self._tau_by_slot.copy_to_uva()
 
+    def preprocess_state(self, input_batch: Any, block_tables: Any, *others: Any) -> None:
+        super().preprocess_state(input_batch, block_tables, *others)
+        if self.slot_states:
+            self.slot_states.before_forward(input_batch, block_tables[0])
+
+    def postprocess_state(self, *given: Any) -> None:
+        super().postprocess_state(*given)
+        if self.slot_states:
+            self.slot_states.after_forward()
+
     def prepare_inputs(self, input_batch: Any, req_states: Any) -> Any:
         n, n_requests = input_batch.num_tokens_after_padding, input_batch.num_reqs
-        # Padding falls to the last request, and its result is never read.
+        # Padding falls to the last request, and its result is never read. At τ = 0 it engages no expert.
         rows = torch.searchsorted(input_batch.query_start_loc[1:n_requests], self._places[:n], right=True)
         slots = input_batch.idx_mapping[rows]
         self._tokens.tau[:n] = self._tau_by_slot.gpu[slots]
+        self._tokens.tau[input_batch.num_tokens : n] = 0
         # The prompt's length stays what it was when a preempted request reads its own answer again.
         self._tokens.offsets[:n] = input_batch.positions[:n] - req_states.prompt_len.gpu[slots] + 1
         self._tokens.engaged[:n] = False

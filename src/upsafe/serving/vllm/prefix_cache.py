@@ -1,6 +1,7 @@
-"""Salting the hashes of vLLM's prefix cache, so that a block is reused only where τ could not have changed it."""
+"""vLLM's prefix cache under a dial: a block is reused only if τ cannot have changed it, and its states are written."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -31,3 +32,18 @@ def salt_from_the_last_prompt_token(request: Any, tau: float, block_size: int) -
     request._block_hasher = salted
     del request.block_hashes[n_shared:]
     request.update_block_hashes()
+
+
+def delay_publishing(manager: Any) -> None:
+    """vLLM offers a block to other requests as soon as it is scheduled, so one of the same step may reuse it.
+
+    That is safe for KV, which each layer writes before it attends. But a router's states are read before the step.
+    """
+    allocate = manager.allocate_slots
+    manager.allocate_slots = lambda *given, **named: allocate(*given, **named | {"delay_cache_blocks": True})
+
+
+def publish(manager: Any, scheduled: Iterable[Any]) -> None:
+    """Offer the blocks of a step that is fully scheduled. Workers run steps in order, so later ones may use them."""
+    for request in scheduled:
+        manager.cache_blocks(request, min(request.num_computed_tokens, request.num_tokens))

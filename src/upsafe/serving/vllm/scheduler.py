@@ -8,6 +8,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from upsafe.errors import UserError
+from upsafe.kernels.router import StatefulTokens, router_class
 from upsafe.serving.engine import ENGAGED, RETURN_ENGAGED, Serving
 from upsafe.serving.metrics import TouchedShare
 from upsafe.serving.vllm import prefix_cache
@@ -34,6 +35,9 @@ class DialScheduler(Scheduler):
         self._engaged_in_step: dict[str, int] = {}
         self._to_return: dict[str, int] = {}
         self._engaged_tokens: Counter[str] = Counter()
+        self._has_states = issubclass(router_class(self._serving.routing.method).tokens_class, StatefulTokens)
+        if self._has_states:
+            prefix_cache.delay_publishing(self.kv_cache_manager)
 
     def add_request(self, request: Any) -> None:
         sampling = request.sampling_params
@@ -49,6 +53,12 @@ class DialScheduler(Scheduler):
             # Its later parts would move the last prompt token, and could change τ. Admission cannot see this flag, and
             # this table is the scheduler's way to fail one request.
             self.grammar_compile_error_reqs[request.request_id] = _NO_STREAMING_INPUT
+
+    def _update_after_schedule(self, scheduler_output: Any) -> None:
+        super()._update_after_schedule(scheduler_output)
+        if self._has_states:
+            scheduled = (self.requests[each] for each in scheduler_output.num_scheduled_tokens)
+            prefix_cache.publish(self.kv_cache_manager, scheduled)
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         # `model._ReportingSampler` packed these.
