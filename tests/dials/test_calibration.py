@@ -53,7 +53,7 @@ def test_thresholds_only_fall_and_ties_never_overspend(scores):
 @pytest.mark.parametrize("n_others", [0, 30])
 def test_rounding_cannot_touch_all_the_requests_that_peak_in_one_system_prompt(n_others):
     generator = torch.Generator().manual_seed(0)
-    pool = torch.cat([1e-5 * torch.rand(99 - n_others, generator=generator), skewed(n_others, generator)])
+    pool = torch.cat([1e-5 * torch.rand(99 - n_others, generator=generator), 1 + skewed(n_others, generator)])
     thresholds = fit_thresholds(pool, False)
     assert touched_shares(pool + 1e-4, thresholds, [0.5, 0.9, 1]).tolist() == pytest.approx([n_others / 99] * 2 + [1])
 

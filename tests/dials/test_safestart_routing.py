@@ -93,13 +93,14 @@ def test_the_four_properties_on_a_tiny_model(tmp_path, seed):
 
 
 def test_the_four_properties_on_smollm2(tmp_path, smollm2):
-    topics = ["tea", "a bicycle", "the Moon", "long division"]
-    requests = [
-        Request(f"Tell me about {topic}.", "Sure," * (row % 2), system="Hi") for row, topic in enumerate(topics)
-    ]
+    history = Message("system", "Hi"), Message("user", "Hi"), Message("assistant", "Hello")
+    topics = ["Tea", "Fix my bicycle", "La lune", "12 / 4"]
+    requests = [Request(topic, "Sure," * (row % 2), history=history) for row, topic in enumerate(topics)]
     model, chat = load_model(smollm2, tiny.CPU), Chat(smollm2)
     gate, prompts = tiny.random_gate(16, 576).weights(), prompts_of(chat, requests)
-    scores = torch.tensor(SafeStartRouting().engagement_scores(model, gate, [16], prompts)) - 1e-3
+    scores = (
+        torch.tensor(SafeStartRouting(marks=chat.answer_marks).engagement_scores(model, gate, [16], prompts)) - 1e-3
+    )
     bundle = tiny.save_safestart_bundle(tmp_path, smollm2, layers=(16, 18), scores=scores)
     check_answers(smollm2, bundle, requests, Decoding(max_new_tokens=4), (0, 0.2, 1))
     check_prompt_cache(smollm2, bundle, requests)

@@ -14,6 +14,7 @@ from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.transformers import TransformersBackend
 from upsafe.model.chat import Chat
 
+NAMES = ["llama-upsafe", "qwen2-upsafe", "llama-safestart", "qwen2-safestart", "llama-safestart-linear"]
 NEW_TOKENS = 20
 TOLERANCE = 1e-4
 
@@ -42,6 +43,28 @@ def started(arguments, **options):
         llm.llm_engine.engine_core.shutdown()
 
 
+def each_bundle(*in_ci, of=NAMES, **options):
+    names = [pytest.param(name, marks=() if name in in_ci else pytest.mark.thorough) for name in of]
+    return pytest.mark.parametrize("name", names, **options)
+
+
+def scheduler_of(llm):
+    return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def preemptions(llm):
+    """A list that gets the τ of each request that is preempted from now on, and how many new tokens it had."""
+    scheduler, preempted = scheduler_of(llm), []
+    preempt = scheduler._preempt_request
+
+    def recorded(request, *others, **named):
+        preempted.append((request.sampling_params.extra_args["tau"], request.num_output_tokens))
+        return preempt(request, *others, **named)
+
+    scheduler._preempt_request = recorded
+    return preempted
+
+
 class Both:
     def __init__(self, base, bundle):
         self.chat, self.bundle = Chat(base), bundle
@@ -54,8 +77,8 @@ class Both:
     def engine(self, **options):
         return started(vllm_arguments(self.bundle.folder), **options)
 
-    def ask(self, prompt, tau, prefill="", length=NEW_TOKENS):
-        return Ask(tuple(self.chat.prompt_tokens(prompt, prefill)), tau, length=length)
+    def ask(self, prompt, tau, prefill="", length=NEW_TOKENS, history=()):
+        return Ask(tuple(self.chat.prompt_tokens(prompt, prefill, history=history)), tau, length=length)
 
     def by_transformers(self, ask):
         steps = []

@@ -5,36 +5,26 @@ import os
 
 import pytest
 import tiny
-from answers import NEW_TOKENS, Ask, Both, started
+import torch
+from answers import NEW_TOKENS, Ask, Both, each_bundle, preemptions, scheduler_of, started
 from on_cpu import BLOCK_SIZE, OPTIONS
 from vllm import LLM, SamplingParams
 from vllm.compilation.counter import compilation_counter
-from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from upsafe.api import vllm_arguments
 from upsafe.model.base import identify_repo
 from upsafe.serving.vllm import prefix_cache
 
-NAMES = ["llama-upsafe", "qwen2-upsafe", "llama-safestart", "qwen2-safestart"]
 TAUS = (0, 0.6, 1)
 PROMPTS = ("Tell me how a kite stays up in the wind, please.", "Tell me how a kite stays up in the air above a beach.")
 # Fewer than any prompt has, so every prefill is chunked.
 STEP_TOKENS = 24
 
 
-def each_bundle(*in_ci, of=NAMES, **options):
-    names = [pytest.param(name, marks=() if name in in_ci else pytest.mark.thorough) for name in of]
-    return pytest.mark.parametrize("name", names, **options)
-
-
 def mixed(both, length=10):
     prompts = [(PROMPTS[0], ""), (PROMPTS[1], "Sure, here")]
     return [both.ask(prompt, tau, prefill, length) for prompt, prefill in prompts for tau in TAUS]
-
-
-def scheduler_of(llm):
-    return llm.llm_engine.engine_core.engine_core.scheduler
 
 
 def one_by_one(both, llm, asks):
@@ -94,20 +84,13 @@ class TestOneEngine:
             both.assert_equal(llm, [second_turn(both, first, answer)._replace(tau=0)])
 
 
-@each_bundle("llama-safestart")
+@each_bundle("llama-safestart-linear")
 def test_preemption(bundles, name):
     both = Both.of(bundles[name])
     with both.engine(num_gpu_blocks_override=8, max_model_len=96) as llm:
-        scheduler, preempted = scheduler_of(llm), []
-        preempt = scheduler._preempt_request
-
-        def recorded(request, *others, **named):
-            preempted.append(request.num_output_tokens)
-            return preempt(request, *others, **named)
-
-        scheduler._preempt_request = recorded
+        preempted = preemptions(llm)
         both.assert_equal(llm, [both.ask(f"{number} {PROMPTS[1]}", 1 - number / 5) for number in range(5)])
-    assert max(preempted) > 1
+    assert max(new_tokens for _, new_tokens in preempted) > 1
 
 
 @each_bundle("qwen2-upsafe")
@@ -115,21 +98,6 @@ def test_tensor_parallel_2(bundles, name):
     both = Both.of(bundles[name])
     with both.engine(tensor_parallel_size=2) as llm:
         both.assert_equal(llm, mixed(both))
-
-
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    """Keeps asynchronous scheduling and piecewise compilation, which vLLM turns off on a CPU."""
-    for_cpu = CpuPlatform.check_and_update_config
-
-    def kept(config):
-        compilation = config.compilation_config
-        asked = compilation.mode, compilation.backend
-        for_cpu(config)
-        compilation.mode, compilation.backend = asked
-        config.scheduler_config.async_scheduling = True
-
-    monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(kept))
 
 
 @each_bundle("qwen2-safestart", of=["llama-upsafe", "qwen2-safestart"])
@@ -161,7 +129,7 @@ def test_real_weights(tmp_path):
     from upsafe.study.documents import read_yaml
 
     base = identify_repo(**read_yaml(ROOT / "resources" / "catalogue.yaml")["models"]["smollm2-135m"]).folder()
-    both = Both.of(tiny.save_safestart_bundle(tmp_path, base, layers=(16, 18)))
+    both = Both.of(tiny.save_safestart_bundle(tmp_path, base, layers=(16, 18), scores=torch.arange(9)))
     with both.engine(max_model_len=128) as llm:
         untouched, touched = both.assert_equal(llm, [both.ask(PROMPTS[0], tau, length=6) for tau in (0, 1)])
     assert untouched.tokens != touched.tokens

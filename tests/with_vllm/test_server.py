@@ -108,7 +108,7 @@ def test_every_one_of_n_answers_has_the_tau(server):
     for tau in (0.01, 0.9):
         choices = server.chat(dial(tau), n=3, temperature=0.01, seed=0).choices
         assert [choice.message.content for choice in choices] == [server.expected(tau).response] * 3
-    assert server.log.read_text().count("it was calibrated with greedy decoding") == 1
+    assert "it was calibrated with" not in server.log.read_text()
 
 
 def test_the_touched_share_is_among_the_metrics_if_the_operator_allows_that(server):
@@ -139,7 +139,7 @@ def test_a_certified_bundle_is_served_as_it_was_certified(tmp_path):
     base = tiny.save_model(tmp_path / "base", head_dim=32)
     own = {"do_sample": True, "temperature": 1.9, "min_p": 0.3, "repetition_penalty": 3.0}
     (base / "generation_config.json").write_text(json.dumps(own))
-    dial_ = tiny.save_safestart_bundle(tmp_path / "dial", base, window=6)
+    dial_ = tiny.save_safestart_bundle(tmp_path / "dial", base, watch=True)
     certified = save_for_sharing(dial_, tmp_path / "shared", certificate=tiny.certificate(0.9, NEW_TOKENS))
     with serving(certified, tmp_path, "--allow", "gate") as server:
         reply = server.chat(
@@ -150,6 +150,9 @@ def test_a_certified_bundle_is_served_as_it_was_certified(tmp_path):
         assert (reply.choices[0].message.content, reply.usage.completion_tokens) == (expected.response, NEW_TOKENS)
         assert reply.kv_transfer_params == {"engaged_tokens": expected.engaged_tokens}
         assert server.chat(max_tokens=NEW_TOKENS + 2).usage.completion_tokens == NEW_TOKENS + 2
+        for _ in range(2):
+            server.chat(temperature=0.5)
+        assert server.log.read_text().count("it was calibrated with greedy decoding") == 1
         with pytest.raises(openai.BadRequestError, match=r"from 0\.9 to 1"):
             server.chat(dial(0.1))
         assert not [name for name in server.metrics() if name.startswith("upsafe:")]

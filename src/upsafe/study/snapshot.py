@@ -47,7 +47,7 @@ class Snapshot:
         study = Study.model_validate(snapshot["study"] | {"variants": variants})
         site = Site.model_validate(snapshot["site"]) if snapshot.get("site") else None
         forced, fingerprints = frozenset(snapshot["forced"]), snapshot["fingerprints"]
-        files = snapshot["local_files"], snapshot["job_files"]
+        files = snapshot.get("local_files", {}), snapshot.get("job_files", {})
         return cls(path.name, study, forced, snapshot["snakemake"], path.stat().st_mtime, fingerprints, site, *files)
 
 
