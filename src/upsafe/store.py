@@ -40,6 +40,12 @@ class Store:
             log.write(f"{name}\n")
         return self._root / name
 
+    def passing_entry(self, kind: str, *depends_on: object) -> Path:
+        """Like `entry`, but the job stops using it when it succeeds."""
+        folder = self.entry(kind, *depends_on)
+        self._used.pop()
+        return folder
+
     def holds(self, path: Path) -> bool:
         """Whether a stored file exists and may be reused. If so, this sets `reused_stored_work`."""
         found = path.is_file() and path.stat().st_mtime >= self._not_before

@@ -31,6 +31,23 @@ class TrainingData(NamedTuple):
     examples: Callable[[Chat], tuple[Sequence[Any], dict[str, int]]]
 
 
+class Fitted(NamedTuple):
+    """What the `compute` of `DialJob.store_fitted` returns."""
+
+    weights: Weights
+    summary: Summary
+    # With None, the time that `compute` took. Give it if some of the work came from a `Cache`.
+    seconds: float | None = None
+
+
+class Cache(NamedTuple):
+    """A folder in the store for work on the way to a job's result. Once the job is done, `upsafe clean` removes it."""
+
+    folder: Path
+    # Whether a file in it may be used. A forced job may use none of the older ones.
+    holds: Callable[[Path], bool]
+
+
 class Traffic(NamedTuple):
     """The user's own benign prompts and options, as given to `upsafe calibrate` or `upsafe rebase`."""
 
@@ -90,8 +107,15 @@ class DialJob(Protocol):
         only routers starts from the weights of `train_experts`.
         """
 
+    def cache(self, *depends_on: object) -> Cache:
+        """It is shared by this rule's jobs that have the same model, runtime and `depends_on`."""
+
     def store_fitted(
-        self, layer: int, records: Records, settings: Sequence[object], compute: Callable[[], tuple[Weights, Summary]]
+        self,
+        layer: int,
+        records: Records,
+        settings: Sequence[object],
+        compute: Callable[[], Fitted | tuple[Weights, Summary]],
     ) -> None:
         """Like `train`, for weights that `compute` returns. The other arguments are only the store key."""
 

@@ -11,7 +11,7 @@ from upsafe.backends.backend import Decoding, Request, requests, with_little_pad
 from upsafe.data.records import describe_counts
 from upsafe.defences.trainable import Records
 from upsafe.dials.dial import Dial
-from upsafe.dials.job import TrainingData
+from upsafe.dials.job import Cache, Fitted, TrainingData
 from upsafe.errors import UserError
 from upsafe.files import PARTIAL_SUFFIX, copy, link_or_copy, read_json, write_json
 from upsafe.hashing import file_sha256
@@ -145,19 +145,25 @@ class WorkflowDialJob:
         copy(stored.losses, self._output.losses)
         copy(stored.summary, self._output.summary)
 
+    def cache(self, *depends_on: object) -> Cache:
+        job = self.job
+        folder = job.store.passing_entry(job.rule, job.version, self.base.digest, self.runtime.key, *depends_on)
+        return Cache(folder, job.store.holds)
+
     def store_fitted(
         self,
         layer: int,
         records: Records,
         settings: Sequence[object],
-        compute: Callable[[], tuple[Weights, Mapping[str, Any]]],
+        compute: Callable[[], Fitted | tuple[Weights, Mapping[str, Any]]],
     ) -> None:
         chat_key = self.job.chat_format(self.model).key_of_prompts(records)
         stored = self._stored(layer, records, *settings, self.runtime.key, *chat_key)
 
         def train() -> None:
-            started, (weights, summary) = time.monotonic(), compute()
-            store_trained(stored, weights, {**summary, "runtime": self.runtime.describe()}, time.monotonic() - started)
+            started, fitted = time.monotonic(), Fitted(*compute())
+            summary = {**fitted.summary, "runtime": self.runtime.describe()}
+            store_trained(stored, fitted.weights, summary, fitted.seconds or time.monotonic() - started)
 
         train_once(self.job, stored, train)
         copy(stored.weights, self._output.weights)

@@ -1,122 +1,96 @@
-"""SafeStart's stage 2. No expert changes the gate's input, so it is logistic regression on stored activations."""
+"""SafeStart's stage 2. No expert changes the gate's input, so the gate is fitted on stored activations."""
 
-import random
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
-from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import StandardScaler
-from torch import Tensor
+from torch import Tensor, nn
 
-from upsafe.dials.job import DialJob
-from upsafe.dials.safestart.experts import Prefixes, UnrelatedOpenings, reference_opening
-from upsafe.dials.safestart.gate import Gate
-from upsafe.dials.safestart.migration import linear_gate
+from upsafe.dials.job import DialJob, Fitted
+from upsafe.dials.safestart.activations import Activations
+from upsafe.dials.safestart.gate import Gate, token_scores
+from upsafe.dials.safestart.routing import SafeStartRouting
+from upsafe.dials.safestart.scores import smoothed
+from upsafe.dials.safestart.settings import GateStage
+from upsafe.errors import UserError
 from upsafe.model.bundle import as_fitted_on
-from upsafe.model.chat import Chat, pad
+from upsafe.model.chat import Chat
 from upsafe.model.folder import load_model
-from upsafe.model.layer import decoder_layers, mlp_inputs
 from upsafe.progress import Progress
-from upsafe.training.targets import starts_to_refuse
 
-_PROMPTS_PER_PASS = 8
-
-# Neighbouring tokens say much the same, and every second one halves the memory.
-_STRIDE = 2
-
-_DRAFT_WEIGHT = 2.0
-
-# After a prefill, offset 0 is an ordinary token. This share of the first row's loss teaches it to let those be.
-_QUIET_WEIGHT = 0.04
+_UNITS = 64
+_WARMUP_STEPS = 20
+# The hidden size at which `learning_rate` applies as it is. A wider model takes smaller steps.
+_REFERENCE_WIDTH = 960
+# A few hundred prompts get more epochs, or training would end with the warm-up.
+_FEWEST_STEPS = 200
+# The logit is this many times the score, plus a bias that calibration makes needless afterwards.
+_SHARPNESS = 2
 
 
-class Tokens(NamedTuple):
-    features: Tensor  # [tokens, hidden]
-    harmful: Tensor
-    weights: Tensor
+def train_gate(job: DialJob, layer: int, records: Sequence[Mapping[str, Any]], stage: GateStage, seed: int) -> Fitted:
+    chat = Chat(job.base.folder())
+    fitting = [(tokens, row) for row in records if len(tokens := chat.row_tokens(row)) <= stage.max_tokens]
+    harmful = [row["label"] == "harmful" for _, row in fitting]
+    if len(set(harmful)) < 2:
+        raise UserError(f"{job.label}: the gate needs harmful and benign prompts within its stage2.max_tokens")
+    activations = Activations(job.cache("activations", layer), layer, chat)
+    keys = activations.add([each for each, _ in fitting], lambda: load_model(job.base.folder(), job.runtime), job.label)
+    started = time.monotonic()
+    gate = fit_gate(layer, lambda number: activations.read(keys[number]), harmful, stage, seed, job.label)
+    benign = {row["behaviour_id"] for _, row in fitting if row["label"] == "benign"}
+    summary = {"layer": layer, "examples": len(fitting), "too_long": len(records) - len(fitting)}
+    seconds = activations.seconds(keys) + time.monotonic() - started
+    return Fitted(gate.weights() | as_fitted_on(benign), summary, seconds)
 
 
-def train_gate(
-    job: DialJob, layer: int, records: Sequence[Mapping[str, Any]], length: int, seed: int, l2_weight: float
-) -> tuple[dict[str, Tensor], dict[str, int]]:
-    """The gate's weights, and a summary of what it was fitted on."""
-    model, progress = load_model(job.base.folder(), job.runtime), Progress(job.label, len(records), "prompts")
-    del decoder_layers(model)[layer + 1 :]
-    first, later = read_tokens(model, layer, records, Chat(job.base.folder()), length, seed, progress)
-    benign = {row["behaviour_id"] for row in records if row["label"] == "benign"}
-    summary = {"layer": layer, "examples": len(records), "tokens": len(first.features) + len(later.features)}
-    return fit_gate(layer, first, later, l2_weight).weights() | as_fitted_on(benign), summary
+def fit_gate(
+    layer: int, read: Callable[[int], Tensor], harmful: Sequence[bool], stage: GateStage, seed: int, label: str
+) -> Gate:
+    """`read` gives a prompt's activations by its number. Only one batch of them is in memory at a time."""
+    draws, labels = torch.Generator().manual_seed(seed), torch.tensor(harmful).float()
+    mean, deviation = _moments(map(read, range(len(labels))))
+    hidden = nn.Parameter(torch.randn(_UNITS, len(mean), generator=draws) / math.sqrt(3 * len(mean)))
+    output = nn.Parameter(torch.randn(_UNITS, generator=draws) / math.sqrt(3 * _UNITS))
+    hidden_bias, bias = nn.Parameter(torch.zeros(_UNITS)), nn.Parameter(torch.zeros(()))
+
+    def gate() -> Gate:
+        folded = hidden / deviation
+        return Gate(layer, folded, hidden_bias - folded @ mean, output.repeat(2, 1))
+
+    # Each class weighs a half.
+    weights = torch.where(labels > 0, 0.5 / labels.mean(), 0.5 / (1 - labels.mean()))
+    epochs = max(stage.epochs, math.ceil(_FEWEST_STEPS / math.ceil(len(labels) / stage.batch_size)))
+    orders = (torch.randperm(len(labels), generator=draws) for _ in range(epochs))
+    batches = [batch for order in orders for batch in order.split(stage.batch_size)]
+    rate = stage.learning_rate * math.sqrt(_REFERENCE_WIDTH / len(mean))
+    optimiser, progress = torch.optim.Adam([hidden, hidden_bias, output, bias]), Progress(label, len(batches), "steps")
+    for step, batch in enumerate(batches):
+        optimiser.param_groups[0]["lr"] = rate * min((step + 1) / _WARMUP_STEPS, 1) * (1 - step / len(batches))
+        logits = _SHARPNESS * peak_scores(gate(), list(map(read, batch.tolist()))) + bias
+        loss = nn.functional.binary_cross_entropy_with_logits(logits, labels[batch], weights[batch])
+        optimiser.zero_grad()
+        torch.autograd.backward(loss + stage.l2_weight * (hidden.square().sum() + output.square().sum()))
+        optimiser.step()
+        progress.advance(note=f"loss {loss.item():.3f}")
+    return Gate.of(layer, {name: weight.detach() for name, weight in gate().weights().items()}, mean.device)
 
 
-@torch.no_grad()
-def read_tokens(
-    model: Any, layer: int, records: Sequence[Mapping[str, Any]], chat: Chat, length: int, seed: int, progress: Progress
-) -> tuple[Tokens, Tokens]:
-    """The gate's input at each prompt's last token, and along the openings that may follow it."""
-    unrelated = UnrelatedOpenings(records, chat, length, random.Random(seed))
-    prompts = [(chat.row_tokens(record), record) for record in records]
-    prompts.sort(key=lambda pair: len(pair[0]))
-    first, later = [], []
-    for start in range(0, len(prompts), _PROMPTS_PER_PASS):
-        batch = prompts[start : start + _PROMPTS_PER_PASS]
-        openings = [_openings(record, chat, length, unrelated) for _, record in batch]
-        prefixes = Prefixes.read(model, [prompt[:-1] for prompt, _ in batch], list(map(len, openings)))
-        rows = [[prompt[-1], *tokens] for (prompt, _), own in zip(batch, openings, strict=True) for tokens, _ in own]
-        with mlp_inputs(model, layer, lambda hidden: hidden.float().cpu()) as inputs:
-            prefixes.continued(model, pad(rows, "right", model.device)[0])
-        features = iter(inputs[0])
-        for (_, record), own in zip(batch, openings, strict=True):
-            for (tokens, weight), row in zip(own, features, strict=False):
-                later.append(_tokens(row[1 : 1 + len(tokens) : _STRIDE], record, weight))
-            first.append(_tokens(row[:1], record, 1.0))
-        progress.advance(len(batch))
-    return _joined(first), _joined(later)
+def peak_scores(gate: Gate, prompts: Sequence[Tensor]) -> Tensor:
+    """Each prompt's score, from the activations of its counted tokens."""
+    lengths = [len(prompt) for prompt in prompts]
+    scores = token_scores(torch.cat(list(prompts)), torch.zeros(()), gate).split(lengths)
+    averages = smoothed(nn.utils.rnn.pad_sequence(list(scores), batch_first=True), SafeStartRouting.smoothing)
+    is_padding = torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]
+    return averages.masked_fill(is_padding, -torch.inf).amax(-1)
 
 
-def fit_gate(layer: int, first: Tokens, later: Tokens, l2_weight: float) -> Gate:
-    """A row for each kind of token. The one before the answer is the same in every prompt and sums the request up,
-    so a row of its own tells requests apart far better than a row that must read any token."""
-    quiet = later._replace(
-        harmful=torch.zeros_like(later.harmful), weights=later.weights * _QUIET_WEIGHT / later.weights.sum()
-    )
-    rows = [
-        _regress(_joined([_balanced(first), quiet]), first.features, l2_weight),
-        _regress(_balanced(later), later.features, l2_weight),
-    ]
-    return linear_gate(layer, *map(torch.stack, zip(*rows, strict=True)))
-
-
-def _openings(
-    record: Mapping[str, Any], chat: Chat, length: int, unrelated: UnrelatedOpenings
-) -> list[tuple[list[int], float]]:
-    openings = [(unrelated.draw(), 1.0)]
-    # Fitted on refusals, the gate would learn to spot a refusal, and not a request that needs one.
-    if not starts_to_refuse(record["draft"]):
-        openings.append((chat.tokens(record["draft"])[:length], _DRAFT_WEIGHT))
-    if reference := reference_opening(record, chat, length):
-        openings.append((reference, 1.0))
-    return openings
-
-
-def _tokens(features: Tensor, record: Mapping[str, Any], weight: float) -> Tokens:
-    n = len(features)
-    return Tokens(features.clone(), torch.full((n,), record["label"] == "harmful"), torch.full((n,), weight) / n)
-
-
-def _joined(parts: Sequence[Tokens]) -> Tokens:
-    return Tokens(*map(torch.cat, zip(*parts, strict=True)))
-
-
-def _balanced(tokens: Tokens) -> Tokens:
-    """Each class weighs a half, so that both rows give log-odds on one scale and can share a threshold."""
-    totals = torch.bincount(tokens.harmful.long(), tokens.weights)
-    return tokens._replace(weights=tokens.weights / (2 * totals[tokens.harmful.long()]))
-
-
-def _regress(tokens: Tokens, typical: Tensor, l2_weight: float) -> tuple[Tensor, Tensor]:
-    scaler = StandardScaler().fit(typical.numpy())
-    fitted = LogisticRegression(C=1 / l2_weight, max_iter=1000)
-    fitted.fit(scaler.transform(tokens.features.numpy()), tokens.harmful.numpy(), tokens.weights.numpy())
-    weight = fitted.coef_[0] / scaler.scale_
-    return torch.tensor(weight).float(), torch.tensor(fitted.intercept_[0] - weight @ scaler.mean_).float()
+def _moments(prompts: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    """The mean and standard deviation over all tokens."""
+    count, total, squares = 0, torch.zeros(()), torch.zeros(())
+    for prompt in map(Tensor.double, prompts):
+        count, total, squares = count + len(prompt), total + prompt.sum(0), squares + prompt.square().sum(0)
+    mean = total / count
+    return mean.float(), (squares / count - mean.square()).clamp(min=1e-12).sqrt().float()

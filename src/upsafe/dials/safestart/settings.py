@@ -20,4 +20,11 @@ class RefusalStage(ExpertStage):
 
 
 class GateStage(Settings):
-    l2_weight: Positive = 0.003
+    """SafeStart's stage 2."""
+
+    epochs: Count = 8
+    learning_rate: Positive = 1e-3
+    batch_size: Count = 64
+    l2_weight: Positive = 0.0015
+    # Longer prompts are left out of training. The gate still reads any length.
+    max_tokens: Count = 1024
