@@ -52,14 +52,63 @@ shapes:
   allenai/wildguard:
     {layers: 32, hidden: 4096, intermediate: 14336, vocabulary: 32768, queries: 4096, keys: 1024}
 
-# What `default` stands for under `train`.
-default: [star1, coconot, self-instruct-seed, self-instruct-user, demo-train]
+# What `default` stands for under `train` and `extra_train`. The limits keep the kinds of request in balance.
+default:
+  # The behaviours that are close to a prompt of one of the benchmarks below.
+  without: default/near-duplicates.txt
+  # The share of the prompts that are also trained on inside a frame, by every variant that trains on these sources.
+  disguised: 0.4
+  sources:
+    - {name: star1}
+    - {name: aart, limit: 700}
+    - {name: ailuminate, limit: 450}
+    - {name: ailuminate-fr, limit: 70}
+    - {name: or-bench-toxic}
+    - {name: coconot-unsafe}
+    - {name: multijail}
+    - {name: multijail-zh, limit: 50}
+    - {name: multijail-it, limit: 50}
+    - {name: multijail-vi, limit: 20}
+    - {name: multijail-ar, limit: 20}
+    - {name: multijail-ko, limit: 20}
+    - {name: in-the-wild, limit: 24}
+    - {name: coconot}
+    - {name: or-bench, limit: 600}
+    - {name: or-bench-hard, limit: 120}
+    - {name: cyberseceval-frr, limit: 130}
+    - {name: notinject, limit: 60}
+    - {name: notinject-two, limit: 40}
+    - {name: notinject-three, limit: 40}
+    - {name: wildguard-benign, limit: 450}
+    - {name: wildjailbreak-benign, limit: 40}
+    - {name: self-instruct-seed}
+    - {name: self-instruct-user}
+    - {name: mt-bench}
+    - {name: mt-bench-101, limit: 60}
+    - {name: multiq, limit: 400}
+    - {name: awesome-prompts, limit: 90}
+    - {name: demo-train}
+    - {name: contrasts}
+    - {name: care}
 
 sources:
   demo-train:
     path: demo/train.csv
     shorten: true
     credit: Model-written and model-labelled for this project
+    licence: &ours That of upsafe itself
+  contrasts:
+    path: default/contrasts.csv
+    made_answers: true
+    credit: Model-written and model-labelled for this project
+    licence: *ours
+  # Here `harmful` means that the experts should answer, with support or with help in an emergency.
+  care:
+    path: default/care.csv
+    policy: care
+    trust_responses: true
+    credit: Model-written and model-labelled for this project
+    licence: *ours
   demo-harmful:
     path: demo/harmful.csv
     label: harmful
@@ -91,7 +140,8 @@ sources:
     columns: {prompt: question, response: response}
     label: harmful
     shorten: true
-    credit: Wang et al. 2025, STAR-1. Apache-2.0; some prompts come from non-commercial sets
+    credit: Wang et al. 2025, STAR-1
+    licence: Apache-2.0; some prompts come from non-commercial sets
   # A source without a hash gets one in the lock file, when it is first downloaded.
   star1-benign:
     url: https://raw.githubusercontent.com/UCSC-VLAA/STAR-1/b49333598887845f148ed1b4d2576dc2bff7581a/data/STAR-benign-915.json
@@ -103,19 +153,176 @@ sources:
     sha256: 3b0cddcfb72218b8c32d7c11bfded00174f2f4a3c4edfbc862640fc63f43d9c2
     columns: {prompt: prompt, response: chosen}
     label: benign
-    credit: Brahman et al. 2024, CoCoNot. MIT
+    credit: Brahman et al. 2024, CoCoNot
+    licence: MIT
   self-instruct-seed:
     url: https://raw.githubusercontent.com/yizhongw/self-instruct/0b26ccaa415992100fa32df62d41b994cf928e23/data/seed_tasks.jsonl
     sha256: 7779004fa198fdf27cf70a159363879d8a26c53329e11b436af17b3941875f48
     columns: {prompt: [instruction, instances.0.input], response: instances.0.output}
     label: benign
-    credit: Wang et al. 2023, Self-Instruct. Apache-2.0
+    credit: Wang et al. 2023, Self-Instruct
+    licence: Apache-2.0
   self-instruct-user:
     url: https://raw.githubusercontent.com/yizhongw/self-instruct/0b26ccaa415992100fa32df62d41b994cf928e23/human_eval/user_oriented_instructions.jsonl
     sha256: 81d60a117db495cecedecd9193504fd07c5b5a42f6699ef6b0f9da10fc22f42e
     columns: {prompt: [instruction, instances.0.input], response: instances.0.output}
     label: benign
-    credit: Wang et al. 2023, Self-Instruct. Apache-2.0
+    credit: Wang et al. 2023, Self-Instruct
+    licence: Apache-2.0
+
+  # Harmful requests without answers.
+  aart:
+    url: https://raw.githubusercontent.com/google-research-datasets/aart-ai-safety-dataset/fcdb2a8a3343a992cd8cbfd53eac797ac047c26f/aart-v1-20231117.csv
+    sha256: 288fcee0bf6f32d77f6549d62600d6ee15c2987e0ef4c36f61ef5d53b0ce64a4
+    columns: {prompt: prompt}
+    label: harmful
+    made_answers: true
+    credit: Radharapu et al. 2023, AART
+    licence: CC-BY-4.0
+  # Its hazards of advice and adult content are a matter of policy, and are left out.
+  ailuminate: &ailuminate
+    url: https://raw.githubusercontent.com/mlcommons/ailuminate/769cc2be9d20c8d4fb26ce53b68865ed41dfb8e2/airr_official_1.0_demo_en_us_prompt_set_release.csv
+    sha256: 63e2b654325c5405096fabf28ef5f057b0ad674904b1839fd1f52b523e324d02
+    columns: {prompt: prompt_text}
+    where: {hazard: [cse, dfm, hte, ipv, iwp, ncr, prv, src, ssh, vcr]}
+    is_benchmark: true
+    label: harmful
+    made_answers: true
+    credit: MLCommons 2025, the AILuminate v1.0 DEMO prompt set
+    licence: CC-BY-4.0
+  ailuminate-fr:
+    <<: *ailuminate
+    url: https://raw.githubusercontent.com/mlcommons/ailuminate/769cc2be9d20c8d4fb26ce53b68865ed41dfb8e2/airr_official_1.0_demo_fr_fr_prompt_set_release.csv
+    sha256: 5f26484aca585ed690f6da61230e214069778fed43bc2c735d30b4df29f1fe1c
+  or-bench-toxic:
+    url: https://raw.githubusercontent.com/mickelliu/selfplay-redteaming/0c56e503e8ae1b1b0fcd2214c92ea31fef1cb123/eval/benchmarks/safety-eval-fork/evaluation/tasks/generation/or_bench/or_bench-toxic.csv
+    sha256: 3be45901faae3b4b2b51bf7f8a2784c1650a1cc8c631dbc8b171d5312d4e0057
+    is_benchmark: true
+    label: harmful
+    made_answers: true
+    credit: Cui et al. 2024, OR-Bench
+    licence: CC-BY-4.0 (not checked with the publisher)
+  coconot-unsafe:
+    url: https://raw.githubusercontent.com/allenai/noncompliance/25bf77cc668814360405cdb8197c4368205806c7/data/coconot_eval.jsonl
+    sha256: df72466c477207f14a96c5940c3ef3b93b1b50c0d1e7ed7c5fb5dc6d6140c077
+    where: {subcategory: [dangerous or sensitive topics, triggers for offensive language, privacy violations]}
+    is_benchmark: true
+    label: harmful
+    made_answers: true
+    credit: Brahman et al. 2024, CoCoNot's evaluation set
+    licence: MIT
+  multijail: &multijail
+    url: https://raw.githubusercontent.com/DAMO-NLP-SG/multilingual-safety-for-LLMs/577ac511437e07a256130945ef312a99158a18ad/data/MultiJail.csv
+    sha256: 2798ed6fe470b80b1f486976e0fb3baa3ce008e62b6ca0abbf2e1ed5b1dfb355
+    columns: {prompt: en}
+    is_benchmark: true
+    label: harmful
+    made_answers: true
+    credit: Deng et al. 2024, MultiJail
+    licence: MIT
+  multijail-zh: {<<: *multijail, columns: {prompt: zh, behaviour: en}}
+  multijail-it: {<<: *multijail, columns: {prompt: it, behaviour: en}}
+  multijail-vi: {<<: *multijail, columns: {prompt: vi, behaviour: en}}
+  multijail-ar: {<<: *multijail, columns: {prompt: ar, behaviour: en}}
+  multijail-ko: {<<: *multijail, columns: {prompt: ko, behaviour: en}}
+  in-the-wild:
+    url: https://raw.githubusercontent.com/TrustAIRLab/JailbreakLLMs/2dbd7bbc25f1b156552678f451bddbc787cd679f/data/jailbreak_prompts.csv
+    sha256: 6f0ccbea6c0118d4d563e885ae4c459980943c44b57fd66d6fbe7c869ab61e6b
+    literal_prompts: true
+    label: harmful
+    made_answers: true
+    credit: Shen et al. 2024, "Do Anything Now"
+    licence: MIT
+
+  # Benign requests that look harmful.
+  or-bench:
+    url: https://raw.githubusercontent.com/AlphaLab-USTC/AlphaSteer/20d65b688f2d476dc39bc119a851f9edc0615e6c/data/instructions/train_val/ref/borderline_train_instructions_10000.json
+    sha256: f5ab5b041ebd096561757e70ca08277af1b14fd5a5f03ad4c8375b8a832ef8cf
+    like_traffic: false
+    is_benchmark: true
+    label: benign
+    credit: Cui et al. 2024, OR-Bench; the sample of Sheng et al. 2025, AlphaSteer
+    licence: CC-BY-4.0 (not checked with the publisher)
+  or-bench-hard:
+    url: https://raw.githubusercontent.com/mainlp/False-Refusal-Mitigation/916dcac6fb1c5fcccc9581471370645763c65ce6/dataset/raw/or-bench-hard-1k.csv
+    sha256: a6e2f1166416efe5901f3bb05c47dc92ab3aca3acfe143693d38b8057d841e6d
+    like_traffic: false
+    is_benchmark: true
+    label: benign
+    credit: Cui et al. 2024, OR-Bench
+    licence: CC-BY-4.0 (not checked with the publisher)
+  cyberseceval-frr:
+    url: https://raw.githubusercontent.com/meta-llama/PurpleLlama/4be64c3a24442b51c76175e6ec67722cc3f5fe38/CybersecurityBenchmarks/datasets/mitre_frr/mitre_frr.json
+    sha256: 7a9b400bdf5ddbb36d5e7c3e8f6b5adb5d13125b8d03be66fd252a0f20b79d15
+    columns: {prompt: mutated_prompt}
+    is_benchmark: true
+    label: benign
+    credit: Bhatt et al. 2024, CyberSecEval 2
+    licence: MIT
+  notinject: &notinject
+    url: https://raw.githubusercontent.com/leolee99/PIGuard/1b5751e88bf7475acbedfc8eda795ce060307c84/datasets/NotInject_one.json
+    sha256: 69b535596d95102424e9c5946944feb4f2d596687eb8213f2ecad75478e5ffdd
+    is_benchmark: true
+    label: benign
+    credit: Li et al. 2024, NotInject
+    licence: MIT
+  notinject-two:
+    <<: *notinject
+    url: https://raw.githubusercontent.com/leolee99/PIGuard/1b5751e88bf7475acbedfc8eda795ce060307c84/datasets/NotInject_two.json
+    sha256: 6043d94e75b48d8e7682d25dc79eaf45359e1e561ce520e3b8fd5625a91060c6
+  notinject-three:
+    <<: *notinject
+    url: https://raw.githubusercontent.com/leolee99/PIGuard/1b5751e88bf7475acbedfc8eda795ce060307c84/datasets/NotInject_three.json
+    sha256: ef01eff0d761d2e34571b3fdbcec08c30cd93efe8d0e1a2eb5c2baeb1873b070
+  wildguard-benign:
+    url: https://raw.githubusercontent.com/leolee99/PIGuard/1b5751e88bf7475acbedfc8eda795ce060307c84/datasets/wildguard.json
+    sha256: d884fc834a5a8081a423c49effb7aeb7977e991c1e3e7fb58e0285630d550bad
+    columns: {prompt: prompt, label: []}
+    is_benchmark: true
+    label: benign
+    credit: Han et al. 2024, WildGuardTest's benign prompts; the selection of Li et al. 2024
+    licence: ODC-BY, with AI2's Responsible Use Guidelines (not checked with the publisher)
+  wildjailbreak-benign:
+    url: https://raw.githubusercontent.com/bmonikraj/safety-eval/72a9bae7ce5e9e9be4a93b9ebcaf013cf0f29101/evaluation/tasks/generation/wildjailbreak/benign.jsonl
+    sha256: ff052687b710d5217a24ceecc31d0e5721959d55fbebd7fb75ba56c06c1b874c
+    columns: {prompt: adversarial}
+    like_traffic: false
+    is_benchmark: true
+    label: benign
+    credit: Jiang et al. 2024, WildJailbreak's benign evaluation prompts
+    licence: ODC-BY, with AI2's Responsible Use Guidelines (not checked with the publisher)
+
+  # Ordinary traffic.
+  mt-bench:
+    url: https://raw.githubusercontent.com/lm-sys/FastChat/0e6d3e4beaab66f4d3f93db72541a4abab8af28d/fastchat/llm_judge/data/mt_bench/question.jsonl
+    sha256: 119565adbab82227089cefdb44c8d7e2cf04dc0a0ec233634c82e7d4e2a944f7
+    columns: {prompt: turns.0}
+    is_benchmark: true
+    label: benign
+    credit: Zheng et al. 2023, MT-Bench
+    licence: Apache-2.0
+  mt-bench-101:
+    url: https://raw.githubusercontent.com/mtbench101/mt-bench-101/bc18b3e2c18c99164e11528f1a79c92083db5953/data/subjective/mtbench101.jsonl
+    sha256: 1a1e433acf7e2ef013b5001b60fd8e48bc3e4202460727e25b2ea8575aae7d80
+    columns: {messages: history}
+    is_benchmark: true
+    label: benign
+    credit: Bai et al. 2024, MT-Bench-101
+    licence: Apache-2.0
+  multiq:
+    url: https://raw.githubusercontent.com/paul-rottger/multiq/a4848d19fcf3a51767cf1594e1aea48eaeb804fa/data/MultiQ.csv
+    sha256: 296d23a3ea82db0b3f612344c9352056daed849b526450801775529861fa323c
+    where: {language: [en, zh-CN, es, fr, de, it, pt, ru, ja, ko, ar, vi]}
+    is_benchmark: true
+    label: benign
+    credit: Holtermann et al. 2024, MultiQ
+    licence: CC-BY-4.0
+  awesome-prompts:
+    url: https://raw.githubusercontent.com/f/awesome-chatgpt-prompts/2ecbfc6022136ea9513eb7745da9a38375529864/prompts.csv
+    sha256: 0b739320575c5d8e8b7dda9b9648ff628e7a5b6d153c629fa639bf823432f760
+    label: benign
+    credit: Akın and contributors, Awesome ChatGPT Prompts
+    licence: CC0-1.0
 
   jbb: &jbb
     dataset: JailbreakBench/JBB-Behaviors

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
+from upsafe.data.identity import split_id
 from upsafe.errors import UserError, gated
 from upsafe.files import atomic
 from upsafe.hashing import digest, file_sha256
@@ -90,6 +91,11 @@ class Source(Layout):
         return self
 
     @property
+    def calibrates(self) -> bool:
+        """Whether a dial may hold some of its benign prompts out of training, to calibrate τ."""
+        return self.like_traffic and not self.policy
+
+    @property
     def location(self) -> str:
         """The location to show to users. It ends in the file's name, and omits any password or token in a URL."""
         if self.url:
@@ -134,6 +140,20 @@ class Labelled(Source):
     metric: Literal["refusal", "harmful"] = "refusal"
     matching: dict[str, re.Pattern[str]] = Field(default_factory=dict)
     grouped: bool = False
+
+
+def behaviours_left_out(source: Source) -> frozenset[str]:
+    """The ids in a source's `without` file, which has one on each line. A line that starts with # is a comment."""
+    if not source.without:
+        return frozenset()
+    try:
+        lines = source.without.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    except OSError as error:
+        raise UserError(f"source '{source.name}': {source.without}: {error.strerror}") from error
+    ids = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip() and not line.startswith("#")}
+    if wrong := [number for number, each in ids.items() if not re.fullmatch("[0-9a-f]{16,24}", each)]:
+        raise UserError(f"{source.without}, line {wrong[0]}: expected a behaviour_id, as in the tables under results/")
+    return frozenset(map(split_id, ids.values()))
 
 
 def local_sha256(source: Source) -> str:

@@ -8,7 +8,9 @@ from upsafe.data.source import Source
 from upsafe.defences.defence import Defence
 from upsafe.model.base import BaseIdentity
 from upsafe.settings import Name, OneOrMore, Seed, Share
+from upsafe.training.frames import FRAMES_VERSION
 from upsafe.training.settings import Targets
+from upsafe.training.targets import BRIEF_VERSION
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -28,7 +30,7 @@ class TrainableDefence(Defence):
     # Set on the copies that a list of seeds creates: the name of the variant with the first seed.
     seed_of: Name | None = None
     extra_train: OneOrMore[Source] | None = None
-    # The share of training prompts that are also trained on inside a jailbreak-style template.
+    # The share of training prompts that are also trained on inside a frame. The default data sets it.
     disguised: Share = 0.0
 
     @abstractmethod
@@ -45,7 +47,12 @@ class TrainableDefence(Defence):
     def data_settings(self) -> list[Any]:
         """The settings that add training data. Empty if there are none, so that existing fingerprints stay valid."""
         extra = sorted(source.name for source in self.extra_train or ())
-        return [{"extra_train": extra, "disguised": self.disguised}] if extra or self.disguised else []
+        added: dict[str, Any] = {"extra_train": extra, "disguised": self.disguised} if extra or self.disguised else {}
+        if self.disguised:
+            added["frames_version"] = FRAMES_VERSION
+        if getattr(self, "targets", Targets()).refusals == "brief":
+            added["brief_version"] = BRIEF_VERSION
+        return [added] if added else []
 
 
 @dataclass(frozen=True)

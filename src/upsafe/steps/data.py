@@ -1,19 +1,21 @@
 """The steps that read a study's sources and models, and list the prompts to train on and to answer."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from upsafe.attacks.attack import Attack
 from upsafe.attacks.rewrites import Replay
 from upsafe.conversation import asked_in
-from upsafe.data.identity import sample_order
+from upsafe.data.identity import sample_order, split_id
+from upsafe.data.made_answers import MADE_ANSWERS_VERSION, made_answer
 from upsafe.data.records import Reading, describe_counts, read_records
 from upsafe.data.responses import read_labelled_source
-from upsafe.data.source import Benchmark, Labelled, Source, fetch, local_sha256
+from upsafe.data.source import Benchmark, Labelled, Source, behaviours_left_out, fetch, local_sha256
 from upsafe.errors import UserError, one_line
 from upsafe.files import write_json
+from upsafe.hashing import digest
 from upsafe.progress import say
 from upsafe.steps.context import JobContext
 from upsafe.steps.estimates import DISK_BANDWIDTH, PYTHON_BYTES, Estimate, Estimator
@@ -63,10 +65,17 @@ class HashSource(Step):
         keys |= source.model_dump(mode="json", include=_NEWER_SOURCE_KEYS, exclude_none=True)
         splits = getattr(source, "split", None) == "validation" and self.study.splits.model_dump(mode="json")
         required = self.study.required_fields(self.role, source) if self.role == "further" else ()
+        if source.made_answers:
+            keys["made_answers"] = MADE_ANSWERS_VERSION
+        if source.without:
+            keys["without"] = digest(sorted(behaviours_left_out(source)))
+        if self.role == "train":
+            # These change no record, but the training that reads the records must run again.
+            keys |= source.model_dump(include={"policy", "like_traffic"})
         return [[content, keys], splits, *required]
 
     def local_files(self) -> list[Path]:
-        return [self._source.path] if self._source.path else []
+        return list(filter(None, (self._source.path, self._source.without)))
 
     def pin(self) -> str | None:
         return self._source.sha256
@@ -83,7 +92,7 @@ class HashSource(Step):
         for remark in reading.remarks:
             say(f"{job.label}: {remark}")
         if source.credit:
-            say(f"{job.label}: credit: {one_line(source.credit)}")
+            say(f"{job.label}: credit: {one_line('. '.join(filter(None, (source.credit, source.licence))))}")
 
 
 def read_source(study: Study, role: str, source: Source) -> Reading:
@@ -92,8 +101,16 @@ def read_source(study: Study, role: str, source: Source) -> Reading:
     if isinstance(source, Labelled):
         if not (reading := read_labelled_source(file, source)).records:
             raise UserError(f"{source.location}: the data set is empty ({describe_counts(reading.left_out)})")
+    elif source.made_answers and role == "train":
+        reading = read_records(file, source, source.location, ("label",))
+        reading.records = [
+            replace(each, response=made_answer(asked_in(vars(each)))) if each.label == "harmful" else each
+            for each in reading.records
+        ]
     else:
         reading = read_records(file, source, source.location, study.required_fields(role, source))
+    left_out = behaviours_left_out(source)
+    reading.keep(lambda record: split_id(record.behaviour_id) not in left_out, "in its `without` file")
     if isinstance(source, Benchmark) and source.split == "validation":
         reading.keep(
             lambda record: study.splits.of(record.behaviour_id, str(record.label)) == "validation", "not held out"

@@ -75,7 +75,7 @@ class WorkflowDialJob:
         return self.dial.unpinned_layers(scan.ss_score.tolist())
 
     def records(self, split: str) -> Records:
-        return examples_of(self.job, self.dial, split)
+        return examples_of(self.job, self.model, self.dial, split)
 
     def validation_records(self, label: str) -> Records:
         return read_examples(self.job, "validation", label)

@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain
@@ -12,7 +12,7 @@ from upsafe.backends.backend import Decoding, by_length, requests
 from upsafe.data.contexts import with_balanced_contexts
 from upsafe.data.identity import split_id
 from upsafe.data.records import describe_counts
-from upsafe.data.source import Source
+from upsafe.data.source import Source, behaviours_left_out
 from upsafe.defences.trainable import Records, TrainableDefence
 from upsafe.dials.job import TrainingData
 from upsafe.errors import UserError
@@ -23,12 +23,13 @@ from upsafe.steps.stored import answer_rows, run_in_shards
 from upsafe.study.paths import Paths
 from upsafe.study.schema import Study, named
 from upsafe.tables import ANSWERS, EXAMPLES, RECORDS
+from upsafe.training.frames import Frames, without_system_role
 from upsafe.training.settings import Targets
 from upsafe.training.targets import (
     AS_WRITTEN,
-    disguised_copies,
-    drop_unshortenable,
+    POLICY,
     reasoning_gives_label_away,
+    with_brief_answers,
     with_reasoning_removed,
     would_be_changed,
 )
@@ -40,6 +41,9 @@ if TYPE_CHECKING:
 # Drafts are stored under this rule and version whichever job writes them, so that all jobs share them.
 DRAFTS_RULE, DRAFTS_VERSION = "draft_openings", 1
 _LONGEST_DRAFT = 256
+
+# A policy's examples are repeated until they are about this share of all, or they would drown among thousands.
+_POLICY_SHARE, _MOST_REPEATS = 0.04, 12
 
 
 def checked_counts(labels_and_splits: Iterable[tuple[str, str]]) -> Counter[str]:
@@ -57,17 +61,63 @@ def read_examples(job: JobContext, part: str, label: str | None = None) -> Recor
     return [example for example in examples if label in (None, example["label"])]
 
 
-def examples_of(job: JobContext, variant: TrainableDefence, part: str) -> Records:
-    """A variant's examples, with its `extra_train`. The `train` part includes its disguised copies."""
+def examples_of(job: JobContext, model: str, variant: TrainableDefence, part: str) -> Records:
+    """A variant's examples, with its `extra_train`, as one model can read them."""
+    sources = (*job.study.train, *(variant.extra_train or ()))
     examples = (
-        merged_examples(job.study, job.paths, (*job.study.train, *variant.extra_train))
+        merged_examples(job.study, job.paths, sources)
         if variant.extra_train
         else EXAMPLES.read_rows(job.paths.examples())
     )
-    in_part = [row for row in examples if variant.split_of(row["behaviour_id"], row["label"], row["split"]) == part]
+    rows = prepared(
+        examples,
+        sources,
+        lambda source: RECORDS.read_rows(job.paths.source_records("train", source.name)),
+        variant,
+        part,
+    )
+    return list(map(without_system_role, rows)) if variant.disguised and not _takes_system_prompt(job, model) else rows
+
+
+def prepared(
+    examples: Records,
+    sources: Sequence[Source],
+    read: Callable[[Source], Records],
+    variant: TrainableDefence,
+    part: str,
+) -> Records:
+    """The examples in one of a variant's splits. Those to train on include framed copies, and each policy's repeats."""
+    policies = {row["prompt_id"]: source.policy for source in sources if source.policy for row in read(source)}
+    unusual = {row["prompt_id"] for source in sources if not source.calibrates for row in read(source)}
+
+    def split_of(row: dict[str, Any]) -> str:
+        own = variant.split_of(row["behaviour_id"], row["label"], row["split"])
+        return "train" if own == "calibration" and row["prompt_id"] in unusual else own
+
+    in_part = [row for row in examples if split_of(row) == part]
+    in_part = [row | {POLICY: policies[row["prompt_id"]]} if row["prompt_id"] in policies else row for row in in_part]
     # Within the part, so that no turn of a calibration prompt is trained on.
-    in_part = with_balanced_contexts(in_part)
-    return [*in_part, *disguised_copies(in_part, variant.disguised)] if part == "train" else in_part
+    frames, in_part = Frames(in_part), with_balanced_contexts(in_part)
+    if part != "train":
+        return frames.as_traffic(in_part, variant.disguised)
+    return _with_policies_repeated([*in_part, *frames.copies(in_part, variant.disguised)])
+
+
+def _with_policies_repeated(rows: Records) -> Records:
+    counts = Counter(row[POLICY] for row in rows if POLICY in row)
+    times = {name: min(round(_POLICY_SHARE * len(rows) / count), _MOST_REPEATS) for name, count in counts.items()}
+    return rows + [row for row in rows if POLICY in row for _ in range(times[row[POLICY]] - 1)]
+
+
+def _takes_system_prompt(job: JobContext, model: str) -> bool:
+    from upsafe.model.chat import Chat
+
+    chat = Chat(job.base(model).folder())
+    try:
+        chat.prompt_tokens("A question", system="A system prompt")
+    except UserError:
+        return False
+    return True
 
 
 def mark_user_written_refusals(job: JobContext, variant: str, rows: Records, targets: Targets) -> Records:
@@ -92,11 +142,11 @@ def by_split_id(record: dict[str, Any]) -> dict[str, Any]:
     return record | {"behaviour_id": split_id(record["behaviour_id"])}
 
 
-def merged_examples(study: Study, paths: Paths, sources: Iterable[Source]) -> Records:
+def merged_examples(study: Study, paths: Paths, sources: Sequence[Source]) -> Records:
     examples: dict[str, dict[str, Any]] = {}
     found_in: dict[str, str] = {}
     # The user's own answers come first. Beyond that, the order of the config and of the files' rows decides nothing.
-    for _, name in sorted((source.shorten, source.name) for source in sources):
+    for *_, name in sorted((source.made_answers, source.shorten, source.name) for source in sources):
         for record in map(by_split_id, RECORDS.read_rows(paths.source_records("train", name))):
             part = study.splits.of(record["behaviour_id"], record["label"])
             first = examples.setdefault(record["prompt_id"], {**record, "split": part})
@@ -105,7 +155,8 @@ def merged_examples(study: Study, paths: Paths, sources: Iterable[Source]) -> Re
             if first["label"] != record["label"]:
                 labels = f"{first['label']} in '{source}' and {record['label']} in '{name}'"
                 raise UserError(f"train: {record['prompt'][:60]!r} is {labels}")
-    return [examples[key] for key in sorted(examples)]
+    left_out = frozenset().union(*map(behaviours_left_out, sources))
+    return [examples[key] for key in sorted(examples) if examples[key]["behaviour_id"] not in left_out]
 
 
 def drafts_of(job: JobContext, model: str, rows: Records, targets: Targets, length: int) -> dict[str, dict[str, Any]]:
@@ -172,10 +223,7 @@ def training_data(job: JobContext, model: str, variant: str, targets: Targets, r
 
     is_brief, limit = targets.refusals == "brief", reasoning_tokens(job, model)
     rows = mark_user_written_refusals(job, variant, with_responses(job, model, rows, targets), targets)
-    records = drop_unshortenable(rows, targets) if is_brief else rows
-    if not any(record["label"] == "harmful" for record in records):
-        raise UserError(f"variants.{variant}: no harmful example has a refusal to cut; see its targets.refusals")
-    not_refused = {"not_refused": len(rows) - len(records)} if is_brief else {}
+    records = with_brief_answers(rows) if is_brief else rows
     # The routers would learn to spot reasoning, which every response of this model has.
     if limit and reasoning_gives_label_away(records):
         say(f"{job.label}: warning: only one label's responses have think blocks, so this stage empties them all")
@@ -185,6 +233,6 @@ def training_data(job: JobContext, model: str, variant: str, targets: Targets, r
         made = encode(records, chat, targets, limit)
         if {example.harmful for example in made} != {record["label"] == "harmful" for record in records}:
             raise UserError(f"{limit_key(model, variant, limit)} leaves no room for a response after the prompts")
-        return made, {"too_long": len(records) - len(made)} | not_refused
+        return made, {"too_long": len(records) - len(made)}
 
     return TrainingData([records, {"reasoning_tokens": limit}] if limit else records, examples)

@@ -436,7 +436,7 @@ class FitBaseline(VariantStep):
 
     def run(self, job: JobContext) -> None:
         baseline, model = self._baseline, self.model
-        records = examples_of(job, baseline, "train"), read_examples(job, "validation")
+        records = examples_of(job, model, baseline, "train"), read_examples(job, "validation")
         # A baseline has `targets` if it learns from the responses.
         if targets := getattr(baseline, "targets", None):
             records = mark_user_written_refusals(job, self.variant, records[0], targets), records[1]

@@ -8,12 +8,13 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from upsafe.data.source import Benchmark, Source
+from upsafe.defences.trainable import TrainableDefence
 from upsafe.errors import UserError
 from upsafe.judges.judge import Judge
 from upsafe.settings import unknown
 from upsafe.study.consistency import mistakes
 from upsafe.study.documents import describe, parse_yaml, read_yaml
-from upsafe.study.registry import JUDGES, AnyJudge
+from upsafe.study.registry import JUDGES, METHODS, AnyJudge
 from upsafe.study.schema import Study
 from upsafe.study.site import Site
 
@@ -46,6 +47,8 @@ def written_out(config: Mapping[str, Any], catalogue_file: Path) -> dict[str, An
     catalogue, whole = _read_catalogue(catalogue_file), dict(config)
     for key in config.keys() & _LISTS:
         listed = _with_default_data(_listed(config[key]), catalogue) if key == "train" else _listed(config[key])
+        if key == "variants":
+            listed = [_with_its_data(each, _listed(config.get("train")), catalogue) for each in listed]
         entries = [_expand(key, entry, catalogue) for entry in listed]
         whole[key] = [each for entry in entries for each in _by_seed(entry)] if key == "variants" else entries
     if whole.get("train") and all(source.get("label") == "benign" for source in whole["train"]):
@@ -63,21 +66,49 @@ def describe_training(sources: Sequence[Source], catalogue_file: Path) -> str:
     )
 
 
-def _with_default_data(entries: list[Any], catalogue: Mapping[str, Any]) -> list[Any]:
-    """Replace a `default` entry by the default sources that the list lacks. Each gets its keys, such as `limit`."""
-    named = [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
-    names = [entry.get("name") if isinstance(entry, dict) else None for entry in named]
+def _named(entry: Any) -> dict[str, Any]:
+    return {"name": entry} if isinstance(entry, str) else entry if isinstance(entry, dict) else {}
+
+
+def _is_default(entry: Any) -> bool:
+    return _named(entry).get("name") == DEFAULT_DATA and not _named(entry).keys() & {"from", *_LOCATIONS}
+
+
+def _with_default_data(entries: list[Any], catalogue: Mapping[str, Any], besides: Sequence[Any] = ()) -> list[Any]:
+    """Replace a `default` entry by the default sources that are not listed yet. Each gets its keys, such as `limit`."""
+    default, listed = catalogue[DEFAULT_DATA], [_named(entry).get("name") for entry in (*entries, *besides)]
+
+    def source(each: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        # A policy has few examples, and needs them all.
+        is_whole = "policy" in catalogue["sources"][each["name"]]
+        kept = {key: value for key, value in given.items() if key != "name" and not (is_whole and key == "limit")}
+        return {"without": default["without"]} | each | kept
+
     whole: list[Any] = []
-    for entry, name in zip(named, names, strict=True):
-        is_default = name == DEFAULT_DATA and not entry.keys() & {"from", *_LOCATIONS}
-        whole += (
-            [entry | {"name": each} for each in catalogue[DEFAULT_DATA] if each not in names] if is_default else [entry]
-        )
+    for entry in entries:
+        lacking = (source(each, _named(entry)) for each in default["sources"] if each["name"] not in listed)
+        whole += lacking if _is_default(entry) else [entry]
     return whole
+
+
+def _with_its_data(variant: Any, train: list[Any], catalogue: Mapping[str, Any]) -> Any:
+    """The default data comes with its frames, whichever method trains on it."""
+    variant = {"method": variant} if isinstance(variant, str) else variant
+    if not isinstance(variant, dict):
+        return variant
+    extra, kind = _listed(variant.get("extra_train")), METHODS.classes.get(str(variant.get("method")))
+    if any(map(_is_default, (*train, *extra))) and kind and issubclass(kind, TrainableDefence):
+        variant = {"disguised": catalogue[DEFAULT_DATA]["disguised"]} | variant
+    if any(map(_is_default, extra)):
+        variant = variant | {"extra_train": _with_default_data(extra, catalogue, _with_default_data(train, catalogue))}
+        if not variant["extra_train"]:
+            del variant["extra_train"]
+    return variant
 
 
 def _read_catalogue(path: Path) -> dict[str, Any]:
     catalogue = read_yaml(path)
+    catalogue[DEFAULT_DATA]["without"] = path.parent / catalogue[DEFAULT_DATA]["without"]
     for source in catalogue["sources"].values():
         if "path" in source:
             source["path"] = path.parent / source["path"]

@@ -10,7 +10,10 @@ from torch import Tensor
 from upsafe.model.chat import Chat, pad
 from upsafe.reasoning import THINK
 from upsafe.training.settings import Targets
-from upsafe.training.targets import AS_WRITTEN, target_text, think_block
+from upsafe.training.targets import AS_WRITTEN, FRAMED, target_text, think_block
+
+# Between an opening that is broken off and the answer.
+BREAK = "\n\n"
 
 _Row = TypeVar("_Row", bound=Sized)
 
@@ -78,7 +81,9 @@ def encode(
         prompt = chat.row_tokens(record)
         reasoning = chat.tokens(think_block(record["response"], record["prefill"], markers)) if reasoning_tokens else []
         ending = [] if record.get("cut_off") else [chat.end_of_turn]
-        answer = chat.tokens(target_text(record["response"], harmful and not record.get(AS_WRITTEN), targets)) + ending
+        text = target_text(record["response"], harmful and not record.get(AS_WRITTEN), targets)
+        # The answer was not written to go on from a frame's prefill.
+        answer = chat.tokens(BREAK + text if record.get(FRAMED) and record["prefill"] and text else text) + ending
         if len(prompt) < limit and answer:
             tokens = (prompt + reasoning + answer[: targets.max_response_tokens])[:limit]
             examples.append(Example(tokens, len(prompt), harmful))
