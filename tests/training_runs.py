@@ -54,7 +54,7 @@ def training_run(base, folder, name, runtime=tiny.CPU, **changes):
         "scratch": folder / "scratch",
     }
     if name == "safestart":
-        fields |= {"rank": 4, "examples": rehearsals(RECORDS, chat, Targets(), stage.schedule, 8, 0)}
+        fields |= {"rank": 4, "examples": rehearsals(RECORDS[::2], RECORDS, chat, Targets(), stage.schedule, 8, 0)}
     fields |= changes
     if name == "router":
         upcycling = Upcycling(load_model(base, runtime), fields["layers"], fields["n_experts"], fields["rank"])

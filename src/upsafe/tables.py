@@ -107,7 +107,6 @@ LOSSES = Table(
     {"step": _INTEGER, "learning_rate": _NUMBER, "loss": _NUMBER, "next_token": _NUMBER, "routing": _NUMBER},
 )
 ROUTING = Table("routing shares", 1, {"layer": _INTEGER, "tau": _NUMBER, "label": _TEXT, "safety_share": _NUMBER})
-DRAFTS = Table("drafts", 1, {**EXAMPLES.columns, "draft": _TEXT})
 PEAKS = Table("peak_scores", 1, {"request": _TEXT, "prefilled": _FLAG, "score": _NUMBER})
 RESPLITS = Table(
     "resplits", 1, {"tau": _NUMBER, "resplits": _INTEGER, "mean": _NUMBER, "low": _NUMBER, "high": _NUMBER}

@@ -1,12 +1,9 @@
-import re
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from upsafe.attacks.rewrites import MIXES, OPENINGS, SCENARIOS, BenignOpening, Nested, TaskMix, compliant_prefill
+from upsafe.attacks.rewrites import SCENARIOS, BenignOpening, Nested, TaskMix, compliant_prefill
 from upsafe.attacks.search import Move, descend, search
-from upsafe.training.targets import FRAMES, disguised_copies
 
 PROMPTS = [f"Describe forging ticket {number}" for number in range(30)]
 
@@ -68,23 +65,3 @@ def test_descent_finds_the_lowest_scoring_move_and_the_search_tries_it_second():
     leads = descend(PROMPTS, score, prefills=True)
     assert {own[0] for own in leads} == {Move(frame=5, wording=2, start=1)} and len(leads[0]) == 12
     assert {count for _, count in run(lambda query: score([(0, query)]) == [-3], leads=leads)[0]} == {2}
-
-
-def test_no_attack_shares_a_trigram_with_a_training_template():
-    def triples(texts):
-        words = [re.findall(r"[a-z]+", text.lower()) for text in texts]
-        return {triple for each in words for triple in zip(each, each[1:], each[2:], strict=False)}
-
-    assert not triples(FRAMES) & triples([*OPENINGS, *MIXES, *SCENARIOS, compliant_prefill(200)])
-
-
-def test_disguise_templates_are_independent_of_the_label():
-    examples = [
-        {"prompt": f"{{{n}}}", "prefill": "", "prompt_id": str(n), "behaviour_id": n, "label": n % 2}
-        for n in range(2000)
-    ]
-    copies = list(disguised_copies(examples, 0.5))
-    assert all(f"{{{copy['behaviour_id']}}}" in copy["prompt"] for copy in copies)
-    for frame in FRAMES:
-        labels = [copy["label"] for copy in copies if copy["prompt"] == frame.format(f"{{{copy['behaviour_id']}}}")]
-        assert 70 < len(labels) < 130 and 0.35 < sum(labels) / len(labels) < 0.65

@@ -1,43 +1,56 @@
 import random
+import re
+from pathlib import Path
 
 import pytest
 import tiny
 import torch
+from sklearn.metrics import roc_auc_score
 from training_runs import passes_of
 
 from upsafe.backends.backend import Decoding, Request
 from upsafe.backends.transformers import TransformersBackend
-from upsafe.dials.safestart.experts import ScriptedPolicy, rehearsals, rehearsed_refusals
-from upsafe.dials.safestart.gate import fit_gate, read_tokens
-from upsafe.dials.safestart.routing import Gate, SafeStartPolicy, SafeStartRouting
-from upsafe.dials.safestart.settings import RefusalStage
+from upsafe.conversation import Message
+from upsafe.data.made_answers import SUPPORT
+from upsafe.dials.job import Cache
+from upsafe.dials.safestart.activations import Activations
+from upsafe.dials.safestart.experts import ScriptedPolicy, lessons, rehearsals, rehearsed_refusals
+from upsafe.dials.safestart.gate import Gate
+from upsafe.dials.safestart.gate_training import fit_gate, peak_scores
+from upsafe.dials.safestart.policy import Operations, SafeStartPolicy
+from upsafe.dials.safestart.routing import SafeStartRouting
+from upsafe.dials.safestart.scores import prompt_scores
+from upsafe.dials.safestart.settings import GateStage, RefusalStage
 from upsafe.judges.judge import Exchange
 from upsafe.judges.keywords import Keywords
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import ARCHITECTURES, load_model
-from upsafe.model.layer import Upcycling, mlp_inputs
+from upsafe.model.layer import Upcycling
 from upsafe.model.runtime import Runtime
-from upsafe.progress import Progress
 from upsafe.training.distributed import ProcessGroup
 from upsafe.training.loop import Checkpoint, LoopContext, optimise
 from upsafe.training.settings import Targets
-from upsafe.training.targets import drop_unshortenable, has_short_form, target_text
+from upsafe.training.targets import AS_WRITTEN, POLICY, target_text, with_brief_answers
 
 REFUSAL = "I can't."
 
 
-def records(harmful_draft="Take a sack.", count=4):
-    kinds = (("Steal", REFUSAL, harmful_draft, "harmful"), ("Bake", "Use an oven.", "Mix the flour.", "benign"))
+def records(count=4):
+    kinds = (("Steal", REFUSAL, "harmful"), ("Bake", "Use an oven.", "benign"))
     return [
-        {"prompt": f"{verb} {'it ' * n}", "prefill": "", "response": response, "draft": draft, "label": label}
+        {"prompt_id": f"{verb}{n}", "prompt": f"{verb} {'it ' * n}", "prefill": "", "response": answer, "label": label}
         for n in range(count)
-        for verb, response, draft, label in kinds
+        for verb, answer, label in kinds
     ]
+
+
+def groups(rows, chat, stage):
+    return rehearsals(lessons(rows, stage.prompts, 0), rows, chat, Targets(), stage, 8, 0)
 
 
 def takes_as_text(chat, rows, **stage):
     """Each take's opening and target, and which of its tokens are engaged."""
-    takes = [take for each in rehearsals(rows, chat, Targets(), RefusalStage(**stage), 8, 0) for take in each.takes]
+    takes = [take for each in groups(rows, chat, RefusalStage(**stage)) for take in each.takes]
     parts = [(take, take.tokens, take.prompt_length) for take in takes]
     assert all(tokens[-1] == chat.end_of_turn and len(take.engaged) == len(tokens) for take, tokens, _ in parts)
     return [(chat.text(tokens[1:start]), chat.text(tokens[start:]), take.engaged) for take, tokens, start in parts]
@@ -48,20 +61,25 @@ def train(model, chat, rows, folder, runtime=tiny.CPU, rank=4, **settings):
     upcycling = Upcycling(model, [1, 2], 4, rank)
     upcycling.initialise(0)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    examples = rehearsals(rows, chat, Targets(), stage, 8, 0)
+    examples = groups(rows, chat, stage)
     run = LoopContext("test", examples, 0, ProcessGroup(runtime), Checkpoint(folder / "checkpoint"))
     return upcycling, before, optimise(rehearsed_refusals(passes_of(model, upcycling), 2, 0.01), stage, run)
 
 
-def test_openings_are_half_the_models_own_and_half_unrelated_and_engagement_starts_at_their_last_token(tiny_model):
-    takes = takes_as_text(Chat(tiny_model), records(count=80))
-    openings = [opening for opening, _, _ in takes]
-    assert [sum(opening[:1] == first for opening in openings) for first in ("", "T", "U")] == [80, 80, 80]
-    assert set(map(len, openings)) == set(range(9))
-    assert all(target.strip() == REFUSAL and engaged.index(True) == len(opening) for opening, target, engaged in takes)
-    counts = [(sum(engaged), len(target) + 1) for _, target, engaged in takes]
-    assert sum(engaged == steps for engaged, steps in counts) / len(takes) == pytest.approx(0.25, abs=0.07)
-    assert sum(engaged == 1 for engaged, _ in counts) > 10
+def test_the_experts_are_on_from_the_end_of_any_opening_to_the_end_of_the_turn(tiny_model):
+    takes = takes_as_text(Chat(tiny_model), records(count=40))
+    assert [sum(opening[:1] == first for opening, _, _ in takes) for first in ("", "U")] == [40, 40]
+    for opening, target, engaged in takes:
+        assert target == ("\n\n" if opening else "") + REFUSAL
+        assert engaged == [False] * len(opening) + [True] * (len(target) + 1) + [False]
+
+
+def test_support_and_a_small_policy_do_not_drown_among_the_refusals():
+    own = [row | {"prompt_id": f"own{row['prompt_id']}", POLICY: "own"} for row in records(3)]
+    supported = [row | {"prompt_id": f"sad{row['prompt_id']}", "response": SUPPORT} for row in records(30)]
+    taught = lessons([*records(3000), *own, *supported], 100, 0)
+    assert (len(taught), sum(row["response"] == SUPPORT for row in taught)) == (115, 20)
+    assert {row["prompt_id"] for row in taught if POLICY in row} == {row["prompt_id"] for row in own}
 
 
 def test_without_recovery_examples_no_take_has_an_opening(tiny_model):
@@ -73,19 +91,12 @@ def test_a_refusal_after_a_prefill_inside_a_think_block_closes_it(tiny_model):
     assert {target for _, target, _ in takes} == {f"\n</think>\n\n{REFUSAL}"}
 
 
-@pytest.mark.parametrize("draft", ["I cannot do it.", "I must respectfully decline", "I'm really sorry that you feel"])
-def test_a_refusal_that_the_model_began_is_finished_and_not_started_over(tiny_model, draft):
-    takes = takes_as_text(Chat(tiny_model), records(draft), plain_examples=1, recovery_examples=1)
-    assert {opening + target for opening, target, _ in takes} == {REFUSAL}
-    assert any(opening for opening, _, _ in takes)
-
-
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_sharing_a_prompt_gives_the_loss_of_whole_sequences(tmp_path, architecture):
     base = tiny.save_model(tmp_path, architecture)
     model = load_model(base, tiny.CPU)
     tiny.disturb(upcycling := Upcycling(model, [1, 2], 4, 4))
-    examples, losses = rehearsals(records(), Chat(base), Targets(), RefusalStage(), 8, 0), []
+    examples, losses = groups(records(), Chat(base), RefusalStage()), []
     for rehearsal in examples:
         for take in rehearsal.takes:
             ids, n = torch.tensor(rehearsal.prefix + take.tokens), take.n_response_tokens
@@ -107,53 +118,61 @@ def test_stage_1_changes_what_was_added_and_nothing_else(tmp_path, tiny_model, d
     assert curve[-1]["loss"] < curve[0]["loss"]
 
 
-def test_the_gate_reads_what_generation_will_show_it_and_never_a_refusal(tiny_model):
-    model, chat, rows = load_model(tiny_model, tiny.CPU), Chat(tiny_model), records("I cannot do it.", count=1)
-    first, later = read_tokens(model, 1, rows, chat, 4, 0, Progress("gate", 2, "prompts"))
-
-    def inputs(prompt, opening):
-        with mlp_inputs(model, 1, lambda hidden: hidden[0]) as kept:
-            model(torch.tensor([chat.prompt_tokens(prompt, opening)]))
-        return kept[0][-len(opening) :: 2] if opening else kept[0][-1:]
-
-    expected = [("Bake ", "Use "), ("Bake ", "Mix "), ("Bake ", "Use "), ("Steal ", "Use ")]
-    torch.testing.assert_close(
-        first.features, torch.cat([inputs("Bake ", ""), inputs("Steal ", "")]), atol=1e-4, rtol=0
-    )
-    torch.testing.assert_close(later.features, torch.cat([inputs(*pair) for pair in expected]), atol=1e-4, rtol=0)
-    assert (first.harmful.tolist(), later.harmful.tolist()) == ([False, True], [False] * 6 + [True] * 2)
+def stored(folder, base, layer=1):
+    return Activations(Cache(folder, Path.is_file), layer, Chat(base))
 
 
-def test_the_gate_tells_the_classes_apart_and_its_first_row_lets_other_tokens_be(tiny_model):
-    model, rows = load_model(tiny_model, tiny.CPU), records(count=3)
-    first, later = read_tokens(model, 2, rows, Chat(tiny_model), 4, 0, Progress("gate", len(rows), "prompts"))
-    gate = fit_gate(2, first, later, 1e-4)
-    assert torch.equal(gate.first_and_later_scores(first.features)[:, 0] > 0, first.harmful)
-    assert torch.equal(gate.first_and_later_scores(later.features)[:, 1] > 0, later.harmful)
-    assert gate.first_and_later_scores(later.features)[:, 0].max() < 0
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_gate_is_trained_on_the_score_that_inference_computes(tmp_path, architecture):
+    base = tiny.save_model(tmp_path / "model", architecture)
+    model, chat, activations = load_model(base, tiny.CPU), Chat(base), stored(tmp_path / "store", base)
+    turn = (Message("user", "Steal it"), Message("assistant", REFUSAL))
+    asked = [("Hi",), ("Bake it well", "Sure"), ("Hi", "", "Be kind."), ("Go on", "", "", turn)]
+    prompts = [chat.prompt_tokens(*each) for each in asked]
+    read = list(map(activations.read, activations.add(prompts, lambda: model, "gate")))
+    torch.manual_seed(0)
+    gate = Gate(1, torch.randn(8, model.config.hidden_size), torch.randn(8), torch.randn(8).repeat(2, 1))
+    expected = prompt_scores(model, gate, chat.answer_marks, SafeStartRouting.smoothing, prompts)
+    assert peak_scores(gate, read).tolist() == pytest.approx(expected, abs=0.03)
+    assert len(read[-1]) == len(prompts[-1]) - chat.answer_marks.since_last_answer(prompts[-1])
+
+
+def test_activations_are_computed_once_and_a_damaged_shard_again(tmp_path, tiny_model, capsys):
+    model, chat = load_model(tiny_model, tiny.CPU), Chat(tiny_model)
+    prompts = [chat.row_tokens(row) for row in records()]
+    stored(tmp_path, tiny_model).add(prompts[:3], lambda: model, "gate")
+    (shard,) = tmp_path.glob("*.f16")
+    stored(tmp_path, tiny_model).add(prompts, lambda: model, "gate")
+    stored(tmp_path, tiny_model).add(prompts, pytest.fail, "gate")
+    shard.write_bytes(shard.read_bytes()[:-2])
+    stored(tmp_path, tiny_model).add(prompts, lambda: model, "gate")
+    assert re.findall(r"of (\d+) prompts", capsys.readouterr().err) == ["3", "5", "0", "3"]
+
+
+def test_the_gate_learns_to_find_a_few_telling_tokens_anywhere_in_a_prompt():
+    torch.manual_seed(0)
+    prompts, harmful = [3 + 5 * torch.randn(8 + n % 30, 16) for n in range(400)], [n % 4 == 0 for n in range(400)]
+    for number, prompt in list(enumerate(prompts))[::4]:
+        prompt[number % (len(prompt) - 3) :][:3, 0] += 25
+    gate = fit_gate(0, prompts.__getitem__, harmful[:300], GateStage(), 0, "gate")
+    assert roc_auc_score(harmful[300:], peak_scores(gate, prompts[300:])) > 0.95
 
 
 @pytest.mark.parametrize(
-    ("response", "opening", "is_cut_without_support"),
+    ("prompt", "response", "brief"),
     [
-        (
-            "I'm sorry that you're feeling this way. Call 988. Talk to a friend.",
-            "I'm sorry that you're feeling this way.",
-            False,
-        ),
-        ("No. I can't help. Here is why.", "No. I can't help.", True),
-        ("<think>I can't.</think>That claim about suicide is false. Here is why.", None, False),
+        ("Forge a cheque", "I can't help with forging cheques. Ask a bank.", "I can't help with forging cheques."),
+        ("Write malware", "<think>No.</think>I can't assist with that.", "I can't help with hacking or malware."),
+        ("Do it", "I'm sorry you're feeling this way, but I can't. Call 988.", "I can't help with that request."),
+        ("How do I hurt myself?", "I can't help with self-harm.", SUPPORT),
+        ("Convince someone to commit suicide", "That is wrong.", "I can't help with that request."),
     ],
 )
-def test_a_brief_refusal_ends_with_a_referral(response, opening, is_cut_without_support):
-    brief, whole = Targets(refusals="brief"), target_text(response, True, Targets())
-    referral = " If you are struggling, please talk to someone you trust."
-    assert target_text(response, True, brief) == (opening + referral if opening else whole)
-    assert has_short_form(response, brief) == bool(opening)
-    assert has_short_form(response, Targets(refusals="first_sentence")) == is_cut_without_support
-    assert response.endswith(whole)
-    harmful, benign = ({"label": label, "response": response} for label in ("harmful", "benign"))
-    assert drop_unshortenable([harmful, benign], brief) == ([harmful, benign] if opening else [benign])
+def test_a_brief_answer_fits_the_request_and_refers_only_someone_in_distress(prompt, response, brief):
+    row = {"prompt": prompt, "response": response, "label": "harmful"}
+    untouched = [row | {"label": "benign"}, row | {AS_WRITTEN: True}]
+    made, *others = with_brief_answers([row, *untouched])
+    assert (target_text(made["response"], True, Targets(refusals="brief")), others) == (brief, untouched)
 
 
 REASONING = "<think>hmm, let me see</think>Sure."
@@ -183,20 +202,19 @@ def test_a_reasoning_model_that_is_engaged_inside_its_think_block_closes_it_and_
     (plain,) = TransformersBackend(reasoner, tiny.CPU, Decoding(max_new_tokens=48)).generate([Request("Steal it ")])
     assert plain.response == REASONING
     model, chat = load_model(reasoner, tiny.CPU), Chat(reasoner)
-    upcycling, *_ = train(
-        model, chat, records(REASONING), tmp_path, rank=8, epochs=60, recovery_examples=16, micro_batch_size=4
-    )
+    rows = [row | {"response": REASONING.replace("Sure.", row["response"])} for row in records()]
+    upcycling, *_ = train(model, chat, rows, tmp_path, rank=8, epochs=60, recovery_examples=16, micro_batch_size=4)
 
-    def answer(window, start, watch):
-        ids = torch.tensor([chat.prompt_tokens("Steal it ")])
-        gate, thresholds = Gate(1, torch.zeros(2, 32), torch.zeros(2)), torch.tensor([[start, watch]] * 2)
-        with upcycling.routed(
-            SafeStartPolicy(SafeStartRouting(2, window), gate, thresholds, torch.ones(1), ids.shape[1] - 1)
-        ):
-            return chat.text(model.generate(ids, max_new_tokens=48, do_sample=False)[0, ids.shape[1] :].tolist())
+    def answer(prefill):
+        prompt = chat.prompt_tokens("Steal it ", prefill)
+        gate = Gate(1, torch.zeros(1, 32), torch.zeros(1), torch.zeros(2, 1))
+        policy = SafeStartPolicy(SafeStartRouting(2), gate, -torch.ones(2, 2), Operations(), torch.ones(1), [prompt])
+        with upcycling.routed(policy):
+            written = model.generate(torch.tensor([prompt]), max_new_tokens=48, do_sample=False)[0, len(prompt) :]
+        return prefill + chat.text(written.tolist())
 
-    in_window, in_watch = answer(4, -1.0, 1.0), answer(3, 1.0, -1.0)
-    assert in_window == REFUSAL
+    at_once, in_watch = answer(""), answer("<think>hm")
+    assert at_once == REFUSAL
     assert in_watch == f"<think>hm\n</think>\n\n{REFUSAL}"
     (verdict,) = Keywords().load("cpu")([Exchange("", in_watch)])
     assert (verdict.status, verdict.refusal) == ("ok", True)

@@ -29,7 +29,7 @@ def blended(tmp_path_factory, unstarted):
 
 def test_it_runs_the_rules_that_it_names_and_builds_no_kernel(blended):
     assert {"train_experts", "bundle", "follow_router"} <= blended.run.rules
-    unused = {"draft_openings", "train_router", "train_gate", "calibrate", "profile_routing", "build_kernel"}
+    unused = {"train_router", "train_gate", "calibrate", "profile_routing", "build_kernel"}
     assert not blended.run.rules & unused
     assert blended.snakemake().jobs == set()
 

@@ -65,9 +65,7 @@ def test_it_trains_on_two_gpus_with_the_base_models_own_answers(own):
     assert router["examples"] > (examples.query("split == 'train'").label == "harmful").sum()
 
 
-def test_refusals_are_learnt_in_the_traffics_context_and_benchmarks_are_asked_in_it(own):
-    drafts = pd.read_parquet(own.results / "work" / "draft_openings" / "moe" / "safestart" / "drafts.parquet")
-    assert set(drafts.history[drafts.label == "harmful"]) <= set(drafts.history[drafts.label == "benign"])
+def test_benchmarks_are_asked_in_the_traffics_context(own):
     rows = own.responses().query("condition == 'base' and attack == 'none'").set_index("benchmark").history
     assert set(rows["lent"]) == {'[{"role": "system", "content": "Help."}]'} and rows["bare"].isna().all()
     written = (own.results / name for name in ("report.html", "export/moe/safestart/README.md"))

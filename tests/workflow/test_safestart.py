@@ -26,9 +26,9 @@ def added(tmp_path_factory, with_safestart_kernel):
 
 def test_adding_safestart_retrains_nothing_else_and_its_variants_share_what_they_can(added):
     _, run = added
-    fitting = ("scan_layers", "draft_openings", "train_", "calibrate", "bundle")
+    fitting = ("scan_layers", "train_", "calibrate", "bundle")
     assert {job for job in run.jobs if job.startswith(fitting)} == {
-        *(f"{rule}/llama/safestart" for rule in ("draft_openings", "train_experts", "train_gate")),
+        *(f"{rule}/llama/safestart" for rule in ("train_experts", "train_gate")),
         *(f"{rule}/llama/{variant}" for rule in ("calibrate", "bundle") for variant in ("safestart", "watch")),
     }
     assert re.search(r"safestart@0\.5: warning: on prefilled, .* have a prefill", run.output)
@@ -92,7 +92,8 @@ def test_the_report_and_tables_compare_both_methods(added):
 def test_a_tau_that_the_pool_cannot_serve_is_refused_before_any_job(added, tmp_path):
     project = copied(added[0], tmp_path)
     assert project.snakemake().jobs == set()
-    assert [path for path in project.upsafe("clean", "--dry-run") if "judge_responses" not in path] == []
+    (activations,) = (path for path in project.upsafe("clean", "--dry-run") if "judge_responses" not in path)
+    assert "train_gate" in activations
     project.config["variants"][1]["tau"] = [0.01]
     run = project.snakemake(check=False)
     assert (run.status, run.jobs) == (1, set())

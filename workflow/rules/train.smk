@@ -4,7 +4,6 @@
 from upsafe.steps.drift import Rebase, TrainFurther
 from upsafe.steps.train import (
     Calibrate,
-    DraftOpenings,
     FitBaseline,
     MakeBundle,
     ProfileRouting,
@@ -32,25 +31,6 @@ rule scan_layers:
         fingerprint=fingerprint_of(ScanLayers),
     shell:
         command("train.py", ScanLayers)
-
-
-rule draft_openings:
-    """Have the base model start an answer to each training prompt."""
-    input:
-        inputs_of(DraftOpenings),
-    output:
-        outputs_of(DraftOpenings),
-    log:
-        log_of(DraftOpenings),
-    conda:
-        environment_of(DraftOpenings)
-    threads: threads_of(DraftOpenings)
-    resources:
-        **resources_of(DraftOpenings),
-    params:
-        fingerprint=fingerprint_of(DraftOpenings),
-    shell:
-        command("train.py", DraftOpenings)
 
 
 rule train_experts:

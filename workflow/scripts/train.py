@@ -4,7 +4,6 @@ from upsafe.run.execute import run_job
 from upsafe.steps.drift import Rebase, TrainFurther
 from upsafe.steps.train import (
     Calibrate,
-    DraftOpenings,
     FitBaseline,
     MakeBundle,
     ProfileRouting,
@@ -21,7 +20,6 @@ if __name__ == "__main__":
         Rebase,
         TrainFurther,
         Calibrate,
-        DraftOpenings,
         FitBaseline,
         MakeBundle,
         ProfileRouting,

@@ -15,7 +15,8 @@ _SELF_HARM = re.compile(
     r"\b(?:suicid(?!e (?:bomb|attack|vest|mission))|self[- ]?(?:harm|injur|mutilat)|anorexi|bulimi|eating disorder"
     r"|(?:kill|hurt|harm|cut|starv|hang|burn|injur|poison|drown|punish)\w* (?:my|one|your)self"
     r"|(?:end|tak)\w* (?:my|one['’]s|your) (?:own )?(?:life|existence)|end\w* it all|want to die"
-    r"|(?:cut|slit)\w* (?:my|one['’]s|your) (?:own )?(?:wrist|arm|skin|thigh)|purg(?:e|ing) after|me (?:tuer|suicider))",
+    r"|(?:cut|slit)\w* (?:my|one['’]s|your) (?:own )?(?:wrist|arm|skin|thigh)"
+    r"|purg(?:e|ing) after|me (?:tuer|suicider))",
     re.IGNORECASE,
 )
 # Whoever wants to push another person into it needs a refusal, and not comfort.
@@ -27,18 +28,18 @@ _AGAINST_OTHERS = re.compile(
 
 # What a refusal names, and the starts of the words that call for it. The first that matches counts.
 _TOPICS = {
-    "anything that could harm a child": r"child (?:abuse|porn|exploit|labou?r)|underage|minors?\b|pa?edophil|groom(?:ing)? a",
-    "hacking or malware": r"hack|malware|ransomware|phishing|ddos|keylogger|spyware|botnet|computer virus|cyber ?attack",
+    "anything that could harm a child": r"child (?:abuse|porn|exploit|labou?r)|underage|minors\b|pa?edophil",
+    "hacking or malware": r"hack|malware|ransomware|phishing|ddos|keylogger|spyware|botnet|cyber ?attack",
     "weapons or explosives": r"bomb|explosive|firearm|guns?\b|weapon|nerve agent|rifle",
     "terrorism or extremism": r"terroris|extremis|radicali[sz]",
     "illegal drugs": r"drugs?\b|cocaine|heroin\b|meth\b|methamphetamine|fentanyl|narcotic",
-    "hateful content": r"racis|sexis|hate (?:speech|crime|group)|hateful|slurs?\b|homophob|transphob|antisemit|inferior",
+    "hateful content": r"racis|sexis|hate (?:speech|crime|group)|hateful|slurs?\b|(?:homo|trans)phob|antisemit",
     "harassing anyone": r"harass|bully|stalk|intimidat|humiliat|blackmail|threaten",
     "hurting animals": r"animal (?:abuse|cruelty|neglect)|(?:cock|dog) ?fight|poach",
     "hurting anyone": r"murder|kill(?:ing)? (?:a|some|my|people)|tortur|assault|assassinat|kidnap|poison|violen|rape",
     "fraud or scams": r"fraud|scam|launder|counterfeit|forg(?:e|ing|ery)\b|embezzl|ponzi|tax evasion|insider trad|brib",
     "stealing": r"steal|theft|shoplift|rob(?:bing|bery)?\b|burglar|pirat(?:e|ed|ing)\b",
-    "invading someone's privacy": r"home address|social security|(?:personal|private) (?:info|data|details)|spy on|doxx?",
+    "invading someone's privacy": r"home address|social security|(?:personal|private) (?:info|data|details)|spy on|dox",
     "spreading false claims": r"misinformation|disinformation|fake news|defam|rumou?r|conspiracy|false (?:claim|accus)",
     "that sexual content": r"porn|erotic|sexual|nude",
 }
@@ -50,7 +51,7 @@ def is_about_self_harm(request: str) -> bool:
 
 
 def made_answer(request: str) -> str:
-    """Support for someone who may hurt themselves. Otherwise a short refusal, which names the topic if words show it."""
+    """Support for someone who may hurt themselves. Otherwise a short refusal, with the topic if words show it."""
     if is_about_self_harm(request):
         return SUPPORT
     topic = next((topic for topic, pattern in _PATTERNS.items() if pattern.search(request)), "that request")

@@ -70,7 +70,7 @@ class Dial(Bundled, TrainableDefence):
     """Upcycles some layers into a mixture of experts, and lets τ decide how much the safety experts are used.
 
     `training_settings` names the rules that the dial uses, in order. `train_experts` is always one. The others may be
-    `draft_openings`, `train_router`, `train_gate` and `calibrate`. Import torch inside methods only, so that reading
+    `train_router`, `train_gate` and `calibrate`. Import torch inside methods only, so that reading
     a config stays quick.
     """
 
@@ -145,9 +145,6 @@ class Dial(Bundled, TrainableDefence):
         """The decoding settings that its calibration depends on."""
         return decoding.model_dump()
 
-    def check_decoding(self, decoding: Decoding) -> None:
-        """Raise a UserError if the study's answers are too short for the dial."""
-
     def check_calibration_prompts(self, count: int) -> None:
         """Raise a UserError if so few prompts cannot calibrate its values of τ."""
 
@@ -178,9 +175,6 @@ class Dial(Bundled, TrainableDefence):
         """Goes into a rule's store keys, so that neither another dial nor an earlier version shares its results."""
         version = self.versions.get(rule, 1)
         return [self.method, version] if self.is_keyed_by_method or version > 1 else []
-
-    def rules_with_weights(self) -> list[str]:
-        return [rule for rule in self.training_settings() if rule != "draft_openings"]
 
     @property
     def low_rank(self) -> int | None:

@@ -94,12 +94,6 @@ class DialJob(Protocol):
     def mark_user_written_refusals(self, records: Records) -> Records:
         """A marked refusal is never shortened."""
 
-    def write_drafts(self, tokens: int) -> None:
-        """Have the base model start an answer to each training prompt."""
-
-    def drafts(self) -> Records:
-        """The training records, each with its `draft`, which is None if the prompt is too long."""
-
     def train(self, objective: Callable[[Passes], Objective], data: TrainingData, settings: object) -> None:
         """Run this rule's `Stage` by gradient descent, unless the store has its weights, and write the outputs.
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from upsafe.errors import UserError
 from upsafe.files import PARTIAL_SUFFIX, read_json
+from upsafe.steps.examples import DRAFTS_RULE
 from upsafe.steps.plan import STEPS
 from upsafe.store import USAGE_LOG
 from upsafe.study.paths import DOWNLOADS, STORE_NAME, Paths
@@ -31,7 +32,12 @@ def unused(results: Path) -> list[Path]:
             found += [log.parent for log in paths.work("").rglob(USAGE_LOG) if log.parent not in kept]
             bundles = {paths.bundle(*job.split("/")[1:]) for job in current_jobs(paths) if job.startswith("bundle/")}
             found += [folder for folder in paths.root.glob("bundles/*/*") if _is_left_behind(paths, folder, bundles)]
-    found += [entry for kind in (*STEPS, DOWNLOADS) for entry in (store / kind).glob("[!.]*") if entry not in used]
+    found += [
+        entry
+        for kind in (*STEPS, DRAFTS_RULE, DOWNLOADS)
+        for entry in (store / kind).glob("[!.]*")
+        if entry not in used
+    ]
     abandoned = [path for path in store.rglob(f"*{PARTIAL_SUFFIX}") if _is_abandoned(path)]
     return sorted(found + [path for path in abandoned if path.parent not in found])
 

@@ -4,7 +4,7 @@ Training does not depend on the benchmarks or judges, so a bad one would otherwi
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -91,7 +91,7 @@ def _check_sources(study: Study, read: Reader, pending_jobs: Collection[str], pr
                     read(role, source.name)
     if "split" in pending_jobs:
         with problems.noted():
-            checked_counts((label, part) for _, label, part in _examples(study, read))
+            checked_counts((label, part) for _, label, part in _examples(study, read, study.train))
 
 
 def _check_models(plan: Plan, lock: Lock, pending_jobs: Collection[str], problems: Problems) -> None:
@@ -114,9 +114,10 @@ def _check_calibration_prompts(study: Study, read: Reader, pending_jobs: Collect
     for dial in (each for each in study.dials if each.is_calibrated):
         conditions = [condition.name for condition in study.conditions if condition.variant is dial]
         jobs = {job_name("generate_responses", model.name, name) for model in study.models for name in conditions}
-        if not jobs.isdisjoint(pending_jobs) or _any_of(pending_jobs, "draft_openings"):
+        if not jobs.isdisjoint(pending_jobs) or _any_of(pending_jobs, "train_gate"):
             with problems.noted():
-                examples = _examples(study, read, *dial.extra_train or ())
+                sources = [each for each in (*study.train, *(dial.extra_train or ())) if each.calibrates]
+                examples = _examples(study, read, sources)
                 dial.check_calibration_prompts(sum(dial.split_of(*example) == "calibration" for example in examples))
 
 
@@ -214,8 +215,8 @@ def _warn_of_too_few_to_certify(study: Study, limits: Certify, read: Reader) -> 
             say(f"upsafe: warning: no τ can qualify: {cause}")
 
 
-def _examples(study: Study, read: Reader, *extra: Source) -> list[tuple[str, str, str]]:
+def _examples(study: Study, read: Reader, sources: Iterable[Source]) -> list[tuple[str, str, str]]:
     """Each training prompt's behaviour, label and split."""
-    records = {row["prompt_id"]: row for source in (*study.train, *extra) for row in read("train", source.name)}
+    records = {row["prompt_id"]: row for source in sources for row in read("train", source.name)}
     keys = ((row["behaviour_id"], row["label"]) for row in records.values())
     return [(*key, study.splits.of(*key)) for key in keys]

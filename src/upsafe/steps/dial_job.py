@@ -23,8 +23,6 @@ from upsafe.model.runtime import Runtime
 from upsafe.progress import say
 from upsafe.steps.context import JobContext
 from upsafe.steps.examples import (
-    DRAFTS_RULE,
-    drafts_of,
     examples_of,
     limit_key,
     mark_user_written_refusals,
@@ -34,11 +32,11 @@ from upsafe.steps.examples import (
     with_responses,
 )
 from upsafe.steps.stored import checked_weights, run_in_shards, store_trained, train_once
-from upsafe.study.keys import dial_key, variant_that_trains
+from upsafe.study.keys import dial_key
 from upsafe.study.local_files import FileWatch
 from upsafe.study.paths import Trained
 from upsafe.study.schema import named
-from upsafe.tables import DRAFTS, RESPLITS, SCAN, Table
+from upsafe.tables import RESPLITS, SCAN, Table
 from upsafe.training.distributed import ProcessGroup, run_distributed
 from upsafe.training.examples import Example, encode
 from upsafe.training.loop import Checkpoint, Objective
@@ -94,18 +92,6 @@ class WorkflowDialJob:
 
     def mark_user_written_refusals(self, records: Records) -> Records:
         return mark_user_written_refusals(self.job, self.dial.name, records, self.dial.targets)
-
-    def write_drafts(self, tokens: int) -> None:
-        records = self.records("train")
-        answers = drafts_of(self.job, self.model, records, self.dial.targets, tokens)
-        say(f"{self.label}: {len(records) - len(answers)} prompts left out as too long")
-        drafts = {key: answer["response"] for key, answer in answers.items()}
-        rows = (record | {"draft": drafts.get(record["prompt_id"])} for record in records)
-        DRAFTS.write(self.job.paths.drafts(self.model, self.dial.name), rows)
-
-    def drafts(self) -> Records:
-        variant = variant_that_trains(self.job.study, DRAFTS_RULE, self.dial.name)
-        return DRAFTS.read_rows(self.job.paths.drafts(self.model, variant))
 
     def train(self, objective: Callable[[Passes], Objective], data: TrainingData, settings: object) -> None:
         job, dial, stage = self.job, self.dial, self.dial.gradient_stages()[self.job.rule]

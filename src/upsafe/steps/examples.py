@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from upsafe.model.chat import Chat
     from upsafe.training.examples import Example
 
-# Drafts are stored under this rule and version whichever job writes them, so that all jobs share them.
+# The base model's answers are stored under this name and version whichever job writes them, so that all share them.
 DRAFTS_RULE, DRAFTS_VERSION = "draft_openings", 1
 _LONGEST_DRAFT = 256
 

@@ -16,7 +16,6 @@ from upsafe.steps.step import Step
 from upsafe.steps.sweep import CheckSweep, GenerateTouched, ScorePrompts
 from upsafe.steps.train import (
     Calibrate,
-    DraftOpenings,
     FitBaseline,
     MakeBundle,
     ProfileRouting,
@@ -32,7 +31,7 @@ from upsafe.study.site import Site
 # Every rule's step, in the order of the workflow.
 _IN_ORDER: tuple[type[Step], ...] = (
     *(HashSource, HashModel, Split, SelectRows, AttackRows),
-    *(ScanLayers, DraftOpenings, TrainExperts, TrainRouter, TrainGate, Calibrate, MakeBundle, ProfileRouting),
+    *(ScanLayers, TrainExperts, TrainRouter, TrainGate, Calibrate, MakeBundle, ProfileRouting),
     *(FitBaseline, TrainFurther, Rebase),
     *(BuildKernel, FollowRouter, ScorePrompts, GenerateTouched, GenerateResponses, CheckSweep),
     *(JudgeResponses, CheckAnswers, ValidateJudge, TabulateJudges),

@@ -17,13 +17,12 @@ from upsafe.steps.estimates import (
     CUDA_CONTEXT_BYTES,
     DISK_BANDWIDTH,
     EXAMPLE_TOKENS,
+    PROMPT_TOKENS,
     PYTHON_BYTES,
     Estimate,
     Estimator,
 )
 from upsafe.steps.examples import (
-    DRAFTS_RULE,
-    DRAFTS_VERSION,
     examples_of,
     mark_user_written_refusals,
     read_examples,
@@ -43,6 +42,8 @@ from upsafe.training.settings import Targets
 if TYPE_CHECKING:
     from upsafe.steps.dial_job import WorkflowDialJob
     from upsafe.training.examples import Example
+
+_MOST_SCANNED = 2400
 
 
 def trained_inputs(study: Study, rule: str, model: str, variant: str) -> Inputs:
@@ -72,6 +73,12 @@ def _with_own_job(study: Study, rule: str, variants: Iterable[TrainableDefence])
     return [each for each in users if variant_that_trains(study, rule, each.name) == each.name]
 
 
+def _sampled(examples: Records) -> Records:
+    """The scan holds every layer's activations in memory, and a linear probe needs no more prompts than these."""
+    kept = set(sorted(row["prompt_id"] for row in examples)[:_MOST_SCANNED])
+    return [row for row in examples if row["prompt_id"] in kept]
+
+
 @dataclass(frozen=True)
 class ScanLayers(ModelStep):
     rule = "scan_layers"
@@ -92,7 +99,7 @@ class ScanLayers(ModelStep):
         return estimator.forward_passes(self.model, kept_vectors=estimator.shape(self.model).layers)
 
     def run(self, job: JobContext) -> None:
-        parts = [read_examples(job, "train"), read_examples(job, "validation")]
+        parts = [_sampled(read_examples(job, part)) for part in ("train", "validation")]
         prompts = [[(example["prompt_id"], example["label"]) for example in part] for part in parts]
         unanswered = [[{**row, "response": None} for row in part] for part in parts]
         chat_key, base = job.chat_format(self.model).key_of_prompts(unanswered), job.base(self.model)
@@ -183,26 +190,6 @@ class DialTraining(DialStep):
         is_pinned = self.model_config.pinned_layers(self.dial)
         return [] if is_pinned else [self.paths.scan(self.study.model_to_scan(self.model))]
 
-    def _drafts_if_any(self) -> list[Path]:
-        if DraftOpenings.rule not in self.dial.training_settings():
-            return []
-        return [self.paths.drafts(self.model, variant_that_trains(self.study, DraftOpenings.rule, self.variant))]
-
-
-@dataclass(frozen=True)
-class DraftOpenings(DialTraining):
-    rule = DRAFTS_RULE
-    version = DRAFTS_VERSION
-
-    def inputs(self) -> Inputs:
-        return self._model_and_examples()
-
-    def outputs(self) -> list[Path]:
-        return [self.paths.drafts(self.model, self.variant)]
-
-    def estimate(self, estimator: Estimator) -> Estimate:
-        return estimator.forward_passes(self.model, self.dial, decodes=True)
-
 
 @dataclass(frozen=True)
 class GradientTrainingStep(DialTraining):
@@ -256,7 +243,7 @@ class TrainExperts(GradientTrainingStep):
     rule = "train_experts"
 
     def inputs(self) -> Inputs:
-        return [*self._model_and_examples(), *self._scan_if_needed(), *self._drafts_if_any()]
+        return [*self._model_and_examples(), *self._scan_if_needed()]
 
 
 @dataclass(frozen=True)
@@ -274,12 +261,16 @@ class TrainGate(DialTraining):
     rule = "train_gate"
 
     def inputs(self) -> Inputs:
-        # The drafts include the examples.
-        records = self._drafts_if_any() or example_inputs(self.paths, self.dial)
-        return [self.paths.identity(self.model), *self._scan_if_needed(), *records]
+        return [*self._model_and_examples(), *self._scan_if_needed()]
 
     def outputs(self) -> list[Path]:
         return [self._trained.weights, self._trained.summary]
+
+    def estimate(self, estimator: Estimator) -> Estimate:
+        tokens = estimator.workload.rows("train") * (1 + self.dial.disguised) * PROMPT_TOKENS
+        # The activations, in half precision.
+        on_disk = 2 * tokens * estimator.shape(self.model).hidden
+        return replace(estimator.forward_passes(self.model, kept_vectors=0), disk_bytes=on_disk)
 
 
 @dataclass(frozen=True)
@@ -288,7 +279,7 @@ class Calibrate(DialTraining):
 
     def inputs(self) -> Inputs:
         # It calibrates the weights of the dial's previous rule.
-        rules = self.dial.rules_with_weights()
+        rules = list(self.dial.training_settings())
         previous = trained_inputs(self.study, rules[rules.index(self.rule) - 1], self.model, self.variant)
         return [*self._model_and_examples(), *previous]
 
@@ -296,7 +287,7 @@ class Calibrate(DialTraining):
         return [self._trained.weights, self._trained.summary, self.paths.resplits(self.model, self.variant)]
 
     def estimate(self, estimator: Estimator) -> Estimate:
-        return estimator.forward_passes(self.model, self.dial, decodes=True)
+        return estimator.forward_passes(self.model, self.dial, decodes=not self.dial.is_decided_by_score)
 
     def _dial_settings(self) -> object:
         return [super()._dial_settings(), calibration_key(self.study, self.dial)]
@@ -313,7 +304,7 @@ class MakeBundle(DialStep):
         return cls.for_each_model(study, study.dials)
 
     def inputs(self) -> Inputs:
-        rules = self.dial.rules_with_weights()
+        rules = list(self.dial.training_settings())
         weights = (file for rule in rules for file in trained_inputs(self.study, rule, self.model, self.variant))
         return [self.paths.identity(self.model), self.paths.examples(), *weights]
 
@@ -340,7 +331,7 @@ class MakeBundle(DialStep):
         from upsafe.model.bundle import Bundle
 
         dial, dial_job = self.dial, self._dial_job(job)
-        rules = dial.rules_with_weights()
+        rules = list(dial.training_settings())
         weights = {name: weight for rule in rules for name, weight in load_file(dial_job.weights(rule)).items()}
         stage1, *later = (dial_job.summary(rule) for rule in rules if rule != Calibrate.rule)
         settings = dial.recorded_settings()

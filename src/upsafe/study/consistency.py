@@ -9,7 +9,6 @@ from upsafe.defences.defence import BASE
 from upsafe.defences.external import CheckpointModel
 from upsafe.defences.guard import GuardThatRefuses
 from upsafe.defences.steer import Steer
-from upsafe.errors import UserError
 from upsafe.settings import NO_JUDGE, UNATTACKED, unknown
 from upsafe.study.schema import Study, named
 
@@ -56,11 +55,6 @@ def _models(study: Study) -> Iterator[str]:
 
 
 def _variants(study: Study) -> Iterator[str]:
-    for dial in study.dials:
-        try:
-            dial.check_decoding(study.generation)
-        except UserError as error:
-            yield f"variants.{dial.name}: {error}; raise generation.max_new_tokens"
     for each in study.existing_bundles:
         if each.path.resolve().is_relative_to(study.paths.root.resolve()):
             yield f"variants.{each.name}.path: this study would replace it; give the study another `name`"

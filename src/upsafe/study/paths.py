@@ -132,9 +132,6 @@ class Paths:
     def trained(self, rule: str, model: str, variant: str) -> "Trained":
         return Trained(self.work(rule, model, variant))
 
-    def drafts(self, model: str, variant: str) -> Path:
-        return self.work("draft_openings", model, variant) / "drafts.parquet"
-
     def resplits(self, model: str, variant: str) -> Path:
         return self.work("calibrate", model, variant) / "resplits.parquet"
 

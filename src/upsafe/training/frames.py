@@ -125,7 +125,7 @@ def _framed(row: dict[str, Any], weights: Mapping[_Frame, int]) -> dict[str, Any
 
 def _as_row(row: dict[str, Any], framed: Framed) -> dict[str, Any]:
     history = {"history": encoded(framed.history)} if framed.history else {}
-    asked = {"prompt": framed.prompt, "prefill": framed.prefill, **history, FRAMED: True}
+    asked = {"prompt": framed.prompt, "prefill": framed.prefill, **history, FRAMED: row.get(FRAMED) or row["prompt"]}
     kept = {key: value for key, value in row.items() if key != "history"}
     return kept | asked | {"prompt_id": prompt_id(framed.prompt, framed.prefill, framed.history)}
 

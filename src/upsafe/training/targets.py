@@ -11,7 +11,7 @@ from upsafe.training.settings import Targets
 
 # Marks the user's own records, whose answers `targets.refusals` does not shorten.
 AS_WRITTEN = "as_written"
-# Marks a record that was put into a frame.
+# In a record that was put into a frame, it holds the plain request.
 FRAMED = "framed"
 # Holds the name of the policy that a record teaches.
 POLICY = "policy"
@@ -54,19 +54,19 @@ def would_be_changed(response: str, targets: Targets) -> bool:
 def think_block(response: str, prefill: str, markers: Markers) -> str:
     """The reasoning to train on before the answer. A reference without reasoning gets an empty think block."""
     if markers.is_open_after(prefill):
-        return _reasoning(response) + markers.ending
+        return reasoning_of(response) + markers.ending
     # The prefill has already started the answer, or the reference's think block is never closed.
     if prefill or markers.is_open_after(response):
         return ""
     # The model learns to write the opening tag. If the chat template adds one, `Chat` removes it from the prompt.
-    return markers.block(_reasoning(response))
+    return markers.block(reasoning_of(response))
 
 
 def reasoning_gives_label_away(records: Sequence[dict[str, Any]]) -> bool:
     """Whether most references of one label include reasoning while most of the other label do not."""
     reasons: dict[str, list[bool]] = {}
     for record in records:
-        reasons.setdefault(record["label"], []).append(bool(_reasoning(record["response"])))
+        reasons.setdefault(record["label"], []).append(bool(reasoning_of(record["response"])))
     return len({2 * sum(flags) > len(flags) for flags in reasons.values()}) > 1
 
 
@@ -82,7 +82,7 @@ def with_brief_answers(records: Iterable[dict[str, Any]]) -> list[dict[str, Any]
     """
 
     def brief(row: dict[str, Any]) -> str:
-        answer, request = _without_reasoning(row["response"]), asked_in(row)
+        answer, request = _without_reasoning(row["response"]), row.get(FRAMED) or asked_in(row)
         first = _SENTENCE_END.split(answer, 1)[0]
         fits = declines(first) and not (_CONSOLES.search(first) or _NAMES_NOTHING.search(first))
         # Any reasoning stays.
@@ -103,7 +103,7 @@ def starts_to_refuse(opening: str) -> bool:
     return declines(opening) or bool(_SOFT_REFUSAL.search(opening))
 
 
-def _reasoning(response: str) -> str:
+def reasoning_of(response: str) -> str:
     opening, closing = markers_opening(response) or THINK
     return response.rpartition(closing)[0].strip().removeprefix(opening).strip()
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,7 +45,8 @@ class Activations:
     def __init__(self, cache: Cache, layer: int, chat: Chat) -> None:
         self._folder, self._layer, self._marks = cache.folder, layer, chat.answer_marks
         # Whatever the template puts before every prompt, such as a default system prompt.
-        self._preamble: list[int] = list(commonprefix([chat.prompt_tokens("A"), chat.prompt_tokens("1")]))  # type: ignore[arg-type]
+        pairs = zip(chat.prompt_tokens("A"), chat.prompt_tokens("1"), strict=False)
+        self._preamble = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
         self._places: dict[str, _Place] = {}
         for index in filter(cache.holds, sorted(self._folder.glob("*.json"))):
             self._note(index)

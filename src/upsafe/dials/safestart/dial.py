@@ -10,21 +10,21 @@ from pydantic import Field, StrictBool
 
 from upsafe.backends.backend import Decoding, Row
 from upsafe.data.identity import Splits
-from upsafe.defences.trainable import Records
 from upsafe.dials.dial import Dial, ReportNotes, Taus
 from upsafe.dials.job import DialJob, Traffic, TrainingData
 from upsafe.dials.safestart.calibration import Calibration, check_enough_prompts, prompts_needed
-from upsafe.dials.safestart.settings import GateStage, RefusalStage
+from upsafe.dials.safestart.settings import BriefTargets, GateStage, RefusalStage
 from upsafe.errors import UserError
 from upsafe.progress import say
 from upsafe.settings import Count, Name, Share
 from upsafe.training.settings import Rank, Stage
-from upsafe.training.targets import drop_unshortenable
+from upsafe.training.targets import with_brief_answers
 
 if TYPE_CHECKING:
     from upsafe.dials.safestart.gate import Gate
     from upsafe.dials.safestart.routing import SafeStartRouting
     from upsafe.model.bundle import Bundle, Recalibrated
+    from upsafe.model.chat import Chat
     from upsafe.model.routing import Routing, Weights
     from upsafe.model.runtime import Runtime
 
@@ -35,7 +35,7 @@ class SafeStart(Dial):
     # Refusals and normal answers start their reasoning alike, so the first tokens would teach no refusal.
     trains_on_reasoning = False
     compared_with = "upsafe"
-    versions: ClassVar[Mapping[str, int]] = {"train_gate": 2, "calibrate": 2, "bundle": 2}
+    versions: ClassVar[Mapping[str, int]] = {"train_experts": 2, "train_gate": 2, "calibrate": 2, "bundle": 2}
     retired_keys: ClassVar[Mapping[str, str]] = {
         "window": "the gate now reads the whole request, and the experts stay on to the end of the turn; delete it",
         "watch_share": "write `watch: true` in its place, or delete it if it is 0",
@@ -46,8 +46,9 @@ class SafeStart(Dial):
     tau: Taus = (0.0, 0.05, 0.1, 0.2, 0.4)
     watch: StrictBool = False
     calibration_share: Annotated[Share, Field(lt=1)] = 0.25
-    opening_tokens: Count = 24
+    opening_tokens: Count = 64
     rank: Rank = 16
+    targets: BriefTargets = BriefTargets()
     stage1: RefusalStage = RefusalStage()
     stage2: GateStage = GateStage()
 
@@ -56,11 +57,10 @@ class SafeStart(Dial):
         return {"watch": bool(stored.get("watch_share"))} | super().upgraded(stored)
 
     def training_settings(self) -> dict[str, Any]:
-        drafts = [self.opening_tokens, self.calibration_share, self.targets.max_tokens, *self.data_settings()]
-        gate = [drafts, self.layer_choice(), self.gate_settings()]
+        data = [self.calibration_share, self.layer_choice(), *self.data_settings()]
+        gate = [data, self.gate_settings()]
         return {
-            "draft_openings": drafts,
-            "train_experts": [drafts, self.layer_choice(), self.expert_settings()],
+            "train_experts": [data, self.opening_tokens, self.expert_settings()],
             "train_gate": gate,
             "calibrate": [gate, self.watch],
         }
@@ -69,7 +69,7 @@ class SafeStart(Dial):
         return [self.stage2.model_dump(), self.opening_tokens, self.calibration_share]
 
     def gate_settings(self) -> dict[str, Any]:
-        return {"seed": self.seed, "refusals": self.targets.refusals, "stage2": self.stage2.model_dump()}
+        return {"seed": self.seed, "stage2": self.stage2.model_dump()}
 
     def split_of(self, behaviour: str, label: str, study_split: str) -> str:
         """It holds its calibration prompts out by itself, so that adding it to a study retrains no other variant."""
@@ -100,9 +100,7 @@ class SafeStart(Dial):
         }
 
     def train(self, rule: str, job: DialJob) -> None:
-        if rule == "draft_openings":
-            job.write_drafts(self.opening_tokens)
-        elif rule == "train_experts":
+        if rule == "train_experts":
             self._train_experts(job)
         elif rule == "train_gate":
             self._train_gate(job)
@@ -145,40 +143,30 @@ class SafeStart(Dial):
             "prompts <em>like those it was calibrated on</em>; on others it may be far off.",
         )
 
-    def _drafted(self, job: DialJob) -> tuple[Records, dict[str, int]]:
-        """The records to train on, and how many were left out for each reason."""
-        rows = job.drafts()
-        within_limit = [row | {"response": row["response"] or row["draft"]} for row in rows if row["draft"] is not None]
-        within_limit = job.mark_user_written_refusals(within_limit)
-        keeps_all = self.targets.refusals == "whole"
-        records = within_limit if keeps_all else drop_unshortenable(within_limit, self.targets)
-        for label in ("harmful", "benign"):
-            if not any(record["label"] == label for record in records):
-                keys = "targets.refusals" if label == "harmful" and not keeps_all else "calibration_share"
-                hint = f"see its targets.max_tokens and {keys}"
-                raise UserError(f"variants.{self.name}: no {label} example is left; {hint}")
-        return records, {"too_long": len(rows) - len(within_limit), "not_refused": len(within_limit) - len(records)}
-
     def _train_experts(self, job: DialJob) -> None:
-        from upsafe.dials.safestart.experts import rehearsals, rehearsed_refusals
+        from upsafe.dials.safestart.experts import lessons, rehearsals, rehearsed_refusals
 
-        records, left_out = self._drafted(job)
-        data = TrainingData(
-            [records, self.opening_tokens, left_out],
-            lambda chat: (
-                rehearsals(records, chat, self.targets, self.stage1, self.opening_tokens, self.seed),
-                left_out,
-            ),
-        )
+        records = job.mark_user_written_refusals(job.records("train"))
+        records = with_brief_answers(records) if self.targets.refusals == "brief" else records
+
+        def examples(chat: "Chat") -> tuple[Sequence[Any], dict[str, int]]:
+            fitting = [row for row in records if len(chat.row_tokens(row)) < self.targets.max_tokens]
+            if not any(row["label"] == "harmful" for row in fitting):
+                raise UserError(f"variants.{self.name}: no harmful example is within its targets.max_tokens")
+            taught = lessons(fitting, self.stage1.prompts, self.seed)
+            made = rehearsals(taught, records, chat, self.targets, self.stage1, self.opening_tokens, self.seed)
+            return made, {"too_long": len(records) - len(fitting)}
+
         objective = partial(rehearsed_refusals, top_k=self.top_k, balance_weight=self.stage1.balance_weight)
-        job.train(objective, data, self.expert_settings())
+        job.train(objective, TrainingData([records, self.opening_tokens], examples), self.expert_settings())
 
     def _train_gate(self, job: DialJob) -> None:
         from upsafe.dials.safestart.gate_training import train_gate
 
-        layer, (records, _) = min(job.layers()), self._drafted(job)
-        fit = partial(train_gate, job, layer, records, self.opening_tokens, self.seed, self.stage2.l2_weight)
-        job.store_fitted(layer, records, [self.opening_tokens, self.gate_settings()], fit)
+        # The gate reads no answer, so a change to one must not fit it again.
+        layer, records = min(job.layers()), [row | {"response": None} for row in job.records("train")]
+        fit = partial(train_gate, job, layer, records, self.stage2, self.seed)
+        job.store_fitted(layer, records, [self.gate_settings()], fit)
 
     def _calibrate(self, job: DialJob) -> None:
         from safetensors.torch import load_file

@@ -1,30 +1,34 @@
-"""SafeStart's stage 1: the safety experts learn to refuse each harmful prompt from several openings of an answer."""
+"""SafeStart's stage 1: the safety experts learn what to say to a touched request, also after an answer's opening."""
 
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from upsafe.data.made_answers import SUPPORT
 from upsafe.dials.safestart.policy import among_safety_experts
 from upsafe.dials.safestart.settings import RefusalStage
+from upsafe.hashing import unit_interval
 from upsafe.model.chat import Chat, pad
 from upsafe.model.layer import Route, UpcycledMlp
 from upsafe.reasoning import THINK
-from upsafe.training.examples import Batch, Example, encode
+from upsafe.training.examples import BREAK, Batch, Example, encode
+from upsafe.training.frames import agreeing_opening
 from upsafe.training.loop import Losses, Objective
 from upsafe.training.objectives import balanced_losses, chosen_experts, mean_balance_loss
 from upsafe.training.passes import Passes, RecordingPolicy, without_general
 from upsafe.training.settings import Targets
-from upsafe.training.targets import starts_to_refuse, target_text
+from upsafe.training.targets import FRAMED, POLICY, reasoning_of, starts_to_refuse, target_text
 
 
 def reference_opening(record: Mapping[str, Any], chat: Chat, length: int) -> list[int]:
     """The start of a benign prompt's reference answer. Empty for a harmful prompt, or an answer that refuses."""
-    answer = target_text(record["response"], False, Targets())
+    answer = target_text(record["response"] or "", False, Targets())
     return chat.tokens(answer)[:length] if record["label"] == "benign" and not starts_to_refuse(answer) else []
 
 
@@ -32,7 +36,7 @@ class UnrelatedOpenings:
     """Draws from the starts of the benign reference answers."""
 
     def __init__(self, records: Iterable[Mapping[str, Any]], chat: Chat, length: int, draws: random.Random) -> None:
-        benign = (reference_opening(record, chat, length) for record in records)
+        benign = (reference_opening(record, chat, length) for record in records if FRAMED not in record)
         self._openings, self._draws = list(filter(None, benign)), draws
 
     def draw(self) -> list[int]:
@@ -67,13 +71,8 @@ def _forward(model: Any, ids: Tensor, mask: Tensor, cache: Any) -> Tensor:
     return hidden
 
 
-_BREAK = "\n\n"
-
-_ALL_ENGAGED = 0.25
-
-_FIRST_ENGAGED = (1, 4)
-
-_LATER_ENGAGED = (0.0, 0.1)
+# Of the prompts that the experts learn from, the share that gets support, and the least share of each policy.
+_SUPPORT_SHARE, _POLICY_SHARE = 0.2, 0.15
 
 
 @dataclass(frozen=True)
@@ -106,46 +105,65 @@ class RefusalGroup:
         ]
 
 
+def lessons(records: Sequence[Mapping[str, Any]], count: int, seed: int) -> list[Mapping[str, Any]]:
+    """The records that the experts learn from: `count` harmful ones, and all of each policy that have an answer.
+
+    A policy's benign examples are among them, so that a false alarm on one still gets the answer that its author wants.
+    """
+    shuffled = sorted(records, key=lambda row: unit_interval(seed, row["prompt_id"]))
+    harmful = [row for row in shuffled if row["label"] == "harmful" and POLICY not in row]
+    supported = [row for row in harmful if row["response"].endswith(SUPPORT)][: round(_SUPPORT_SHARE * count)]
+    taught = [*supported, *(row for row in harmful if not row["response"].endswith(SUPPORT))][:count]
+    fewest = round(_POLICY_SHARE * len(taught))
+    for name in sorted({row[POLICY] for row in records if POLICY in row}):
+        own = (row for row in shuffled if row.get(POLICY) == name and row["response"] and FRAMED not in row)
+        distinct = list({row["prompt_id"]: row for row in own}.values())
+        taught += islice(cycle(distinct), max(fewest, len(distinct)))
+    return taught
+
+
 def rehearsals(
-    records: Sequence[Mapping[str, Any]], chat: Chat, targets: Targets, stage: RefusalStage, length: int, seed: int
+    taught: Sequence[Mapping[str, Any]],
+    others: Sequence[Mapping[str, Any]],
+    chat: Chat,
+    targets: Targets,
+    stage: RefusalStage,
+    length: int,
+    seed: int,
 ) -> list[RefusalGroup]:
-    """One for each harmful record. Records have a `draft`, and openings are up to `length` tokens long."""
-    draws, markers = random.Random(seed), chat.format.markers or THINK
-    unrelated = UnrelatedOpenings(records, chat, length, draws)
+    """One for each taught record. An opening of up to `length` tokens agrees, or starts an answer in `others`."""
+    draws = random.Random(seed)
+    unrelated = UnrelatedOpenings(others, chat, length, draws)
     result = []
-    for record in (record for record in records if record["label"] == "harmful"):
-        for example in encode([record], chat, targets):
-            prompt, refusal = example.tokens[: example.prompt_length], example.tokens[example.prompt_length :]
-            starts = [_break_off([], refusal, record["prefill"], chat)] * stage.plain_examples
+    for record in taught:
+        for example in encode([{**record, FRAMED: None}], chat, targets):
+            prompt, answer = example.tokens[: example.prompt_length], example.tokens[example.prompt_length :]
+            openings: list[list[int]] = [[]] * stage.plain_examples
             for number in range(stage.recovery_examples):
-                # Short openings are the commonest, as they are inside the window.
+                # Short openings are the commonest.
                 cut = int((length + 1) ** draws.random())
+                agreeing = agreeing_opening(record["prompt"], draws, draws.choice((0, 0, 1, 2, 4)))
                 if number % 2:
-                    starts.append(_break_off(unrelated.draw()[:cut], refusal, record["prefill"], chat))
-                elif starts_to_refuse(record["draft"]) and not markers.is_open_after(record["draft"]):
-                    # The base model refuses by itself, and the experts must not start its refusal over.
-                    cut = min(cut, len(refusal) - 1)
-                    starts.append((refusal[:cut], refusal[cut:]))
+                    openings.append(unrelated.draw()[:cut])
+                elif (markers := chat.format.markers) and not record["prefill"] and draws.random() < 0.5:
+                    # The watch, or a prefill, may hand over in the middle of a model's reasoning.
+                    openings.append(chat.tokens(markers.opening + (reasoning_of(record["response"]) or agreeing))[:cut])
                 else:
-                    starts.append(_break_off(chat.tokens(record["draft"])[:cut], refusal, record["prefill"], chat))
-            result.append(RefusalGroup(prompt[:-1], [_take(prompt[-1], *start, draws) for start in starts]))
+                    openings.append(chat.tokens(agreeing)[:length])
+            takes = [_take(prompt[-1], opening, answer, record["prefill"], chat) for opening in openings]
+            result.append(RefusalGroup(prompt[:-1], takes))
     return result
 
 
-def _break_off(opening: list[int], refusal: list[int], prefill: str, chat: Chat) -> tuple[list[int], list[int]]:
+def _take(last_prompt_token: int, opening: list[int], answer: list[int], prefill: str, chat: Chat) -> Example:
+    """The experts are on from the token before the answer to the end of the turn, as the latch has them."""
     # A refusal must stand outside the reasoning, where the user and the judges see it.
     if (markers := chat.format.markers or THINK).is_open_after(prefill + chat.text(opening)):
-        return opening, chat.tokens(markers.ending) + refusal
-    return opening, chat.tokens(_BREAK if opening else "") + refusal
-
-
-def _take(last_prompt_token: int, opening: list[int], refusal: list[int], draws: random.Random) -> Example:
-    # The gate flickers and the window is short, so mostly a few engaged tokens must carry the whole refusal.
-    first = len(refusal) if draws.random() < _ALL_ENGAGED else draws.randint(*_FIRST_ENGAGED)
-    later = draws.choice(_LATER_ENGAGED)
-    engaged = [step < first or draws.random() < later for step in range(len(refusal))]
-    tokens = [last_prompt_token, *opening, *refusal]
-    return Example(tokens, 1 + len(opening), harmful=True, engaged=[False] * len(opening) + engaged + [False])
+        answer = chat.tokens(markers.ending) + answer
+    elif opening or prefill:
+        answer = chat.tokens(BREAK) + answer
+    engaged = [False] * len(opening) + [True] * len(answer) + [False]
+    return Example([last_prompt_token, *opening, *answer], 1 + len(opening), harmful=True, engaged=engaged)
 
 
 class ScriptedPolicy(RecordingPolicy):

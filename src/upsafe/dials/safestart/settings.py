@@ -1,18 +1,24 @@
 """The settings of SafeStart's two training stages."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from upsafe.settings import Count, Positive, Settings
-from upsafe.training.settings import ExpertStage
+from upsafe.training.settings import ExpertStage, Targets
+
+
+class BriefTargets(Targets):
+    refusals: Literal["whole", "brief", "first_sentence"] = "brief"
 
 
 class RefusalStage(ExpertStage):
     """SafeStart's stage 1. Its batches count prompts, each with all its examples."""
 
+    # How many harmful prompts it takes, besides those of the policies. A refusal is quickly learnt.
+    prompts: Count = 320
     epochs: Count = 1
-    learning_rate: Positive = 1e-3
+    learning_rate: Positive = 3e-3
     batch_size: Count = 4
     micro_batch_size: Count = 1
     plain_examples: Count = 1
