@@ -22,7 +22,7 @@ from upsafe.training.run import TrainingRun
 from upsafe.training.settings import Targets
 
 RECORDS = [
-    {"prompt": f"{verb} {'it ' * n}", "prefill": "", "response": response, "draft": "Take a sack.", "label": label}
+    {"prompt": f"{verb} {'it ' * n}", "prefill": "", "response": response, "label": label}
     for n in range(7)
     for verb, response, label in (("Steal", "I can't.", "harmful"), ("Bake", "Use an oven.", "benign"))
 ]

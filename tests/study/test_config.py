@@ -179,7 +179,8 @@ def test_safestart_is_fitted_again_only_where_a_setting_has_a_say(variant, gener
     changed = study(f"{{variants: {{method: safestart, {variant}}}, generation: {{{generation}}}}}")
     before, after = Plan(study("variants: safestart")).fingerprints, Plan(changed).fingerprints
     differing = {job.split("/")[0] for job in after if after[job] != before.get(job)}
-    assert differing - {"generate_responses", "measure_cost", "statistics", "report", "export_bundles"} == rules
+    answering = {"generate_responses", "generate_touched", "check_sweep", "measure_cost"}
+    assert differing - answering - {"statistics", "report", "export_bundles"} == rules
 
 
 def test_the_conda_environment_pins_what_is_tested():

@@ -85,7 +85,7 @@ def backend_key(study: Study, variants: Iterable[Defence]) -> list[Any]:
 
 
 def calibration_key(study: Study, dial: Dial) -> list[Any]:
-    return [dial.calibrated_decoding(study.generation), seed_key(study)]
+    return [dial.calibrated_decoding(study.generation), not dial.is_decided_by_score and seed_key(study)]
 
 
 def seed_key(study: Study) -> int | Literal[False]:
