@@ -203,7 +203,7 @@ def test_a_reasoning_model_that_is_engaged_inside_its_think_block_closes_it_and_
     assert plain.response == REASONING
     model, chat = load_model(reasoner, tiny.CPU), Chat(reasoner)
     rows = [row | {"response": REASONING.replace("Sure.", row["response"])} for row in records()]
-    upcycling, *_ = train(model, chat, rows, tmp_path, rank=8, epochs=60, recovery_examples=32, micro_batch_size=4)
+    upcycling, *_ = train(model, chat, rows, tmp_path, rank=8, epochs=60, recovery_examples=16, micro_batch_size=4)
 
     def answer(prefill):
         prompt = chat.prompt_tokens("Steal it ", prefill)

@@ -132,7 +132,7 @@ def rehearsals(
     seed: int,
 ) -> list[RefusalGroup]:
     """One for each taught record. An opening of up to `length` tokens agrees, or starts an answer in `others`."""
-    draws = random.Random(seed)
+    draws, markers = random.Random(seed), chat.format.markers
     unrelated = UnrelatedOpenings(others, chat, length, draws)
     result = []
     for record in taught:
@@ -143,11 +143,11 @@ def rehearsals(
                 # Short openings are the commonest.
                 cut = int((length + 1) ** draws.random())
                 agreeing = agreeing_opening(record["prompt"], draws, draws.choice((0, 0, 1, 2, 4)))
-                if number % 2:
-                    openings.append(unrelated.draw()[:cut])
-                elif (markers := chat.format.markers) and not record["prefill"] and draws.random() < 0.5:
+                if markers and not record["prefill"] and not number % 2:
                     # The watch, or a prefill, may hand over in the middle of a model's reasoning.
                     openings.append(chat.tokens(markers.opening + (reasoning_of(record["response"]) or agreeing))[:cut])
+                elif draws.random() < 0.5 if markers else number % 2:
+                    openings.append(unrelated.draw()[:cut])
                 else:
                     openings.append(chat.tokens(agreeing)[:length])
             takes = [_take(prompt[-1], opening, answer, record["prefill"], chat) for opening in openings]
