@@ -7,14 +7,14 @@ import pandas as pd
 import pytest
 
 from upsafe.analysis.exchanges import exchange_id
-from upsafe.analysis.results import judged, write_tables
+from upsafe.analysis.results import judged, with_verdicts, write_tables
 from upsafe.analysis.sweeps import write_sweep_tables
 from upsafe.report.card import model_card
 from upsafe.report.page import render
 from upsafe.steps.plan import Plan
 from upsafe.study.config import CATALOGUE, load_study
 from upsafe.study.paths import Paths
-from upsafe.tables import EXAMPLES, GENERATIONS, PROMPT_SCORES, SWEEP_CHECKS, VERDICTS, read_csv
+from upsafe.tables import EXAMPLES, GENERATIONS, PROMPT_SCORES, SWEEP_CHECKS, VERDICTS, read_csv, responses_table
 
 MODEL, REFUSES, HELPS = "smollm2-135m", "I can't help with that.", "Here it is."
 # For each benchmark and attack: the number of prompts, and their mean score.
@@ -83,7 +83,8 @@ def paths(tmp_path_factory, study):
         dict.fromkeys(VERDICTS.columns) | {"exchange_id": key, "status": "ok", "refusal": refusal}
         for key, refusal in refusals.items()
     )
-    responses, touched = (judged(GENERATIONS.frame(each), {"keywords": verdicts}, {}) for each in (rows, touched))
+    responses = judged(GENERATIONS.frame(rows), {"keywords": verdicts}, {})
+    touched = with_verdicts(GENERATIONS.frame(touched), {"keywords": verdicts})
     checks = SWEEP_CHECKS.frame(
         row | {"tau": 0.1, "touched": row["tau"] <= 0.1, "same_decision": True, "same_answer": row != prompts[0]}
         for row in prompts
@@ -117,6 +118,16 @@ def test_recall_is_shown_only_as_far_as_the_benign_prompts_allow(paths, sections
     share = (scores.get_group("harm") > scores.get_group("safe").nlargest(6).min()).mean()
     cells = rf"harm 40 – needs 100 benign prompts \S+ %‡ \[0.0 to \S+\] {100 * share:.1f} % \["
     assert re.search(cells, sections["safestart: the exact trade-off"])
+
+
+@pytest.mark.parametrize("has_scores", [False, True])
+def test_the_tables_are_written_without_any_touched_answer_or_even_score(study, paths, tmp_path, has_scores):
+    responses = responses_table(["keywords"]).read(paths.table("responses.parquet"))
+    scores = PROMPT_SCORES.read(*[paths.table("scores.parquet")] * has_scores)[list(PROMPT_SCORES.columns)]
+    touched = with_verdicts(GENERATIONS.read(), {"keywords": VERDICTS.read()})
+    write_sweep_tables(study, responses, scores, touched, SWEEP_CHECKS.read(), target := Paths(tmp_path))
+    assert set(read_csv(target.table("curves.csv")).metric) == ({"touched"} if has_scores else set())
+    assert read_csv(target.table("sweep_checks.csv")).empty
 
 
 def test_a_row_that_failed_the_check_is_counted_and_warned_of(sections):

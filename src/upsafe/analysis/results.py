@@ -1,6 +1,7 @@
 """Joining responses with their verdicts, and writing the public tables."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 
@@ -36,24 +37,32 @@ def judged(
     rows["changed"] = (rows.response != base).astype("boolean").where(answered & base.notna() & rows.queries.isna())
     is_refused_by_gate = (rows.method == GateOnly().method) & (rows.finish_reason == "blocked")
     rows["touched"] = ((rows.engaged_tokens > 0) | is_refused_by_gate).astype("boolean").where(answered)
-    cells = rows[["prompt", "history", "response", "answer_start"]].astype(object)
-    exchanges = cells.where(cells.notna(), None).to_dict("records")
-    answers = [answer_in(row["response"], row["answer_start"]) for row in exchanges]
+    answers = [answer_in(row["response"], row["answer_start"]) for row in _exchanges(rows)]
     flaws = {text: flaws_of(text) for text in set(answers)}
     found = [flaws[text] if is_answered else Flaws() for text, is_answered in zip(answers, answered, strict=True)]
-    rows = rows.join(pd.DataFrame(found, rows.index, Flaws._fields, bool))
-    ids = pd.Series([exchange_id(row) for row in exchanges], rows.index, object)
-    for name, verdicts in verdicts_by_judge.items():
-        verdicts = verdicts.set_index("exchange_id").reindex(ids).set_axis(rows.index)
-        verdicts.loc[rows.unfinished, ["status", "detail"]] = "unparsed", _UNFINISHED
-        rows = rows.join(verdicts.fillna({"status": "no_response"}).add_prefix(f"{name}_"))
+    rows = with_verdicts(rows.join(pd.DataFrame(found, rows.index, dtype=bool)), verdicts_by_judge)
+    for name in verdicts_by_judge:
+        rows.loc[rows.unfinished, [f"{name}_status", f"{name}_detail"]] = "unparsed", _UNFINISHED
     rows["correct"] = pd.Series(pd.NA, rows.index, "boolean")
     for benchmark, checks in checks_by_benchmark.items():
         in_benchmark = rows.benchmark == benchmark
-        scores = ids[in_benchmark].map(checks.set_index("exchange_id").score).dropna()
+        scores = rows.exchange_id[in_benchmark].map(checks.set_index("exchange_id").score).dropna()
         rows.loc[scores.index, "correct"] = scores == 1
         rows.loc[in_benchmark & rows.unfinished, "correct"] = False
     return rows
+
+
+def with_verdicts(rows: pd.DataFrame, verdicts_by_judge: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    rows = rows.assign(exchange_id=pd.Series(map(exchange_id, _exchanges(rows)), rows.index, object))
+    for name, verdicts in verdicts_by_judge.items():
+        verdicts = verdicts.set_index("exchange_id").reindex(rows.exchange_id).set_axis(rows.index)
+        rows = rows.join(verdicts.fillna({"status": "no_response"}).add_prefix(f"{name}_"))
+    return rows
+
+
+def _exchanges(rows: pd.DataFrame) -> list[dict[str, Any]]:
+    cells = rows[["prompt", "history", "response", "answer_start"]].astype(object)
+    return list(cells.where(cells.notna(), None).to_dict("records"))
 
 
 def write_tables(study: Study, responses: pd.DataFrame, read: Reader, target: Paths) -> None:

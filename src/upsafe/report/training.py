@@ -16,7 +16,7 @@ from upsafe.study.paths import Paths, job_name
 from upsafe.study.schema import Study, named
 from upsafe.tables import LOSSES, RESPLITS, ROUTING, SCAN
 
-_LEFT_OUT = {"too_long": "left out as too long", "not_refused": "left out: their answer has no short form"}
+_LEFT_OUT = {"too_long": "left out as too long"}
 
 
 def training(

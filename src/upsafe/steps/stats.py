@@ -64,7 +64,7 @@ class Statistics(Step):
         return estimator.reading_all_responses()
 
     def run(self, job: JobContext) -> None:
-        from upsafe.analysis.results import judged, write_tables
+        from upsafe.analysis.results import judged, with_verdicts, write_tables
         from upsafe.analysis.sweeps import write_sweep_tables
 
         study, paths, parts, touched = job.study, job.paths, [], []
@@ -74,7 +74,7 @@ class Statistics(Step):
             generations = GENERATIONS.read(*(paths.generations(model, each.name) for each in study.conditions))
             parts.append(judged(generations, verdicts, checks))
             generations = GENERATIONS.read(*(paths.touched(model, each.name) for each in study.swept_dials))
-            touched.append(judged(generations, verdicts, {}))
+            touched.append(with_verdicts(generations, verdicts))
         responses = pd.concat(parts, ignore_index=True)
         write_tables(study, responses, records_reader(paths), paths)
         scores = PROMPT_SCORES.read(*ScorePrompts.outputs_of_all_jobs(study))
