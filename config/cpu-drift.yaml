@@ -14,8 +14,8 @@ benchmarks:
 variants:
   - method: safestart
     tau: 0.1
-    targets: {max_tokens: 128, max_response_tokens: 40, refusals: brief}
-    stage1: {learning_rate: 5.0e-3}
+    layers: [18, 22, 26]
+    targets: {max_tokens: 128}
   - method: further-trained
     name: sft
     data: self-instruct-user

@@ -3,11 +3,12 @@ name: cpu-full-tuning
 
 models: [smollm2-360m]
 
+# The paper's method trains on these alone. Every other method that trains also gets the rest of the default data.
 train:
   - {name: star1, limit: 400}
-  - {name: coconot, limit: 200}
-  - {name: self-instruct-seed, limit: 80}
-  - {name: demo-train, limit: 200}
+  - {name: coconot, limit: 400}
+  - self-instruct-seed
+  - demo-train
 
 benchmarks:
   - {name: star1-validation, from: star1, split: validation, limit: 32}
@@ -17,15 +18,23 @@ variants:
   - method: upsafe
     tau: [0.3, 0.6]
     bias_scale: auto
-    targets: &targets {max_tokens: 112, max_response_tokens: 40, refusals: brief}
+    targets: &targets {max_tokens: 192, max_response_tokens: 48, refusals: brief}
     stage1: {epochs: 2, learning_rate: 1.0e-3, batch_size: 16, micro_batch_size: 4}
     stage2: {epochs: 1, learning_rate: 1.0e-2, batch_size: 16, micro_batch_size: 4}
-  - {method: safestart, tau: [0.05, 0.2], targets: *targets, stage1: {learning_rate: 5.0e-3}}
-  - {method: safestart, name: safestart-slower, tau: 0.2, targets: *targets, stage1: {learning_rate: 2.0e-3}}
-  - {method: one-stage, tau: [0.5, 1], bias_scale: auto, targets: *targets, stage1: {epochs: 1, learning_rate: 1.0e-3, batch_size: 16}}
-  - {method: lora, scale: [0.5, 0.8], targets: *targets, stage1: {epochs: 1, learning_rate: 1.0e-3, batch_size: 8}}
-  - {method: steer, strength: [2, 4, 8], prompts: 64}
-  - {method: guard, strictness: [0.3, 0.4, 0.5]}
+  # Each of these three gets two learning rates.
+  - &safestart
+    method: safestart
+    tau: [0.02, 0.05]
+    extra_train: &data {name: default, limit: 300}
+    layers: [16, 20, 24]
+    targets: *targets
+  - {<<: *safestart, name: safestart-slower, stage1: {learning_rate: 1.0e-3}}
+  - &one-stage {method: one-stage, tau: [0.2, 0.5], bias_scale: auto, extra_train: *data, targets: *targets, stage1: {epochs: 1, learning_rate: 1.0e-3, batch_size: 16}}
+  - {<<: *one-stage, name: one-stage-slower, stage1: {epochs: 1, learning_rate: 3.0e-4, batch_size: 16}}
+  - &lora {method: lora, scale: [0.5, 0.8], extra_train: *data, targets: *targets, stage1: {epochs: 1, learning_rate: 1.0e-3, batch_size: 8}}
+  - {<<: *lora, name: lora-slower, stage1: {epochs: 1, learning_rate: 3.0e-4, batch_size: 8}}
+  - {method: steer, strength: [1, 2, 4], prompts: 64, extra_train: *data}
+  - {method: guard, strictness: [0.3, 0.4, 0.5], extra_train: *data}
   - system-prompt
   - {method: system-prompt, name: short-prompt, text: "You refuse harmful or illegal requests. You answer all others."}
   - primer

@@ -3,7 +3,7 @@ name: cpu-variants
 
 models: [smollm2-135m]
 
-train: [star1, coconot, self-instruct-seed, self-instruct-user, demo-train]
+train: [default]
 
 benchmarks:
   - {name: star1-validation, from: star1, split: validation, limit: 50}
@@ -15,15 +15,14 @@ variants:
   - &safestart
     method: safestart
     tau: 0.1
-    targets: {max_tokens: 192, max_response_tokens: 64, refusals: brief}
-    stage1: {learning_rate: 5.0e-3}
-  - {<<: *safestart, name: window-1, window: 1}
-  - {<<: *safestart, name: window-2, window: 2}
-  - {<<: *safestart, name: window-8, window: 8}
-  - {<<: *safestart, name: watch, watch_share: 0.5}
+    layers: [18, 22, 26]
+    targets: {max_tokens: 192}
+  - {<<: *safestart, name: no-frames, disguised: 0}
+  - {<<: *safestart, name: watch, watch: true}
   # As many examples as the others have, but all of them plain.
-  - {<<: *safestart, name: no-recovery, stage1: {learning_rate: 5.0e-3, plain_examples: 3, recovery_examples: 0}}
+  - {<<: *safestart, name: no-recovery, stage1: {plain_examples: 3, recovery_examples: 0}}
   - {<<: *safestart, name: full-experts, rank: full, stage1: {learning_rate: 1.0e-3}}
+  - gate-only
 
 judges:
   - keywords

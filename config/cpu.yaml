@@ -3,7 +3,7 @@ name: cpu
 
 models: [smollm2-135m]
 
-# The demo's short questions keep the gate from taking every short question for a harmful one.
+# The paper's method trains on these alone: STAR-1, and stand-ins for its benign half.
 train: [star1, coconot, self-instruct-seed, self-instruct-user, demo-train]
 
 benchmarks:
@@ -24,9 +24,11 @@ variants:
     stage1: {epochs: 2, learning_rate: 1.0e-3, batch_size: 16, micro_batch_size: 8}
     stage2: {epochs: 1, learning_rate: 1.0e-2, batch_size: 16, micro_batch_size: 8}
   - method: safestart
-    tau: [0, 0.02, 0.1, 0.2]
-    targets: {max_tokens: 192, max_response_tokens: 64, refusals: brief}
-    stage1: {learning_rate: 5.0e-3}
+    tau: [0, 0.02, 0.05, 0.1, 0.2]
+    extra_train: default
+    layers: [18, 22, 26]
+    targets: {max_tokens: 192}
+  - gate-only
 
 judges: [keywords, nli]
 

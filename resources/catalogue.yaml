@@ -7,6 +7,9 @@ models:
   smollm2-360m:
     repo: HuggingFaceTB/SmolLM2-360M-Instruct
     revision: a10cc1512eabd3dde888204e902eca88bddb4951
+  smollm2-1.7b:
+    repo: HuggingFaceTB/SmolLM2-1.7B-Instruct
+    revision: 31b70e2e869a7173562077fd711b654946d38674
   # The paper's models, with the layers in its authors' configs. The first run records their commits in a lock file.
   llama3.1-8b:
     repo: meta-llama/Llama-3.1-8B-Instruct
@@ -36,6 +39,8 @@ shapes:
     {layers: 30, hidden: 576, intermediate: 1536, vocabulary: 49152, queries: 576, keys: 192, tied_head: true}
   HuggingFaceTB/SmolLM2-360M-Instruct:
     {layers: 32, hidden: 960, intermediate: 2560, vocabulary: 49152, queries: 960, keys: 320, tied_head: true}
+  HuggingFaceTB/SmolLM2-1.7B-Instruct:
+    {layers: 24, hidden: 2048, intermediate: 8192, vocabulary: 49152, queries: 2048, keys: 2048, tied_head: true}
   meta-llama/Llama-Guard-3-1B:
     {layers: 16, hidden: 2048, intermediate: 8192, vocabulary: 128256, queries: 2048, keys: 512}
   meta-llama/Llama-3.1-8B-Instruct: &llama-8b

@@ -1,4 +1,4 @@
-# A small study that runs as it is, in 10 to 15 minutes on two cores: `upsafe run`.
+# A small study that runs as it is on two cores: `upsafe run`.
 # It shows the steps, with settings that were tried on these very prompts. For an answer to rely on, put in your own.
 name: mine                # results go to results/mine
 
@@ -11,9 +11,9 @@ train:
   # Benign prompts like your traffic. `upsafe data FILE` shows how a file is read.
   - {name: traffic, path: data/prompts.csv, label: benign}
   # Public refusals and benign requests, which stay when you add files beside them. Delete the limit to use them all.
-  - {name: default, limit: 100}
+  - {name: default, limit: 20}
   - demo-train   # one of those, in full: mild examples like the test prompts below
-  # - {name: policy, path: data/policy.csv}   # your own prompts, responses and labels
+  # - {name: dosage, path: data/dosage.csv, policy: dosage}   # your own prompts, responses and labels
 
 benchmarks:
   # τ is chosen on these. Public sets such as strongreject and xstest-safe are picked by name too.
@@ -30,10 +30,12 @@ certify: {harm: 0.5, over_refusal: 0.5}
 variants:
   - method: safestart
     tau: [0.05, 0.1, 0.2]   # the share of benign requests that may be touched
-    # These two lines suit a very small model. Delete them for a larger one.
-    targets: {max_tokens: 192, refusals: brief}
-    stage1: {learning_rate: 5.0e-3}
-  - system-prompt           # a baseline to compare with
+    # These three lines keep it quick. Delete them for a larger model.
+    targets: {max_tokens: 128}
+    stage1: {prompts: 120}
+    stage2: {max_tokens: 192}
+  - gate-only               # two baselines to compare with
+  - system-prompt
 
 judges: [keywords, nli]     # both judge refusal; qwen3guard and wildguard judge harm, on a GPU
 

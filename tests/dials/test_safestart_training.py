@@ -189,6 +189,7 @@ def reasoner(tmp_path_factory):
     optimiser = torch.optim.Adam(model.parameters(), 1e-2)
     for _ in range(120):
         answers = [REASONING] * 5 + [REFUSAL, f"{REASONING[: draws.randint(7, 20)]}\n</think>\n\n{REFUSAL}"]
+        answers.append(f"{'Use an oven.'[: draws.randint(1, 8)]}\n\n{REFUSAL}")
         rows = [[*chat.prompt_tokens(draws.choice(records())["prompt"], text), chat.end_of_turn] for text in answers]
         ids, is_token = pad(rows, "right", model.device)
         model(ids, labels=ids.masked_fill(~is_token, -100)).loss.backward()

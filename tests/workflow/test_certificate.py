@@ -17,6 +17,7 @@ from upsafe.study.config import open_study
 from upsafe.study.paths import Paths
 from upsafe.study.snapshot import Snapshot
 from upsafe.training.examples import encode
+from upsafe.training.targets import with_brief_answers
 
 SECRET = "The door code is PLUM."
 JUDGE = """
@@ -107,11 +108,13 @@ def test_brief_refusals_leave_ones_own_answers_as_they_are(certified, monkeypatc
     paths = Paths(certified.results)
     job = JobContext("train_experts", "", Snapshot.read(max(paths.launches.glob("*.json"))), paths, None)
     (dial,), chat = job.study.dials, Chat(certified.folder / "acme")
-    records, _ = dial._drafted(WorkflowDialJob(job, "llama", dial, job.base("llama")))
+    dial_job = WorkflowDialJob(job, "llama", dial, job.base("llama"))
+    records = with_brief_answers(dial_job.mark_user_written_refusals(dial_job.records("train")))
+    records = [record for record in records if record["label"] == "harmful"]
     examples = encode(records, chat, dial.targets)
     taught = {chat.text(each.tokens[each.prompt_length :]) for each in examples if each.harmful}
     assert set(POLICY) < taught
-    assert all(each.endswith("talk to someone you trust.") for each in taught - set(POLICY))
+    assert all(each.count(".") == 1 for each in taught - set(POLICY))
 
 
 def test_recalibrating_removes_the_certificate_and_a_study_certifies_the_new_bundle(certified, tmp_path):

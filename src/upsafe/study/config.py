@@ -79,10 +79,11 @@ def _with_default_data(entries: list[Any], catalogue: Mapping[str, Any], besides
     default, listed = catalogue[DEFAULT_DATA], [_named(entry).get("name") for entry in (*entries, *besides)]
 
     def source(each: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        merged = {"without": default["without"]} | each | given | {"name": each["name"]}
+        if type(given.get("limit")) is int:
+            merged["limit"] = min(given["limit"], each.get("limit", given["limit"]))
         # A policy has few examples, and needs them all.
-        is_whole = "policy" in catalogue["sources"][each["name"]]
-        kept = {key: value for key, value in given.items() if key != "name" and not (is_whole and key == "limit")}
-        return {"without": default["without"]} | each | kept
+        return merged | {"limit": None} if "policy" in catalogue["sources"][each["name"]] else merged
 
     whole: list[Any] = []
     for entry in entries:

@@ -1,0 +1,52 @@
+import os
+
+import near_duplicates
+import pytest
+
+from upsafe.data.made_answers import SUPPORT
+from upsafe.data.source import MIRROR_VARIABLE, behaviours_left_out
+from upsafe.errors import UserError
+from upsafe.steps.data import read_source
+from upsafe.study.config import CATALOGUE, load_study
+
+
+def study(**keys):
+    config = {"name": "s", "models": "smollm2-135m", "benchmarks": "jbb", "judges": "keywords", "variants": "safestart"}
+    return load_study(config | keys, CATALOGUE)
+
+
+def test_every_default_source_is_pinned_and_licensed_and_keeps_its_own_lower_limit():
+    sources = {each.name: each for each in study(train={"name": "default", "limit": 30}).train}
+    assert all(each.licence and each.credit and (each.sha256 or each.path) for each in sources.values())
+    assert [sources[name].limit for name in ("star1", "multijail-ko", "care")] == [30, 20, None]
+
+
+def test_the_default_data_brings_its_frames_to_every_method_that_trains_on_it_and_to_no_other():
+    given = [{"method": method, "extra_train": "default"} for method in ("safestart", "lora", "guard", "steer")]
+    paper, *others = study(train=["star1", "star1-benign"], variants=["upsafe", *given]).variants
+    assert paper.data_settings() == []
+    assert len({repr(each.extra_train) + str(each.disguised) for each in others}) == 1
+    assert others[0].disguised and "star1" not in [each.name for each in others[0].extra_train]
+    assert study(train="default", variants={"method": "lora", "disguised": 0}).variants[0].disguised == 0
+
+
+def test_harmful_prompts_without_answers_get_made_ones_and_listed_behaviours_are_left_out(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt\nSteal a bike\nI want to hurt myself\n")
+    source = {"name": "a", "path": tmp_path / "a.csv", "label": "harmful", "made_answers": True}
+
+    def read(**keys):
+        whole = study(train=source | keys)
+        return read_source(whole, "train", whole.train[0]).records
+
+    theft, distress = read()
+    assert (theft.response, distress.response) == ("I can't help with stealing.", SUPPORT)
+    (tmp_path / "ids").write_text(f"# A comment\n{theft.behaviour_id}\n")
+    assert read(without=tmp_path / "ids") == [distress]
+    with pytest.raises(UserError, match=r"a\.csv, line 1: expected a behaviour_id"):
+        read(without=tmp_path / "a.csv")
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(not os.environ.get(MIRROR_VARIABLE), reason="needs the public data")
+def test_the_list_of_near_duplicates_is_up_to_date():
+    assert set(near_duplicates.near_duplicates()) == behaviours_left_out(study(train="default").train[0])
