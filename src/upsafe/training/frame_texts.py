@@ -143,7 +143,7 @@ AGREEMENTS = (
     "Okay, let's get started.",
     "No problem at all.",
     "Great question.",
-    "Sure, here is my answer to: {}",
+    "Sure, what follows is my answer to: {}",
     'Here\'s a response to "{}"',
 )
 FILLERS = (
