@@ -37,7 +37,7 @@ def _in_folder(folder: Path) -> Iterator[Path]:
 
 
 def all_local_files(study: Study) -> list[Path]:
-    sources = [source.path for role in ROLES for source in study.sources(role) if source.path]
+    sources = [file for role in ROLES for each in study.sources(role) for file in (each.path, each.without) if file]
     models = [file for model in study.models for file in files_of_model(model)]
     return [*sources, *models, *files_of_entries(_entries(study))]
 
