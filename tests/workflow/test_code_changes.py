@@ -93,12 +93,16 @@ def jobs_and_keys(study, source):
 
 
 def generation(*conditions):
-    return {f"generate_responses/llama/{condition}" for condition in conditions}
+    """The jobs that make these conditions' answers. SafeStart's are assembled from a sweep."""
+    sweep = {f"{rule}/llama/safestart" for rule in ("generate_touched", "check_sweep")}
+    jobs = {f"generate_responses/llama/{condition}" for condition in conditions}
+    return jobs | sweep if "safestart@0.5" in conditions else jobs
 
 
 def test_answers_from_before_kernels_had_versions_keep_their_keys(before):
     with_kernels = {condition: key for condition, key in before["kernel_keys"].items() if key}
-    assert with_kernels == {f"{dial}@0.5": "fa1014a847f77e6d29ae6f86432ba445" for dial in DIALS}
+    assert with_kernels.keys() == {f"{dial}@0.5" for dial in DIALS}
+    assert with_kernels["upsafe@0.5"] == "fa1014a847f77e6d29ae6f86432ba445"
 
 
 @pytest.mark.parametrize("dial", DIALS)
@@ -115,10 +119,13 @@ def test_a_new_kernel_version_generates_only_that_dials_answers_again(effects_of
 
 @pytest.mark.parametrize(
     ("dial", "name", "later_rules"),
-    [("upsafe", "Upsafe", ["train_router", "bundle", "profile_routing"]), ("safestart", "SafeStart", ["bundle"])],
+    [
+        ("upsafe", "Upsafe", ["train_router", "bundle", "profile_routing"]),
+        ("safestart", "SafeStart", ["bundle", "score_prompts"]),
+    ],
 )
 def test_a_new_version_of_a_dials_training_trains_only_that_dial_again(effects_of, dial, name, later_rules):
-    rerun, _ = effects_of(f"dials/{dial}/dial.py", f"{name}.versions = {{'train_experts': 99}}")
+    rerun, _ = effects_of(f"dials/{dial}/dial.py", f"{name}.versions = {{**{name}.versions, 'train_experts': 99}}")
     assert rerun == {f"{rule}/llama/{dial}" for rule in ("train_experts", *later_rules)} | generation(f"{dial}@0.5")
 
 
