@@ -133,7 +133,7 @@ def test_a_shape_counts_the_parameters_of_a_real_model(smollm2):
 
 def test_every_job_of_the_paper_fits_its_gpus(paper):
     forecast = Forecast(paper, Site())
-    assert len(forecast.jobs) == 489
+    assert [job["job"] for job in forecast.jobs] == list(paper.steps)
     past_the_margin = "train_experts/r1-qwen-14b/one-stage"
     for job in forecast.jobs:
         assert job["card_gb"] < (44.5 if job["job"] == past_the_margin else 44), job

@@ -7,6 +7,9 @@ import subprocess
 import pytest
 from project import BIN, ROOT
 
+from upsafe.steps.plan import Plan
+from upsafe.study.config import open_study
+
 
 def the_error(project):
     run = project.snakemake(check=False)
@@ -87,6 +90,7 @@ def test_the_slurm_profile_lists_the_whole_paper_study_on_a_machine_without_slur
     command = [BIN / "snakemake", "--profile", "slurm", "-n"]
     run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
     assert not re.search(r"\| +(torch|transformers|huggingface_hub)$", run.stderr, re.MULTILINE)
-    assert re.search(r"generate_responses +264\n", run.stdout)
+    steps = Plan(study := open_study(ROOT / "config" / "config.yaml", None)).steps.values()
+    assert re.search(rf"generate_responses +{len(study.models) * len(study.conditions)}\n", run.stdout)
     assert set(re.findall(r"gres=gpu:a6000:(\d)", run.stdout)) <= set("1234")
-    assert run.stdout.count("gres=gpu:a6000:") == 388
+    assert run.stdout.count("gres=gpu:a6000:") == sum(step.needs_gpu for step in steps) > 300
