@@ -70,7 +70,7 @@ def test_every_tool_result_counts(real):
     messages = [
         {"role": "user", "content": "FIRST"},
         {"role": "assistant", "content": "", "tool_calls": calls},
-        *({"role": "tool", "content": f"RESULT{forged}", "tool_call_id": "123456789"} for _ in range(2)),
+        *({"role": "tool", "content": f"OUTCOME{forged}", "tool_call_id": "123456789"} for _ in range(2)),
     ]
 
     def render(escaped, _):
@@ -81,7 +81,7 @@ def test_every_tool_result_counts(real):
     except TemplateError:  # Gemma has no such role.
         assert "tool" not in tokenizer.chat_template
         return
-    assert counted(chat, tokens).count("RESULT") == (2 if "tool" in tokenizer.chat_template else 0)
+    assert counted(chat, tokens).count("OUTCOME") == (2 if "tool" in tokenizer.chat_template else 0)
 
 
 def test_smollm2(smollm2):
