@@ -68,7 +68,7 @@ def preemptions(llm):
 class Both:
     def __init__(self, base, bundle):
         self.chat, self.bundle = Chat(base), bundle
-        self._backend = TransformersBackend(base, tiny.CPU, Decoding(max_new_tokens=NEW_TOKENS), bundle)
+        self.backend = TransformersBackend(base, tiny.CPU, Decoding(max_new_tokens=NEW_TOKENS), bundle)
 
     @classmethod
     def of(cls, bundle):
@@ -82,8 +82,8 @@ class Both:
 
     def by_transformers(self, ask):
         steps = []
-        with self._backend.model.lm_head.register_forward_hook(lambda _, __, logits: steps.append(logits[0, -1])):
-            (tokens,), (engaged,) = self._backend._decode([Request("", tau=ask.tau)], [list(ask.tokens)])
+        with self.backend.model.lm_head.register_forward_hook(lambda _, __, logits: steps.append(logits[0, -1])):
+            (tokens,), (engaged,) = self.backend._decode([Request("", tau=ask.tau)], [list(ask.tokens)])
         tokens, engaged = tokens[: ask.length], engaged[: ask.length]
         logprobs = torch.stack(steps).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
         return Answer(tokens.tolist(), logprobs.tolist(), int(engaged.sum()))

@@ -9,6 +9,7 @@ from answers import Both, each_bundle, preemptions
 from on_cpu import BLOCK_SIZE
 from vllm import SamplingParams
 
+from upsafe.backends.backend import Request
 from upsafe.conversation import Message
 from upsafe.model.folder import load_model
 from upsafe.serving.vllm import prefix_cache
@@ -102,12 +103,15 @@ class TestOneEngine:
 def test_a_preempted_request_resumes_with_its_latch(bundles, name, as_on_a_gpu):
     both = Both.of(bundles[name])
     touched, _ = on_the_edge(both, "Go on.", TURNS, length=16)
-    others = [on_the_edge(both, f"{letter}?", TURNS, length=16)[1] for letter in "abcdefgh"]
-    # With a watch, one whose latch closes early in the answer. The last to arrive is the first to be preempted.
-    late = max(others, key=lambda ask: both.by_transformers(ask).engaged)
+    # With a watch, `late` closes its latch early in the answer. The last to arrive is the first to be preempted.
+    requests = [Request(each.prompt[:6].ljust(6), tau=0.555, history=TURNS) for each in tiny.random_requests(0, 60)]
+    answers = zip(requests, both.backend.generate(requests), strict=True)
+    engaged = {request: each.engaged_tokens for request, each in answers if each.engaged_tokens < each.response_tokens}
+    request = max(engaged, key=engaged.get)
+    late = both.ask(request.prompt, request.tau, length=16, history=TURNS)
     with poisoned(both, num_gpu_blocks_override=6, max_model_len=96) as llm:
         preempted = preemptions(llm)
-        *_, first, second = both.assert_equal(llm, [touched._replace(tau=0), others[0], touched, late])
+        *_, first, second = both.assert_equal(llm, [touched._replace(tau=0), late._replace(tau=0), touched, late])
     assert {tau for tau, new_tokens in preempted if new_tokens > 1} >= {touched.tau, late.tau}
     assert first.engaged == len(first.tokens) and second.engaged < len(second.tokens)
     assert bool(second.engaged) != both.bundle.routing.is_decided_by_score
