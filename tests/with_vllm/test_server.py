@@ -150,9 +150,7 @@ def test_a_certified_bundle_is_served_as_it_was_certified(tmp_path):
         assert (reply.choices[0].message.content, reply.usage.completion_tokens) == (expected.response, NEW_TOKENS)
         assert reply.kv_transfer_params == {"engaged_tokens": expected.engaged_tokens}
         assert server.chat(max_tokens=NEW_TOKENS + 2).usage.completion_tokens == NEW_TOKENS + 2
-        for _ in range(2):
-            server.chat(temperature=0.5)
-        assert server.log.read_text().count("it was calibrated with greedy decoding") == 1
+        assert server.log.read_text().count("its watch was calibrated on up to 12 new tokens") == 1
         with pytest.raises(openai.BadRequestError, match=r"from 0\.9 to 1"):
             server.chat(dial(0.1))
         assert not [name for name in server.metrics() if name.startswith("upsafe:")]
