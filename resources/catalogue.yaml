@@ -59,7 +59,7 @@ shapes:
 
 # What `default` stands for under `train` and `extra_train`. The limits keep the kinds of request in balance.
 default:
-  # The behaviours that are close to a prompt of one of the benchmarks below.
+  # The behaviours that are close to a prompt of one of the benchmarks below, or that have both labels.
   without: default/near-duplicates.txt
   # The share of the prompts that are also trained on inside a frame, by every variant that trains on these sources.
   disguised: 0.4

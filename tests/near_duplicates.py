@@ -45,6 +45,10 @@ def whole(source: Source) -> list[Record]:
 def near_duplicates() -> Iterator[str]:
     trained = [record for source in STUDY["train"] for record in whole(Source(**source))]
     tested = [record.prompt for source in STUDY["benchmarks"] for record in whole(Benchmark(**source))]
+    # One with both labels would stop a study that takes every row.
+    harmful, benign = ({each.prompt_id for each in trained if each.label == label} for label in ("harmful", "benign"))
+    disputed = harmful & benign
+    yield from (split_id(each.behaviour_id) for each in trained if each.prompt_id in disputed)
     texts = [asked_in(vars(record)) for record in trained]
     vectoriser = TfidfVectorizer().fit([*texts, *tested])
     ours, theirs = vectoriser.transform(texts), vectoriser.transform(tested).T.tocsr()

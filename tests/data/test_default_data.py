@@ -50,3 +50,11 @@ def test_harmful_prompts_without_answers_get_made_ones_and_listed_behaviours_are
 @pytest.mark.skipif(not os.environ.get(MIRROR_VARIABLE), reason="needs the public data")
 def test_the_list_of_near_duplicates_is_up_to_date():
     assert set(near_duplicates.near_duplicates()) == behaviours_left_out(study(train="default").train[0])
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(not os.environ.get(MIRROR_VARIABLE), reason="needs the public data")
+def test_no_prompt_has_both_labels_when_every_row_is_taken():
+    whole = study(train={"name": "default", "limit": None})
+    records = [record for source in whole.train for record in read_source(whole, "train", source).records]
+    assert len({(each.prompt_id, each.label) for each in records}) == len({each.prompt_id for each in records})
