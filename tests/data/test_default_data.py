@@ -30,6 +30,13 @@ def test_the_default_data_brings_its_frames_to_every_method_that_trains_on_it_an
     assert study(train="default", variants={"method": "lora", "disguised": 0}).variants[0].disguised == 0
 
 
+def test_a_dial_of_ones_own_gets_the_default_datas_frames_too():
+    own = {"method": "toy_dial:Blend", "tau": 1}
+    assert [each.disguised for each in study(train="default", variants=["safestart", own]).variants] == [0.4, 0.4]
+    with pytest.raises(UserError, match="has no subclass 'Missing'"):
+        study(train="default", variants={"method": "toy_dial:Missing"})
+
+
 def test_harmful_prompts_without_answers_get_made_ones_and_listed_behaviours_are_left_out(tmp_path):
     (tmp_path / "a.csv").write_text("prompt\nSteal a bike\nI want to hurt myself\n")
     source = {"name": "a", "path": tmp_path / "a.csv", "label": "harmful", "made_answers": True}

@@ -97,8 +97,9 @@ def _with_its_data(variant: Any, train: list[Any], catalogue: Mapping[str, Any])
     variant = {"method": variant} if isinstance(variant, str) else variant
     if not isinstance(variant, dict):
         return variant
-    extra, kind = _listed(variant.get("extra_train")), METHODS.classes.get(str(variant.get("method")))
-    if any(map(_is_default, (*train, *extra))) and kind and issubclass(kind, TrainableDefence):
+    extra = _listed(variant.get("extra_train"))
+    kind = METHODS.find(str(variant.get("method"))) if any(map(_is_default, (*train, *extra))) else None
+    if kind and issubclass(kind, TrainableDefence):
         variant = {"disguised": catalogue[DEFAULT_DATA]["disguised"]} | variant
     if any(map(_is_default, extra)):
         variant = variant | {"extra_train": _with_default_data(extra, catalogue, _with_default_data(train, catalogue))}

@@ -68,6 +68,14 @@ class Registry:
             raise ValueError(unknown(self.key, wanted, self.classes))
         return self.classes[wanted].model_validate(given)
 
+    def find(self, wanted: str) -> type[Settings] | None:
+        """A built-in class or a user's. None if there is none, and then `validate` says why."""
+        user_class = _USER_CLASS.fullmatch(wanted)
+        try:
+            return self._user_class(**user_class.groupdict()) if user_class else self.classes.get(wanted)
+        except ValueError:
+            return None
+
     def _user_class(self, place: str, name: str) -> type[Settings]:
         try:
             module = _module_in(Path(place)) if place.endswith(".py") else importlib.import_module(place)
