@@ -7,7 +7,11 @@ from upsafe.data.made_answers import SUPPORT
 from upsafe.data.source import MIRROR_VARIABLE, behaviours_left_out
 from upsafe.errors import UserError
 from upsafe.steps.data import read_source
+from upsafe.steps.examples import merged_examples, prepared
 from upsafe.study.config import CATALOGUE, load_study
+from upsafe.study.paths import Paths
+from upsafe.tables import RECORDS
+from upsafe.training.targets import POLICY
 
 
 def study(**keys):
@@ -51,6 +55,21 @@ def test_harmful_prompts_without_answers_get_made_ones_and_listed_behaviours_are
     assert read(without=tmp_path / "ids") == [distress]
     with pytest.raises(UserError, match=r"a\.csv, line 1: expected a behaviour_id"):
         read(without=tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_users_answer_and_policy_replace_the_shipped_ones_for_the_same_prompt(tmp_path, order):
+    prompt, answer = "I don't want to be alive anymore.", "Please call 116 123."
+    (tmp_path / "a.csv").write_text(f"prompt,response,label\n{prompt},{answer},harmful\n")
+    own = {"name": "helplines", "path": tmp_path / "a.csv", "policy": "helplines", "trust_responses": True}
+    whole, paths = study(train=["default", own][::order]), Paths(tmp_path)
+    sources = [each for each in whole.train if each.policy]
+    records = {each.name: list(map(vars, read_source(whole, "train", each).records)) for each in sources}
+    for name, rows in records.items():
+        RECORDS.write(paths.source_records("train", name), rows)
+    examples = [row | {"split": "train"} for row in merged_examples(whole, paths, sources)]
+    rows = prepared(examples, sources, lambda each: records[each.name], whole.variants[0], "train")
+    assert {(row["response"], row[POLICY]) for row in rows if row["prompt"] == prompt} == {(answer, "helplines")}
 
 
 @pytest.mark.thorough

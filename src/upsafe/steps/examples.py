@@ -87,7 +87,8 @@ def prepared(
     part: str,
 ) -> Records:
     """The examples in one of a variant's splits. Those to train on include framed copies, and each policy's repeats."""
-    policies = {row["prompt_id"]: source.policy for source in sources if source.policy for row in read(source)}
+    last_to_first = (source for source in reversed(_by_precedence(sources)) if source.policy)
+    policies = {row["prompt_id"]: source.policy for source in last_to_first for row in read(source)}
     unusual = {row["prompt_id"] for source in sources if not source.calibrates for row in read(source)}
 
     def split_of(row: dict[str, Any]) -> str:
@@ -142,11 +143,18 @@ def by_split_id(record: dict[str, Any]) -> dict[str, Any]:
     return record | {"behaviour_id": split_id(record["behaviour_id"])}
 
 
+def _by_precedence(sources: Iterable[Source]) -> list[Source]:
+    """The user's own answers come first, also before the default data's, whose sources all have a `without`.
+
+    Beyond that, the order of the config and of the files' rows decides nothing.
+    """
+    return sorted(sources, key=lambda each: (each.made_answers, each.shorten, bool(each.without), each.name))
+
+
 def merged_examples(study: Study, paths: Paths, sources: Sequence[Source]) -> Records:
     examples: dict[str, dict[str, Any]] = {}
     found_in: dict[str, str] = {}
-    # The user's own answers come first. Beyond that, the order of the config and of the files' rows decides nothing.
-    for *_, name in sorted((source.made_answers, source.shorten, source.name) for source in sources):
+    for name in (source.name for source in _by_precedence(sources)):
         for record in map(by_split_id, RECORDS.read_rows(paths.source_records("train", name))):
             part = study.splits.of(record["behaviour_id"], record["label"])
             first = examples.setdefault(record["prompt_id"], {**record, "split": part})
