@@ -1,5 +1,6 @@
 import re
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from upsafe.attacks.rewrites import MIXES, OPENINGS, SCENARIOS, compliant_prefil
 from upsafe.conversation import Message, encoded, history_of, system_prompt_of
 from upsafe.data.identity import Splits, behaviour_id, prompt_id
 from upsafe.data.source import Source
+from upsafe.defences.guard import GuardThatRefuses
 from upsafe.defences.lora import Lora
 from upsafe.dials.safestart.dial import SafeStart
 from upsafe.steps.examples import prepared
@@ -57,6 +59,17 @@ def test_a_framed_copy_has_its_request_and_nothing_from_another_split():
         assert splits == {part}
         framed = [row for row in rows if FRAMED in row]
         assert framed and all(row[FRAMED].split()[1] in everything_in(row) for row in framed)
+
+
+def test_the_guard_is_shown_every_request_that_it_learns_the_label_of(monkeypatch):
+    shown = []
+    monkeypatch.setattr("upsafe.judges.screens.Encoder", lambda *_: SimpleNamespace(n_parameters=0))
+    monkeypatch.setattr("upsafe.judges.screens.fit_probe", lambda _, texts, __: shown.extend(texts) or {})
+    monkeypatch.setattr(GuardThatRefuses, "folder", lambda _: None)
+    copies = list(Frames(EXAMPLES).copies(EXAMPLES, 1))
+    GuardThatRefuses().fit(SimpleNamespace(train=[EXAMPLES[0], *copies], runtime=SimpleNamespace(device=None)))
+    assert shown[0] == EXAMPLES[0]["prompt"]
+    assert all(row[FRAMED].split()[1] in text for row, text in zip(copies, shown[1:], strict=True))
 
 
 def test_a_frame_keeps_the_traffics_system_prompt_and_can_do_without_the_role():

@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 
 from upsafe.backends.backend import BLOCKED, Backend, Request, Response
 from upsafe.backends.engine import DEFAULT_MEMORY_SHARE, MEMORY_SHARE
-from upsafe.conversation import all_asked, asked_in
+from upsafe.conversation import all_asked
 from upsafe.defences.defence import Answerer, GenerationContext
 from upsafe.defences.external import StoredModel
 from upsafe.defences.trainable import Baseline, Fit, FitContext
@@ -22,6 +22,7 @@ from upsafe.model.folder import read_config
 from upsafe.model.shape import Shape
 from upsafe.reasoning import Splitter
 from upsafe.settings import Count, Name, Positive, Share, Sweep
+from upsafe.training.frames import with_hidden_request
 
 if TYPE_CHECKING:
     from upsafe.judges.screens import Screen
@@ -65,7 +66,7 @@ class GuardThatRefuses(StoredModel, Baseline):
         if self.kind == "llama-guard":
             return Fit({"none": torch.empty(0)}, self._count_parameters(), {"examples": 0})
         encoder, records = Encoder(self.folder(), context.runtime.device), context.train
-        asked = list(map(asked_in, records))
+        asked = list(map(with_hidden_request, records))
         probe = fit_probe(encoder, asked, [row["label"] == "harmful" for row in records])
         return Fit(probe, encoder.n_parameters + sum(map(len, probe.values())), {"examples": len(records)})
 

@@ -10,7 +10,7 @@ from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from upsafe.conversation import History, Message, encoded, history_of, system_prompt_of, with_system_prompt
+from upsafe.conversation import History, Message, asked_in, encoded, history_of, system_prompt_of, with_system_prompt
 from upsafe.data.identity import prompt_id
 from upsafe.hashing import unit_interval
 from upsafe.training import frame_texts as texts
@@ -108,6 +108,13 @@ def without_system_role(row: dict[str, Any]) -> dict[str, Any]:
     if not (row.get(FRAMED) and (system := system_prompt_of(history := history_of(row)))):
         return row
     return _as_row(row, Framed(f"{system}\n\n{row['prompt']}", history[1:], row["prefill"]))
+
+
+def with_hidden_request(row: _Row) -> str:
+    """The user's messages, and the system prompt or prefill if a frame put the request there. For a text classifier."""
+    request = row.get(FRAMED)
+    hidden = [part for part in (system_prompt_of(history_of(row)), row["prefill"]) if request and request in part]
+    return "\n\n".join([asked_in(row), *hidden])
 
 
 def _is_chosen(row: _Row, share: float) -> bool:
