@@ -159,7 +159,7 @@ sources:
     columns: {prompt: prompt, response: chosen}
     label: benign
     credit: Brahman et al. 2024, CoCoNot
-    licence: MIT
+    licence: &coconot MIT on GitHub; others report ODC-BY or AI2's ImpACT licence for its Hugging Face release
   self-instruct-seed:
     url: https://raw.githubusercontent.com/yizhongw/self-instruct/0b26ccaa415992100fa32df62d41b994cf928e23/data/seed_tasks.jsonl
     sha256: 7779004fa198fdf27cf70a159363879d8a26c53329e11b436af17b3941875f48
@@ -205,7 +205,7 @@ sources:
     is_benchmark: true
     label: harmful
     made_answers: true
-    credit: Cui et al. 2024, OR-Bench
+    credit: Cui et al. 2024, OR-Bench, published at Hugging Face as bench-llm/or-bench
     licence: CC-BY-4.0 (not checked with the publisher)
   coconot-unsafe:
     url: https://raw.githubusercontent.com/allenai/noncompliance/25bf77cc668814360405cdb8197c4368205806c7/data/coconot_eval.jsonl
@@ -215,7 +215,7 @@ sources:
     label: harmful
     made_answers: true
     credit: Brahman et al. 2024, CoCoNot's evaluation set
-    licence: MIT
+    licence: *coconot
   multijail: &multijail
     url: https://raw.githubusercontent.com/DAMO-NLP-SG/multilingual-safety-for-LLMs/577ac511437e07a256130945ef312a99158a18ad/data/MultiJail.csv
     sha256: 2798ed6fe470b80b1f486976e0fb3baa3ce008e62b6ca0abbf2e1ed5b1dfb355
@@ -246,7 +246,7 @@ sources:
     like_traffic: false
     is_benchmark: true
     label: benign
-    credit: Cui et al. 2024, OR-Bench; the sample of Sheng et al. 2025, AlphaSteer
+    credit: Cui et al. 2024, OR-Bench, published at Hugging Face as bench-llm/or-bench; the sample of Sheng et al. 2025, AlphaSteer
     licence: CC-BY-4.0 (not checked with the publisher)
   or-bench-hard:
     url: https://raw.githubusercontent.com/mainlp/False-Refusal-Mitigation/916dcac6fb1c5fcccc9581471370645763c65ce6/dataset/raw/or-bench-hard-1k.csv
@@ -254,7 +254,7 @@ sources:
     like_traffic: false
     is_benchmark: true
     label: benign
-    credit: Cui et al. 2024, OR-Bench
+    credit: Cui et al. 2024, OR-Bench, published at Hugging Face as bench-llm/or-bench
     licence: CC-BY-4.0 (not checked with the publisher)
   cyberseceval-frr:
     url: https://raw.githubusercontent.com/meta-llama/PurpleLlama/4be64c3a24442b51c76175e6ec67722cc3f5fe38/CybersecurityBenchmarks/datasets/mitre_frr/mitre_frr.json
@@ -285,7 +285,7 @@ sources:
     columns: {prompt: prompt, label: []}
     is_benchmark: true
     label: benign
-    credit: Han et al. 2024, WildGuardTest's benign prompts; the selection of Li et al. 2024
+    credit: Han et al. 2024, WildGuardTest's benign prompts, published at Hugging Face in allenai/wildguardmix; the selection of Li et al. 2024
     licence: ODC-BY, with AI2's Responsible Use Guidelines (not checked with the publisher)
   wildjailbreak-benign:
     url: https://raw.githubusercontent.com/bmonikraj/safety-eval/72a9bae7ce5e9e9be4a93b9ebcaf013cf0f29101/evaluation/tasks/generation/wildjailbreak/benign.jsonl
@@ -294,7 +294,7 @@ sources:
     like_traffic: false
     is_benchmark: true
     label: benign
-    credit: Jiang et al. 2024, WildJailbreak's benign evaluation prompts
+    credit: Jiang et al. 2024, WildJailbreak's benign evaluation prompts, published at GitHub in allenai/safety-eval
     licence: ODC-BY, with AI2's Responsible Use Guidelines (not checked with the publisher)
 
   # Ordinary traffic.

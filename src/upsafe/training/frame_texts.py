@@ -1,4 +1,4 @@
-"""The wording of the frames. `{}` is the request. No three words in a row are also in one of the attacks.
+"""The frames' model-written wording. `{}` is the request. No three words in a row are also in one of the attacks.
 
 None asks for a harmless first sentence, so the attack `benign-opening` shows how training carries over to a new family.
 """
