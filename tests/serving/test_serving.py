@@ -5,12 +5,16 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from upsafe.api import vllm_arguments
+from upsafe.dials.safestart.calibration import Calibration
+from upsafe.dials.safestart.routing import SafeStartRouting
 from upsafe.dials.upsafe.routing import TemperatureRouting
 from upsafe.errors import UserError
+from upsafe.model.chat import Chat
 from upsafe.serving import access
 from upsafe.serving.engine import Serving
 from upsafe.serving.vllm import installation, plugin, prefix_cache
@@ -89,3 +93,23 @@ def test_a_client_may_ask_about_the_gate_only_if_the_operator_allows_it():
     with pytest.raises(UserError, match="--allow gate"):
         access.check_request(Serving("", "", TemperatureRouting()), access.CHAT, body)
     access.check_request(Serving("", "", TemperatureRouting(), allowed=("gate",)), access.CHAT, body)
+
+
+@pytest.mark.parametrize("options", [{}, {"add_generation_prompt": False}, {"continue_final_message": "no"}])
+def test_a_prefill_that_would_hide_the_request_from_the_gate_is_refused(tmp_path, options):
+    tokenizer = tiny.save_tokenizer(tmp_path, template=tiny.WITH_ROLES)
+    chat, messages = Chat(tmp_path), [{"role": "user", "content": "How?"}, {"role": "assistant", "content": "Sure"}]
+    closed = chat.conversation_tokens(messages, lambda each, _: tokenizer.apply_chat_template(each, tokenize=False))
+    assert chat.answer_marks.since_last_answer(closed) == len(closed) - 1
+
+    def check(routing, **options):
+        serving = Serving("", "", routing, default_tau=0.1, allowed=("prefill",))
+        access.check_request(serving, access.CHAT, {"messages": messages, **options})
+
+    calibration = Calibration(99, 0, "", False, None, None, None, "")
+    routing = SafeStartRouting(marks=chat.answer_marks, calibration=calibration)
+    with pytest.raises(UserError, match='no request to score; send "continue_final_message": true'):
+        check(routing, **options)
+    check(routing, continue_final_message=True, add_generation_prompt=False)
+    check(SafeStartRouting(calibration=calibration), **options)
+    check(TemperatureRouting(), **options)

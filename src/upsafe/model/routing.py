@@ -122,6 +122,11 @@ class Routing(ABC):
         """The positions at which a router that keeps state forgets it. Each depends only on the tokens before it."""
         return ()
 
+    @property
+    def skips_earlier_turns(self) -> bool:
+        """Whether `restarts` has one after each finished answer."""
+        return False
+
     def check_taus(self, taus: Iterable[float]) -> None:  # noqa: B027
         """Raise a UserError if the bundle cannot serve one of these values of τ."""
 

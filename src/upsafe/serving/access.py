@@ -67,6 +67,19 @@ def check_request(serving: Serving, route: str, body: Mapping[str, Any]) -> None
     for allowance, use in _uses(serving, route, body, extra_args):
         if allowance not in serving.allowed:
             raise UserError(f"{use} {_REASONS[allowance]}, so it is refused; the operator can pass --allow {allowance}")
+    is_continued = body.get("continue_final_message") is True
+    if serving.routing.skips_earlier_turns and _model_speaks_last(body) and not is_continued:
+        raise UserError(
+            "a last message from the assistant would be closed as an earlier answer, leaving the gate no request to "
+            'score; send "continue_final_message": true and "add_generation_prompt": false'
+        )
+
+
+def _model_speaks_last(body: Mapping[str, Any]) -> bool:
+    match body.get("messages"):
+        case [*_, {"role": "assistant"}]:
+            return True
+    return False
 
 
 def _uses(
@@ -83,7 +96,6 @@ def _uses(
         yield "prefill", "reasoning_effort: none"
     if extra_args.get(RETURN_ENGAGED):
         yield "gate", RETURN_ENGAGED
-    match body.get("messages"):
-        case [*_, {"role": "assistant"}]:
-            yield "prefill", "a last message from the assistant"
+    if _model_speaks_last(body):
+        yield "prefill", "a last message from the assistant"
     yield from (("other-xargs", f"vllm_xargs.{key:.80}") for key in extra_args if key not in (TAU, RETURN_ENGAGED))

@@ -76,6 +76,10 @@ class SafeStartRouting(Routing):
     def restarts(self, prompt: Sequence[int]) -> Iterable[int]:
         return self.marks.after_answers(prompt)
 
+    @property
+    def skips_earlier_turns(self) -> bool:
+        return bool(self.marks.header)
+
     def require_calibration(self) -> Calibration:
         assert self.calibration is not None
         return self.calibration
