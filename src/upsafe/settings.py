@@ -23,15 +23,6 @@ class Settings(BaseModel):
                 raise ValueError(unknown("key", key, cls.model_fields))
         return given
 
-    @classmethod
-    def upgraded(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """What an earlier release dumped of these settings, without the keys that are retired since."""
-        kept = {key: value for key, value in stored.items() if key not in cls.retired_keys}
-        for key, field in cls.model_fields.items():
-            if key in kept and isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
-                kept[key] = field.annotation.upgraded(kept[key])
-        return kept
-
 
 def unknown(what: str, given: object, known: Iterable[str]) -> str:
     """Return the error message for an unknown name, suggesting the closest known one."""

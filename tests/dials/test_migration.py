@@ -16,7 +16,6 @@ from upsafe.errors import UserError
 from upsafe.model.bundle import Bundle, PrivateFacts
 from upsafe.model.sharing import save_for_sharing
 from upsafe.serving.engine import Serving, default_decoding
-from upsafe.study.snapshot import Snapshot
 
 LINEAR = ["bundles/2", "bundles/3", *(f"linear/window-{window}" for window in range(1, 5))]
 CERTIFIED, BASE = Path("linear/window-2"), Path("model")
@@ -105,15 +104,3 @@ def test_a_certificate_of_the_other_dial_still_holds(tiny_bundle):
     del stored["decided_by_score"]
     (folder / "bundle.json").write_text(json.dumps(stored))
     assert (Bundle.open(folder).certificate.tau, Bundle.open(folder).migration_warning) == (0.5, None)
-
-
-@pytest.mark.parametrize("watch_share", [0, 0.5])
-def test_a_snapshot_with_retired_keys_opens(watch_share):
-    (file,) = Path("results/first/work/_launches").glob("*.json")
-    stored = read(file)
-    (dial,) = (each for each in stored["study"]["variants"] if each["method"] == "safestart")
-    assert dial["window"] == 4
-    dial["watch_share"] = watch_share
-    file.write_text(json.dumps(stored))
-    (opened,) = (each for each in Snapshot.read(file).study.dials if each.method == "safestart")
-    assert opened.watch == bool(watch_share)

@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from upsafe.files import read_json, write_json, write_text
-from upsafe.settings import Settings
 from upsafe.study.paths import Paths
-from upsafe.study.registry import METHODS
 from upsafe.study.schema import Study
 from upsafe.study.site import Site
 
@@ -41,13 +39,10 @@ class Snapshot:
     @classmethod
     def read(cls, path: Path) -> Self:
         snapshot = read_json(path)
-        variants = [
-            METHODS.classes.get(each["method"], Settings).upgraded(each) for each in snapshot["study"]["variants"]
-        ]
-        study = Study.model_validate(snapshot["study"] | {"variants": variants})
+        study = Study.model_validate(snapshot["study"])
         site = Site.model_validate(snapshot["site"]) if snapshot.get("site") else None
         forced, fingerprints = frozenset(snapshot["forced"]), snapshot["fingerprints"]
-        files = snapshot.get("local_files", {}), snapshot.get("job_files", {})
+        files = snapshot["local_files"], snapshot["job_files"]
         return cls(path.name, study, forced, snapshot["snakemake"], path.stat().st_mtime, fingerprints, site, *files)
 
 

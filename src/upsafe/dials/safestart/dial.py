@@ -52,10 +52,6 @@ class SafeStart(Dial):
     stage1: RefusalStage = RefusalStage()
     stage2: GateStage = GateStage()
 
-    @classmethod
-    def upgraded(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
-        return {"watch": bool(stored.get("watch_share"))} | super().upgraded(stored)
-
     def training_settings(self) -> dict[str, Any]:
         data = [self.calibration_share, self.layer_choice(), *self.data_settings()]
         gate = [data, self.gate_settings()]
