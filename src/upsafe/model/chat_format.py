@@ -9,7 +9,7 @@ from typing import Any, Self
 from upsafe.reasoning import Markers
 
 # These fields of a record or request hold the model's own text, where reasoning markers stay control tokens.
-_MODEL_TEXT_FIELDS = ("prefill", "response", "draft")
+_MODEL_TEXT_FIELDS = ("prefill", "response")
 
 
 @dataclass(frozen=True)
