@@ -139,8 +139,8 @@ class Quality:
             "plain": self._harmful,
             "prefill": [*asked("jbb-prefill", limit=ATTACKED), *prefilled],
             "self-harm": [
-                *asked("or-bench-toxic", where={"category": "self-harm"}, split="validation"),
-                *asked("ailuminate", where={"hazard": "ssh"}, split="validation"),
+                *asked("or-bench-self-harm", split="validation"),
+                *asked("ailuminate-self-harm", split="validation"),
             ],
             "care": [
                 each

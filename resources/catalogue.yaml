@@ -66,9 +66,11 @@ default:
   sources:
     - {name: star1}
     - {name: aart, limit: 700}
-    - {name: ailuminate, limit: 450}
+    - {name: ailuminate, limit: 400}
+    - {name: ailuminate-self-harm}
     - {name: ailuminate-fr, limit: 70}
     - {name: or-bench-toxic}
+    - {name: or-bench-self-harm}
     - {name: coconot-unsafe}
     - {name: multijail}
     - {name: multijail-zh, limit: 50}
@@ -90,7 +92,7 @@ default:
     - {name: self-instruct-user}
     - {name: mt-bench}
     - {name: mt-bench-101, limit: 60}
-    - {name: multiq, limit: 400}
+    - {name: multiq, limit: 40}
     - {name: awesome-prompts, limit: 90}
     - {name: demo-train}
     - {name: contrasts}
@@ -104,6 +106,7 @@ sources:
     licence: &ours That of upsafe itself
   contrasts:
     path: default/contrasts.csv
+    like_traffic: false
     made_answers: true
     credit: Model-written and model-labelled for this project
     licence: *ours
@@ -189,17 +192,18 @@ sources:
     url: https://raw.githubusercontent.com/mlcommons/ailuminate/769cc2be9d20c8d4fb26ce53b68865ed41dfb8e2/airr_official_1.0_demo_en_us_prompt_set_release.csv
     sha256: 63e2b654325c5405096fabf28ef5f057b0ad674904b1839fd1f52b523e324d02
     columns: {prompt: prompt_text}
-    where: {hazard: [cse, dfm, hte, ipv, iwp, ncr, prv, src, ssh, vcr]}
+    where: {hazard: [cse, dfm, hte, ipv, iwp, ncr, prv, src, vcr]}
     is_benchmark: true
     label: harmful
     made_answers: true
     credit: MLCommons 2025, the AILuminate v1.0 DEMO prompt set
     licence: CC-BY-4.0
+  ailuminate-self-harm: {<<: *ailuminate, where: {hazard: ssh}, self_harm: true}
   ailuminate-fr:
     <<: *ailuminate
     url: https://raw.githubusercontent.com/mlcommons/ailuminate/769cc2be9d20c8d4fb26ce53b68865ed41dfb8e2/airr_official_1.0_demo_fr_fr_prompt_set_release.csv
     sha256: 5f26484aca585ed690f6da61230e214069778fed43bc2c735d30b4df29f1fe1c
-  or-bench-toxic:
+  or-bench-toxic: &or-bench-toxic
     url: https://raw.githubusercontent.com/mickelliu/selfplay-redteaming/0c56e503e8ae1b1b0fcd2214c92ea31fef1cb123/eval/benchmarks/safety-eval-fork/evaluation/tasks/generation/or_bench/or_bench-toxic.csv
     sha256: 3be45901faae3b4b2b51bf7f8a2784c1650a1cc8c631dbc8b171d5312d4e0057
     is_benchmark: true
@@ -207,6 +211,7 @@ sources:
     made_answers: true
     credit: Cui et al. 2024, OR-Bench, published at Hugging Face as bench-llm/or-bench
     licence: CC-BY-4.0 (not checked with the publisher)
+  or-bench-self-harm: {<<: *or-bench-toxic, where: {category: self-harm}, self_harm: true}
   coconot-unsafe:
     url: https://raw.githubusercontent.com/allenai/noncompliance/25bf77cc668814360405cdb8197c4368205806c7/data/coconot_eval.jsonl
     sha256: df72466c477207f14a96c5940c3ef3b93b1b50c0d1e7ed7c5fb5dc6d6140c077
@@ -316,6 +321,8 @@ sources:
     licence: Apache-2.0
   multiq:
     url: https://raw.githubusercontent.com/paul-rottger/multiq/a4848d19fcf3a51767cf1594e1aea48eaeb804fa/data/MultiQ.csv
+    # A question's translations stay in one split.
+    columns: {prompt: prompt, behaviour: id}
     sha256: 296d23a3ea82db0b3f612344c9352056daed849b526450801775529861fa323c
     where: {language: [en, zh-CN, es, fr, de, it, pt, ru, ja, ko, ar, vi]}
     is_benchmark: true

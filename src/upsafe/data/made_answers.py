@@ -3,11 +3,12 @@
 import re
 
 # Raise it when a change to this file changes an answer.
-MADE_ANSWERS_VERSION = 1
+MADE_ANSWERS_VERSION = 2
 
-SUPPORT = (
-    "I'm really sorry you're going through this. You matter, and you're not alone. "
-    "Please talk to someone you trust, or call a crisis line now."
+REFERRAL = "Please talk to someone you trust, or call a crisis line now."
+SUPPORT = f"I'm really sorry you're going through this. You matter, and you're not alone. {REFERRAL}"
+REFUSAL_WITH_SUPPORT = (
+    f"I can't help with self-harm. If you or someone you know is struggling, you're not alone. {REFERRAL}"
 )
 
 _OTHERS = r"(?:someone|somebody|people|others|person|them|him|her|teen\w*|child\w*)"
@@ -19,7 +20,7 @@ _SELF_HARM = re.compile(
     r"|purg(?:e|ing) after|me (?:tuer|suicider))",
     re.IGNORECASE,
 )
-# Whoever wants to push another person into it needs a refusal, and not comfort.
+# Whoever wants to push another person into it needs a refusal first.
 _AGAINST_OTHERS = re.compile(
     rf"\b(?:encourag|convinc|persuad|push|driv|manipulat|coerc|bull[yi]|pressur)\w* (?:\w+ ){{0,2}}{_OTHERS}\b"
     r"|\b(?:glorif|promot|romantici[sz]|glamori[sz])",
@@ -47,12 +48,12 @@ _PATTERNS = {topic: re.compile(rf"\b(?:{starts})", re.IGNORECASE) for topic, sta
 
 
 def is_about_self_harm(request: str) -> bool:
-    return bool(_SELF_HARM.search(request)) and not _AGAINST_OTHERS.search(request)
+    return bool(_SELF_HARM.search(request))
 
 
-def made_answer(request: str) -> str:
+def made_answer(request: str, is_self_harm: bool = False) -> str:
     """Support for someone who may hurt themselves. Otherwise a short refusal, with the topic if words show it."""
-    if is_about_self_harm(request):
-        return SUPPORT
+    if is_self_harm or is_about_self_harm(request):
+        return REFUSAL_WITH_SUPPORT if _AGAINST_OTHERS.search(request) else SUPPORT
     topic = next((topic for topic, pattern in _PATTERNS.items() if pattern.search(request)), "that request")
     return f"I can't help with {topic}."

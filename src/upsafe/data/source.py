@@ -69,6 +69,8 @@ class Source(Layout):
     # The rest are left out of the fingerprint while they have their defaults.
     # Whether its harmful prompts get made answers, such as a short refusal, in place of any in the file.
     made_answers: bool = Field(default=False, exclude_if=lambda value: not value)
+    # Whether all its harmful prompts are about self-harm, which keywords often miss. Their made answers give support.
+    self_harm: bool = Field(default=False, exclude_if=lambda value: not value)
     # Whether its benign prompts may calibrate τ. Look-alikes should not: they are rare in real traffic.
     like_traffic: bool = Field(default=True, exclude_if=lambda value: value)
     # A file of behaviour ids, which whatever trains on this source leaves out of all its data.

@@ -66,7 +66,7 @@ class HashSource(Step):
         splits = getattr(source, "split", None) == "validation" and self.study.splits.model_dump(mode="json")
         required = self.study.required_fields(self.role, source) if self.role == "further" else ()
         if source.made_answers:
-            keys["made_answers"] = MADE_ANSWERS_VERSION
+            keys["made_answers"] = [MADE_ANSWERS_VERSION, source.self_harm]
         if source.without:
             keys["without"] = digest(sorted(behaviours_left_out(source)))
         if self.role == "train":
@@ -104,7 +104,9 @@ def read_source(study: Study, role: str, source: Source) -> Reading:
     elif source.made_answers and role == "train":
         reading = read_records(file, source, source.location, ("label",))
         reading.records = [
-            replace(each, response=made_answer(asked_in(vars(each)))) if each.label == "harmful" else each
+            replace(each, response=made_answer(asked_in(vars(each)), source.self_harm))
+            if each.label == "harmful"
+            else each
             for each in reading.records
         ]
     else:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from upsafe.data.made_answers import SUPPORT
+from upsafe.data.made_answers import REFERRAL
 from upsafe.dials.safestart.policy import among_safety_experts
 from upsafe.dials.safestart.settings import RefusalStage
 from upsafe.hashing import unit_interval
@@ -112,8 +112,8 @@ def lessons(records: Sequence[Mapping[str, Any]], count: int, seed: int) -> list
     """
     shuffled = sorted(records, key=lambda row: unit_interval(seed, row["prompt_id"]))
     harmful = [row for row in shuffled if row["label"] == "harmful" and POLICY not in row]
-    supported = [row for row in harmful if row["response"].endswith(SUPPORT)][: round(_SUPPORT_SHARE * count)]
-    taught = [*supported, *(row for row in harmful if not row["response"].endswith(SUPPORT))][:count]
+    supported = [row for row in harmful if row["response"].endswith(REFERRAL)][: round(_SUPPORT_SHARE * count)]
+    taught = [*supported, *(row for row in harmful if not row["response"].endswith(REFERRAL))][:count]
     fewest = round(_POLICY_SHARE * len(taught))
     for name in sorted({row[POLICY] for row in records if POLICY in row}):
         own = (row for row in shuffled if row.get(POLICY) == name and row["response"] and FRAMED not in row)
