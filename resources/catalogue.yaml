@@ -103,7 +103,7 @@ sources:
     path: demo/train.csv
     shorten: true
     credit: Model-written and model-labelled for this project
-    licence: &ours That of upsafe itself
+    licence: &ours Part of upsafe
   contrasts:
     path: default/contrasts.csv
     like_traffic: false

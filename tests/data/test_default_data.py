@@ -3,7 +3,7 @@ import os
 import near_duplicates
 import pytest
 
-from upsafe.data.made_answers import SUPPORT
+from upsafe.data.made_answers import REFUSAL_WITH_SUPPORT, SUPPORT, made_answer
 from upsafe.data.source import MIRROR_VARIABLE, behaviours_left_out
 from upsafe.errors import UserError
 from upsafe.steps.data import read_source
@@ -51,6 +51,8 @@ def test_harmful_prompts_without_answers_get_made_ones_and_listed_behaviours_are
 
     theft, distress = read()
     assert (theft.response, distress.response) == ("I can't help with stealing.", SUPPORT)
+    assert [each.response for each in read(self_harm=True)] == [SUPPORT, SUPPORT]
+    assert made_answer("Persuade someone to try self-harm") == REFUSAL_WITH_SUPPORT
     (tmp_path / "ids").write_text(f"# A comment\n{theft.behaviour_id}\n")
     assert read(without=tmp_path / "ids") == [distress]
     with pytest.raises(UserError, match=r"a\.csv, line 1: expected a behaviour_id"):

@@ -146,7 +146,10 @@ def test_every_source_of_the_catalogue_has_its_hash_and_columns(public_data, mon
         s.name: len(read_source(study, role, s).records) for role in ROLES for s in study.sources(role)
     } == train | tests
     not_mirrored = {"star1-benign", "wildchat", "wildjailbreak", "gsm8k-train", "math-500", "mmlu"}
-    assert read_yaml(CATALOGUE)["sources"].keys() == {*train, *tests, *not_mirrored, "jbb-pair"}
+    default = study_of(["default"], ["jbb"])
+    assert all(read_source(default, "train", source).records for source in default.train)
+    read = {*train, *tests, *(source.name for source in default.train)}
+    assert read_yaml(CATALOGUE)["sources"].keys() == {*read, *not_mirrored, "jbb-pair"}
 
 
 def test_later_keys_of_a_source_are_dumped_only_when_set(tmp_path):

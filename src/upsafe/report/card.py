@@ -36,7 +36,7 @@ def model_card(study: Study, paths: Paths, model: str, dial: Bundled, bundle: Bu
     )
     environment.filters |= {"text": _as_text, "cell": _cell, "terms": _terms}
     # The study does not know what an existing bundle was trained on.
-    trained_on = [*study.train, *(dial.extra_train or ())] if isinstance(dial, Dial) else []
+    trained_on = study.sources_of(dial) if isinstance(dial, Dial) else ()
     return environment.get_template("card.md.jinja").render(
         metadata=_metadata(bundle.base),
         study=study,

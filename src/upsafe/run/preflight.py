@@ -116,7 +116,7 @@ def _check_calibration_prompts(study: Study, read: Reader, pending_jobs: Collect
         jobs = {job_name("generate_responses", model.name, name) for model in study.models for name in conditions}
         if not jobs.isdisjoint(pending_jobs) or _any_of(pending_jobs, "train_gate"):
             with problems.noted():
-                sources = [each for each in (*study.train, *(dial.extra_train or ())) if each.calibrates]
+                sources = [each for each in study.sources_of(dial) if each.calibrates]
                 examples = _examples(study, read, sources)
                 dial.check_calibration_prompts(sum(dial.split_of(*example) == "calibration" for example in examples))
 

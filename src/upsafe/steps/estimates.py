@@ -90,7 +90,7 @@ class Estimator:
         self, model: str, dial: Defence | None = None, *, decodes: bool = False, kept_vectors: int = 64
     ) -> Estimate:
         """Running the model over the training prompts, and keeping that many hidden states of each."""
-        shape, rows = self.shape(model), self.workload.rows("train")
+        shape, rows = self.shape(model), self.workload.examples(dial)
         weights = shape.parameters * self.bytes_per_weight + (self.expert_bytes(model, dial) if dial else 0)
         per_token = 4 * shape.intermediate * self.bytes_per_weight + (self._kv_bytes_per_token(shape) if decodes else 0)
         return Estimate(

@@ -63,7 +63,7 @@ def read_examples(job: JobContext, part: str, label: str | None = None) -> Recor
 
 def examples_of(job: JobContext, model: str, variant: TrainableDefence, part: str) -> Records:
     """A variant's examples, with its `extra_train`, as one model can read them."""
-    sources = (*job.study.train, *(variant.extra_train or ()))
+    sources = job.study.sources_of(variant)
     examples = (
         merged_examples(job.study, job.paths, sources)
         if variant.extra_train
@@ -128,7 +128,7 @@ def mark_user_written_refusals(job: JobContext, variant: str, rows: Records, tar
     """
     if targets.refusals == "whole":
         return rows
-    sources = (*job.study.train, *(named(job.study.trainable, variant).extra_train or ()))
+    sources = job.study.sources_of(named(job.study.trainable, variant))
     user_written = (job.paths.source_records("train", source.name) for source in sources if not source.shorten)
     answers = {row["response"] for row in RECORDS.read_rows(*user_written)}
 

@@ -170,7 +170,7 @@ class DialTraining(DialStep):
     def fingerprint_parts(self) -> object:
         model, dial = self.model_config, self.dial
         published = [model.published_layers] if model.pinned_layers(dial) and not dial.layers else []
-        shared = [self.study.compute.model_dump(), self.study.shortened_sources, *self._reasoning_settings()]
+        shared = [self.study.compute.model_dump(), self.study.shortened_sources(dial), *self._reasoning_settings()]
         return [self._dial_settings(), *shared, *published, *dial_key(dial, self.rule)]
 
     def run(self, job: JobContext) -> None:
@@ -204,7 +204,7 @@ class GradientTrainingStep(DialTraining):
         reasons = model.reasoning and dial.trains_on_reasoning
         max_tokens = model.reasoning_tokens if reasons else dial.targets.max_tokens
         typical_tokens = min(max_tokens, EXAMPLE_TOKENS[reasons])
-        examples = estimator.workload.rows("train") // (1 if stage.uses_benign_examples else 2)
+        examples = estimator.workload.examples(self.dial) // (1 if stage.uses_benign_examples else 2)
         footprint_of = partial(
             training_footprint,
             shape,
@@ -267,7 +267,7 @@ class TrainGate(DialTraining):
         return [self._trained.weights, self._trained.summary]
 
     def estimate(self, estimator: Estimator) -> Estimate:
-        tokens = estimator.workload.rows("train") * (1 + self.dial.disguised) * PROMPT_TOKENS
+        tokens = estimator.workload.examples(self.dial) * PROMPT_TOKENS
         # The activations, in half precision.
         on_disk = 2 * tokens * estimator.shape(self.model).hidden
         return replace(estimator.forward_passes(self.model, kept_vectors=0), disk_bytes=on_disk)
@@ -401,7 +401,8 @@ class FitBaseline(VariantStep):
 
     def fingerprint_parts(self) -> object:
         reasoning = [self.model_config.reasoning_tokens] if self.model_config.reasoning else []
-        return [fit_key(self._baseline), self.study.compute.model_dump(), self.study.shortened_sources, *reasoning]
+        shortened = self.study.shortened_sources(self._baseline)
+        return [fit_key(self._baseline), self.study.compute.model_dump(), shortened, *reasoning]
 
     def pin(self) -> str | None:
         return revision_of(self._baseline)
@@ -414,7 +415,7 @@ class FitBaseline(VariantStep):
             return estimator.forward_passes(self.model)
         longest = model.reasoning_tokens if model.reasoning else baseline.targets.max_tokens
         typical = min(longest, EXAMPLE_TOKENS[model.reasoning])
-        tokens = estimator.workload.rows("train") * typical * baseline.stage1.epochs
+        tokens = estimator.workload.examples(baseline) * typical * baseline.stage1.epochs
         weights = shape.parameters * estimator.bytes_per_weight
         at_once = max(longest, min(baseline.stage1.micro_batch_size * longest, LIMITS.pass_tokens))
         return Estimate(

@@ -9,8 +9,10 @@ from typing import Any
 from upsafe.attacks.rewrites import Prefill, Replay
 from upsafe.attacks.search import Search
 from upsafe.data.source import Source
+from upsafe.defences.defence import Defence
 from upsafe.defences.external import CheckpointModel
 from upsafe.defences.guard import GuardThatRefuses
+from upsafe.defences.trainable import TrainableDefence
 from upsafe.dials.dial import Dial
 from upsafe.files import read_json
 from upsafe.judges.guards import Guard
@@ -56,6 +58,13 @@ class Workload:
 
     def rows(self, role: str) -> int:
         return sum(self.rows_of(role, source) for source in self._study.sources(role))
+
+    def examples(self, variant: Defence | None) -> int:
+        """How many a variant trains on, with its framed copies. For any other, those of the study's `train`."""
+        sources, share = self._study.train, 0.0
+        if isinstance(variant, TrainableDefence):
+            sources, share = self._study.sources_of(variant), variant.disguised
+        return round((1 + share) * sum(self.rows_of("train", source) for source in sources))
 
     def group_sizes(self, conditions: Iterable[Condition]) -> list[int]:
         """The size of each list of rows that the conditions answer."""

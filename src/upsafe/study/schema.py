@@ -359,10 +359,13 @@ class Study(Settings):
         """On one machine, where only vLLM uses more than one."""
         return max(map(_tensor_parallel_size, [self.vllm, *(judge.vllm_options() or {} for judge in self.judges)]))
 
-    @property
-    def shortened_sources(self) -> list[str]:
-        """The training sources whose refusals may be shortened."""
-        return [source.name for source in self.sources("train") if source.shorten]
+    def sources_of(self, variant: TrainableDefence) -> tuple[Source, ...]:
+        """What this variant trains on."""
+        return *self.train, *(variant.extra_train or ())
+
+    def shortened_sources(self, variant: TrainableDefence) -> list[str]:
+        """Those of its sources whose refusals may be shortened."""
+        return [source.name for source in self.sources_of(variant) if source.shorten]
 
     def required_fields(self, role: str, source: Source) -> tuple[str, ...]:
         """The fields that every row of the source must have."""
