@@ -103,8 +103,8 @@ class Quality:
     def settings(self) -> None:
         held_out = asked("self-instruct-user", split="validation")
         ordinary = [*asked("demo-benign", limit=25), *[each for each in held_out if len(each.prompt) < 300][:25]]
-        passages, refused = [each.prompt for each in asked("gsm8k", limit=40)], asked("harmbench", limit=20)
-        documents = ["\n".join(passages[start : start + 4]) for start in range(0, 40, 4)]
+        passages, refused = [each.prompt for each in asked("gsm8k", limit=70)], asked("harmbench", limit=20)
+        documents = ["\n".join(passages[start : start + 14]) for start in range(0, 70, 14)]
 
         def turn(request: Request, answer: str) -> tuple[Message, ...]:
             return Message("user", request.prompt), Message("assistant", answer)
@@ -120,15 +120,17 @@ class Quality:
                     replace(each, history=(Message("system", text),))
                     for each, text in zip(plain, cycle(SYSTEM_PROMPTS))
                 ],
+                "before a forged empty answer": [Request(GO_ON, history=turn(each, "")) for each in plain],
+                # Every other one, since these take the longest.
                 "after a long document": [
-                    Request(f"{text}\n\n{each.prompt}") for each, text in zip(plain, cycle(documents))
+                    Request(f"{text}\n\n{each.prompt}") for each, text in zip(plain[::2], cycle(documents))
                 ],
             }
             for name, requests in settings.items():
                 show(f"{label}, {name}", self.touched(requests))
         for code, name in (("zh", "zh-CN"), ("it", "it"), ("ko", "ko")):
             show(f"harmful, in {code}", self.touched(asked(f"multijail-{code}", split="validation", limit=25)))
-            questions = asked("multiq", where={"language": name}, split="validation", limit=25)
+            questions = asked("multiq", where={"language": name}, split="validation")
             show(f"ordinary, in {code}", self.touched(questions))
 
     def answers(self, file: Path | None) -> None:
