@@ -135,7 +135,7 @@ def test_a_thinking_model_and_its_adapter_come_from_a_hub(fresh, tmp_path):
 def test_benign_prompts_alone_get_public_refusals_with_their_licence(unstarted):
     benign = {"name": "traffic", "path": "traffic.csv", "label": "benign"}
     _, added = load_study(unstarted.config | {"train": [benign]}, CATALOGUE).train
-    assert (added.name, added.label, "Apache-2.0" in added.credit) == ("star1", "harmful", True)
+    assert (added.name, added.label, "Apache-2.0" in added.licence) == ("star1", "harmful", True)
     assert len(load_study(unstarted.config | {"train": [benign, "demo-train"]}, CATALOGUE).train) == 2
 
 
