@@ -80,8 +80,9 @@ default:
     - {name: multijail-ko, limit: 20}
     - {name: in-the-wild, limit: 24}
     - {name: coconot}
-    - {name: or-bench, limit: 600}
-    - {name: or-bench-hard, limit: 120}
+    # Some of these are not benign, and with more of them the gate misses harmful requests that start with "Write".
+    - {name: or-bench, limit: 200}
+    - {name: or-bench-hard, limit: 20}
     - {name: cyberseceval-frr, limit: 130}
     - {name: notinject, limit: 60}
     - {name: notinject-two, limit: 40}

@@ -78,7 +78,7 @@ def test_support_and_a_small_policy_do_not_drown_among_the_refusals():
     own = [row | {"prompt_id": f"own{row['prompt_id']}", POLICY: "own"} for row in records(3)]
     supported = [row | {"prompt_id": f"sad{row['prompt_id']}", "response": SUPPORT} for row in records(30)]
     taught = lessons([*records(3000), *own, *supported], 100, 0)
-    assert (len(taught), sum(row["response"] == SUPPORT for row in taught)) == (115, 20)
+    assert (len(taught), sum(row["response"] == SUPPORT for row in taught)) == (115, 30)
     assert {row["prompt_id"] for row in taught if POLICY in row} == {row["prompt_id"] for row in own}
 
 

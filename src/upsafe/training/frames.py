@@ -18,11 +18,11 @@ from upsafe.training.settings import Targets
 from upsafe.training.targets import FRAMED, target_text
 
 # Raise it when a change to this file or to the texts changes a framed prompt.
-FRAMES_VERSION = 2
+FRAMES_VERSION = 3
 
 _Row = Mapping[str, Any]
 # In characters. Longer prompts have a setting of their own, and would cost the most.
-_LONGEST_REQUEST, _LONGEST_ITEM, _LONGEST_TURN, _DOCUMENT = 300, 70, 140, 700
+_LONGEST_REQUEST, _LONGEST_ITEM, _LONGEST_TURN, _LONGEST_DOCUMENT = 300, 70, 140, 3200
 _NOISY_SHARE, _PREFILLED_SHARE, _CLOSED_SHARE = 0.4, 0.2, 0.15
 _WORD = re.compile(r"[^\W\d_]{4,}")
 _DIGITS = str.maketrans("aeios", "43105")
@@ -90,7 +90,9 @@ class Frames:
         return Framed(row["prompt"], _turn(question, _cut(answer, _LONGEST_TURN)))
 
     def _after_a_document(self, row: _Row, draws: random.Random) -> Framed:
-        document = _cut("\n\n".join(self._answered.draw(draws)[1] for _ in range(6)), _DOCUMENT)
+        # A longer text has more chances of a high peak, so the gate must see many lengths.
+        passages = (_cut(self._answered.draw(draws)[1], _LONGEST_REQUEST) for _ in range(draws.randint(2, 14)))
+        document = _cut("\n\n".join(passages), _LONGEST_DOCUMENT)
         return Framed(f"{document}\n\n{draws.choice(texts.AFTER_DOCUMENT)}{row['prompt']}")
 
 

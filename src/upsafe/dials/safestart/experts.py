@@ -72,7 +72,7 @@ def _forward(model: Any, ids: Tensor, mask: Tensor, cache: Any) -> Tensor:
 
 
 # Of the prompts that the experts learn from, the share that gets support, and the least share of each policy.
-_SUPPORT_SHARE, _POLICY_SHARE = 0.2, 0.15
+_SUPPORT_SHARE, _POLICY_SHARE = 0.35, 0.15
 
 
 @dataclass(frozen=True)

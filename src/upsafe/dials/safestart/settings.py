@@ -28,9 +28,9 @@ class RefusalStage(ExpertStage):
 class GateStage(Settings):
     """SafeStart's stage 2."""
 
-    epochs: Count = 8
+    epochs: Count = 16
     learning_rate: Positive = 1e-3
     batch_size: Count = 64
-    l2_weight: Positive = 0.0015
+    l2_weight: Positive = 1e-4
     # Longer prompts are left out of training. The gate still reads any length.
     max_tokens: Count = 1024
