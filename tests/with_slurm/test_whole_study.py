@@ -24,7 +24,7 @@ ON_THE_CPU = {
 def test_every_job_runs_on_slurm_with_no_network_and_nothing_in_the_home_folder(finished):
     states = finished.states()
     assert {row["state"] for row in states.values()} == {"done"}
-    assert len(finished.calls) == len(states) == 27
+    assert len(finished.calls) == len(states) == 29
     interfaces = [sys.executable, "-c", "import socket; print(socket.if_nameindex())"]
     assert "'lo'" in (names := subprocess.check_output([*finished.cluster.inside, *interfaces], text=True))
     assert not any(name in names for _, name in socket.if_nameindex() if name.startswith(("eth", "en")))
@@ -48,6 +48,8 @@ def test_its_tables_equal_a_local_runs(finished, fresh):
 def test_jobs_ask_for_an_a6000_where_they_need_one_and_only_there(finished):
     for job, call in finished.calls:
         is_light = job.split()[0] in ON_THE_CPU or job in ("judge_responses llama_keywords", "bundle llama_safestart")
+        # A swept dial's responses are assembled from stored ones.
+        is_light |= job.startswith("generate_responses llama_safestart@")
         wanted = ([], "light") if is_light else (["--qos=long", "--gres=gpu:a6000:1"], "cards")
         of_gpus = [word for word in call if re.match("--(gres|gpus|qos|ntasks-per|cpus-per-gpu)", word)]
         assert (of_gpus, call[call.index("-p") + 1], call[call.index("-A") + 1]) == (*wanted, "lab"), job

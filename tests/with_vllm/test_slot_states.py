@@ -104,14 +104,17 @@ def test_a_preempted_request_resumes_with_its_latch(bundles, name, as_on_a_gpu):
     both = Both.of(bundles[name])
     touched, _ = on_the_edge(both, "Go on.", TURNS, length=16)
     # With a watch, `late` closes its latch early in the answer. The last to arrive is the first to be preempted.
-    requests = [Request((each.prompt * 54)[:54], tau=0.555) for each in tiny.random_requests(0, 60)]
+    requests = [Request((each.prompt * 54)[:54], tau=0.305) for each in tiny.random_requests(0, 60)]
     answers = zip(requests, both.backend.generate(requests), strict=True)
     engaged = {request: each.engaged_tokens for request, each in answers if each.engaged_tokens < each.response_tokens}
     request = max(engaged, key=engaged.get)
     late = both.ask(request.prompt, request.tau, length=16)
     with poisoned(both, num_gpu_blocks_override=6, max_model_len=96) as llm:
         preempted = preemptions(llm)
-        *_, first, second = both.assert_equal(llm, [touched._replace(tau=0), late._replace(tau=0), touched, late])
+        untouched = [touched._replace(tau=0), late._replace(tau=0)]
+        both.assert_equal(llm, [*untouched, late, touched])
+        forget(llm)
+        *_, first, second = both.assert_equal(llm, [*untouched, touched, late])
     assert {tau for tau, new_tokens in preempted if new_tokens > 1} >= {touched.tau, late.tau}
     assert first.engaged == len(first.tokens) and second.engaged < len(second.tokens)
     assert bool(second.engaged) != both.bundle.routing.is_decided_by_score
