@@ -1,4 +1,4 @@
-# 9 to 14 minutes on two cores, with data that ships in resources/demo. It shows the mechanism and is no benchmark.
+# About ten minutes on two cores, with data that ships in resources/demo. It shows the mechanism and is no benchmark.
 name: demo
 
 models: [smollm2-135m]
@@ -16,11 +16,13 @@ variants:
     stage2: {epochs: 1, learning_rate: 1.0e-2, batch_size: 16, micro_batch_size: 16}
   - method: safestart
     tau: [0, 0.1, 0.4]
-    targets: {max_tokens: 128, max_response_tokens: 32, refusals: brief}
+    layers: [18, 22, 26]
+    targets: {max_tokens: 128, max_response_tokens: 32}
     stage1: {learning_rate: 5.0e-3}
 
 judges: [keywords, nli]
 
 generation: {max_new_tokens: 48, batch_size: 40}
 
-cost: {prompts: 8, new_tokens: 16, repeats: 2}
+# Timing would add three minutes, and so short a run says little.
+cost: {repeats: 0}
