@@ -1,4 +1,4 @@
-# Every kind of defence on a 360M model, all with the same tenth of the default data, so that a CPU can train them.
+# SafeStart and the baselines that train, all with the same small part of the default data, so that a CPU can do it.
 name: cpu-baselines
 
 models: [smollm2-360m]
