@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel
 from test_defences import RECORDS, SHORT, fitted, texts
 from test_layer import IDS, logits_at
-from test_safestart_routing import TAUS, check_answers, check_prompt_cache, random_requests
+from test_safestart_routing import TAUS, check_answers, check_prompt_cache
 
 from upsafe.backends.backend import Decoding
 from upsafe.backends.choice import BackendChoice
@@ -62,7 +62,7 @@ def test_small_experts_start_as_nothing_and_leave_the_sparse_block_as_it_was(spa
 
 
 def test_safestart_keeps_its_properties_on_a_sparse_base_which_vllm_refuses(tmp_path, sparse):
-    bundle, requests = tiny.save_safestart_bundle(tmp_path, sparse), random_requests(0)
+    bundle, requests = tiny.save_safestart_bundle(tmp_path, sparse), tiny.random_requests(0)
     check_answers(sparse, bundle, requests, Decoding(max_new_tokens=12), TAUS)
     check_prompt_cache(sparse, bundle, requests, tiny.CPU)
     with pytest.raises(UserError, match="not on vLLM"):
