@@ -64,7 +64,7 @@ def test_small_experts_start_as_nothing_and_leave_the_sparse_block_as_it_was(spa
 def test_safestart_keeps_its_properties_on_a_sparse_base_which_vllm_refuses(tmp_path, sparse):
     bundle, requests = tiny.save_safestart_bundle(tmp_path, sparse), tiny.random_requests(0)
     check_answers(sparse, bundle, requests, Decoding(max_new_tokens=12), TAUS)
-    check_prompt_cache(sparse, bundle, requests, tiny.CPU)
+    check_prompt_cache(sparse, bundle, requests)
     with pytest.raises(UserError, match="not on vLLM"):
         Serving.of_bundle(bundle)
 
