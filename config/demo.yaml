@@ -1,4 +1,4 @@
-# About ten minutes on two cores, with data that ships in resources/demo. It shows the mechanism and is no benchmark.
+# 10 to 15 minutes on two cores, with data that ships in resources/demo. It shows the mechanism and is no benchmark.
 name: demo
 
 models: [smollm2-135m]
