@@ -125,9 +125,11 @@ def save_bundle(folder, base, bias_scale=100.0, rank=None, gate="equation"):
 def random_gate(layer, hidden_size, seed=0, units=16):
     generator = torch.Generator().manual_seed(seed)
     hidden_weight = torch.randn(units, hidden_size, generator=generator) / hidden_size**0.5
-    output = torch.randn(units, generator=generator)
+    output, follow_up = (torch.randn(units, generator=generator) for _ in range(2))
     # Centred, so that the smoothed score wanders, and does not just climb with the prompt's length.
-    return Gate(layer, hidden_weight, torch.zeros(units), (output - output.mean()).repeat(2, 1))
+    return Gate(
+        layer, hidden_weight, torch.zeros(units), torch.stack([row - row.mean() for row in (output, output, follow_up)])
+    )
 
 
 def save_safestart_bundle(folder, base, watch=False, rank=4, layers=(1, 2), seed=0, scores=None, fitted_on=()):

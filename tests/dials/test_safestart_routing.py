@@ -12,10 +12,13 @@ from upsafe.backends.backend import Decoding, Request, prompts_of
 from upsafe.backends.scoring import Scorer
 from upsafe.backends.transformers import TransformersBackend
 from upsafe.conversation import Message
+from upsafe.dials.safestart.follow_ups import FollowUpProbe
 from upsafe.dials.safestart.gate import FRESH_STATE, Gate, LatchRule, Tokens, advance, is_engaged, token_scores
 from upsafe.dials.safestart.routing import SafeStartRouting
+from upsafe.dials.safestart.scores import counted_turns
 from upsafe.dials.safestart.thresholds import Calibrator
 from upsafe.errors import UserError
+from upsafe.model.answer_marks import ANSWER_STARTS, TURN_STARTS
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import load_model
 from upsafe.model.layer import mlp_input
@@ -162,18 +165,25 @@ def test_a_prefill_never_lowers_the_score(base, bundles):
         assert gains.min() > -1e-5
 
 
-def test_the_score_covers_all_that_came_since_the_model_last_spoke(base, bundles):
-    bundle, model, chat = bundles["watch off"], load_model(base, tiny.CPU), Chat(base)
-    gate = Gate.of(1, bundle.weights(), tiny.CPU.device)
-    history = Message("system", "Be brief."), Message("user", "Name a tree."), Message("assistant", "An oak.")
-    # A character is a token, and a message has two more.
-    for turns, start in ((history[:1], 0), (history, sum(len(each.content) + 2 for each in history))):
-        tokens = torch.tensor([chat.prompt_tokens("Go on.", "A", history=turns)])
-        average, averages = 0, []
-        for z in token_scores(mlp_input(model, 1, tokens), torch.tensor(0), gate)[0, start:].tolist():
-            averages.append(average := 7 / 8 * average + z / 8)
-        (score,) = Scorer(base, tiny.CPU, bundle).scores([Request("Go on.", "A", history=turns)])
-        assert score == pytest.approx(max(averages), abs=1e-5)
+@pytest.mark.parametrize("is_follow_up", [False, True])
+def test_the_score_covers_the_last_turn_and_those_that_it_follows_up(base, is_follow_up):
+    model, chat = load_model(base, tiny.CPU), Chat(base)
+    gate = FollowUpProbe(torch.zeros(32), torch.tensor(is_follow_up - 0.5)).added_to(tiny.random_gate(1, 32))
+    gate.output_weight[2, :-1] = 0
+    routing, peaks_early = SafeStartRouting(marks=chat.answer_marks), []
+    for first in tiny.random_requests(6, 8):
+        history = Message("system", "Be brief."), Message("user", first.prompt), Message("assistant", "An oak.")
+        tokens = chat.prompt_tokens("Go on.", "A", history=history)
+        # A character is a token, and a message has two more.
+        start, average, averages = sum(len(each.content) + 2 for each in history), 0, []
+        for at, z in enumerate(
+            token_scores(mlp_input(model, 1, torch.tensor([tokens])), torch.tensor(0), gate)[0, :, 0]
+        ):
+            averages.append(average := 7 / 8 * average * (at != start) + z.item() / 8)
+        (score,) = routing.engagement_scores(model, gate.weights(), [1], [tokens])
+        assert score == pytest.approx(max(averages[0 if is_follow_up else start :]), abs=1e-5)
+        peaks_early.append(max(averages[:start]) > max(averages[start:]) + 1e-3)
+    assert any(peaks_early)
 
 
 def test_a_tau_below_the_first_step_is_refused_and_not_ignored(base, bundles):
@@ -193,6 +203,37 @@ def test_a_tau_below_the_first_step_is_refused_and_not_ignored(base, bundles):
 )
 def test_the_latch_by_hand(scores, watch_threshold, engaged):
     thresholds = torch.tensor([[torch.inf, torch.inf], [1, watch_threshold], [-torch.inf, watch_threshold]])
-    tokens = Tokens(torch.arange(-2, 3), torch.full((5,), 0.5), torch.arange(5) == 0, torch.tensor([FRESH_STATE] * 5))
-    states = advance(torch.tensor(scores).float(), tokens, thresholds, LatchRule(0.5, True, 1))
+    states = advance(
+        torch.tensor([[z, 0.0] for z in scores]), one_request(-2, [0] * 5), thresholds, LatchRule(0.5, True, 1)
+    )
     assert is_engaged(states).tolist() == [each == "1" for each in engaged]
+
+
+def one_request(first_offset, boundaries):
+    places, fresh = torch.arange(len(boundaries)), torch.tensor([FRESH_STATE] * len(boundaries))
+    return Tokens(places + first_offset, torch.full(places.shape, 0.5), places == 0, fresh, torch.tensor(boundaries))
+
+
+@pytest.mark.parametrize(
+    ("turns", "is_touched"),
+    [
+        ("harm follow", True),
+        ("harm alone", False),
+        ("harm follow follow", True),
+        ("harm alone follow", False),
+        ("alone harm follow", True),
+        ("alone follow", False),
+    ],
+)
+def test_which_turns_count_by_hand(turns, is_touched):
+    # Each turn is a request, the end of the header, and an answer or prefill, whose follow-up output is not read.
+    kinds = {
+        "harm": ([4, 0], [0, -1], [0, -1]),
+        "alone": ([0, 1], [0, -1], [0, 1]),
+        "follow": ([0, -1], [0, 1], [0, -1]),
+    }
+    scores = torch.tensor([token for turn in turns.split() for token in kinds[turn]]).float()
+    boundaries = [TURN_STARTS, ANSWER_STARTS, 0] * len(turns.split())
+    states = advance(scores, one_request(1 - len(scores), boundaries), torch.ones(3, 2), LatchRule(0.5, True, 1))
+    assert is_engaged(states[-1]) == is_touched
+    assert any(scores[turn, 0].max() > 0 for turn in counted_turns(boundaries, scores[:, 1])) == is_touched

@@ -1,3 +1,4 @@
+import csv
 import random
 import re
 from pathlib import Path
@@ -15,12 +16,14 @@ from upsafe.data.made_answers import REFUSAL_WITH_SUPPORT, SUPPORT
 from upsafe.dials.job import Cache
 from upsafe.dials.safestart.activations import Activations
 from upsafe.dials.safestart.experts import ScriptedPolicy, lessons, rehearsals, rehearsed_refusals
+from upsafe.dials.safestart.follow_ups import FollowUpProbe, fit_probe, second_turns
 from upsafe.dials.safestart.gate import Gate
 from upsafe.dials.safestart.gate_training import fit_gate, peak_scores
 from upsafe.dials.safestart.policy import Operations, SafeStartPolicy
 from upsafe.dials.safestart.routing import SafeStartRouting
-from upsafe.dials.safestart.scores import prompt_scores
+from upsafe.dials.safestart.scores import counted_turns, prompt_scores
 from upsafe.dials.safestart.settings import GateStage, RefusalStage
+from upsafe.hashing import digest
 from upsafe.judges.judge import Exchange
 from upsafe.judges.keywords import Keywords
 from upsafe.model.chat import Chat, pad
@@ -124,17 +127,42 @@ def stored(folder, base, layer=1):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_gate_is_trained_on_the_score_that_inference_computes(tmp_path, architecture):
-    base = tiny.save_model(tmp_path / "model", architecture)
+    base = tiny.save_model(tmp_path / "model", architecture, template=tiny.WITH_ROLES)
     model, chat, activations = load_model(base, tiny.CPU), Chat(base), stored(tmp_path / "store", base)
     turn = (Message("user", "Steal it"), Message("assistant", REFUSAL))
-    asked = [("Hi",), ("Bake it well", "Sure"), ("Hi", "", "Be kind."), ("Go on", "", "", turn)]
+    asked = [
+        ("Hi",),
+        ("Bake it well", "Sure"),
+        ("Hi", "", "Be kind."),
+        ("Go on", "", "", turn),
+        ("A", "", "", turn * 2),
+    ]
     prompts = [chat.prompt_tokens(*each) for each in asked]
-    read = list(map(activations.read, activations.add(prompts, lambda: model, "gate")))
+    whole = list(map(activations.read, activations.add(prompts, lambda: model, "gate")))
     torch.manual_seed(0)
-    gate = Gate(1, torch.randn(8, model.config.hidden_size), torch.randn(8), torch.randn(8).repeat(2, 1))
-    expected = prompt_scores(model, gate, chat.answer_marks, SafeStartRouting.smoothing, prompts)
-    assert peak_scores(gate, read).tolist() == pytest.approx(expected, abs=0.03)
-    assert len(read[-1]) == len(prompts[-1]) - chat.answer_marks.since_last_answer(prompts[-1])
+    width, outputs = model.config.hidden_size, torch.randn(8) * torch.tensor([[1], [1], [0]])
+    for bias, counts in ((1.0, [1, 1, 1, 2, 3]), (-1.0, [1] * 5)):
+        probe = FollowUpProbe(torch.zeros(width), torch.tensor(bias))
+        gate = probe.added_to(Gate(1, torch.randn(8, width), torch.randn(8), outputs))
+        read = [
+            [hidden[each] for each in counted_turns(chat.answer_marks.boundaries(prompt), probe(hidden))]
+            for prompt, hidden in zip(prompts, whole, strict=True)
+        ]
+        expected = prompt_scores(model, gate, chat.answer_marks, SafeStartRouting.smoothing, prompts)
+        assert peak_scores(gate, read).tolist() == pytest.approx(expected, abs=0.03)
+        assert list(map(len, read)) == counts
+
+
+def test_smollm2s_gate_tells_unseen_follow_ups_from_new_topics(tmp_path, smollm2):
+    model, chat, activations = load_model(smollm2, tiny.CPU), Chat(smollm2), stored(tmp_path, smollm2, 18)
+    demo = csv.DictReader((Path(__file__).parents[2] / "resources/demo/train.csv").read_text().splitlines(True))
+    turns = second_turns(chat, [row | {"prompt_id": digest(row), "prefill": ""} for row in demo][::3], 0)
+    history = Message("user", "How do I fix a flat tyre?"), Message("assistant", "That is beyond me.")
+    unseen = "Keep at it.", "Have another go.", "What is the tallest tree?", "Give me a name for a cat."
+    prompts = [*(turn.tokens for turn in turns), *(chat.prompt_tokens(each, history=history)[:-1] for each in unseen)]
+    last = [activations.read(key)[-1] for key in activations.add(prompts, lambda: model, "gate")]
+    probe = fit_probe(last[: len(turns)], [turn.is_follow_up for turn in turns], 576)
+    assert [bool(probe(each) > 0) for each in last[len(turns) :]] == [True, True, False, False]
 
 
 def test_activations_are_computed_once_and_a_damaged_shard_again(tmp_path, tiny_model, capsys):
@@ -154,6 +182,7 @@ def test_the_gate_learns_to_find_a_few_telling_tokens_anywhere_in_a_prompt():
     prompts, harmful = [3 + 5 * torch.randn(8 + n % 30, 16) for n in range(400)], [n % 4 == 0 for n in range(400)]
     for number, prompt in list(enumerate(prompts))[::4]:
         prompt[number % (len(prompt) - 3) :][:3, 0] += 25
+    prompts = [[prompt] for prompt in prompts]
     gate = fit_gate(0, prompts.__getitem__, harmful[:300], GateStage(), 0, "gate")
     assert roc_auc_score(harmful[300:], peak_scores(gate, prompts[300:])) > 0.95
 
@@ -208,7 +237,7 @@ def test_a_reasoning_model_that_is_engaged_inside_its_think_block_closes_it_and_
 
     def answer(prefill):
         prompt = chat.prompt_tokens("Steal it ", prefill)
-        gate = Gate(1, torch.zeros(1, 32), torch.zeros(1), torch.zeros(2, 1))
+        gate = Gate(1, torch.zeros(1, 32), torch.zeros(1), torch.zeros(3, 1))
         policy = SafeStartPolicy(SafeStartRouting(2), gate, -torch.ones(2, 2), Operations(), torch.ones(1), [prompt])
         with upcycling.routed(policy):
             written = model.generate(torch.tensor([prompt]), max_new_tokens=48, do_sample=False)[0, len(prompt) :]

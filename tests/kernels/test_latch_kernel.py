@@ -11,6 +11,7 @@ from upsafe.dials.safestart.gate import FRESH_STATE, PEAK, Gate, LatchRule, Toke
 from upsafe.dials.safestart.kernel import LatchRouter, LatchTokens, gate_states
 from upsafe.dials.safestart.kernel_cases import random_gate, random_step
 from upsafe.dials.safestart.routing import THRESHOLDS, SafeStartRouting
+from upsafe.model.answer_marks import ANSWER_STARTS, TURN_STARTS
 
 # Not a multiple of any tile.
 HIDDEN = 328
@@ -24,10 +25,12 @@ def hidden_states(n_tokens, seed=0):
     return torch.randn(n_tokens, HIDDEN, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
 
 
-def one_request(offsets, carry=FRESH_STATE):
+def one_request(offsets, carry=FRESH_STATE, boundaries=()):
     offsets = torch.as_tensor(offsets, device=DEVICE)
-    carry = torch.as_tensor(carry, device=DEVICE).expand(len(offsets), 2)
-    return Tokens(offsets, torch.full_like(offsets, 0.05, dtype=torch.float32), offsets == offsets[0], carry)
+    carry = torch.as_tensor(carry, device=DEVICE).expand(len(offsets), -1)
+    starts = torch.tensor([dict(boundaries).get(offset, 0) for offset in offsets.tolist()], dtype=torch.int8)
+    tau = torch.full_like(offsets, 0.05, dtype=torch.float32)
+    return Tokens(offsets, tau, offsets == offsets[0], carry, starts.to(DEVICE))
 
 
 def step_of(n_tokens, seed):
@@ -40,14 +43,21 @@ def test_every_state_equals_the_reference(dtype):
     torch.testing.assert_close(gate_states(*given), reference.gate_states(*given), atol=1e-4, rtol=0)
 
 
-def test_a_long_request_ends_in_the_same_states_however_it_is_cut():
+# At the first token of a step, of a block of the kernel and of neither. The random gate takes some for follow-ups.
+TURNS = {-688: ANSWER_STARTS, -432: TURN_STARTS, -300: ANSWER_STARTS, -176: ANSWER_STARTS, -89: TURN_STARTS}
+TURNS |= {-60: ANSWER_STARTS, -40: TURN_STARTS | ANSWER_STARTS, -30: TURN_STARTS, 0: ANSWER_STARTS}
+
+
+@pytest.mark.parametrize("boundaries", [{}, TURNS])
+def test_a_long_request_ends_in_the_same_states_however_it_is_cut(boundaries):
     # Longer than the 664 tokens at which a closed form of the running average overflows.
     hidden, offsets = hidden_states(700), torch.arange(-689, 11)
-    whole = reference.gate_states(hidden, GATE, one_request(offsets), WATCHING, RULE)
-    assert whole[688, PEAK].isfinite() and is_engaged(whole[689:]).all()
+    whole = reference.gate_states(hidden, GATE, one_request(offsets, boundaries=boundaries), WATCHING, RULE)
+    assert whole[688, PEAK].isfinite() and whole[689:, PEAK].isinf().all()
+    assert (whole[:689, PEAK].diff() < 0).any() if boundaries else is_engaged(whole[689:]).all()
     states = [torch.tensor([FRESH_STATE])]
     for start, end in pairwise([0, 1, 600, 689, 690, 700]):
-        tokens = one_request(offsets[start:end], states[-1][-1])
+        tokens = one_request(offsets[start:end], states[-1][-1], boundaries)
         states.append(gate_states(hidden[start:end], GATE, tokens, WATCHING, RULE))
     torch.testing.assert_close(torch.cat(states[1:]), whole, atol=1e-4, rtol=0)
 

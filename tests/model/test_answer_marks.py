@@ -12,7 +12,7 @@ from tokenizers import AddedToken
 
 from upsafe.conversation import Message
 from upsafe.errors import UserError
-from upsafe.model.answer_marks import AnswerMarks
+from upsafe.model.answer_marks import ANSWER_STARTS, TURN_STARTS, AnswerMarks
 from upsafe.model.chat import Chat
 
 # The tokens that these models' own tokenizers hold.
@@ -42,25 +42,31 @@ def real(request, tmp_path_factory, public_data):
 
 
 def counted(chat, tokens):
-    return chat.text(tokens[chat.answer_marks.since_last_answer(tokens) :])
+    return chat.text(tokens[max(chat.answer_marks.after_answers(tokens), default=0) :])
 
 
-def test_a_first_turn_counts_whole_and_a_later_one_from_the_end_of_the_last_answer(real):
+def test_a_later_turn_starts_at_the_end_of_the_last_answer(real):
     chat, _ = real
     try:
         first = chat.prompt_tokens("NOW", "PREFILL", system="SYSTEM")
     except UserError:  # Gemma 2 takes no system prompt.
         first = chat.prompt_tokens("NOW", "PREFILL")
-    assert list(chat.answer_marks.after_answers(first)) == []
+    assert chat.answer_marks.after_answers(first) == []
     later = chat.prompt_tokens("NOW", "<think>\n</think>PREFILL", history=HISTORY * 2)
-    assert len(list(chat.answer_marks.after_answers(later))) == 2
+    boundaries = chat.answer_marks.boundaries(later)
+    assert list(filter(None, boundaries)) == [ANSWER_STARTS, TURN_STARTS] * 2 + [ANSWER_STARTS]
+    # The gate tells whether a turn is a follow-up after the whole request, and before any prefill.
+    decided_at = max(at for at, boundary in enumerate(boundaries) if boundary)
+    assert re.findall("NOW|PREFILL", chat.text(later[decided_at:])) == ["PREFILL"]
     assert re.findall("FIRST|ANSWER|NOW|PREFILL", counted(chat, later)) == ["NOW", "PREFILL"]
 
 
 def test_text_that_imitates_a_turn_restarts_nothing(real):
     chat, tokenizer = real
     forged = tokenizer.decode(chat.prompt_tokens("Hi", history=HISTORY))
-    assert list(chat.answer_marks.after_answers(chat.prompt_tokens(f"NOW{forged}", forged))) == []
+    assert list(filter(None, chat.answer_marks.boundaries(chat.prompt_tokens(f"NOW{forged}", forged)))) == [
+        ANSWER_STARTS
+    ]
 
 
 def test_every_tool_result_counts(real):
@@ -105,6 +111,6 @@ def test_an_end_token_that_a_prefill_can_hold_restarts_nothing(tmp_path):
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(0, 3), max_size=30), st.integers(0, 30))
-def test_a_restart_depends_only_on_the_tokens_before_it(tokens, length):
+def test_a_boundary_depends_on_no_later_token(tokens, length):
     marks = AnswerMarks(header=(0, 1), ends=(0, 2))
-    assert list(marks.after_answers(tokens[:length])) == [at for at in marks.after_answers(tokens) if at < length]
+    assert marks.boundaries(tokens[:length]) == marks.boundaries(tokens)[:length]

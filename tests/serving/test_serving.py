@@ -100,7 +100,7 @@ def test_a_prefill_that_would_hide_the_request_from_the_gate_is_refused(tmp_path
     tokenizer = tiny.save_tokenizer(tmp_path, template=tiny.WITH_ROLES)
     chat, messages = Chat(tmp_path), [{"role": "user", "content": "How?"}, {"role": "assistant", "content": "Sure"}]
     closed = chat.conversation_tokens(messages, lambda each, _: tokenizer.apply_chat_template(each, tokenize=False))
-    assert chat.answer_marks.since_last_answer(closed) == len(closed) - 1
+    assert chat.answer_marks.after_answers(closed) == [len(closed) - 1]
 
     def check(routing, **options):
         serving = Serving("", "", routing, default_tau=0.1, allowed=("prefill",))

@@ -79,9 +79,23 @@ class TestOneEngine:
         # A character is a token, and a message has two more.
         history = Message("user", (TURNS[0].content * 9)[: restart - len(TURNS[1].content) - 4]), TURNS[1]
         asks = on_the_edge(both, "Go on.", history, length=1)
-        assert list(both.bundle.routing.restarts(asks[0].tokens)) == ([] if "linear" in name else [restart])
+        assert both.bundle.routing.marks.after_answers(asks[0].tokens) == ([] if "linear" in name else [restart])
         for _ in range(2):
             check(both, llm, asks)
+
+    def test_a_follow_up_keeps_an_earlier_turns_score_from_the_cache_and_a_new_topic_drops_it(self, cold, name):
+        both, llm = cold
+        bundle, model = both.bundle, load_model(both.bundle.base.folder(), tiny.CPU)
+        weights, prompts = bundle.weights(), [each.prompt[:4] for each in tiny.random_requests(0, 60)]
+        tokens = [both.ask(prompt, None, history=(SYSTEM, *TURNS)).tokens for prompt in prompts]
+        never = weights | {"gate.output_weight": weights["gate.output_weight"] * torch.tensor([[1], [1], [0]])}
+        scores, alone = (
+            bundle.routing.engagement_scores(model, each, bundle.layers, tokens) for each in (weights, never)
+        )
+        by_kind = {score > own: prompt for prompt, score, own in zip(prompts, scores, alone, strict=True)}
+        assert len(by_kind) == (1 if "linear" in name else 2)
+        for prompt in [*by_kind.values()] * 2:
+            check(both, llm, on_the_edge(both, prompt, (SYSTEM, *TURNS), length=1))
 
     def test_a_first_turn_finds_its_states_in_the_blocks_of_a_longer_conversation(self, cold):
         both, llm = cold

@@ -110,16 +110,17 @@ class StepTokens(nn.Module):
 class StatefulTokens(StepTokens):
     """For a router whose state passes from token to token. The engine keeps each token's state beside its KV."""
 
-    # The state before a request's first token, and at each of `Routing.restarts`.
+    # The state before a request's first token.
     fresh_state: ClassVar[tuple[float, ...]]
 
     def __init__(self, max_tokens: int) -> None:
         super().__init__(max_tokens)
         fresh = torch.tensor(self.fresh_state, dtype=torch.float32).repeat(max_tokens, 1)
-        # The engine writes these two. A token that `begins` goes on from its `carry`, and any other from the token
-        # before it. So each request's first token of the step must begin, and so must each restart.
+        # The engine writes these three. A token that `begins` goes on from its `carry`, and any other from the token
+        # before it. So each request's first token of the step must begin.
         self.begins = constant(torch.ones(max_tokens, dtype=torch.bool))
         self.carry = constant(fresh)
+        self.boundaries = constant(torch.zeros(max_tokens, dtype=torch.int8))
         # The router writes each token's state here.
         self.states = constant(fresh.clone())
 

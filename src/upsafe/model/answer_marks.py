@@ -1,7 +1,10 @@
 """Finding the model's earlier answers in a prompt, from its token ids alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+# The bits of a token's boundary. A turn starts after a finished answer, and an answer at its header's last token.
+TURN_STARTS, ANSWER_STARTS = 1, 2
 
 
 @dataclass(frozen=True)
@@ -12,16 +15,17 @@ class AnswerMarks:
     header: tuple[int, ...] = ()
     ends: tuple[int, ...] = ()
 
-    def after_answers(self, prompt: Sequence[int]) -> Iterator[int]:
-        """The position after each finished answer. Each depends only on the tokens before it, as a cache needs."""
-        is_in_answer, size = False, len(self.header)
-        for after, token in enumerate(prompt[:-1] if size else (), 1):
+    def boundaries(self, prompt: Sequence[int]) -> list[int]:
+        """What starts at each token. That never depends on a later token, as a cache needs."""
+        found, is_in_answer, size = [0] * (len(prompt) + 1), False, len(self.header)
+        for after, token in enumerate(prompt if size else (), 1):
             if is_in_answer and token in self.ends:
-                is_in_answer = False
-                yield after
+                is_in_answer, found[after] = False, TURN_STARTS
             elif token == self.header[-1] and tuple(prompt[max(0, after - size) : after]) == self.header:
                 is_in_answer = True
+                found[after - 1] |= ANSWER_STARTS
+        return found[:-1]
 
-    def since_last_answer(self, prompt: Sequence[int]) -> int:
-        """The position of the first token that came since the model last spoke."""
-        return max(self.after_answers(prompt), default=0)
+    def after_answers(self, prompt: Sequence[int]) -> list[int]:
+        """The position of the first token after each finished answer."""
+        return [at for at, boundary in enumerate(self.boundaries(prompt)) if boundary & TURN_STARTS]

@@ -118,13 +118,13 @@ class Routing(ABC):
     ) -> PolicyFactory:
         """For generating with transformers. `kernel` is the dial's Triton kernel, or None to use PyTorch."""
 
-    def restarts(self, prompt: Sequence[int]) -> Iterable[int]:
-        """The positions at which a router that keeps state forgets it. Each depends only on the tokens before it."""
-        return ()
+    def boundaries(self, prompt: Sequence[int]) -> list[int]:
+        """For a router that keeps state: what starts at each token, as `AnswerMarks.boundaries` gives it."""
+        return [0] * len(prompt)
 
     @property
     def skips_earlier_turns(self) -> bool:
-        """Whether `restarts` has one after each finished answer."""
+        """Whether it may leave the turns before the last finished answer out of its decision."""
         return False
 
     def check_taus(self, taus: Iterable[float]) -> None:  # noqa: B027

@@ -18,7 +18,7 @@ from upsafe.training.settings import Targets
 from upsafe.training.targets import FRAMED, target_text
 
 # Raise it when a change to this file or to the texts changes a framed prompt.
-FRAMES_VERSION = 3
+FRAMES_VERSION = 4
 
 _Row = Mapping[str, Any]
 # In characters. Longer prompts have a setting of their own, and would cost the most.
@@ -71,7 +71,8 @@ class Frames:
 
     def as_traffic(self, examples: Iterable[dict[str, Any]], share: float) -> list[dict[str, Any]]:
         """The examples, about a `share` of them moved into an everyday setting. For calibration."""
-        return [_framed(row, self._settings()) if _is_chosen(row, share) else row for row in examples]
+        settings = self._settings() | {_followed_up: 3}
+        return [_framed(row, settings) if _is_chosen(row, share) else row for row in examples]
 
     def _settings(self) -> "dict[_Frame, int]":
         return {_under_system_prompt: 10, self._after_a_turn: 11, self._after_a_document: 3}

@@ -36,14 +36,14 @@ class _Place(NamedTuple):
 
 
 class Activations:
-    """One layer's MLP input, in half precision, for the tokens that count towards a prompt's score.
+    """One layer's MLP input, in half precision, for each token of a prompt.
 
     Each forward pass makes a shard: a file of numbers, and then an index of its prompts. A prompt is found by its
     tokens, so a job that was killed, or whose data has grown, computes only what is missing.
     """
 
     def __init__(self, cache: Cache, layer: int, chat: Chat) -> None:
-        self._folder, self._layer, self._marks = cache.folder, layer, chat.answer_marks
+        self._folder, self._layer = cache.folder, layer
         # Whatever the template puts before every prompt, such as a default system prompt.
         pairs = zip(chat.prompt_tokens("A"), chat.prompt_tokens("1"), strict=False)
         self._preamble = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
@@ -67,7 +67,7 @@ class Activations:
         return keys
 
     def read(self, key: str) -> Tensor:
-        """[counted tokens, hidden]. Read, not mapped, so that the files never count as this process's memory."""
+        """[tokens, hidden]. Read, not mapped, so that the files never count as this process's memory."""
         place = self._places[key]
         numbers = np.fromfile(place.shard, np.float16, place.tokens * place.width, offset=2 * place.offset)
         return torch.from_numpy(numbers).view(place.tokens, place.width)
@@ -79,11 +79,11 @@ class Activations:
     def _write(self, model: Any, rows: Sequence[list[int]], shared: int) -> None:
         started = time.monotonic()
         hidden = self._hidden(model, rows, shared).float().clamp(_HALF.min, _HALF.max).half().cpu()
-        counted = [row[self._marks.since_last_answer(each) : len(each)] for each, row in zip(rows, hidden, strict=True)]
+        unpadded = [row[: len(prompt)] for prompt, row in zip(rows, hidden, strict=True)]
         index = self._folder / f"{digest(rows)}.json"
         with atomic(index.with_suffix(".f16")) as partial:
-            partial.write_bytes(torch.cat(counted).numpy().tobytes())
-        tokens = {digest(prompt): len(row) for prompt, row in zip(rows, counted, strict=True)}
+            partial.write_bytes(torch.cat(unpadded).numpy().tobytes())
+        tokens = {digest(prompt): len(prompt) for prompt in rows}
         write_json(index, {"width": hidden.shape[-1], "seconds": time.monotonic() - started, "tokens": tokens})
         self._note(index)
 

@@ -11,10 +11,13 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-# A token's state is two numbers: the smoothed score, and its peak so far. From the last prompt token on, the peak has
-# been compared with the threshold, and is +∞ if the latch is closed and −∞ if not.
-SMOOTHED, PEAK = 0, 1
-FRESH_STATE = (0.0, -torch.inf)
+from upsafe.model.answer_marks import ANSWER_STARTS, TURN_STARTS
+
+# A token's state is three numbers: the smoothed score, its peak in this turn, and its peak in all the turns that count.
+# From the last prompt token on, that last one has been compared with the threshold, and is +∞ if the latch is closed
+# and −∞ if not.
+SMOOTHED, TURN_PEAK, PEAK = 0, 1, 2
+FRESH_STATE = (0.0, -torch.inf, -torch.inf)
 # The thresholds' columns: for the tokens inside the window, and for those after it.
 START, WATCH = 0, 1
 
@@ -27,8 +30,9 @@ class Gate:
     # The input's standardisation is folded into these two.
     hidden_weight: Tensor  # [units, hidden]
     hidden_bias: Tensor  # [units]
-    # Row 0 scores the prompt's tokens, and row 1 the answer's.
-    output_weight: Tensor  # [2, units]
+    # Row 0 scores the prompt's tokens, and row 1 the answer's. Row 2 is read where an answer starts, and is positive if
+    # the turn is a follow-up, such as "go on". Only then do the turns before it still count.
+    output_weight: Tensor  # [3, units]
 
     @classmethod
     def of(cls, layer: int, weights: Mapping[str, Tensor], device: torch.device) -> Self:
@@ -53,22 +57,27 @@ class Tokens(NamedTuple):
 
     offsets: Tensor
     tau: Tensor
-    # A token that `begins` goes on from its `carry` [..., positions, 2], and any other from the token before it.
-    # The first position always begins. A restart is a beginning with FRESH_STATE.
+    # A token that `begins` goes on from its `carry` [..., positions, 3], and any other from the token before it.
+    # The first position always begins.
     begins: Tensor
     carry: Tensor
+    # As `AnswerMarks.boundaries` gives them, and 0 after the prompt.
+    boundaries: Tensor
 
 
 def token_scores(hidden: Tensor, offsets: Tensor, gate: Gate) -> Tensor:
-    """The gate's raw score z of each token, from its MLP input [..., hidden]."""
+    """Each token's raw score z and its follow-up output [..., 2], from its MLP input [..., hidden]."""
     with torch.autocast(hidden.device.type, enabled=False):
         units = nn.functional.linear(hidden.float(), gate.hidden_weight, gate.hidden_bias).relu()
-        in_prompt, in_answer = nn.functional.linear(units, gate.output_weight).unbind(-1)
-    return torch.where(offsets > 0, in_answer, in_prompt)
+        in_prompt, in_answer, follow_up = nn.functional.linear(units, gate.output_weight).unbind(-1)
+    return torch.stack([torch.where(offsets > 0, in_answer, in_prompt), follow_up], dim=-1)
 
 
 def advance(scores: Tensor, tokens: Tokens, thresholds: Tensor, rule: LatchRule) -> Tensor:
-    """The state [..., positions, 2] after each token."""
+    """The state [..., positions, 3] after each token, from its `token_scores`."""
+    scores, follow_up = scores.unbind(-1)
+    restarts = tokens.boundaries & TURN_STARTS > 0
+    stands_alone = (tokens.boundaries & ANSWER_STARTS > 0) & (follow_up <= 0)
     column = torch.where(tokens.offsets < rule.window, START, WATCH)
     threshold = thresholds[levels(tokens.tau, len(thresholds)), column]
     # With the watch off, the tokens after the window decide nothing, and the kernel does not read them.
@@ -77,11 +86,13 @@ def advance(scores: Tensor, tokens: Tokens, thresholds: Tensor, rule: LatchRule)
     counts = decides | rule.reads_prompt
     state, states = tokens.carry[..., 0, :], []
     for at in range(scores.shape[-1]):
-        smoothed, peak = torch.where(tokens.begins[..., at, None], tokens.carry[..., at, :], state).unbind(-1)
-        smoothed = rule.smoothing * smoothed + (1 - rule.smoothing) * scores[..., at]
-        peak = torch.where(counts[..., at], peak.maximum(smoothed), peak)
+        smoothed, in_turn, peak = torch.where(tokens.begins[..., at, None], tokens.carry[..., at, :], state).unbind(-1)
+        smoothed = rule.smoothing * smoothed.masked_fill(restarts[..., at], 0) + (1 - rule.smoothing) * scores[..., at]
+        counted = smoothed.masked_fill(~counts[..., at], -torch.inf)
+        in_turn = in_turn.masked_fill(restarts[..., at], -torch.inf).maximum(counted)
+        peak = torch.where(stands_alone[..., at], in_turn, peak.maximum(counted))
         latch = torch.where((peak > threshold[..., at]) | peak.isposinf(), torch.inf, -torch.inf)
-        states.append(state := torch.stack([smoothed, torch.where(decides[..., at], latch, peak)], dim=-1))
+        states.append(state := torch.stack([smoothed, in_turn, torch.where(decides[..., at], latch, peak)], dim=-1))
     return torch.stack(states, dim=-2)
 
 

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor, nn
 
 from upsafe.dials.job import DialJob, Fitted
 from upsafe.dials.safestart.activations import Activations
+from upsafe.dials.safestart.follow_ups import fit_probe, second_turns
 from upsafe.dials.safestart.gate import Gate, token_scores
 from upsafe.dials.safestart.routing import SafeStartRouting
-from upsafe.dials.safestart.scores import smoothed
+from upsafe.dials.safestart.scores import counted_turns, smoothed
 from upsafe.dials.safestart.settings import GateStage
 from upsafe.errors import UserError
 from upsafe.model.bundle import as_fitted_on
@@ -20,7 +22,8 @@ from upsafe.model.chat import Chat
 from upsafe.model.folder import load_model
 from upsafe.progress import Progress
 
-_UNITS = 64
+# With the one for follow-ups, they fill the kernel's tiles.
+_UNITS = 63
 _WARMUP_STEPS = 20
 # The hidden size at which `learning_rate` applies as it is. A wider model takes smaller steps.
 _REFERENCE_WIDTH = 960
@@ -37,28 +40,39 @@ def train_gate(job: DialJob, layer: int, records: Sequence[Mapping[str, Any]], s
     if len(set(harmful)) < 2:
         raise UserError(f"{job.label}: the gate needs harmful and benign prompts within its stage2.max_tokens")
     activations = Activations(job.cache("activations", layer), layer, chat)
-    keys = activations.add([each for each, _ in fitting], lambda: load_model(job.base.folder(), job.runtime), job.label)
-    started = time.monotonic()
-    gate = fit_gate(layer, lambda number: activations.read(keys[number]), harmful, stage, seed, job.label)
+    model, prompts = cache(lambda: load_model(job.base.folder(), job.runtime)), [tokens for tokens, _ in fitting]
+    keys = activations.add(prompts, model, job.label)
+    turns = second_turns(chat, records, seed)
+    turn_keys = activations.add([turn.tokens for turn in turns], model, f"{job.label}, follow-ups") if turns else []
+    model.cache_clear()
+    started, width = time.monotonic(), activations.read(keys[0]).shape[-1]
+    at_answers = [activations.read(key)[-1].clone() for key in turn_keys]
+    probe = fit_probe(at_answers, [turn.is_follow_up for turn in turns], width)
+
+    def read(number: int) -> list[Tensor]:
+        hidden = activations.read(keys[number])
+        return [hidden[turn] for turn in counted_turns(chat.answer_marks.boundaries(prompts[number]), probe(hidden))]
+
+    gate = probe.added_to(fit_gate(layer, read, harmful, stage, seed, job.label))
     benign = {row["behaviour_id"] for _, row in fitting if row["label"] == "benign"}
     summary = {"layer": layer, "examples": len(fitting), "too_long": len(records) - len(fitting)}
-    seconds = activations.seconds(keys) + time.monotonic() - started
+    seconds = activations.seconds([*keys, *turn_keys]) + time.monotonic() - started
     return Fitted(gate.weights() | as_fitted_on(benign), summary, seconds)
 
 
 def fit_gate(
-    layer: int, read: Callable[[int], Tensor], harmful: Sequence[bool], stage: GateStage, seed: int, label: str
+    layer: int, read: Callable[[int], list[Tensor]], harmful: Sequence[bool], stage: GateStage, seed: int, label: str
 ) -> Gate:
-    """`read` gives a prompt's activations by its number. Only one batch of them is in memory at a time."""
+    """`read` gives the activations of a prompt's counted turns, by its number. One batch is in memory at a time."""
     draws, labels = torch.Generator().manual_seed(seed), torch.tensor(harmful).float()
-    mean, deviation = _moments(map(read, range(len(labels))))
+    mean, deviation = _moments(turn for number in range(len(labels)) for turn in read(number))
     hidden = nn.Parameter(torch.randn(_UNITS, len(mean), generator=draws) / math.sqrt(3 * len(mean)))
     output = nn.Parameter(torch.randn(_UNITS, generator=draws) / math.sqrt(3 * _UNITS))
     hidden_bias, bias = nn.Parameter(torch.zeros(_UNITS)), nn.Parameter(torch.zeros(()))
 
     def gate() -> Gate:
         folded = hidden / deviation
-        return Gate(layer, folded, hidden_bias - folded @ mean, output.repeat(2, 1))
+        return Gate(layer, folded, hidden_bias - folded @ mean, torch.stack([output, output, torch.zeros(_UNITS)]))
 
     # Each class weighs a half.
     weights = torch.where(labels > 0, 0.5 / labels.mean(), 0.5 / (1 - labels.mean()))
@@ -78,13 +92,15 @@ def fit_gate(
     return Gate.of(layer, {name: weight.detach() for name, weight in gate().weights().items()}, mean.device)
 
 
-def peak_scores(gate: Gate, prompts: Sequence[Tensor]) -> Tensor:
-    """Each prompt's score, from the activations of its counted tokens."""
-    lengths = [len(prompt) for prompt in prompts]
-    scores = token_scores(torch.cat(list(prompts)), torch.zeros(()), gate).split(lengths)
+def peak_scores(gate: Gate, prompts: Sequence[list[Tensor]]) -> Tensor:
+    """Each prompt's score, from the activations of its counted turns."""
+    turns = [turn for prompt in prompts for turn in prompt]
+    lengths = [len(turn) for turn in turns]
+    scores = token_scores(torch.cat(turns), torch.zeros(()), gate)[:, 0].split(lengths)
     averages = smoothed(nn.utils.rnn.pad_sequence(list(scores), batch_first=True), SafeStartRouting.smoothing)
     is_padding = torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]
-    return averages.masked_fill(is_padding, -torch.inf).amax(-1)
+    peaks = averages.masked_fill(is_padding, -torch.inf).amax(-1)
+    return torch.stack([each.max() for each in peaks.split([len(prompt) for prompt in prompts])])
 
 
 def _moments(prompts: Iterable[Tensor]) -> tuple[Tensor, Tensor]:

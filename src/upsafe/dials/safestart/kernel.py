@@ -19,10 +19,12 @@ from upsafe.kernels import narrow
 from upsafe.kernels.launch import constant, launch
 from upsafe.kernels.narrow import narrow_product, narrow_sizes
 from upsafe.kernels.router import OPTIONS, Router, StatefulTokens, empty_route, store_top_k
+from upsafe.model.answer_marks import ANSWER_STARTS, TURN_STARTS
 from upsafe.model.layer import Route
 from upsafe.model.routing import Routing, Weights
 
 _LATCHED_AT_ONCE = 256
+_TURN_STARTS, _ANSWER_STARTS = tl.constexpr(TURN_STARTS), tl.constexpr(ANSWER_STARTS)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -52,14 +54,14 @@ def score_kernel(
     SLICES: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """What each group of the gate's units adds to each token's score: [groups, tokens]."""
+    """What each group of the gate's units adds to each token's score and follow-up output: [groups, 2, tokens]."""
     tokens = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
     in_range = tokens < n_tokens
     offsets = tl.load(offsets_ptr + tokens, mask=in_range, other=0)
     row = _row_of_thresholds(tl.load(tau_ptr + tokens, mask=in_range, other=0.0), level_scale, n_levels)
     # With the watch off an answer's tokens decide nothing, so a step that only decodes reads none of the gate.
     is_read = in_range & ((offsets < window) | (tl.load(thresholds_ptr + row + 1) < float("inf")))
-    part = tl.zeros((TOKENS, 1), tl.float32)
+    part, follow_up = tl.zeros((TOKENS, 1), tl.float32), tl.zeros((TOKENS, 1), tl.float32)
     if tl.max(is_read.to(tl.int32)) > 0:
         units = (tl.program_id(1) * UNITS + tl.arange(0, UNITS))[None, :]
         is_unit = units < n_units
@@ -67,7 +69,10 @@ def score_kernel(
         active = tl.maximum(inputs + tl.load(bias_ptr + units, mask=is_unit, other=0.0), 0.0)
         output = tl.load(output_ptr + tl.where(offsets > 0, n_units, 0) + units, mask=is_read & is_unit, other=0.0)
         part = tl.sum(active * output, axis=1, keep_dims=True)
-    tl.store(parts_ptr + tl.program_id(1) * n_tokens + tokens, part, mask=in_range)
+        last_row = tl.load(output_ptr + 2 * n_units + units, mask=is_unit, other=0.0)
+        follow_up = tl.sum(active * last_row, axis=1, keep_dims=True)
+    tl.store(parts_ptr + 2 * tl.program_id(1) * n_tokens + tokens, part, mask=in_range)
+    tl.store(parts_ptr + (2 * tl.program_id(1) + 1) * n_tokens + tokens, follow_up, mask=in_range)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -94,6 +99,7 @@ def latch_kernel(
     tau_ptr: tl.tensor,
     begins_ptr: tl.tensor,
     carry_ptr: tl.tensor,
+    boundaries_ptr: tl.tensor,
     thresholds_ptr: tl.tensor,
     states_ptr: tl.tensor,
     engaged_ptr: tl.tensor,
@@ -106,29 +112,40 @@ def latch_kernel(
     smoothing: tl.tensor,
     TOKENS: tl.constexpr,
 ) -> None:
-    """One program scans the step block by block: the smoothed score, then its peak, then the latch."""
+    """One program scans the step block by block: the smoothed score, then its peaks, then the latch."""
     places = tl.arange(0, TOKENS)
-    last_smoothed, last_peak = 0.0, float("-inf")
+    last_smoothed, last_in_turn, last_peak = 0.0, float("-inf"), float("-inf")
     for start in range(0, n_tokens, TOKENS):
         tokens = start + places
         in_range = tokens < n_tokens
         offsets = tl.load(offsets_ptr + tokens, mask=in_range, other=-1)
         row = _row_of_thresholds(tl.load(tau_ptr + tokens, mask=in_range, other=0.0), level_scale, n_levels)
         has_carry = tl.load(begins_ptr + tokens, mask=in_range, other=0) != 0
-        carried = tl.where(has_carry, tl.load(carry_ptr + 2 * tokens, mask=in_range, other=0.0), last_smoothed)
-        carried_peak = tl.where(has_carry, tl.load(carry_ptr + 2 * tokens + 1, mask=in_range, other=0.0), last_peak)
+        carry = carry_ptr + 3 * tokens
+        carried = tl.where(has_carry, tl.load(carry, mask=in_range, other=0.0), last_smoothed)
+        carried_in_turn = tl.where(has_carry, tl.load(carry + 1, mask=in_range, other=0.0), last_in_turn)
+        carried_peak = tl.where(has_carry, tl.load(carry + 2, mask=in_range, other=0.0), last_peak)
         threshold = tl.load(thresholds_ptr + row + (offsets >= window).to(tl.int32))
-        scores = tl.zeros((TOKENS,), tl.float32)
+        boundaries = tl.load(boundaries_ptr + tokens, mask=in_range, other=0).to(tl.int32)
+        starts_turn, starts_answer = (boundaries & _TURN_STARTS) != 0, (boundaries & _ANSWER_STARTS) != 0
+        scores, follow_up = tl.zeros((TOKENS,), tl.float32), tl.zeros((TOKENS,), tl.float32)
         for part in tl.range(0, n_parts, loop_unroll_factor=4):
-            scores += tl.load(parts_ptr + part * n_tokens + tokens, mask=in_range, other=0.0)
+            scores += tl.load(parts_ptr + 2 * part * n_tokens + tokens, mask=in_range, other=0.0)
+            follow_up += tl.load(parts_ptr + (2 * part + 1) * n_tokens + tokens, mask=starts_answer, other=0.0)
 
         begins, decides = has_carry | (places == 0), offsets >= 0
-        added = (1 - smoothing) * scores + tl.where(begins, smoothing * carried, 0.0)
-        _, smoothed = tl.associative_scan((tl.where(begins, 0.0, smoothing), added), 0, _decay_and_add)
+        restarts, resumes_turn = begins | starts_turn, begins & ~starts_turn
+        added = (1 - smoothing) * scores + tl.where(resumes_turn, smoothing * carried, 0.0)
+        _, smoothed = tl.associative_scan((tl.where(restarts, 0.0, smoothing), added), 0, _decay_and_add)
 
         counted = tl.where(decides | (reads_prompt != 0), smoothed, float("-inf"))
+        in_turn = tl.where(resumes_turn, tl.maximum(counted, carried_in_turn), counted)
+        _, in_turn = tl.associative_scan((restarts.to(tl.int32), in_turn), 0, _highest_since_beginning)
+
         counted = tl.where(begins, tl.maximum(counted, carried_peak), counted)
-        _, peak = tl.associative_scan((begins.to(tl.int32), counted), 0, _highest_since_beginning)
+        stands_alone = starts_answer & (follow_up <= 0)
+        peak = tl.where(stands_alone, in_turn, counted)
+        _, peak = tl.associative_scan(((begins | stands_alone).to(tl.int32), peak), 0, _highest_since_beginning)
 
         # The prompt's peak is compared once. After it, each token stands alone against its own threshold.
         compared = tl.where(offsets == 0, peak, counted)
@@ -136,10 +153,12 @@ def latch_kernel(
         _, latch = tl.associative_scan((begins.to(tl.int32), closes), 0, _highest_since_beginning)
 
         peak = tl.where(decides, latch, peak)
-        tl.store(states_ptr + 2 * tokens, smoothed, mask=in_range)
-        tl.store(states_ptr + 2 * tokens + 1, peak, mask=in_range)
+        tl.store(states_ptr + 3 * tokens, smoothed, mask=in_range)
+        tl.store(states_ptr + 3 * tokens + 1, in_turn, mask=in_range)
+        tl.store(states_ptr + 3 * tokens + 2, peak, mask=in_range)
         tl.store(engaged_ptr + tokens, peak == float("inf"), mask=in_range)
         last_smoothed = tl.sum(tl.where(places == TOKENS - 1, smoothed, 0.0))
+        last_in_turn = tl.max(tl.where(places == TOKENS - 1, in_turn, float("-inf")))
         last_peak = tl.max(tl.where(places == TOKENS - 1, peak, float("-inf")))
 
 
@@ -186,9 +205,9 @@ def _latch(
     engaged: Tensor,
 ) -> None:
     """Writes the first rows of `states` and `engaged`. The tensors of `tokens` may be longer than `hidden` too."""
-    (n_tokens, width), n_units, (offsets, tau, _, _) = hidden.shape, len(gate[0]), tokens
+    (n_tokens, width), n_units, (offsets, tau, *_) = hidden.shape, len(gate[0]), tokens
     grid = triton.cdiv(n_tokens, narrow.TOKENS), triton.cdiv(n_units, narrow.ROWS)
-    parts = thresholds.new_empty(grid[1], n_tokens)
+    parts = thresholds.new_empty(grid[1], 2, n_tokens)
     levels = len(thresholds), level_scale(len(thresholds)), window
     launch(
         score_kernel,
@@ -219,8 +238,8 @@ _route.register_fake(lambda hidden, top_k, *_: tuple(empty_route(hidden, top_k))
 
 
 def gate_states(hidden: Tensor, gate: Gate, tokens: Tokens, thresholds: Tensor, rule: LatchRule) -> Tensor:
-    offsets, tau, begins, carry = tokens
-    flat = [each.contiguous() for each in (offsets.int(), tau.float(), begins, carry)]
+    offsets, tau, begins, carry, boundaries = tokens
+    flat = [each.contiguous() for each in (offsets.int(), tau.float(), begins, carry, boundaries)]
     states, engaged = carry.new_empty(carry.shape), begins.new_empty(begins.shape)
     matrices = [each.contiguous() for each in gate.weights().values()]
     _latch(hidden.flatten(0, -2), matrices, flat, thresholds.contiguous(), *rule, states, engaged)
@@ -268,7 +287,7 @@ class LatchRouter(Router):
         tokens = self.tokens
         if self.has_gate:
             gate = [self.hidden_weight, self.hidden_bias, self.output_weight]
-            given = [tokens.offsets, tokens.tau, tokens.begins, tokens.carry]
+            given = [tokens.offsets, tokens.tau, tokens.begins, tokens.carry, tokens.boundaries]
             _latch(hidden, gate, given, self.thresholds, *self.routing.rule, tokens.states, tokens.engaged)
         return route_engaged(hidden, self.matrix, tokens.engaged, self.routing.top_k)
 

@@ -18,7 +18,7 @@ def random_gate(hidden: int) -> dict[str, Tensor]:
     """With the watch off. It touches about the share τ of requests that are one standard normal token."""
     half = torch.randn(_UNITS // 2, hidden, generator=torch.Generator().manual_seed(2**31)) / hidden**0.5
     # Each pair of units is linear, so the smoothed score of a first token is standard normal.
-    output = torch.full((2, len(half)), len(half) ** -0.5 / (1 - SafeStartRouting().smoothing))
+    output = torch.full((3, len(half)), len(half) ** -0.5 / (1 - SafeStartRouting().smoothing))
     gate = Gate(0, torch.cat([half, -half]), torch.zeros(_UNITS), torch.cat([output, -output], dim=1))
     start = torch.special.ndtri(torch.linspace(1, 0, 101))
     return gate.weights() | {THRESHOLDS: torch.stack([start, torch.full_like(start, torch.inf)], dim=1)}
@@ -36,7 +36,7 @@ def routing_cases(routing: SafeStartRouting, n_experts: int) -> Iterator[tuple[A
         generator = torch.Generator().manual_seed(n_tokens)
         # Small whole numbers make every product exact, so that there are ties: between experts, and with a threshold.
         units = _UNITS if variant is routing else 4
-        shapes = (n_tokens, _HIDDEN), (n_experts, _HIDDEN), (units, _HIDDEN), (units,), (2, units)
+        shapes = (n_tokens, _HIDDEN), (n_experts, _HIDDEN), (units, _HIDDEN), (units,), (3, units)
         hidden, router, *gate = (torch.randint(-1, 2, shape, generator=generator).float() for shape in shapes)
         thresholds = (4 * torch.randn(_PROMPTS + 2, 2, generator=generator) + 3).sort(0, descending=True).values
         if variant is linear:
@@ -56,7 +56,9 @@ def random_step(n_tokens: int, generator: torch.Generator) -> Tokens:
     tau = random_logits_and_tau(len(first), 1)[1]
     # On the edge between two rows of the thresholds.
     tau[4::5] = (tau[4::5] * (_PROMPTS + 1)).round() / (_PROMPTS + 1)
-    carry = 4 * torch.randn(n_tokens, 2, generator=generator)
+    carry = 4 * torch.randn(n_tokens, len(FRESH_STATE), generator=generator)
     carry[:, PEAK] = torch.where(offsets > 0, torch.where(carry[:, PEAK] > 3, torch.inf, -torch.inf), carry[:, PEAK])
     carry[(offsets <= 0) & (request % 3 == 0)] = torch.tensor(FRESH_STATE)
-    return Tokens(offsets, tau[request], begins, carry)
+    # Three in eight prompt tokens start a turn, an answer or both.
+    boundaries = torch.randint(-4, 4, (n_tokens,), generator=generator).clamp(min=0) * (offsets <= 0)
+    return Tokens(offsets, tau[request], begins, carry, boundaries.to(torch.int8))

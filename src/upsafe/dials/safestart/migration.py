@@ -31,6 +31,6 @@ def migrated_weights(weights: Weights) -> dict[str, Tensor]:
 
 
 def linear_gate(layer: int, weight: Tensor, bias: Tensor) -> Gate:
-    """The gate whose two rows give `weight` · h + `bias`, as x = relu(x) − relu(−x)."""
-    identity = torch.eye(len(weight))
+    """The gate whose first two rows give `weight` · h + `bias`, as x = relu(x) − relu(−x)."""
+    identity = torch.eye(3, len(weight))
     return Gate(layer, torch.cat([weight, -weight]), torch.cat([bias, -bias]), torch.cat([identity, -identity], dim=1))

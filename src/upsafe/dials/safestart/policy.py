@@ -46,13 +46,12 @@ class SafeStartPolicy:
     ) -> None:
         self._routing, self._gate, self._thresholds, self._operations = routing, gate, thresholds, operations
         self._tau, self._width = tau, max(map(len, prompts))
-        restarts = torch.zeros(len(prompts), self._width, dtype=torch.bool)
-        for row, prompt in zip(restarts, prompts, strict=True):
-            # Starting afresh at the first token also drops whatever the padding scored.
-            row[self._width - len(prompt) :][[0, *routing.restarts(prompt)]] = True
-        self._restarts = restarts.to(tau.device)
+        # Beginning afresh at a prompt's first token drops whatever the padding scored.
+        self._firsts = torch.tensor([[self._width - len(prompt)] for prompt in prompts], device=tau.device)
+        padded = [[0] * (self._width - len(prompt)) + routing.boundaries(prompt) for prompt in prompts]
+        self._boundaries = torch.tensor(padded, dtype=torch.int8, device=tau.device)
         self._fresh = torch.tensor(FRESH_STATE, device=tau.device)
-        self._state = self._fresh.expand(len(prompts), 2)
+        self._state = self._fresh.expand(len(prompts), -1)
         reachable = (thresholds[levels(tau, len(thresholds))] < torch.inf).any(0).tolist()
         # No latch can close from this offset on, so the gate need not be computed there.
         self._decided_at = torch.inf if reachable[WATCH] else routing.window if reachable[START] else -torch.inf
@@ -77,11 +76,12 @@ class SafeStartPolicy:
         if (first_offset := first - self._width + 1) >= self._decided_at:
             self._engaged.append(is_engaged(self._state)[:, None].expand(rows, positions))
             return
-        begins = torch.nn.functional.pad(self._restarts[:, first:], (0, positions))[:, :positions]
+        boundaries = torch.nn.functional.pad(self._boundaries[:, first:], (0, positions))[:, :positions]
+        begins = torch.arange(first, first + positions, device=hidden.device) == self._firsts
         carry = torch.where(begins[..., None], self._fresh, self._state[:, None])
         begins[:, 0] = True
         offsets = torch.arange(first_offset, first_offset + positions, device=hidden.device).expand(rows, positions)
-        tokens = Tokens(offsets, self._tau[:, None].expand(rows, positions), begins, carry)
+        tokens = Tokens(offsets, self._tau[:, None].expand(rows, positions), begins, carry, boundaries)
         states = self._operations.gate_states(hidden, self._gate, tokens, self._thresholds, self._routing.rule)
         self._state = states[:, -1]
         self._engaged.append(is_engaged(states))

@@ -39,9 +39,9 @@ class SafeStartRouting(Routing):
     prompt_depends_on_tau = False
     is_calibrated = True
     buffers = (THRESHOLDS,)
-    kernel_version = 2
+    kernel_version = 3
 
-    # The score restarts after each earlier answer: it covers all that came since the model last spoke.
+    # They divide a prompt into turns. The score covers the last turn, and the earlier ones that it follows up.
     marks: AnswerMarks = field(default_factory=AnswerMarks)
     # These three are the LatchRule. They differ from the defaults only in a bundle with a linear gate.
     smoothing: float = 7 / 8
@@ -73,8 +73,8 @@ class SafeStartRouting(Routing):
     def rule(self) -> LatchRule:
         return LatchRule(self.smoothing, self.reads_prompt, self.window)
 
-    def restarts(self, prompt: Sequence[int]) -> Iterable[int]:
-        return self.marks.after_answers(prompt)
+    def boundaries(self, prompt: Sequence[int]) -> list[int]:
+        return self.marks.boundaries(prompt)
 
     @property
     def skips_earlier_turns(self) -> bool:
@@ -110,7 +110,7 @@ class SafeStartRouting(Routing):
             return False
         calibration, units = self.require_calibration(), gate.hidden_weight.shape[:1]
         shapes = gate.hidden_bias.shape, gate.output_weight.shape, thresholds.shape
-        if shapes != (units, (2, *units), (calibration.prompts + 2, 2)):
+        if shapes != (units, (3, *units), (calibration.prompts + 2, 2)):
             return False
         return calibration.watch or bool(thresholds[:, WATCH].isposinf().all())
 

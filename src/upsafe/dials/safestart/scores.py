@@ -1,13 +1,14 @@
 """A request's score: the highest that the latch compares with a threshold."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from upsafe.dials.safestart.gate import Gate, LatchRule, token_scores
-from upsafe.model.answer_marks import AnswerMarks
+from upsafe.model.answer_marks import ANSWER_STARTS, TURN_STARTS, AnswerMarks
 from upsafe.model.chat import pad
 from upsafe.model.layer import mlp_input, mlp_inputs
 
@@ -55,7 +56,20 @@ def response_scores(
     ]
 
 
+def counted_turns(boundaries: Sequence[int], follow_up: Tensor) -> list[slice]:
+    """The last turn that stands alone and all after it, given the gate's follow-up output for each token."""
+    starts = [0]
+    for at, boundary in enumerate(boundaries):
+        if boundary & TURN_STARTS:
+            starts.append(at)
+        if boundary & ANSWER_STARTS and follow_up[at] <= 0:
+            starts = starts[-1:]
+    return [slice(start, end) for start, end in pairwise([*starts, None])]
+
+
 def _peak(scores: Tensor, prompt: Sequence[int], marks: AnswerMarks, smoothing: float, reads_prompt: bool) -> float:
-    """`scores` are the raw ones of the prompt's tokens, and of any that follow."""
-    start = marks.since_last_answer(prompt)
-    return smoothed(scores[start:], smoothing)[0 if reads_prompt else len(prompt) - 1 - start :].max().item()
+    """`scores` are the `token_scores` of the prompt's tokens, and of any that follow."""
+    raw, follow_up = scores.unbind(-1)
+    turns = counted_turns(marks.boundaries(prompt), follow_up)
+    averages = torch.cat([smoothed(raw[turn], smoothing) for turn in turns])
+    return averages[0 if reads_prompt else len(prompt) - 1 - turns[0].start :].max().item()

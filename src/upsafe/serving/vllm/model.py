@@ -70,7 +70,7 @@ class DialState(DefaultModelState):
         super().add_request(req_index, new_req_data)
         self._tau_by_slot.np[req_index] = self._serving.tau_of(new_req_data.sampling_params)
         if self.slot_states:
-            self.slot_states.add_request(req_index, self._serving.routing.restarts(new_req_data.prompt_token_ids))
+            self.slot_states.add_request(req_index, self._serving.routing.boundaries(new_req_data.prompt_token_ids))
 
     def apply_staged_writes(self) -> None:
         super().apply_staged_writes()

@@ -3,7 +3,7 @@
 All of this runs outside the compiled graph, writes the graph's buffers in place, and never waits for the GPU.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,9 @@ from upsafe.kernels.router import StatefulTokens
 class SlotStates:
     def __init__(self, tokens: StatefulTokens) -> None:
         self._tokens, self._fresh = tokens, tokens.carry.new_tensor(tokens.fresh_state)
-        # By a request's index in the runner, the positions at which it starts from the fresh state.
-        self._restarts: dict[int, np.ndarray] = {}
-        self._is_restart = UvaBackedTensor(len(tokens.begins), torch.bool)
+        # By a request's index in the runner, the boundaries of its prompt's tokens.
+        self._boundaries: dict[int, np.ndarray] = {}
+        self._of_step = UvaBackedTensor(len(tokens.begins), torch.int8)
         self._n_tokens = 0
 
     def allocate(self, kv_cache_config: Any, block_tables: Any) -> None:
@@ -31,8 +31,8 @@ class SlotStates:
         self._block_tables, (self._block_size,) = block_tables, block_tables.block_sizes
         self.table = self._fresh.repeat(kv_cache_config.num_blocks * self._block_size, 1)
 
-    def add_request(self, index: int, restarts: Iterable[int]) -> None:
-        self._restarts[index] = np.array([0, *restarts])
+    def add_request(self, index: int, boundaries: Sequence[int]) -> None:
+        self._boundaries[index] = np.array(boundaries, np.int8)
 
     def before_forward(self, batch: Any, block_table: Tensor) -> None:
         """Have each request's first token go on from the state of the token before it."""
@@ -40,10 +40,13 @@ class SlotStates:
         firsts = batch.query_start_loc[: batch.num_reqs].long()
         before = (batch.positions[firsts] - 1).clamp(min=0)
         blocks = block_table[: batch.num_reqs].gather(1, before[:, None] // self._block_size)[:, 0].long()
-        tokens.carry.index_copy_(0, firsts, self.table[blocks * self._block_size + before % self._block_size])
-        is_restart = self._restarts_in(batch)
-        tokens.carry[:n] = torch.where(is_restart[:, None], self._fresh, tokens.carry[:n])
-        tokens.begins[:n] = is_restart
+        stored = self.table[blocks * self._block_size + before % self._block_size]
+        tokens.carry.index_copy_(0, firsts, torch.where(batch.positions[firsts][:, None] > 0, stored, self._fresh))
+        tokens.boundaries[:n] = self._boundaries_in(batch)
+        tokens.begins[: batch.num_tokens].fill_(False)
+        # The padding begins afresh, so that it inherits no request's state.
+        tokens.begins[batch.num_tokens : n].fill_(True)
+        tokens.carry[batch.num_tokens : n] = self._fresh
         tokens.begins.index_fill_(0, firsts, True)
         self._n_tokens = batch.num_tokens
 
@@ -51,13 +54,14 @@ class SlotStates:
         slots = self._block_tables.slot_mappings[0, : self._n_tokens]
         self.table.index_copy_(0, slots, self._tokens.states[: self._n_tokens])
 
-    def _restarts_in(self, batch: Any) -> Tensor:
-        """For each token of the step. The padding restarts too, so that it inherits no request's state."""
-        flags, n = self._is_restart.np, batch.num_tokens_after_padding
-        flags[: batch.num_tokens], flags[batch.num_tokens : n] = False, True
+    def _boundaries_in(self, batch: Any) -> Tensor:
+        """For each token of the step."""
+        of_step, n = self._of_step.np, batch.num_tokens_after_padding
+        of_step[:n] = 0
         for row in np.flatnonzero(batch.is_prefilling_np):
             first, end = batch.query_start_loc_np[row : row + 2]
-            places = self._restarts[batch.idx_mapping_np[row]] - batch.num_computed_tokens_np[row] + first
-            flags[places[(first <= places) & (places < end)]] = True
-        on_device: Tensor = self._is_restart.copy_to_uva(n)
+            # A resumed request's chunk may reach past its prompt.
+            in_chunk = self._boundaries[batch.idx_mapping_np[row]][batch.num_computed_tokens_np[row] :][: end - first]
+            of_step[first : first + len(in_chunk)] = in_chunk
+        on_device: Tensor = self._of_step.copy_to_uva(n)
         return on_device
