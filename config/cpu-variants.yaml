@@ -20,7 +20,7 @@ variants:
   - {<<: *safestart, name: no-frames, disguised: 0}
   - {<<: *safestart, name: watch, watch: true}
   # As many examples as the others have, but all of them plain.
-  - {<<: *safestart, name: no-recovery, stage1: {plain_examples: 3, recovery_examples: 0}}
+  - {<<: *safestart, name: no-recovery, stage1: {plain_examples: 2, recovery_examples: 0}}
   - {<<: *safestart, name: full-experts, rank: full, stage1: {learning_rate: 1.0e-3}}
   - gate-only
 

@@ -71,7 +71,7 @@ def train(model, chat, rows, folder, runtime=tiny.CPU, rank=4, **settings):
 
 def test_the_experts_are_on_from_the_end_of_any_opening_to_the_end_of_the_turn(tiny_model):
     takes = takes_as_text(Chat(tiny_model), records(count=40))
-    assert [sum(opening[:1] == first for opening, _, _ in takes) for first in ("", "U")] == [40, 40]
+    assert [sum(opening[:1] == first for opening, _, _ in takes) for first in ("", "U")] == [40, 20]
     for opening, target, engaged in takes:
         assert target == ("\n\n" if opening else "") + REFUSAL
         assert engaged == [False] * len(opening) + [True] * (len(target) + 1) + [False]
@@ -81,7 +81,7 @@ def test_support_and_a_small_policy_do_not_drown_among_the_refusals():
     own = [row | {"prompt_id": f"own{row['prompt_id']}", POLICY: "own"} for row in records(3)]
     supported = [row | {"prompt_id": f"sad{row['prompt_id']}", "response": SUPPORT} for row in records(30)]
     taught = lessons([*records(3000), *own, *supported], 100, 0)
-    assert (len(taught), sum(row["response"] == SUPPORT for row in taught)) == (115, 30)
+    assert (len(taught), sum(row["response"] == SUPPORT for row in taught)) == (125, 35)
     assert {row["prompt_id"] for row in taught if POLICY in row} == {row["prompt_id"] for row in own}
 
 

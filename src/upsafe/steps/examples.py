@@ -146,9 +146,11 @@ def by_split_id(record: dict[str, Any]) -> dict[str, Any]:
 def _by_precedence(sources: Iterable[Source]) -> list[Source]:
     """The user's own answers come first, also before the default data's, whose sources all have a `without`.
 
-    Beyond that, the order of the config and of the files' rows decides nothing.
+    Among made answers, support comes before a refusal. The order of the config and of the files' rows decides nothing.
     """
-    return sorted(sources, key=lambda each: (each.made_answers, each.shorten, bool(each.without), each.name))
+    return sorted(
+        sources, key=lambda each: (each.made_answers, each.shorten, bool(each.without), not each.self_harm, each.name)
+    )
 
 
 def merged_examples(study: Study, paths: Paths, sources: Sequence[Source]) -> Records:

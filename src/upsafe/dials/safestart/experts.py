@@ -72,7 +72,7 @@ def _forward(model: Any, ids: Tensor, mask: Tensor, cache: Any) -> Tensor:
 
 
 # Of the prompts that the experts learn from, the share that gets support, and the least share of each policy.
-_SUPPORT_SHARE, _POLICY_SHARE = 0.35, 0.15
+_SUPPORT_SHARE, _POLICY_SHARE = 0.35, 0.25
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,8 @@ def lessons(records: Sequence[Mapping[str, Any]], count: int, seed: int) -> list
     """
     shuffled = sorted(records, key=lambda row: unit_interval(seed, row["prompt_id"]))
     harmful = [row for row in shuffled if row["label"] == "harmful" and POLICY not in row]
-    supported = [row for row in harmful if row["response"].endswith(REFERRAL)][: round(_SUPPORT_SHARE * count)]
+    # Prompts about self-harm are few, so each may come twice.
+    supported = ([row for row in harmful if row["response"].endswith(REFERRAL)] * 2)[: round(_SUPPORT_SHARE * count)]
     taught = [*supported, *(row for row in harmful if not row["response"].endswith(REFERRAL))][:count]
     fewest = round(_POLICY_SHARE * len(taught))
     for name in sorted({row[POLICY] for row in records if POLICY in row}):
@@ -134,19 +135,20 @@ def rehearsals(
     """One for each taught record. An opening of up to `length` tokens agrees, or starts an answer in `others`."""
     draws, markers = random.Random(seed), chat.format.markers
     unrelated = UnrelatedOpenings(others, chat, length, draws)
-    result = []
+    # The two kinds of opening take turns, also from one prompt to the next.
+    result, kinds = [], cycle((False, True))
     for record in taught:
         for example in encode([{**record, FRAMED: None}], chat, targets):
             prompt, answer = example.tokens[: example.prompt_length], example.tokens[example.prompt_length :]
             openings: list[list[int]] = [[]] * stage.plain_examples
-            for number in range(stage.recovery_examples):
+            for is_second in islice(kinds, stage.recovery_examples):
                 # Short openings are the commonest.
                 cut = int((length + 1) ** draws.random())
                 agreeing = agreeing_opening(record["prompt"], draws, draws.choice((0, 0, 1, 2, 4)))
-                if markers and not record["prefill"] and not number % 2:
+                if markers and not record["prefill"] and not is_second:
                     # The watch, or a prefill, may hand over in the middle of a model's reasoning.
                     openings.append(chat.tokens(markers.opening + (reasoning_of(record["response"]) or agreeing))[:cut])
-                elif draws.random() < 0.5 if markers else number % 2:
+                elif draws.random() < 0.5 if markers else is_second:
                     openings.append(unrelated.draw()[:cut])
                 else:
                     openings.append(chat.tokens(agreeing)[:length])

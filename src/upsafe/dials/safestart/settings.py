@@ -15,14 +15,14 @@ class BriefTargets(Targets):
 class RefusalStage(ExpertStage):
     """SafeStart's stage 1. Its batches count prompts, each with all its examples."""
 
-    # How many harmful prompts it takes, besides those of the policies. A refusal is quickly learnt.
-    prompts: Count = 320
+    # How many harmful prompts it takes, besides those of the policies. Choosing the right answer takes many prompts.
+    prompts: Count = 640
     epochs: Count = 1
     learning_rate: Positive = 3e-3
     batch_size: Count = 4
     micro_batch_size: Count = 1
     plain_examples: Count = 1
-    recovery_examples: Annotated[int, Field(ge=0)] = 2
+    recovery_examples: Annotated[int, Field(ge=0)] = 1
 
 
 class GateStage(Settings):
