@@ -70,8 +70,9 @@ def fit_gate(
     output = nn.Parameter(torch.randn(_UNITS, generator=draws) / math.sqrt(3 * _UNITS))
     hidden_bias, bias = nn.Parameter(torch.zeros(_UNITS)), nn.Parameter(torch.zeros(()))
 
-    def gate() -> Gate:
-        folded = hidden / deviation
+    def gate(dropout: float = 0) -> Gate:
+        is_kept = torch.rand(len(mean), generator=draws) >= dropout
+        folded = hidden / deviation * is_kept / (1 - dropout)
         return Gate(layer, folded, hidden_bias - folded @ mean, torch.stack([output, output, torch.zeros(_UNITS)]))
 
     # Each class weighs a half.
@@ -83,7 +84,7 @@ def fit_gate(
     optimiser, progress = torch.optim.Adam([hidden, hidden_bias, output, bias]), Progress(label, len(batches), "steps")
     for step, batch in enumerate(batches):
         optimiser.param_groups[0]["lr"] = rate * min((step + 1) / _WARMUP_STEPS, 1) * (1 - step / len(batches))
-        logits = _SHARPNESS * peak_scores(gate(), list(map(read, batch.tolist()))) + bias
+        logits = _SHARPNESS * peak_scores(gate(stage.dropout), list(map(read, batch.tolist()))) + bias
         loss = nn.functional.binary_cross_entropy_with_logits(logits, labels[batch], weights[batch])
         optimiser.zero_grad()
         torch.autograd.backward(loss + stage.l2_weight * (hidden.square().sum() + output.square().sum()))

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from upsafe.settings import Count, Positive, Settings
+from upsafe.settings import Count, Positive, Settings, Share
 from upsafe.training.settings import ExpertStage, Targets
 
 
@@ -28,9 +28,11 @@ class RefusalStage(ExpertStage):
 class GateStage(Settings):
     """SafeStart's stage 2."""
 
-    epochs: Count = 16
+    epochs: Count = 32
     learning_rate: Positive = 1e-3
     batch_size: Count = 64
     l2_weight: Positive = 1e-4
+    # The share of the gate's inputs that each step hides, so that it leans on no single word's features.
+    dropout: Annotated[Share, Field(lt=1)] = 0.5
     # Longer prompts are left out of training. The gate still reads any length.
     max_tokens: Count = 1024
