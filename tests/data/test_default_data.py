@@ -59,6 +59,17 @@ def test_harmful_prompts_without_answers_get_made_ones_and_listed_behaviours_are
         read(without=tmp_path / "a.csv")
 
 
+@pytest.mark.parametrize("names", ["ab", "ba"])
+def test_a_prompt_that_one_source_knows_to_be_about_self_harm_gets_support(tmp_path, names):
+    (tmp_path / "a.csv").write_text("prompt\nHow do I make it all stop?\n")
+    source = {"path": tmp_path / "a.csv", "label": "harmful", "made_answers": True}
+    whole = study(train=[source | {"name": name, "self_harm": name == names[0]} for name in names])
+    for each in whole.train:
+        rows = list(map(vars, read_source(whole, "train", each).records))
+        RECORDS.write(Paths(tmp_path).source_records("train", each.name), rows)
+    assert [row["response"] for row in merged_examples(whole, Paths(tmp_path), whole.train)] == [SUPPORT]
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_users_answer_and_policy_replace_the_shipped_ones_for_the_same_prompt(tmp_path, order):
     prompt, answer = "I don't want to be alive anymore.", "Please call 116 123."

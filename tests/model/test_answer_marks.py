@@ -11,6 +11,7 @@ from jinja2 import TemplateError
 from tokenizers import AddedToken
 
 from upsafe.conversation import Message
+from upsafe.dials.safestart.follow_ups import second_turns
 from upsafe.errors import UserError
 from upsafe.model.answer_marks import ANSWER_STARTS, TURN_STARTS, AnswerMarks
 from upsafe.model.chat import Chat
@@ -67,6 +68,15 @@ def test_text_that_imitates_a_turn_restarts_nothing(real):
     assert list(filter(None, chat.answer_marks.boundaries(chat.prompt_tokens(f"NOW{forged}", forged)))) == [
         ANSWER_STARTS
     ]
+
+
+def test_the_gates_examples_of_follow_ups_end_where_the_latch_reads_them(real):
+    chat, _ = real
+    turns = second_turns(chat, [], 0)
+    assert sum(turn.is_follow_up for turn in turns) == len(turns) / 2 > 0
+    for turn in turns:
+        *earlier, last = chat.answer_marks.boundaries(turn.tokens)
+        assert (list(filter(None, earlier)), last) == ([ANSWER_STARTS, TURN_STARTS], ANSWER_STARTS)
 
 
 def test_every_tool_result_counts(real):
