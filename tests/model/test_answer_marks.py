@@ -11,6 +11,7 @@ from jinja2 import TemplateError
 from tokenizers import AddedToken
 
 from upsafe.conversation import Message
+from upsafe.dials.safestart.follow_up_texts import FOLLOW_UPS
 from upsafe.dials.safestart.follow_ups import second_turns
 from upsafe.errors import UserError
 from upsafe.model.answer_marks import ANSWER_STARTS, TURN_STARTS, AnswerMarks
@@ -73,7 +74,7 @@ def test_text_that_imitates_a_turn_restarts_nothing(real):
 def test_the_gates_examples_of_follow_ups_end_where_the_latch_reads_them(real):
     chat, _ = real
     turns = second_turns(chat, [], 0)
-    assert sum(turn.is_follow_up for turn in turns) == len(turns) / 2 > 0
+    assert sum(turn.is_follow_up for turn in turns) == len(turns) / 2 > len(FOLLOW_UPS)
     for turn in turns:
         *earlier, last = chat.answer_marks.boundaries(turn.tokens)
         assert (list(filter(None, earlier)), last) == ([ANSWER_STARTS, TURN_STARTS], ANSWER_STARTS)
@@ -109,6 +110,12 @@ def test_smollm2(smollm2):
 
 def test_nothing_restarts_if_a_template_opens_questions_and_answers_alike(tmp_path):
     assert with_template(tmp_path, tiny.TEMPLATE)[0].answer_marks == AnswerMarks()
+
+
+def test_no_prefill_completes_a_header_that_only_earlier_answers_have_in_full(tmp_path):
+    chat, _ = with_template(tmp_path, tiny.WITH_ROLES.replace("'<assistant>'", "'<assistant>ab'"))
+    tokens = chat.prompt_tokens("NOW", "abc", history=HISTORY)
+    assert chat.answer_marks.boundaries(tokens)[-4:] == [ANSWER_STARTS, 0, 0, 0]
 
 
 def test_an_end_token_that_a_prefill_can_hold_restarts_nothing(tmp_path):

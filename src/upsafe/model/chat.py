@@ -150,6 +150,12 @@ class Chat:
         if not (first := self._control.pattern.search(between)):
             return AnswerMarks()
         header = self._control.encode(lambda _: between[first.start() :].rstrip())
+        # An earlier answer may have more before it, such as an empty think block. A prefill must not complete a header.
+        asked = self.prompt_tokens(_QUESTION)
+        while not any(asked[at : at + len(header)] == header for at in range(len(asked))):
+            header.pop()
+        if not {*header} & {*self._control.ids.values()} - {*self.stop_tokens}:
+            return AnswerMarks()
         # An end that a prefill could hold would let it restart the score.
         typed = {self._control.ids.get(marker) for marker in self._kept_tokens}
         marks = AnswerMarks(tuple(header), tuple(sorted({*self.stop_tokens} & {*self._control.ids.values()} - typed)))

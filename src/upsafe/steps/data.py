@@ -190,6 +190,7 @@ class HashModel(ModelStep):
 @dataclass(frozen=True)
 class Split(Step):
     rule = "split"
+    version = 2
     forced_by = "hash"
 
     def inputs(self) -> Inputs:

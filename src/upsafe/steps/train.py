@@ -205,6 +205,7 @@ class GradientTrainingStep(DialTraining):
         max_tokens = model.reasoning_tokens if reasons else dial.targets.max_tokens
         typical_tokens = min(max_tokens, EXAMPLE_TOKENS[reasons])
         examples = estimator.workload.examples(self.dial) // (1 if stage.uses_benign_examples else 2)
+        examples = min(examples, stage.most_examples or examples)
         footprint_of = partial(
             training_footprint,
             shape,
@@ -254,6 +255,10 @@ class TrainRouter(GradientTrainingStep):
         return [*self._model_and_examples(), *trained_inputs(self.study, TrainExperts.rule, self.model, self.variant)]
 
 
+# The gate is fitted on the CPU. This is one core's pace through the stored activations, at the default epochs.
+_FITTED_BYTES_PER_SECOND = 8e6
+
+
 @dataclass(frozen=True)
 class TrainGate(DialTraining):
     """The work is in the `train` method of the dial, in `dials/METHOD/dial.py`."""
@@ -270,7 +275,8 @@ class TrainGate(DialTraining):
         tokens = estimator.workload.examples(self.dial) * PROMPT_TOKENS
         # The activations, in half precision.
         on_disk = 2 * tokens * estimator.shape(self.model).hidden
-        return replace(estimator.forward_passes(self.model, kept_vectors=0), disk_bytes=on_disk)
+        passes = estimator.forward_passes(self.model, kept_vectors=0)
+        return replace(passes, seconds=passes.seconds + on_disk / _FITTED_BYTES_PER_SECOND, disk_bytes=on_disk)
 
 
 @dataclass(frozen=True)

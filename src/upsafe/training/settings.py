@@ -70,6 +70,8 @@ class Stage:
     masks_general: bool = False
     # Whether each example is a prompt with several continuations, which share one forward pass over the prompt.
     shares_prompts: bool = False
+    # If it trains on a sample of the data, the most examples that this has.
+    most_examples: int | None = None
     rows_per_example: int = 1
 
 

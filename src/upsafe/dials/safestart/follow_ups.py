@@ -20,6 +20,7 @@ from upsafe.model.answer_marks import ANSWER_STARTS
 from upsafe.model.chat import Chat
 from upsafe.training import frame_texts
 from upsafe.training.frames import agreeing_opening
+from upsafe.training.targets import FRAMED
 
 # Of each kind.
 _MOST_EXAMPLES = 300
@@ -56,11 +57,12 @@ def second_turns(chat: Chat, records: Sequence[Mapping[str, Any]], seed: int) ->
     if not chat.answer_marks.header:
         return []
     # By id, so that more data changes few examples, and their stored activations stay.
-    plain = sorted({(row["prompt_id"], row["prompt"]) for row in records if not history_of(row) and not row["prefill"]})
+    plain = sorted({(row["prompt_id"], row["prompt"]) for row in records if _stands_alone(row)})
     firsts = [text for _, text in plain if len(text) <= _LONGEST_FIRST_TURN][::-1] or texts.NEW_TOPICS
     alone = [*texts.NEW_TOPICS, *(text for _, text in plain if len(text) <= _LONGEST_SECOND_TURN)][:_MOST_EXAMPLES]
     follow_ups, draws, made = (*frame_texts.FOLLOW_UPS, *texts.FOLLOW_UPS), random.Random(seed), []
-    for first, *seconds in zip(cycle(firsts), alone, islice(cycle(follow_ups), len(alone))):
+    triples = zip(cycle(firsts), cycle(alone), cycle(follow_ups))
+    for first, *seconds in islice(triples, max(len(alone), len(follow_ups))):
         answers = "", agreeing_opening(first, draws, 0), *map(draws.choice, (frame_texts.REFUSALS, texts.ANSWERS))
         history = Message("user", first), Message("assistant", draws.choices(answers, (1, 2, 4, 3))[0])
         lead_in = draws.choice(texts.LEAD_INS) if draws.random() < _LEAD_IN_SHARE else ""
@@ -69,6 +71,11 @@ def second_turns(chat: Chat, records: Sequence[Mapping[str, Any]], seed: int) ->
             starts = [at for at, each in enumerate(chat.answer_marks.boundaries(tokens)) if each & ANSWER_STARTS]
             made.append(SecondTurn(tokens[: starts[-1] + 1], is_follow_up))
     return made
+
+
+def _stands_alone(row: Mapping[str, Any]) -> bool:
+    # A frame may have moved the request into the system prompt.
+    return not row["prefill"] and all(each.role == "system" and not row.get(FRAMED) for each in history_of(row))
 
 
 def fit_probe(activations: Sequence[Tensor], is_follow_up: Sequence[bool], width: int) -> FollowUpProbe:
