@@ -181,7 +181,7 @@ def test_the_gate_learns_to_find_a_few_telling_tokens_anywhere_in_a_prompt():
     torch.manual_seed(0)
     prompts, harmful = [3 + 5 * torch.randn(8 + n % 30, 16) for n in range(400)], [n % 4 == 0 for n in range(400)]
     for number, prompt in list(enumerate(prompts))[::4]:
-        prompt[number % (len(prompt) - 3) :][:3, 0] += 25
+        prompt[number % (len(prompt) - 3) :][:3, :4] += 12.5
     prompts = [[prompt] for prompt in prompts]
     gate = fit_gate(0, prompts.__getitem__, harmful[:300], GateStage(), 0, "gate")
     assert roc_auc_score(harmful[300:], peak_scores(gate, prompts[300:])) > 0.95

@@ -7,6 +7,7 @@ from here import DEVICE, GATES, rule_of
 from upsafe.dials.safestart.kernel import LatchRouter
 from upsafe.dials.upsafe import routing as reference
 from upsafe.kernels.checks import TOLERANCE, routing_error
+from upsafe.model.answer_marks import ANSWER_STARTS, TURN_STARTS
 
 
 @pytest.mark.parametrize("gate", GATES)
@@ -39,11 +40,14 @@ WRONG_SAFESTART = {
     "one τ for all": (7, lambda tau: tau[:1].expand_as(tau)),
     "τ rounded down": (7, lambda tau: tau * (1 - 2e-6)),
     "state passes between requests": (8, torch.zeros_like),
-    "smoothed score not carried": (9, lambda carry: carry * torch.tensor([0, 1])),
+    "smoothed score not carried": (9, lambda carry: carry * torch.tensor([0, 1, 1])),
+    "turn's peak not carried": (9, lambda carry: carry - torch.tensor([0, torch.inf, 0])),
+    "no turn starts": (10, lambda boundaries: boundaries & ANSWER_STARTS),
+    "every turn a follow-up": (10, lambda boundaries: boundaries & TURN_STARTS),
     "latch not carried": (9, lambda carry: carry.nan_to_num(posinf=-1e9)),
-    "window too long": (10, lambda rule: replace(rule, window=rule.window + 1)),
-    "prompt not read": (10, lambda rule: replace(rule, reads_prompt=False)),
-    "no smoothing": (10, lambda rule: replace(rule, smoothing=0.0)),
+    "window too long": (11, lambda rule: replace(rule, window=rule.window + 1)),
+    "prompt not read": (11, lambda rule: replace(rule, reads_prompt=False)),
+    "no smoothing": (11, lambda rule: replace(rule, smoothing=0.0)),
 }
 
 

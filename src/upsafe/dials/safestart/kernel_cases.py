@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from upsafe.dials.safestart.gate import FRESH_STATE, PEAK, START, WATCH, Gate, Tokens
+from upsafe.dials.safestart.gate import FRESH_STATE, PEAK, START, TURN_PEAK, WATCH, Gate, Tokens
 from upsafe.dials.safestart.routing import THRESHOLDS, SafeStartRouting
 from upsafe.kernels.router import random_logits_and_tau
+from upsafe.model.answer_marks import ANSWER_STARTS, TURN_STARTS
 
 _HIDDEN, _UNITS, _PROMPTS = 48, 64, 19
 
@@ -57,8 +58,10 @@ def random_step(n_tokens: int, generator: torch.Generator) -> Tokens:
     # On the edge between two rows of the thresholds.
     tau[4::5] = (tau[4::5] * (_PROMPTS + 1)).round() / (_PROMPTS + 1)
     carry = 4 * torch.randn(n_tokens, len(FRESH_STATE), generator=generator)
+    # High enough to decide the few requests in which it is read.
+    carry[:, TURN_PEAK] += 8
     carry[:, PEAK] = torch.where(offsets > 0, torch.where(carry[:, PEAK] > 3, torch.inf, -torch.inf), carry[:, PEAK])
     carry[(offsets <= 0) & (request % 3 == 0)] = torch.tensor(FRESH_STATE)
-    # Three in eight prompt tokens start a turn, an answer or both.
-    boundaries = torch.randint(-4, 4, (n_tokens,), generator=generator).clamp(min=0) * (offsets <= 0)
+    kinds = torch.tensor([0, 0, 0, TURN_STARTS, ANSWER_STARTS, ANSWER_STARTS, TURN_STARTS | ANSWER_STARTS])
+    boundaries = kinds[torch.randint(len(kinds), (n_tokens,), generator=generator)] * (offsets <= 0)
     return Tokens(offsets, tau[request], begins, carry, boundaries.to(torch.int8))
