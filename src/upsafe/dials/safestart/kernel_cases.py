@@ -31,7 +31,7 @@ def routing_cases(routing: SafeStartRouting, n_experts: int) -> Iterator[tuple[A
     for n_tokens, variant, has_watch in (
         (300, routing, True),
         (1, routing, True),
-        (90, routing, False),
+        (125, routing, False),
         (150, linear, True),
     ):
         generator = torch.Generator().manual_seed(n_tokens)
