@@ -31,7 +31,7 @@ def routing_cases(routing: SafeStartRouting, n_experts: int) -> Iterator[tuple[A
     for n_tokens, variant, has_watch in (
         (300, routing, True),
         (1, routing, True),
-        (125, routing, False),
+        (90, routing, False),
         (150, linear, True),
     ):
         generator = torch.Generator().manual_seed(n_tokens)
@@ -39,6 +39,8 @@ def routing_cases(routing: SafeStartRouting, n_experts: int) -> Iterator[tuple[A
         units = _UNITS if variant is routing else 4
         shapes = (n_tokens, _HIDDEN), (n_experts, _HIDDEN), (units, _HIDDEN), (units,), (3, units)
         hidden, router, *gate = (torch.randint(-1, 2, shape, generator=generator).float() for shape in shapes)
+        # The last unit alone marks follow-ups, as in a trained gate. So about half of the turns are.
+        gate[-1][2] = torch.arange(units) == units - 1
         thresholds = (4 * torch.randn(_PROMPTS + 2, 2, generator=generator) + 3).sort(0, descending=True).values
         if variant is linear:
             thresholds = thresholds.round()
