@@ -23,6 +23,7 @@ from upsafe.dials.safestart.policy import Operations, SafeStartPolicy
 from upsafe.dials.safestart.routing import SafeStartRouting
 from upsafe.dials.safestart.scores import counted_turns, prompt_scores
 from upsafe.dials.safestart.settings import GateStage, RefusalStage
+from upsafe.errors import UserError
 from upsafe.hashing import digest
 from upsafe.judges.judge import Exchange
 from upsafe.judges.keywords import Keywords
@@ -185,6 +186,17 @@ def test_the_gate_learns_to_find_a_few_telling_tokens_anywhere_in_a_prompt():
     prompts = [[prompt] for prompt in prompts]
     gate = fit_gate(0, prompts.__getitem__, harmful[:300], GateStage(), 0, "gate")
     assert roc_auc_score(harmful[300:], peak_scores(gate, prompts[300:])) > 0.95
+
+
+def test_a_gate_whose_scores_all_peak_in_the_system_prompt_is_fitted_again(capsys):
+    torch.manual_seed(0)
+    system, harmful = 9 * torch.randn(1, 16).repeat(12, 1), [n % 2 == 0 for n in range(16)]
+    prompts = [[torch.cat([system, torch.randn(3, 16) + 2 * label])] for label in harmful]
+    gate = fit_gate(0, prompts.__getitem__, harmful, GateStage(dropout=0), 1, "gate")
+    assert "fitted again" in capsys.readouterr().err
+    assert roc_auc_score(harmful, peak_scores(gate, prompts)) > 0.9
+    with pytest.raises(UserError, match="cannot tell the prompts apart"):
+        fit_gate(0, lambda _: [system], harmful, GateStage(), 0, "gate")
 
 
 @pytest.mark.parametrize(

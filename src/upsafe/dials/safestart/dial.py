@@ -35,7 +35,7 @@ class SafeStart(Dial):
     # Refusals and normal answers start their reasoning alike, so the first tokens would teach no refusal.
     trains_on_reasoning = False
     compared_with = "upsafe"
-    versions: ClassVar[Mapping[str, int]] = {"train_experts": 4, "train_gate": 3, "calibrate": 3, "bundle": 3}
+    versions: ClassVar[Mapping[str, int]] = {"train_experts": 4, "train_gate": 4, "calibrate": 3, "bundle": 3}
     retired_keys: ClassVar[Mapping[str, str]] = {
         "window": "the gate now reads the whole request, and the experts stay on to the end of the turn; delete it",
         "watch_share": "write `watch: true` in its place, or delete it if it is 0",

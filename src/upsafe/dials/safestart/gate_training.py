@@ -20,7 +20,7 @@ from upsafe.errors import UserError
 from upsafe.model.bundle import as_fitted_on
 from upsafe.model.chat import Chat
 from upsafe.model.folder import load_model
-from upsafe.progress import Progress
+from upsafe.progress import Progress, say
 
 # With the one for follow-ups, they fill the kernel's tiles.
 _UNITS = 63
@@ -28,7 +28,8 @@ _WARMUP_STEPS = 20
 # The hidden size at which `learning_rate` applies as it is. A wider model takes smaller steps.
 _REFERENCE_WIDTH = 960
 # A few hundred prompts get more epochs, or training would end with the warm-up.
-_FEWEST_STEPS = 200
+_FEWEST_STEPS = 600
+_MOST_FITS, _CHECKED_PROMPTS, _SAME_SCORE = 6, 256, 1e-3
 # The logit is this many times the score, plus a bias that calibration makes needless afterwards.
 _SHARPNESS = 2
 
@@ -65,6 +66,25 @@ def fit_gate(
 ) -> Gate:
     """`read` gives the activations of a prompt's counted turns, by its number. One batch is in memory at a time."""
     draws, labels = torch.Generator().manual_seed(seed), torch.tensor(harmful).float()
+    checked = range(0, len(labels), math.ceil(len(labels) / _CHECKED_PROMPTS))
+    for _ in range(_MOST_FITS):
+        gate = _fit_once(layer, read, labels, stage, draws, label)
+        # If every score peaks in text that all prompts start with, no gradient reaches the requests themselves.
+        scores = torch.cat([peak_scores(gate, [read(number)]) for number in checked])
+        if scores.max() - scores.min() > _SAME_SCORE:
+            return gate
+        say(f"{label}: the gate gives every prompt the same score, so it is fitted again from other initial weights")
+    raise UserError(f"{label}: the gate cannot tell the prompts apart; try other `layers`, or a shorter system prompt")
+
+
+def _fit_once(
+    layer: int,
+    read: Callable[[int], list[Tensor]],
+    labels: Tensor,
+    stage: GateStage,
+    draws: torch.Generator,
+    label: str,
+) -> Gate:
     mean, deviation = _moments(turn for number in range(len(labels)) for turn in read(number))
     hidden = nn.Parameter(torch.randn(_UNITS, len(mean), generator=draws) / math.sqrt(3 * len(mean)))
     output = nn.Parameter(torch.randn(_UNITS, generator=draws) / math.sqrt(3 * _UNITS))
