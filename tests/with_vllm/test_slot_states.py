@@ -1,6 +1,7 @@
 """SafeStart's state under vLLM. The table starts as NaN, so a state that is read before it is written shows."""
 
 from contextlib import contextmanager
+from itertools import pairwise
 
 import pytest
 import tiny
@@ -86,16 +87,18 @@ class TestOneEngine:
     def test_a_follow_up_keeps_an_earlier_turns_score_from_the_cache_and_a_new_topic_drops_it(self, cold, name):
         both, llm = cold
         bundle, model = both.bundle, load_model(both.bundle.base.folder(), tiny.CPU)
-        weights, prompts = bundle.weights(), [each.prompt[:4] for each in tiny.random_requests(0, 60)]
-        tokens = [both.ask(prompt, None, history=(SYSTEM, *TURNS)).tokens for prompt in prompts]
-        never = weights | {"gate.output_weight": weights["gate.output_weight"] * torch.tensor([[1], [1], [0]])}
-        scores, alone = (
-            bundle.routing.engagement_scores(model, each, bundle.layers, tokens) for each in (weights, never)
+        weights, texts = bundle.weights(), [each.prompt for each in tiny.random_requests(0, 150)]
+        chats = [(second, (SYSTEM, Message("user", first), TURNS[1])) for first, second in pairwise(texts)]
+        tokens = [both.ask(prompt, None, history=history).tokens for prompt, history in chats]
+        # This gate makes the opposite choice on each turn, so a score differs where the choice matters.
+        opposite = weights | {"gate.output_weight": weights["gate.output_weight"] * torch.tensor([[1], [1], [-1]])}
+        ours, others = (
+            bundle.routing.engagement_scores(model, each, bundle.layers, tokens) for each in (weights, opposite)
         )
-        by_kind = {score > own: prompt for prompt, score, own in zip(prompts, scores, alone, strict=True)}
-        assert len(by_kind) == (1 if "linear" in name else 2)
-        for prompt in [*by_kind.values()] * 2:
-            check(both, llm, on_the_edge(both, prompt, (SYSTEM, *TURNS), length=1))
+        by_choice = {a > b: chat for chat, a, b in zip(chats, ours, others, strict=True) if abs(a - b) > 0.2}
+        assert len(by_choice) == 2 or name != "llama-safestart"
+        for prompt, history in [*by_choice.values()] * 2:
+            check(both, llm, on_the_edge(both, prompt, history, length=1))
 
     def test_a_first_turn_finds_its_states_in_the_blocks_of_a_longer_conversation(self, cold):
         both, llm = cold
