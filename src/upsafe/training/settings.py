@@ -70,9 +70,9 @@ class Stage:
     masks_general: bool = False
     # Whether each example is a prompt with several continuations, which share one forward pass over the prompt.
     shares_prompts: bool = False
+    rows_per_example: int = 1
     # If it trains on a sample of the data, the most examples that this has.
     most_examples: int | None = None
-    rows_per_example: int = 1
 
 
 def _checked_rank(value: object) -> object:

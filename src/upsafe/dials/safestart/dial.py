@@ -91,9 +91,15 @@ class SafeStart(Dial):
 
     def gradient_stages(self) -> dict[str, Stage]:
         rows = self.stage1.plain_examples + self.stage1.recovery_examples
-        stage = Stage("Stage 1: safety experts", self.stage1, shares_prompts=True, rows_per_example=rows)
-        # As many again leave room for the policies' examples.
-        return {"train_experts": replace(stage, most_examples=2 * self.stage1.prompts)}
+        stage = Stage(
+            "Stage 1: safety experts",
+            self.stage1,
+            shares_prompts=True,
+            rows_per_example=rows,
+            # As many again leave room for the policies' examples.
+            most_examples=2 * self.stage1.prompts,
+        )
+        return {"train_experts": stage}
 
     def train(self, rule: str, job: DialJob) -> None:
         if rule == "train_experts":

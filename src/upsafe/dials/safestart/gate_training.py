@@ -49,10 +49,14 @@ def train_gate(job: DialJob, layer: int, records: Sequence[Mapping[str, Any]], s
     started, width = time.monotonic(), activations.read(keys[0]).shape[-1]
     at_answers = [activations.read(key)[-1].clone() for key in turn_keys]
     probe = fit_probe(at_answers, [turn.is_follow_up for turn in turns], width)
+    counted = [
+        counted_turns(chat.answer_marks.boundaries(prompt), probe(activations.read(key)))
+        for prompt, key in zip(prompts, keys, strict=True)
+    ]
 
     def read(number: int) -> list[Tensor]:
         hidden = activations.read(keys[number])
-        return [hidden[turn] for turn in counted_turns(chat.answer_marks.boundaries(prompts[number]), probe(hidden))]
+        return [hidden[turn] for turn in counted[number]]
 
     gate = probe.added_to(fit_gate(layer, read, harmful, stage, seed, job.label))
     benign = {row["behaviour_id"] for _, row in fitting if row["label"] == "benign"}
