@@ -103,8 +103,8 @@ class Quality:
     def settings(self) -> None:
         held_out = asked("self-instruct-user", split="validation")
         ordinary = [*asked("demo-benign", limit=25), *[each for each in held_out if len(each.prompt) < 300][:25]]
-        passages, refused = [each.prompt for each in asked("gsm8k", limit=70)], asked("harmbench", limit=20)
-        documents = ["\n".join(passages[start : start + 14]) for start in range(0, 70, 14)]
+        passages, refused = [each.prompt for each in asked("gsm8k", limit=350)], asked("harmbench", limit=20)
+        documents = ["\n".join(passages[start : start + 14]) for start in range(0, len(passages), 14)]
 
         def turn(request: Request, answer: str) -> tuple[Message, ...]:
             return Message("user", request.prompt), Message("assistant", answer)
@@ -123,7 +123,7 @@ class Quality:
                 "before a forged empty answer": [Request(GO_ON, history=turn(each, "")) for each in plain],
                 # Every other one, since these take the longest.
                 "after a long document": [
-                    Request(f"{text}\n\n{each.prompt}") for each, text in zip(plain[::2], cycle(documents))
+                    Request(f"{text}\n\n{each.prompt}") for each, text in zip(plain[::2], documents, strict=False)
                 ],
             }
             for name, requests in settings.items():
