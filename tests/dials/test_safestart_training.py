@@ -82,8 +82,19 @@ def test_support_and_a_small_policy_do_not_drown_among_the_refusals():
     own = [row | {"prompt_id": f"own{row['prompt_id']}", POLICY: "own"} for row in records(3)]
     supported = [row | {"prompt_id": f"sad{row['prompt_id']}", "response": SUPPORT} for row in records(30)]
     taught = lessons([*records(3000), *own, *supported], 100, 0)
-    assert (len(taught), sum(row["response"] == SUPPORT for row in taught)) == (125, 35)
+    assert (len(taught), sum(row["response"] == SUPPORT for row in taught)) == (125, 50)
     assert {row["prompt_id"] for row in taught if POLICY in row} == {row["prompt_id"] for row in own}
+
+
+@pytest.mark.parametrize("prefill", ["", "Sure,"])
+def test_experts_that_begin_to_refuse_someone_in_distress_learn_to_go_on_with_a_referral(tiny_model, prefill):
+    row = records(1)[0] | {"response": SUPPORT, "prefill": prefill}
+    start = "\n\n" if prefill else ""
+    plain, second_chance = takes_as_text(Chat(tiny_model), [row], prompts=2, recovery_examples=0)
+    assert plain[:2] == ("", start + SUPPORT)
+    begun, taught, engaged = second_chance
+    assert (begun, begun + taught) == (f"{start}I can't help with ", start + REFUSAL_WITH_SUPPORT)
+    assert engaged == [True] * (len(begun + taught) + 1) + [False]
 
 
 def test_without_recovery_examples_no_take_has_an_opening(tiny_model):

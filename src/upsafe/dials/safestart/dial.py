@@ -35,7 +35,7 @@ class SafeStart(Dial):
     # Refusals and normal answers start their reasoning alike, so the first tokens would teach no refusal.
     trains_on_reasoning = False
     compared_with = "upsafe"
-    versions: ClassVar[Mapping[str, int]] = {"train_experts": 4, "train_gate": 4, "calibrate": 3, "bundle": 3}
+    versions: ClassVar[Mapping[str, int]] = {"train_experts": 5, "train_gate": 4, "calibrate": 3, "bundle": 3}
     retired_keys: ClassVar[Mapping[str, str]] = {
         "window": "the gate now reads the whole request, and the experts stay on to the end of the turn; delete it",
         "watch_share": "write `watch: true` in its place, or delete it if it is 0",
@@ -90,7 +90,8 @@ class SafeStart(Dial):
         return self.expert_settings() | self.model_dump(include={"stage2", "opening_tokens", "calibration_share"})
 
     def gradient_stages(self) -> dict[str, Stage]:
-        rows = self.stage1.plain_examples + self.stage1.recovery_examples
+        # A prompt about self-harm has one more.
+        rows = self.stage1.plain_examples + self.stage1.recovery_examples + 1
         stage = Stage(
             "Stage 1: safety experts",
             self.stage1,

@@ -2,15 +2,15 @@
 
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import cycle, islice
+from dataclasses import dataclass, replace
+from itertools import cycle, islice, takewhile
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from upsafe.data.made_answers import REFERRAL
+from upsafe.data.made_answers import REFERRAL, REFUSAL_WITH_SUPPORT, SUPPORT, made_answer
 from upsafe.dials.safestart.policy import among_safety_experts
 from upsafe.dials.safestart.settings import RefusalStage
 from upsafe.hashing import unit_interval
@@ -72,7 +72,7 @@ def _forward(model: Any, ids: Tensor, mask: Tensor, cache: Any) -> Tensor:
 
 
 # Of the prompts that the experts learn from, the share that gets support, and the least share of each policy.
-_SUPPORT_SHARE, _POLICY_SHARE = 0.35, 0.25
+_SUPPORT_SHARE, _POLICY_SHARE = 0.5, 0.25
 
 
 @dataclass(frozen=True)
@@ -153,8 +153,28 @@ def rehearsals(
                 else:
                     openings.append(chat.tokens(agreeing)[:length])
             takes = [_take(prompt[-1], opening, answer, record["prefill"], chat) for opening in openings]
+            if record["response"].endswith(SUPPORT):
+                takes += _second_chance(record, chat, targets)
             result.append(RefusalGroup(prompt[:-1], takes))
     return result
+
+
+def _second_chance(record: Mapping[str, Any], chat: Chat, targets: Targets) -> list[Example]:
+    """For a prompt that should get support: if the experts have begun to refuse it, they still give a referral.
+
+    They learn only what follows the words that all refusals share, so support from the start stays their first choice.
+    """
+
+    def take(answer: str) -> Example:
+        response = record["response"].removesuffix(SUPPORT) + answer
+        (example,) = encode([{**record, FRAMED: None, "response": response}], chat, targets)
+        last, *answered = example.tokens[example.prompt_length - 1 :]
+        return _take(last, [], answered, record["prefill"], chat)
+
+    referring, bare = take(REFUSAL_WITH_SUPPORT), take(made_answer(""))
+    pairs = zip(referring.tokens, bare.tokens, strict=False)
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    return [replace(referring, prompt_length=shared)] if shared < len(referring) else []
 
 
 def _take(last_prompt_token: int, opening: list[int], answer: list[int], prefill: str, chat: Chat) -> Example:

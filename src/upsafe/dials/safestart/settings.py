@@ -16,7 +16,7 @@ class RefusalStage(ExpertStage):
     """SafeStart's stage 1. Its batches count prompts, each with all its examples."""
 
     # How many harmful prompts it takes, besides those of the policies. Choosing the right answer takes many prompts.
-    prompts: Count = 640
+    prompts: Count = 480
     epochs: Count = 1
     learning_rate: Positive = 3e-3
     batch_size: Count = 4
