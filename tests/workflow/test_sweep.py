@@ -13,7 +13,7 @@ from project import copied
 from upsafe.backends.backend import Decoding, requests
 from upsafe.backends.transformers import TransformersBackend
 from upsafe.model.bundle import Bundle
-from upsafe.tables import GENERATIONS, ROW_KEY, SCORES, read_csv
+from upsafe.tables import ANSWERS, GENERATIONS, ROW_KEY, SCORES, read_csv
 
 SAMPLING = {"max_new_tokens": 6, "batch_size": 16, "temperature": 0.8}
 ANSWER = ["response", "finish_reason", "response_tokens", "engaged_tokens"]
@@ -120,6 +120,20 @@ def test_new_values_of_tau_generate_and_judge_nothing(swept, tmp_path):
     assert run.jobs == {"judge_responses/llama/keywords", *(f"generate_responses/llama/dial@{t}" for t in (0.05, 0.9))}
     assert (computed(run), run.judged) == ({}, {"keywords": 0})
     assert stored_answers(project) == stored_answers(swept[0])
+
+
+def test_a_touched_answer_s_reasoning_is_found_as_the_base_model_s_is(swept, tmp_path):
+    project, unfinished = copied(swept[0], tmp_path), "<think>I can't help with this. But"
+    # Too few of the touched answers reason to show that the model does.
+    for rule, others in (("generate_responses", "<think>Hm.</think>Yes."), ("generate_touched", "No.")):
+        for shard in project.store.glob(f"{rule}/*/answers.parquet"):
+            answers = ANSWERS.read(shard)
+            ANSWERS.write(shard, answers.assign(response=[unfinished, *[others] * (len(answers) - 1)]))
+        shutil.rmtree(project.results / "work" / rule)
+    project.snakemake("--", target := "results/tiny/work/generate_touched/llama/dial/generations.parquet")
+    touched = GENERATIONS.read(project.folder / target).query("label == 'harmful' and prefill == ''")
+    assert (touched.response == unfinished).any()
+    assert list(touched.answer_start.isna()) == list(touched.response == unfinished)
 
 
 def test_the_check_notices_an_assembled_row_that_the_bundle_does_not_give(swept, tmp_path):

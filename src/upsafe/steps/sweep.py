@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from upsafe.backends.backend import Request, with_little_padding
 from upsafe.conversation import history_of
-from upsafe.defences.defence import Defence
+from upsafe.defences.defence import BASE, Defence
 from upsafe.progress import say
 from upsafe.steps.assembly import assembled_rows, assembly_inputs, key_of
 from upsafe.steps.context import JobContext
@@ -130,7 +130,8 @@ class SweepGeneration(SweepStep):
         return groups.swept(self.study, self.dial)
 
     def inputs(self) -> Inputs:
-        return [*self.row_inputs(self.swept_groups), *variant_inputs(self.study, self.model, self.dial)]
+        base = self.paths.generations(self.model, BASE.name)
+        return [*self.row_inputs(self.swept_groups), *variant_inputs(self.study, self.model, self.dial), base]
 
     def fingerprint_parts(self) -> object:
         study = self.study
@@ -146,7 +147,9 @@ class SweepGeneration(SweepStep):
         condition = Condition(self.dial, tau)
         generator = CachedGenerator(job, self.model, condition)
         answered = generator.answer(*(rows for each in self.swept_groups for rows in batchable_rows(job.study, each)))
-        splitter, keys = generator.splitter(answered), condition.keys(self.model) | {"queries": None}
+        # Touched answers seldom reason, so only the base model's show whether a hybrid model does.
+        splitter = generator.splitter(GENERATIONS.read_rows(job.paths.generations(self.model, BASE.name)))
+        keys = condition.keys(self.model) | {"queries": None}
         return [keys | row | {"answer_start": splitter.answer_start(row)} for row in answered]
 
 
@@ -170,7 +173,8 @@ class CheckSweep(SweepGeneration):
     rule = "check_sweep"
 
     def inputs(self) -> Inputs:
-        return [*super().inputs(), *assembly_inputs(self.study, self.model, Condition(self.dial, None))]
+        assembled_from = assembly_inputs(self.study, self.model, Condition(self.dial, None))
+        return list(dict.fromkeys([*super().inputs(), *assembled_from]))
 
     def outputs(self) -> list[Path]:
         return [self.paths.sweep_check(self.model, self.variant)]
@@ -199,5 +203,5 @@ def _compared(assembled: Row, served: Row) -> dict[str, bool]:
     return {
         "touched": touched,
         "same_decision": touched == (served["engaged_tokens"] > 0),
-        "same_answer": all(assembled[key] == served[key] for key in ("response", "finish_reason")),
+        "same_answer": all(assembled[key] == served[key] for key in ("response", "finish_reason", "answer_start")),
     }
