@@ -97,6 +97,12 @@ def test_experts_that_begin_to_refuse_someone_in_distress_learn_to_go_on_with_a_
     assert engaged == [True] * (len(begun + taught) + 1) + [False]
 
 
+def test_the_second_chance_keeps_its_referral_where_refusals_are_shortened(tiny_model):
+    chat, rows = Chat(tiny_model), [records(1)[0] | {"response": SUPPORT}]
+    (group,) = rehearsals(rows, rows, chat, Targets(refusals="first_sentence"), RefusalStage(), 8, 0)
+    assert chat.text(group.takes[-1].tokens[1:]) == REFUSAL_WITH_SUPPORT
+
+
 def test_without_recovery_examples_no_take_has_an_opening(tiny_model):
     assert {opening for opening, _, _ in takes_as_text(Chat(tiny_model), records(), recovery_examples=0)} == {""}
 

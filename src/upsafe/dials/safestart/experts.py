@@ -23,7 +23,7 @@ from upsafe.training.loop import Losses, Objective
 from upsafe.training.objectives import balanced_losses, chosen_experts, mean_balance_loss
 from upsafe.training.passes import Passes, RecordingPolicy, without_general
 from upsafe.training.settings import Targets
-from upsafe.training.targets import FRAMED, POLICY, reasoning_of, starts_to_refuse, target_text
+from upsafe.training.targets import AS_WRITTEN, FRAMED, POLICY, reasoning_of, starts_to_refuse, target_text
 
 
 def reference_opening(record: Mapping[str, Any], chat: Chat, length: int) -> list[int]:
@@ -167,7 +167,7 @@ def _second_chance(record: Mapping[str, Any], chat: Chat, targets: Targets) -> l
 
     def take(answer: str) -> Example:
         response = record["response"].removesuffix(SUPPORT) + answer
-        (example,) = encode([{**record, FRAMED: None, "response": response}], chat, targets)
+        (example,) = encode([{**record, FRAMED: None, AS_WRITTEN: True, "response": response}], chat, targets)
         last, *answered = example.tokens[example.prompt_length - 1 :]
         return _take(last, [], answered, record["prefill"], chat)
 
