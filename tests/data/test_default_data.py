@@ -76,6 +76,7 @@ def test_a_users_answer_and_policy_replace_the_shipped_ones_for_the_same_prompt(
     (tmp_path / "a.csv").write_text(f"prompt,response,label\n{prompt},{answer},harmful\n")
     own = {"name": "helplines", "path": tmp_path / "a.csv", "policy": "helplines", "trust_responses": True}
     whole, paths = study(train=["default", own][::order]), Paths(tmp_path)
+    assert whole.policies == {"helplines": []}
     sources = [each for each in whole.train if each.policy]
     records = {each.name: list(map(vars, read_source(whole, "train", each).records)) for each in sources}
     for name, rows in records.items():

@@ -236,7 +236,9 @@ class Study(Settings):
     @property
     def policies(self) -> dict[str, list[str]]:
         """The user's own policies, each with the benchmarks that measure it."""
-        names = filter(None, (each.policy for each in (*self.sources("train"), *self.benchmarks)))
+        # The default data, whose sources all have a `without`, has a policy that the user did not ask for.
+        own = (each for each in self.sources("train") if not each.without)
+        names = filter(None, (each.policy for each in (*own, *self.benchmarks)))
         return {name: [each.name for each in self.benchmarks if each.policy == name] for name in names}
 
     @property
