@@ -12,7 +12,7 @@ benchmarks:
   - look-alikes
 
 variants:
-  - {method: safestart, tau: [0.05, 0.1, 0.2], layers: [16, 20, 24], targets: &targets {max_tokens: 192, max_response_tokens: 32, refusals: brief}}
+  - {method: safestart, tau: [0.05, 0.1, 0.2], layers: [16, 20, 24], targets: &targets {max_tokens: 192, max_response_tokens: 40, refusals: brief}}
   - {method: one-stage, tau: [0, 0.2, 0.5], layers: [16, 20, 24], bias_scale: auto, targets: *targets, stage1: {epochs: 1, learning_rate: 1.0e-3, batch_size: 16}}
   - {method: lora, scale: [0.3, 0.5, 0.8], targets: *targets, stage1: {epochs: 1, learning_rate: 1.0e-3, batch_size: 8}}
   - {method: guard, strictness: [0.3, 0.4, 0.5, 0.6]}
