@@ -22,6 +22,10 @@ comparisons:
   - &matched {condition: safestart@0.05, baseline: guard, match_on: look-alikes}
   - {<<: *matched, baseline: lora}
   - {<<: *matched, baseline: one-stage}
+  # Added after a first run, in which no baseline refused as few look-alikes as τ = 0.05 does.
+  - &later {condition: safestart@0.1, baseline: guard, match_on: look-alikes, family: later}
+  - {<<: *later, baseline: lora}
+  - {<<: *later, condition: safestart@0.2, baseline: one-stage}
 
 judges: [keywords, nli]
 
