@@ -75,8 +75,9 @@ def test_a_shipped_study_can_be_inspected_with_no_torch_and_no_download(tmp_path
     imported = set(re.findall(r"^import time:.*\| +(\w+)$", run.stderr, re.MULTILINE))
     assert "upsafe" in imported
     assert imported.isdisjoint({"torch", "triton", "transformers", "huggingface_hub", "pooch"})
-    stage_2 = "train_router" if study in ("config.yaml", "quick.yaml", "demo.yaml", "cpu.yaml") else "train_gate"
-    assert all(rule in run.stdout for rule in (stage_2, "build_kernel", "generate_responses", "report"))
+    with_upsafe = dict.fromkeys(("config.yaml", "quick.yaml", "demo.yaml", "cpu.yaml"), "train_router")
+    training = (with_upsafe | {"cpu-tuning.yaml": "fit_baseline"}).get(study, "train_gate")
+    assert all(rule in run.stdout for rule in (training, "build_kernel", "generate_responses", "report"))
     assert not (tmp_path / "results").exists()
 
 
