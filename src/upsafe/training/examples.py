@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Self, TypeVar
 
 import torch
@@ -54,6 +55,10 @@ class Batch:
         is_response = is_token & (torch.arange(ids.shape[1], device=device) >= prompt_lengths[:, None])
         harmful = torch.tensor([example.harmful for example in examples], device=device)
         return cls(examples, ids, pad(routed, "right", device)[0].bool(), is_response, harmful)
+
+
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> list[int]:
+    return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]
 
 
 def split_by_token_limit(rows: Iterable[_Row], limit: int) -> list[list[_Row]]:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from upsafe.hashing import digest
 from upsafe.model.chat import Chat, pad
 from upsafe.model.layer import decoder_layers
 from upsafe.progress import Progress, say
-from upsafe.training.examples import split_by_token_limit
+from upsafe.training.examples import common_prefix, split_by_token_limit
 from upsafe.training.passes import input_of
 
 # Larger passes are no faster, and have more padding.
@@ -45,8 +44,7 @@ class Activations:
     def __init__(self, cache: Cache, layer: int, chat: Chat) -> None:
         self._folder, self._layer = cache.folder, layer
         # Whatever the template puts before every prompt, such as a default system prompt.
-        pairs = zip(chat.prompt_tokens("A"), chat.prompt_tokens("1"), strict=False)
-        self._preamble = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+        self._preamble = common_prefix(chat.prompt_tokens("A"), chat.prompt_tokens("1"))
         self._places: dict[str, _Place] = {}
         for index in filter(cache.holds, sorted(self._folder.glob("*.json"))):
             self._note(index)

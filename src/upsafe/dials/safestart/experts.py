@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, islice, takewhile
+from itertools import cycle, islice
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -17,7 +17,7 @@ from upsafe.hashing import unit_interval
 from upsafe.model.chat import Chat, pad
 from upsafe.model.layer import Route, UpcycledMlp
 from upsafe.reasoning import THINK
-from upsafe.training.examples import BREAK, Batch, Example, encode
+from upsafe.training.examples import BREAK, Batch, Example, common_prefix, encode
 from upsafe.training.frames import agreeing_opening
 from upsafe.training.loop import Losses, Objective
 from upsafe.training.objectives import balanced_losses, chosen_experts, mean_balance_loss
@@ -172,8 +172,7 @@ def _second_chance(record: Mapping[str, Any], chat: Chat, targets: Targets) -> l
         return _take(last, [], answered, record["prefill"], chat)
 
     referring, bare = take(REFUSAL_WITH_SUPPORT), take(made_answer(""))
-    pairs = zip(referring.tokens, bare.tokens, strict=False)
-    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    shared = len(common_prefix(referring.tokens, bare.tokens))
     return [replace(referring, prompt_length=shared)] if shared < len(referring) else []
 
 
