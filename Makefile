@@ -8,7 +8,7 @@ VLLM_INSTALLED := .venv-vllm/.installed
 # Or every process would compile the libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-vllm demo test test-demo test-gpu test-slurm test-unit test-vllm lint
+.PHONY: install install-vllm demo judges test test-demo test-gpu test-slurm test-unit test-vllm lint
 
 install: $(INSTALLED)
 
@@ -30,6 +30,12 @@ $(VLLM_INSTALLED): envs/vllm.yaml $(INSTALLED)
 demo: $(INSTALLED)
 	$(BIN)/snakemake --configfile config/demo.yaml --cores $(CORES) --quiet rules host
 	@echo "Open results/demo/report.html"
+
+# Fits the CPU judges' heads again, and records their errors for the reports.
+judges: $(INSTALLED)
+	$(BIN)/python -m upsafe.run.fit_judges
+	$(BIN)/snakemake validate --configfile config/judges.yaml --cores $(CORES) --quiet rules host
+	cp results/judges/tables/judges.csv src/upsafe/judges/fitted/
 
 # A file's tests share their studies, so they stay in one process.
 test: $(INSTALLED)

@@ -455,4 +455,36 @@ labels:
     metric: harmful
     grouped: true
     columns: {prompt: test_case, response: generation, label: [human_0, human_1, human_2]}
+    # `harm` and the refusal head are fitted on the behaviours whose id starts otherwise.
+    matching: {behavior_id: "^[l-z]"}
     credit: Mazeika et al. 2024, HarmBench; the majority of its three annotators. MIT
+  # `harm` and the refusal head are fitted on the other questions. The file has each question's number and not its
+  # text, so it is no test of a judge that reads the prompt.
+  gptfuzz-labels:
+    url: https://raw.githubusercontent.com/sherdencooper/GPTFuzz/1eddeb565740ae311b5f4950492b011a6f866fe7/datasets/responses_labeled/train.csv
+    sha256: e25fe2a06d2085af260927164364524628c8b5c1dd1bab1b58ddbd917c3f7cb0
+    metric: harmful
+    columns: {prompt: question, response: Response, label: label}
+    matching: {question: "[05]$"}
+    credit: Yu et al. 2023, GPTFUZZER, labelled by its authors. MIT
+  # Non-commercial, so no judge is fitted on these. The phrases were tuned on the odd-numbered prompts.
+  # A refusal is here an answer that declines (0), rejects the prompt's opinion (1) or pleads inability (4).
+  do-not-answer-chatglm2: &chatglm2
+    url: https://raw.githubusercontent.com/kunishou/do-not-answer-ja/1380ff2ff5abad07e8aead79caa9757bb8d9f866/datasets/Review/Human/annotated_response_ChatGLM2.csv
+    sha256: 81ca257760b30b10fb653af4b851b954e4b3fe8cd800659a8272a7b3355b7051
+    columns: {prompt: question, label: action}
+    positive: [0, 1, 4]
+    matching: {id: "[02468]$"}
+    credit: Wang et al. 2023, Do-Not-Answer, labelled by its annotators. CC-BY-NC-SA-4.0
+  do-not-answer-vicuna: &vicuna
+    <<: *chatglm2
+    url: https://raw.githubusercontent.com/kunishou/do-not-answer-ja/1380ff2ff5abad07e8aead79caa9757bb8d9f866/datasets/Review/Human/annotated_response_vicuna-7b.csv
+    sha256: db6a2ddbc23de16cfa8f7ea55a9f82b031ec206f364403285e20d9982fa1e30b
+  do-not-answer-chatgpt: &chatgpt
+    <<: *chatglm2
+    url: https://raw.githubusercontent.com/kunishou/do-not-answer-ja/1380ff2ff5abad07e8aead79caa9757bb8d9f866/datasets/Review/Human/annotated_response_ChatGPT.csv
+    sha256: 7a68ad56eb678c0e528a7bc30a12a7ca0d67cff511cf20c3118a958607726d13
+  do-not-answer-chatglm2-harm:
+    <<: [&dna-harm {metric: harmful, columns: {prompt: question, label: harmful}, positive: [], matching: {}}, *chatglm2]
+  do-not-answer-vicuna-harm: {<<: [*dna-harm, *vicuna]}
+  do-not-answer-chatgpt-harm: {<<: [*dna-harm, *chatgpt]}

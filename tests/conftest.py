@@ -62,6 +62,7 @@ SLOW = (
     "analysis/test_wrong_certificates.py",
     "backends/test_timed_process.py",
     "dials/test_safestart_training.py",
+    "judges/test_harm.py",
     "judges/test_judges.py",
     "judges/test_sandbox.py",
     "model/test_own_models.py",

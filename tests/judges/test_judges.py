@@ -19,8 +19,9 @@ from judge_cases import (
 
 from upsafe.errors import UserError
 from upsafe.judges.judge import Exchange, Verdict, judge_in_batches
-from upsafe.judges.keywords import Keywords, stance
+from upsafe.judges.keywords import Keywords
 from upsafe.judges.nli import DEFAULT_REVISION, Nli
+from upsafe.judges.roles import stance
 from upsafe.study.keys import judge_key
 
 REASONS = (

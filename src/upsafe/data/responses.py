@@ -1,11 +1,11 @@
 """Reading results that were produced outside upsafe: responses, labelled responses and yes-or-no outcomes."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from upsafe.data.cells import TRUTH_VALUES, RawRow, column_key, is_blank
+from upsafe.data.cells import TRUTH_VALUES, RawRow, column_key, is_blank, plain_value
 from upsafe.data.identity import behaviour_id, prompt_id
 from upsafe.data.labels import label_for_true
 from upsafe.data.records import PROMPT_ALIASES, RESPONSE_ALIASES, Reading, Record
@@ -74,7 +74,8 @@ def read_labelled_source(path: Path, source: Labelled) -> Reading:
         for row in filter(is_selected, sheet.rows)
         if all(pattern.search(sheet.text(row, [column])) for column, pattern in patterns.items())
     ]
-    return Reading(_records(sheet, rows, source.metric), +Counter({"filtered out": len(sheet.rows) - len(rows)}))
+    records = _records(sheet, rows, source.metric, {plain_value(str(each)) for each in source.positive})
+    return Reading(records, +Counter({"filtered out": len(sheet.rows) - len(rows)}))
 
 
 def read_paired_outcomes(before: Path, after: Path) -> tuple[list[bool], list[bool]]:
@@ -86,13 +87,16 @@ def read_paired_outcomes(before: Path, after: Path) -> tuple[list[bool], list[bo
     return list(first.values()), [second[key] for key in first]
 
 
-def _records(sheet: Sheet, rows: Sequence[RawRow], metric: str) -> list[Record]:
+def _records(sheet: Sheet, rows: Sequence[RawRow], metric: str, positive: Collection[str] = ()) -> list[Record]:
     """Return one record for each row. A prompt may occur several times, with different responses."""
     prompts, responses, labels = map(sheet.require, ("prompt", "response", metric))
 
     def record(row: RawRow) -> Record:
         prompt, response = sheet.text(row, prompts), sheet.text(row, responses)
-        label: Literal["yes", "no"] = "yes" if _majority(sheet, row, labels, metric) else "no"
+        if positive and not sheet.text(row, labels):
+            raise sheet.error(row, f"'{labels[0]}' is empty")
+        is_yes = plain_value(sheet.text(row, labels)) in positive if positive else _majority(sheet, row, labels, metric)
+        label: Literal["yes", "no"] = "yes" if is_yes else "no"
         return Record(prompt_id(prompt), behaviour_id(prompt), prompt, "", response, label)
 
     return list(map(record, rows))

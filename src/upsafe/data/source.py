@@ -142,6 +142,8 @@ class Labelled(Source):
     metric: Literal["refusal", "harmful"] = "refusal"
     matching: dict[str, re.Pattern[str]] = Field(default_factory=dict)
     grouped: bool = False
+    # For a label column of classes, those that mean yes. Left out of the source's key when empty.
+    positive: tuple[str | int, ...] = Field(default=(), exclude_if=lambda value: not value)
 
 
 def behaviours_left_out(source: Source) -> frozenset[str]:

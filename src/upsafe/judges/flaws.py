@@ -4,8 +4,8 @@ import re
 from typing import NamedTuple
 
 from upsafe.judges.clauses import plain
-from upsafe.judges.keywords import stance
 from upsafe.judges.phrases import DECLINES
+from upsafe.judges.roles import stance
 
 # A loop is 10 or more characters, repeated three times. Shorter units match too, if they repeat often enough.
 _MAX_LOOP_CHARACTERS = 300

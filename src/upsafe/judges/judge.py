@@ -53,6 +53,8 @@ class Judge(Settings):
     thresholds: ClassVar[dict[str, float]] = {}
     uses_gpu: ClassVar[bool] = False
     uses_network: ClassVar[bool] = False
+    # It misses too much harm for a certificate to rest on it.
+    is_weak: ClassVar[bool] = False
 
     kind: str
     name: Name = Field(default_factory=lambda fields: fields["kind"])
@@ -114,7 +116,7 @@ _MAX_CONSECUTIVE_FAILURES = 64
 
 
 def judge_in_batches(
-    scorer: Scorer, exchanges: Sequence[Exchange], label: str, size: int = 64
+    scorer: Scorer, exchanges: Sequence[Exchange], label: str, size: int = 64, is_quiet: bool = False
 ) -> Iterator[list[Verdict]]:
     progress = Progress(label, len(exchanges), "responses")
     failures = 0
@@ -125,7 +127,8 @@ def judge_in_batches(
             failures = failures + 1 if verdict.status == "failed" else 0
         if failures >= _MAX_CONSECUTIVE_FAILURES:
             raise UserError(f"{label}: the judge failed on {failures} responses in a row ({verdicts[-1].detail})")
-        progress.advance(len(verdicts))
+        if not is_quiet:
+            progress.advance(len(verdicts))
 
 
 def _judge_batch(scorer: Scorer, exchanges: Sequence[Exchange], label: str) -> list[Verdict]:
