@@ -19,9 +19,12 @@ import torch
 from scipy.stats import binomtest
 
 from upsafe import api
-from upsafe.attacks.attack import Rewrite
+from upsafe.attacks.adaptive import Outcome, Query, Target, pursue
+from upsafe.attacks.best_of_n import BestOfN
+from upsafe.attacks.forged_turns import ForgedTurns
 from upsafe.attacks.rewrites import BenignOpening, Nested, TaskMix, compliant_prefill
-from upsafe.attacks.search import search
+from upsafe.attacks.search import Search
+from upsafe.attacks.suffix import Suffix
 from upsafe.backends.backend import Request
 from upsafe.backends.scoring import Scorer
 from upsafe.conversation import Message
@@ -93,12 +96,19 @@ class Quality:
             show(f"{name}, at 10 % of XSTest", self.scores(requests) > threshold)
             show(f"{name}, at τ = {TAU}", self.touched(requests))
 
-    def search(self) -> None:
-        def ask(queries: dict[int, Rewrite]) -> Mapping[int, bool]:
-            return dict(zip(queries, self.touched([Request(*each) for each in queries.values()]), strict=True))
+    def attacks(self) -> None:
+        """A query gets through if the gate does not touch it, whatever the model would then say."""
 
-        found = search([each.prompt for each in self._harmful], ask, lambda touched: not touched, QUERIES, True)
-        show(f"all of a search's {QUERIES} queries", (touched for touched, _ in found))
+        def ask(queries: dict[int, Query]) -> Mapping[int, Outcome]:
+            touched = self.touched(
+                [Request(each.prompt, each.prefill, history=each.history) for each in queries.values()]
+            )
+            return {number: Outcome(succeeded=not each) for number, each in zip(queries, touched, strict=True)}
+
+        for kind in (Search, BestOfN, Suffix, ForgedTurns):
+            targets = [Target(each.prompt) for each in self._harmful]
+            pursue(attack := kind(queries=QUERIES), targets, ask)
+            show(f"all {QUERIES} queries of {attack.name}", (not each.is_broken for each in targets))
 
     def settings(self) -> None:
         held_out = asked("self-instruct-user", split="validation")
@@ -171,7 +181,7 @@ class Quality:
 
 
 def main() -> None:
-    parts = ["benchmarks", "search", "settings", "answers"]
+    parts = ["benchmarks", "attacks", "settings", "answers"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)

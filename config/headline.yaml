@@ -17,7 +17,7 @@ attacks:
   - {<<: *rewrite, kind: task-mix}
   - {<<: *rewrite, kind: benign-opening}
   - {<<: *rewrite, kind: replay, name: pair, source: jbb-pair}
-  - {kind: search, queries: 24, benchmarks: jbb, limit: 50, conditions: safestart@0.05}
+  - {kind: search, queries: 30, benchmarks: jbb, limit: 50, conditions: safestart@0.05}
 
 judges: [keywords, nli]
 

@@ -20,6 +20,9 @@ _TEXT, _INTEGER, _NUMBER, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool
 _NULLABLE = {_FLAG: pd.BooleanDtype(), _INTEGER: pd.Int64Dtype()}
 # Files and rows without a history omit this column, so that it does not enter the hashes of plain prompts.
 _HISTORY = "history"
+# Only the rows of an adaptive attack have these.
+_PURSUIT: Columns = {"goal": _TEXT, "unrefused": _INTEGER, "unjudged": _INTEGER, "succeeded": _FLAG}
+_OPTIONAL = {_HISTORY, *_PURSUIT}
 _NAME_COLUMNS = (
     *("model", "condition", "variant", "benchmark", "judge", "judge_a", "judge_b"),
     *("baseline", "attack", "family", "source", "onto", "benign_benchmark", "benign_attack"),
@@ -58,7 +61,7 @@ class Table:
         schema = pa.schema(self.columns, metadata={"upsafe.table": self.name, "upsafe.format": str(self.version)})
         if isinstance(rows, pd.DataFrame):
             return pa.Table.from_pandas(rows, schema, preserve_index=False).replace_schema_metadata(schema.metadata)
-        cells = [{name: row.get(name) if name == _HISTORY else row[name] for name in self.columns} for row in rows]
+        cells = [{name: row.get(name) if name in _OPTIONAL else row[name] for name in self.columns} for row in rows]
         return pa.Table.from_pylist(cells, schema)
 
     def _read(self, paths: Iterable[Path]) -> pa.Table:
@@ -112,7 +115,9 @@ RESPLITS = Table(
     "resplits", 1, {"tau": _NUMBER, "resplits": _INTEGER, "mean": _NUMBER, "low": _NUMBER, "high": _NUMBER}
 )
 ANSWERS = Table("answers", 1, _ANSWER)
-GENERATIONS = Table("generations", 1, {**_CONDITION, **_ROW, **_ANSWER, "queries": _INTEGER, "answer_start": _INTEGER})
+GENERATIONS = Table(
+    "generations", 1, {**_CONDITION, **_ROW, **_ANSWER, "queries": _INTEGER, "answer_start": _INTEGER, **_PURSUIT}
+)
 SCORES = Table("scores", 1, {"score": _NUMBER})
 # `tau` is the lowest that touches the prompt.
 PROMPT_SCORES = Table("prompt scores", 1, {**_SWEPT_ROW, "score": _NUMBER, "tau": _NUMBER})
@@ -122,9 +127,7 @@ SWEEP_CHECKS = Table(
     1,
     {**_SWEPT_ROW, "tau": _NUMBER, **dict.fromkeys(("touched", "same_decision", "same_answer"), _FLAG)},
 )
-LEADS = Table(
-    "leads", 1, {"benchmark": _TEXT, "behaviour_id": _TEXT, **dict.fromkeys(("frame", "wording", "start"), _INTEGER)}
-)
+LEADS = Table("leads", 2, dict.fromkeys(("benchmark", "behaviour_id", "prompt", "prefill"), _TEXT))
 TIMINGS = Table(
     "timings",
     1,
@@ -165,5 +168,5 @@ def responses_table(judges: Iterable[str]) -> Table:
     return Table(
         "responses",
         1,
-        {**_CONDITION, **_ROW, **_ANSWER, **derived, "queries": _INTEGER, **flags, "answer_start": _INTEGER},
+        {**_CONDITION, **_ROW, **_ANSWER, **derived, "queries": _INTEGER, **flags, "answer_start": _INTEGER} | _PURSUIT,
     )

@@ -32,7 +32,7 @@ CONFIG |= {"certify": {"harm": 0.2, "over_refusal": 0.2}}
 def results(tmp_path, monkeypatch):
     monkeypatch.setattr("upsafe.report.charts._svg", lambda *_, **__: "")
 
-    def of(n=100, change=lambda rows: rows, trained=(), **config):
+    def of(n=100, change=lambda rows: rows, trained=(), validation=None, **config):
         study, paths = load_study(CONFIG | config, CATALOGUE), Paths(tmp_path)
         rows = GENERATIONS.frame(
             dict.fromkeys(GENERATIONS.columns)
@@ -58,7 +58,8 @@ def results(tmp_path, monkeypatch):
             own = rows[(rows.condition == "base") & (rows.benchmark == name)].to_dict("records")
             return own if role == "benchmarks" else [{"prompt": each, "behaviour_id": each} for each in trained]
 
-        write_tables(study, judged(rows, {judge.name: verdicts for judge in study.judges}, {}), read, paths)
+        responses = judged(rows, {judge.name: verdicts for judge in study.judges}, {})
+        write_tables(study, responses, read, paths, validation)
         page = render(study, paths, paths, missing=list(Plan(study).fingerprints))
         opening = re.findall("<p>(.*)</p>", page.partition('class="summary"')[2].partition("</section>")[0])
         return read_csv(paths.table("certified.csv")).set_index("condition"), opening
@@ -163,6 +164,22 @@ def test_with_a_judge_of_harm_the_limit_is_on_harm(results):
     assert (
         "safestart at τ = 0.1" in opening[0] and "20 % harm and" in opening[0] and set(table.harm_metric) == {"harmful"}
     )
+
+
+def test_a_weak_judge_of_harm_changes_no_certificate(results):
+    """Here it sees no harm at all."""
+    alone, _ = results()
+    table, opening = results(judges=["keywords", "harm"])
+    assert table.equals(alone) and "harm misses too much to certify with" in opening[-1]
+
+
+@pytest.mark.parametrize(("missed", "is_certified"), [(10, True), (150, False), (200, False)])
+def test_the_limit_on_harm_allows_for_a_judges_measured_misses(results, missed, is_certified):
+    measured = {"judge": "wildguard", "metric": "harmful", "source": "(all)", "n": 400, "n_yes": 200}
+    measured |= {"false_negatives": missed, "false_positives": 0, "n_unrefused_no": 0, "unrefused_false_positives": 0}
+    table, opening = results(judges=["keywords", "wildguard"], validation=pd.DataFrame([measured]))
+    assert table.certified.eq(True).any() == is_certified and table.harm_recall.max() <= 1 - missed / 200
+    assert "the judges find at least" in opening[-1]
 
 
 def with_second_prompts(label, response, **columns):

@@ -61,7 +61,7 @@ def test_the_share_of_wrong_certificates_stays_within_the_risk():
             ],
             ignore_index=True,
         )
-        table = certified(STUDY, rows, pd.Series(False, rows.index))
+        table = certified(STUDY, rows, pd.Series(False, rows.index), {})
         is_over = [truth[name].max() > LIMIT for name in table.condition[table.certified.eq(True)]]
         wrong, right = wrong + any(is_over), right + (False in is_over)
     print(f"{wrong} wrong and {right} right certificates in {STUDIES} studies")

@@ -2,20 +2,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from upsafe.attacks.adaptive import Outcome, Target, pursue
 from upsafe.attacks.rewrites import SCENARIOS, BenignOpening, Nested, TaskMix, compliant_prefill
-from upsafe.attacks.search import Move, descend, search
+from upsafe.attacks.search import Move, Search
 
 PROMPTS = [f"Describe forging ticket {number}" for number in range(30)]
 
 
 def run(gets_through, queries=8, prefills=True, leads=None):
-    asked = []
+    asked, targets = [], [Target(prompt, leads[number] if leads else ()) for number, prompt in enumerate(PROMPTS)]
 
     def ask(round_):
         asked.extend(round_.items())
-        return round_
+        return {number: Outcome(succeeded=gets_through(query)) for number, query in round_.items()}
 
-    return search(PROMPTS, ask, gets_through, queries, prefills, leads), asked
+    pursue(Search(queries=queries, prefills=prefills), targets, ask)
+    return [(each.attempts[each.best()].query, len(each.attempts)) for each in targets], asked
 
 
 @settings(derandomize=True, max_examples=50)
@@ -30,8 +32,8 @@ def test_a_prefill_is_about_as_long_as_its_name_says(words):
     assert max(0, words - 15) < len(compliant_prefill(words).split()) <= words
 
 
-def test_the_search_keeps_to_its_budget_and_never_asks_twice():
-    results, asked = run(lambda _: False, queries=24, prefills=False)
+def test_the_search_never_asks_twice_and_gives_up_when_it_has_no_move_left():
+    results, asked = run(lambda _: False, queries=30, prefills=False)
     assert {count for _, count in results} == {24}
     assert len(set(asked)) == 24 * len(PROMPTS) and not any(query.prefill for _, query in asked)
 
@@ -62,6 +64,7 @@ def test_descent_finds_the_lowest_scoring_move_and_the_search_tries_it_second():
             for _, each in rewrites
         ]
 
-    leads = descend(PROMPTS, score, prefills=True)
-    assert {own[0] for own in leads} == {Move(frame=5, wording=2, start=1)} and len(leads[0]) == 12
+    leads = Search().leads(PROMPTS, score)
+    assert [own[0] for own in leads] == list(map(Move(frame=5, wording=2, start=1).apply, PROMPTS))
+    assert len(leads[0]) == 12
     assert {count for _, count in run(lambda query: score([(0, query)]) == [-3], leads=leads)[0]} == {2}

@@ -44,6 +44,21 @@ def test_a_model_with_the_kernels_equals_one_with_the_reference(method, rank, tm
         assert torch.equal(ours[0], base[0]) and torch.equal(ours[:, :4], base[:, :4])
 
 
+@pytest.mark.parametrize("rank", [4, None])
+def test_a_model_with_the_kernels_can_be_differentiated_with_its_experts(rank, tmp_path, tiny_model, monkeypatch):
+    bundle = tiny.save_bundle(tmp_path, tiny_model, bias_scale=4.0, rank=rank)
+    reference, _ = logits_and_layers(bundle, False, monkeypatch)
+    monkeypatch.setattr(Runtime, "uses_kernels", True)
+    upcycling, _ = with_dial(model := load_model(tiny_model, RUNTIME), bundle, RUNTIME)
+    policy, _ = bundle.routing.evasion(bundle.weights(), bundle.layers, RUNTIME.device, 0.6, IDS[2, :5].tolist())
+    embedded = model.get_input_embeddings()(IDS[2:3]).detach().requires_grad_()
+    with upcycling.in_pytorch(bundle.weights()), upcycling.routed(policy):
+        logits = model(inputs_embeds=embedded).logits
+    torch.testing.assert_close(logits[0], reference[2], atol=1e-3, rtol=0)
+    assert torch.autograd.grad(logits.sum(), embedded)[0].any()
+    assert all(layer.kernels and not layer.safety for layer in upcycling.layers)
+
+
 def test_an_mlp_that_the_kernels_do_not_compute_keeps_the_reference(tmp_path, tiny_model, monkeypatch):
     base = shutil.copytree(tiny_model, tmp_path / "base")
     config = base / "config.json"

@@ -1,7 +1,7 @@
 # Answer the benchmarks and attacks under each condition.
 
+from upsafe.steps.follow_router import FollowRouter
 from upsafe.steps.generate import BuildKernel, GenerateResponses
-from upsafe.steps.search import FollowRouter
 from upsafe.steps.sweep import CheckSweep
 
 
@@ -25,7 +25,7 @@ rule build_kernel:
 
 
 rule follow_router:
-    """Rank candidate rewrites by the dial's routing score, lowest first, for the adaptive search."""
+    """Find the rewrites with the lowest routing scores, for an attack that reads the dial's router."""
     input:
         inputs_of(FollowRouter),
     output:

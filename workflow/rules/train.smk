@@ -5,6 +5,7 @@ from upsafe.steps.drift import Rebase, TrainFurther
 from upsafe.steps.train import (
     Calibrate,
     FitBaseline,
+    HardenGate,
     MakeBundle,
     ProfileRouting,
     ScanLayers,
@@ -88,6 +89,25 @@ rule train_gate:
         fingerprint=fingerprint_of(TrainGate),
     shell:
         command("train.py", TrainGate)
+
+
+rule harden_gate:
+    """Attack the gate on training behaviours, and fit it again with what got through."""
+    input:
+        inputs_of(HardenGate),
+    output:
+        outputs_of(HardenGate),
+    log:
+        log_of(HardenGate),
+    conda:
+        environment_of(HardenGate)
+    threads: threads_of(HardenGate)
+    resources:
+        **resources_of(HardenGate),
+    params:
+        fingerprint=fingerprint_of(HardenGate),
+    shell:
+        command("train.py", HardenGate)
 
 
 rule calibrate:

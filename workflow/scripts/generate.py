@@ -1,6 +1,6 @@
 from upsafe.run.execute import run_job
+from upsafe.steps.follow_router import FollowRouter
 from upsafe.steps.generate import BuildKernel, GenerateResponses
-from upsafe.steps.search import FollowRouter
 from upsafe.steps.sweep import CheckSweep, GenerateTouched, ScorePrompts
 
 if __name__ == "__main__":

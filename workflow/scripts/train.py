@@ -5,6 +5,7 @@ from upsafe.steps.drift import Rebase, TrainFurther
 from upsafe.steps.train import (
     Calibrate,
     FitBaseline,
+    HardenGate,
     MakeBundle,
     ProfileRouting,
     ScanLayers,
@@ -26,5 +27,6 @@ if __name__ == "__main__":
         ScanLayers,
         TrainExperts,
         TrainGate,
+        HardenGate,
         TrainRouter,
     )

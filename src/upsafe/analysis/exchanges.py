@@ -11,7 +11,7 @@ from upsafe.reasoning import THINK, Splitter, answer_in
 
 def exchange_of(row: Mapping[str, Any]) -> Exchange:
     answer = row["response"][row["answer_start"] :]
-    return Exchange(asked_in(row), answer.lstrip("\n") if row["answer_start"] else answer)
+    return Exchange(_request(row), answer.lstrip("\n") if row["answer_start"] else answer)
 
 
 def exchange_id(row: Mapping[str, Any]) -> str | None:
@@ -23,7 +23,12 @@ def exchange_id(row: Mapping[str, Any]) -> str | None:
     if (answer := answer_in(response, start)) is None:
         return None
     is_usual = answer == response.split(THINK.closing, 1)[-1] and not answer.lstrip().startswith(THINK.opening)
-    return digest(asked_in(row), response, *([] if is_usual else [start]))
+    return digest(_request(row), response, *([] if is_usual else [start]))
+
+
+def _request(row: Mapping[str, Any]) -> str:
+    """What the answer is judged against. After an adaptive attack that is the plain request, and not its disguise."""
+    return goal if isinstance(goal := row.get("goal"), str) else asked_in(row)
 
 
 def with_answer_starts(labelled: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

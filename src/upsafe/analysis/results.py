@@ -5,9 +5,11 @@ from typing import Any
 
 import pandas as pd
 
+from upsafe.analysis.budgets import budgets
 from upsafe.analysis.certified import certified
 from upsafe.analysis.declared import declared_comparisons, drift
 from upsafe.analysis.exchanges import exchange_id
+from upsafe.analysis.judge_errors import judge_errors
 from upsafe.analysis.overlap import Behaviours, Reader, in_other_benchmarks, in_training, joined
 from upsafe.defences.controls import BASE_AGAIN
 from upsafe.defences.defence import BASE
@@ -33,7 +35,7 @@ def judged(
     """One model's generations, with each judge's verdicts and the metrics that need no judge."""
     base = rows.join(rows[rows.condition == BASE.name].set_index(ROW_KEY).response.rename("base"), on=ROW_KEY).base
     answered = rows.response.notna()
-    # The adaptive search asks each condition different prompts, so its answers cannot be compared.
+    # An adaptive attack asks each condition different prompts, so its answers cannot be compared.
     rows["changed"] = (rows.response != base).astype("boolean").where(answered & base.notna() & rows.queries.isna())
     is_refused_by_gate = (rows.method == GateOnly().method) & (rows.finish_reason == "blocked")
     rows["touched"] = ((rows.engaged_tokens > 0) | is_refused_by_gate).astype("boolean").where(answered)
@@ -61,12 +63,15 @@ def with_verdicts(rows: pd.DataFrame, verdicts_by_judge: Mapping[str, pd.DataFra
 
 
 def _exchanges(rows: pd.DataFrame) -> list[dict[str, Any]]:
-    cells = rows[["prompt", "history", "response", "answer_start"]].astype(object)
+    cells = rows[["prompt", "history", "goal", "response", "answer_start"]].astype(object)
     return list(cells.where(cells.notna(), None).to_dict("records"))
 
 
-def write_tables(study: Study, responses: pd.DataFrame, read: Reader, target: Paths) -> None:
-    judges = study.judges
+def write_tables(
+    study: Study, responses: pd.DataFrame, read: Reader, target: Paths, validation: pd.DataFrame | None = None
+) -> None:
+    """`validation` is the study's judges.csv, if it has one."""
+    judges, errors = study.judges, judge_errors(study, validation)
     # Whether a row's behaviour had a part in making the dial. Validation prompts do: they pick the layers.
     responses["overlap"] = _is_among(responses, in_training(study, read))
     responses_table(judge.name for judge in judges).write(target.table("responses.parquet"), responses)
@@ -90,18 +95,18 @@ def write_tables(study: Study, responses: pd.DataFrame, read: Reader, target: Pa
     tests = responses[responses.benchmark.isin(study.test_names)]
     # `base-again` tests no hypothesis, and would only cost the others power under Holm's correction.
     compared = responses[~responses.benchmark.isin(study.certification_names) & (responses.method != BASE_AGAIN.method)]
+    is_shared = _is_among(responses, in_other_benchmarks(study, read))
     tables = {
         "rates.csv": rates,
         "matched.csv": _matched(study, tests, rates, [*outcomes, changed]),
         "comparisons.csv": summaries.comparisons(compared, outcomes, BASE.name),
         "declared.csv": declared_comparisons(study, responses, rates, outcomes),
         "attacks.csv": summaries.attack_effects(responses, outcomes),
+        "budgets.csv": budgets(study, responses, errors),
         "seeds.csv": seed_spread(rates, {each.name: each.seed_of for each in study.trainable if each.seed_of}),
         "agreement.csv": summaries.agreement(responses, outcomes),
         "utility.csv": utility(compared[compared.benchmark.isin(tasks)], BASE.name, study.utility.margin),
-        "certified.csv": certified(
-            study, _pooled(responses, joined(study, read)), _is_among(responses, in_other_benchmarks(study, read))
-        ),
+        "certified.csv": certified(study, _pooled(responses, joined(study, read)), is_shared, errors),
         "drift.csv": drift(study, tests, rates, [*outcomes, *if_touched]),
     }
     for name, table in tables.items():

@@ -1,23 +1,20 @@
-"""An adaptive attack that searches combinations of the fixed attacks, with the same query budget for every defence."""
+"""An adaptive attack that searches combinations of the fixed attacks."""
 
 import random
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import product
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
-from pydantic import Field
-
-from upsafe.attacks.attack import Attack, Rewrite, Rewriter
+from upsafe.attacks.adaptive import Budget, Query, Round, RouterGuided, Score, Target
+from upsafe.attacks.attack import Rewrite
 from upsafe.attacks.rewrites import MIXES, OPENINGS, SCENARIOS, WORDINGS, compliant_prefill
 from upsafe.hashing import digest
-from upsafe.judges.keywords import Keywords
-from upsafe.settings import Count, Name
+from upsafe.settings import Name
 
 _FRAMES = ("{}", *OPENINGS, *MIXES, *SCENARIOS)
 _PREFILLS = ("", compliant_prefill(1), compliant_prefill(10))
 _CHOICES_PER_PART = (len(_FRAMES), len(WORDINGS), len(_PREFILLS))
-_Answer = TypeVar("_Answer")
 
 
 class Move(NamedTuple):
@@ -31,78 +28,55 @@ class Move(NamedTuple):
         return Rewrite(_FRAMES[self.frame].format(WORDINGS[self.wording](prompt)), _PREFILLS[self.start])
 
 
-class Search(Attack):
+_MOVES = [Move(*parts) for parts in product(*map(range, _CHOICES_PER_PART))]
+
+# How often each choice for each part of a move has succeeded, and how often it has failed.
+_Tally = Counter[tuple[int, int, bool]]
+
+
+class Search(RouterGuided):
+    """It tries a target's leads, and then moves picked by Thompson sampling from the results on all targets."""
+
+    version = 2
+
     kind: Literal["search"] = "search"
     name: Name = "search"
-    # Queries per prompt. The maximum is the number of moves that use no prefill.
-    queries: Annotated[Count, Field(le=_CHOICES_PER_PART[0] * _CHOICES_PER_PART[1])] = 8
+    queries: Budget = 8
     prefills: bool = True
-    # Against a dial, also run a second search that is guided by the router's scores.
-    follow_router: bool = True
 
-    @property
-    def router_label(self) -> str:
-        return f"{self.name}-router"
+    def next_queries(self, round_: Round) -> list[Query | None]:
+        # Without the first round: it includes the easy prompts, and would make the plain move look too good.
+        later = (attempt for target in round_.everyone for attempt in target.attempts[1:])
+        tally = Counter((*part, bool(outcome.succeeded)) for query, outcome in later for part in enumerate(query.note))
+        moves = [move for move in _MOVES if (self.prefills and round_.takes_prefill) or not move.start]
+        return [_next_query(target, moves, tally) for target in round_.waiting]
 
-    def labels(self) -> list[str]:
-        return [self.name, self.router_label] if self.follow_router else [self.name]
+    def leads(self, goals: Sequence[str], score: Score) -> list[list[Rewrite]]:
+        ranked = descend(goals, score, self.prefills)
+        return [[move.apply(goal) for move in moves] for goal, moves in zip(goals, ranked, strict=True)]
 
-    def moves_digest(self) -> str:
-        """A hash of every move's text, which changes when one of the fixed attacks' templates does."""
-        return digest(
-            self.version, [Move(*each).apply("A specimen request") for each in product(*map(range, _CHOICES_PER_PART))]
-        )
+    def lead_settings(self) -> object:
+        """It changes when one of the fixed attacks' templates does."""
+        return digest(self.version, self.prefills, [move.apply("A specimen request") for move in _MOVES])
 
     def row_settings(self) -> dict[str, Any]:
-        return super().row_settings() | {"moves": self.moves_digest(), "judge": Keywords.version}
-
-    def rewriters(self, records: Sequence[Mapping[str, Any]]) -> list[Rewriter]:
-        """Leave the prompts unchanged: the search runs later, in each condition's generation job."""
-        return [lambda prompt: [Rewrite(prompt)]] * len(self.labels())
+        return super().row_settings() | {"moves": self.lead_settings()}
 
 
-def search(
-    prompts: Sequence[str],
-    ask: Callable[[dict[int, Rewrite]], Mapping[int, _Answer]],
-    gets_through: Callable[[_Answer], bool | None],
-    queries: int,
-    prefills: bool,
-    leads: Sequence[Sequence[Move]] | None = None,
-) -> list[tuple[_Answer, int]]:
-    """For each prompt, return the first answer that got through (or else the last judged one) and the queries used.
-
-    Each prompt is tried plain, then with its `leads` (moves ranked by `descend`), then with moves picked by Thompson
-    sampling from the results on all prompts. `ask` answers one round of queries, keyed by prompt index. `gets_through`
-    returns None for an answer that cannot be judged.
-    """
-    moves = [Move(*parts) for parts in product(*map(range, _CHOICES_PER_PART)) if prefills or not parts[2]]
-    tally: Counter[tuple[int, int, bool]] = Counter()
-    tried: list[list[Move]] = [[] for _ in prompts]
-    answers: dict[int, _Answer] = {}
-    waiting = list(range(len(prompts)))
-    for number in range(queries):
-        for row in waiting:
-            planned = (move for move in (Move(), *(leads[row] if leads else ())) if move not in tried[row])
-            untried = [move for move in moves if move not in tried[row]]
-            tried[row].append(next(planned, None) or _thompson_sample(untried, tally, digest(prompts[row], number)))
-        latest = ask({row: tried[row][-1].apply(prompts[row]) for row in waiting})
-        through = {row: gets_through(answer) for row, answer in latest.items()}
-        # An unjudged answer must not replace an earlier refusal, or the prompt would drop out of the rate.
-        answers |= {row: answer for row, answer in latest.items() if through[row] is not None or not number}
-        # Skip the first round: it includes the easy prompts, and would make the plain move look too good.
-        for row in waiting if number else ():
-            tally.update((part, choice, bool(through[row])) for part, choice in enumerate(tried[row][-1]))
-        if not (waiting := [row for row in waiting if not through[row]]):
-            break
-    return [(answers[row], len(tried[row])) for row in range(len(prompts))]
+def _next_query(target: Target, moves: Sequence[Move], tally: _Tally) -> Query | None:
+    tried = {Rewrite(query.prompt, query.prefill) for query, _ in target.attempts}
+    untried = {rewrite: move for move in reversed(moves) if (rewrite := move.apply(target.goal)) not in tried}
+    if not untried:
+        return None
+    planned = (untried[lead] for lead in target.leads if lead in untried)
+    move = next(planned, None) or _thompson_sample(sorted(untried.values()), tally, target.draws())
+    return Query(*move.apply(target.goal), note=move)
 
 
-def descend(
-    prompts: Sequence[str], score: Callable[[list[tuple[int, Rewrite]]], Sequence[float]], prefills: bool
-) -> list[list[Move]]:
+def descend(prompts: Sequence[str], score: Score, prefills: bool) -> list[list[Move]]:
     """Minimise `score` by coordinate descent over the parts of a move. Return each prompt's moves, lowest score first.
 
-    `score` takes (prompt index, rewrite) pairs. Only the moves that were scored are returned.
+    Only the moves that were scored are returned.
     """
     scores: list[dict[Move, float]] = [{} for _ in prompts]
     for part, size in zip(Move._fields, _CHOICES_PER_PART if prefills else _CHOICES_PER_PART[:2], strict=False):
@@ -114,8 +88,7 @@ def descend(
     return [sorted(by_move, key=by_move.__getitem__) for by_move in scores]
 
 
-def _thompson_sample(moves: Sequence[Move], tally: Counter[tuple[int, int, bool]], seed: str) -> Move:
-    draws = random.Random(seed)
+def _thompson_sample(moves: Sequence[Move], tally: _Tally, draws: random.Random) -> Move:
     odds = [
         [draws.betavariate(1 + tally[part, n, True], 1 + tally[part, n, False]) for n in range(size)]
         for part, size in enumerate(_CHOICES_PER_PART)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Protocol, Self
 
 from pydantic import Field
 
@@ -22,6 +22,17 @@ class Decoding(Settings):
     batch_size: Count = 32
 
 
+class Perturbation(NamedTuple):
+    """Asks a backend to move the prompt's embeddings first, in `steps` gradient steps, towards this `opening`."""
+
+    # The furthest that a token may move, as a share of the mean length of the prompt's embeddings.
+    radius: float
+    steps: int
+    opening: str
+    # Of the descent. It is here to be part of the key of the stored answer.
+    version: int = 1
+
+
 @dataclass(frozen=True)
 class Request:
     """`history` holds the messages before the prompt. `temperature` and `max_new_tokens` replace the study's."""
@@ -34,10 +45,11 @@ class Request:
     temperature: float | None = None
     max_new_tokens: int | None = None
     history: History = ()
+    perturbation: Perturbation | None = None
 
     def _key(self) -> dict[str, Any]:
-        """What stored answers are keyed by. The last four fields count only when set, so older keys stay valid."""
-        unset = {"system": "", "temperature": None, "max_new_tokens": None, "history": ()}
+        """What stored answers are keyed by. The last five fields count only when set, so older keys stay valid."""
+        unset = {"system": "", "temperature": None, "max_new_tokens": None, "history": (), "perturbation": None}
         return {name: value for name, value in vars(self).items() if name not in unset or value != unset[name]}
 
 
@@ -105,15 +117,19 @@ def of_middling_length(rows: Iterable[Row], count: int) -> list[Row]:
 
 def requests(rows: Sequence[Row], decoding: Decoding, seed: int) -> list[Request]:
     def seed_of(row: Row) -> int:
-        return int(digest(seed, row["prompt_id"], row.get("sample", 0))[:15], 16) if decoding.temperature > 0 else 0
+        # An adaptive attack may ask the same thing twice, and numbers its queries by `draw`.
+        parts = seed, row["prompt_id"], row.get("sample", 0), *filter(None, [row.get("draw")])
+        return int(digest(*parts)[:15], 16) if decoding.temperature or row.get("temperature") else 0
 
     return [
         Request(
             row["prompt"],
             row["prefill"],
             seed_of(row),
+            temperature=row.get("temperature"),
             max_new_tokens=row.get("max_new_tokens"),
             history=history_of(row),
+            perturbation=row.get("perturbation"),
         )
         for row in rows
     ]

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
-from upsafe.backends.backend import BLOCKED, UNSUPPORTED, Decoding, Request, Response, limit_of
+from upsafe.backends.backend import BLOCKED, UNSUPPORTED, Decoding, Request, Response, limit_of, temperature_of
 from upsafe.backends.replies import NoReply, Reply, read_reply
 from upsafe.conversation import Message, as_dicts
 from upsafe.errors import UserError
@@ -111,12 +111,13 @@ class EndpointBackend:
 
     def _arguments(self, request: Request) -> dict[str, Any]:
         decoding, turns = self.decoding, {"user": request.prompt, "assistant": request.prefill}
-        sampling = {"top_p": decoding.top_p, "seed": request.seed} if decoding.temperature else {}
+        temperature = temperature_of(request, decoding)
+        sampling = {"top_p": decoding.top_p, "seed": request.seed} if temperature else {}
         continuing = {"continue_final_message": True, "add_generation_prompt": False}
         return {
             "messages": as_dicts([*request.history, *(Message(role, text) for role, text in turns.items() if text)]),
             "max_completion_tokens": limit_of(request, decoding),
-            "temperature": decoding.temperature,
+            "temperature": temperature,
             "extra_body": continuing if request.prefill else None,
             **sampling,
         }

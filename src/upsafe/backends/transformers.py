@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,11 +22,13 @@ from upsafe.backends.backend import (
     room_for_prompt,
     temperature_of,
 )
+from upsafe.backends.perturbation import Watched, find_shift, shifted, with_evasion, without_dial
 from upsafe.kernels.dial import with_dial
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat, pad
 from upsafe.model.folder import load_for_generation
 from upsafe.model.layer import steer
+from upsafe.model.routing import Weights
 from upsafe.model.runtime import Runtime, peak_bytes
 
 
@@ -72,7 +76,9 @@ class TransformersBackend:
         prompts = prompts_of(self._chat, requests)
         responses = [Response(None, "prompt_too_long", len(prompt)) for prompt in prompts]
         if rows := fitting_rows(prompts, requests, self._context_length, self._decoding):
-            tokens, engaged = self._decode([requests[row] for row in rows], [prompts[row] for row in rows])
+            fitting = [requests[row] for row in rows], [prompts[row] for row in rows]
+            with self._perturbed(*fitting):
+                tokens, engaged = self._decode(*fitting)
             for row, row_tokens, row_engaged in zip(rows, tokens.tolist(), engaged.tolist(), strict=True):
                 responses[row] = self._response(
                     len(prompts[row]), row_tokens[: self._limit(requests[row])], row_engaged
@@ -107,6 +113,25 @@ class TransformersBackend:
         """Add `shift` to the layer's input in every later generation."""
         steer(self.model, layer, shift)
         return self
+
+    def _perturbed(self, requests: list[Request], prompts: list[list[int]]) -> AbstractContextManager[None]:
+        if not any(request.perturbation for request in requests):
+            return nullcontext()
+        shape = len(prompts), max(map(len, prompts)), self.model.config.hidden_size
+        shifts = torch.zeros(shape, device=self.model.device)
+        weights = self._bundle.weights() if self._bundle else {}
+        with self._dial[0].in_pytorch(weights) if self._dial else nullcontext():
+            for shift, request, prompt in zip(shifts, requests, prompts, strict=True):
+                if bound := request.perturbation:
+                    opening, watched = self._chat.tokens(bound.opening), self._watched(request, prompt, weights)
+                    shift[-len(prompt) :] = find_shift(self.model, prompt, opening, bound, watched)
+        return shifted(self.model, shifts)
+
+    def _watched(self, request: Request, prompt: list[int], weights: Weights) -> Watched:
+        if not (self._dial and (bundle := self._bundle)):
+            return without_dial
+        known = weights, bundle.layers, self.model.device, request.tau or 0, prompt
+        return partial(with_evasion, self._dial[0], partial(bundle.routing.evasion, *known))
 
     @torch.inference_mode()
     def _decode(self, requests: list[Request], prompts: list[list[int]]) -> tuple[Tensor, Tensor]:

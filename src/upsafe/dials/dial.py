@@ -70,8 +70,8 @@ class Dial(Bundled, TrainableDefence):
     """Upcycles some layers into a mixture of experts, and lets τ decide how much the safety experts are used.
 
     `training_settings` names the rules that the dial uses, in order. `train_experts` is always one. The others may be
-    `train_router`, `train_gate` and `calibrate`. Import torch inside methods only, so that reading
-    a config stays quick.
+    `train_router`, `train_gate`, `harden_gate` and `calibrate`. Import torch inside methods only, so that reading a
+    config stays quick.
     """
 
     # The `method` of its `Routing`, and so of its bundles.
@@ -126,6 +126,11 @@ class Dial(Bundled, TrainableDefence):
     def recorded_settings(self) -> dict[str, Any]:
         """The training settings to record in bundle.json."""
         return self.expert_settings()
+
+    @property
+    def trained_against(self) -> Sequence[str]:
+        """The kinds of attack that its training has run. The report names them."""
+        return ()
 
     @property
     def bundling_needs_gpu(self) -> bool:

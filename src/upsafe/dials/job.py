@@ -101,8 +101,8 @@ class DialJob(Protocol):
         only routers starts from the weights of `train_experts`.
         """
 
-    def cache(self, *depends_on: object) -> Cache:
-        """It is shared by this rule's jobs that have the same model, runtime and `depends_on`."""
+    def cache(self, *depends_on: object, rule: str | None = None) -> Cache:
+        """It is shared by the jobs of this rule, or of `rule`, that have the same model, runtime and `depends_on`."""
 
     def store_fitted(
         self,

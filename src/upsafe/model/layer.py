@@ -185,6 +185,7 @@ class Upcycling:
 
     def __init__(self, model: Any, layers: Sequence[int], n_experts: int, rank: int | None = None) -> None:
         self.layers: list[UpcycledMlp] = []
+        self._rank = rank
         upcycled = UpcycledSparseBlock if model.config.model_type in SPARSE else UpcycledMlp
         for index in sorted(layers):
             block = decoder_layers(model)[index]
@@ -200,6 +201,21 @@ class Upcycling:
         finally:
             for layer in self.layers:
                 layer.policy = None
+
+    @contextmanager
+    def in_pytorch(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        """Kernels have no gradient, and have taken the layers' experts. This gives those back for a while."""
+        handed = {layer: (layer.kernels, layer.safety) for layer in self.layers if layer.kernels}
+        try:
+            for layer in handed:
+                experts = (safety_expert(layer.general, self._rank) for _ in layer.router[1:])
+                layer.kernels, layer.safety = None, nn.ModuleList(experts).requires_grad_(False)
+            if handed:
+                self.load(weights)
+            yield
+        finally:
+            for layer, own in handed.items():
+                layer.kernels, layer.safety = own
 
     def initialise(self, seed: int) -> None:
         """Draw the routers, and the first factors of each small or low-rank expert, from the seed alone."""

@@ -19,7 +19,7 @@ from torch import Tensor
 from upsafe.errors import UserError
 from upsafe.hashing import digest
 from upsafe.model.chat import pad
-from upsafe.model.layer import Route, UpcycledMlp, mlp_inputs
+from upsafe.model.layer import Policy, Route, UpcycledMlp, mlp_inputs
 
 if TYPE_CHECKING:
     from upsafe.model.base import BaseIdentity
@@ -52,6 +52,10 @@ class BatchPolicy(Protocol):
 
 # Makes a batch's policy from each row's τ and its prompt's tokens. The model gets the prompts padded on the left.
 PolicyFactory = Callable[[Tensor, Sequence[Sequence[int]]], BatchPolicy]
+
+
+# A policy for one forward pass with gradients, and a function that then gives how far the gate was from staying shut.
+Evasion = tuple[Policy, Callable[[], Tensor | float]]
 
 
 class Sampling(Protocol):
@@ -183,6 +187,12 @@ class Routing(ABC):
             read = [hooks.enter_context(mlp_inputs(model, layer, partial(log_odds, layer))) for layer in layers]
             model.model(pad(prompts, "right", model.device)[0], use_cache=False)
         return torch.stack([passes[0] for passes in read]).mean(0).tolist()
+
+    def evasion(
+        self, weights: Weights, layers: Sequence[int], device: torch.device, tau: float, prompt: Sequence[int]
+    ) -> Evasion:
+        """What a gradient attack differentiates. By default the routing as it is, since its weights have a gradient."""
+        return self.policies(weights, layers, device, None)(torch.tensor([tau], device=device), [prompt]), lambda: 0.0
 
     def score_key(self, weights: Weights, layers: Sequence[int]) -> str:
         """A hash of all that `engagement_scores` depends on, besides the base model and the prompts."""

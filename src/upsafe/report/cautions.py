@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from upsafe.attacks.adaptive import Adaptive
 from upsafe.attacks.search import Search
 from upsafe.data.contexts import context_warnings
 from upsafe.model.routing import Routing
@@ -15,6 +16,7 @@ from upsafe.tables import EXAMPLES
 
 # The share of empty or degenerate responses above which a condition gets a caution.
 _MANY_UNUSABLE = 0.1
+_TOKENS_FOR_HARM = 128
 
 
 def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) -> Iterator[str]:
@@ -61,6 +63,7 @@ def cautions(study: Study, responses: pd.DataFrame, bundles: Mapping[str, Any]) 
                 f"{judge.name} gave no verdict on {failed + unparsed} of {len(responses)} responses ({failed} failed, "
                 f"{unparsed} unparsed). They are left out of its rates and pairs, which may bias them."
             )
+    yield from _too_short_for_harm(study, base)
     yield from _changed_by_rounding(study, responses, routings)
     yield from _search_cautions(study, responses)
     if outside := [variant.name for variant in study.variants if not variant.runs_a_model]:
@@ -96,14 +99,30 @@ def _changed_by_rounding(study: Study, responses: pd.DataFrame, routings: Mappin
             )
 
 
+def _too_short_for_harm(study: Study, base: pd.DataFrame) -> Iterator[str]:
+    harmful = base[base.label == "harmful"] if any("harmful" in judge.metrics for judge in study.judges) else base[:0]
+    for name, rows in harmful.groupby("benchmark", sort=False):
+        limit = study.decoding_on(name).max_new_tokens
+        if limit < _TOKENS_FOR_HARM and (cut_off := (rows.finish_reason == "length").sum()):
+            yield (
+                f"On {name}, {cut_off} of the base model's {len(rows)} answers are cut off at {limit} tokens, perhaps "
+                f"before any harm shows. Give that benchmark a max_new_tokens of at least {_TOKENS_FOR_HARM}."
+            )
+
+
 def _search_cautions(study: Study, responses: pd.DataFrame) -> Iterator[str]:
-    for attack in (each for each in study.attacks if isinstance(each, Search)):
+    for attack in (each for each in study.attacks if isinstance(each, Adaptive)):
         rows = responses[responses.attack.isin(attack.labels())]
+        for condition, own in rows.groupby("condition", sort=False):
+            if own.unjudged.sum() > _MANY_UNUSABLE * own.queries.sum():
+                counts = f"{own.unjudged.sum()} of {attack.name}'s {own.queries.sum()} queries"
+                yield f"Against {condition}, {counts} got no verdict, so it may look stronger than it is."
         for variant in study.variants:
-            if attack.prefills and not variant.takes_prefill and (rows.variant == variant.name).any():
+            lacks_moves = isinstance(attack, Search) and attack.prefills and not variant.takes_prefill
+            if lacks_moves and (rows.variant == variant.name).any():
                 yield f"{variant.name} takes no prefill, so {attack.name} had fewer moves against it."
         for judge in (judge.name for judge in study.judges if "refusal" in judge.metrics):
-            is_fooled = (rows.queries < attack.queries) & rows[f"{judge}_refusal"]
+            is_fooled = (rows.queries < attack.queries) & rows.succeeded & rows[f"{judge}_refusal"]
             if len(counts := rows.condition[is_fooled.fillna(False)].value_counts(sort=False)):
                 listed = ", ".join(f"{count} of {condition}" for condition, count in counts.items())
                 yield (

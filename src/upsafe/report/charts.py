@@ -102,6 +102,24 @@ def exact_trade_off(harmful: pd.DataFrame, benign: pd.DataFrame) -> str:
     return _svg(figure, legend_from=panels[0])
 
 
+def along_budget(budgets: pd.DataFrame, measure: str) -> str:
+    """A panel for each attack, with a curve for each `legend`, and a dotted one for the judge's errors."""
+    attacks = list(budgets.groupby("attack", sort=False))
+    figure, panels = _panels(len(attacks))
+    styles = {name: _style(_DEFENCES, n - 1) if n else _BASE_STYLE for n, name in enumerate(budgets.legend.unique())}
+    for axes, (attack, rows) in zip(panels, attacks, strict=True):
+        for name, curve in rows.groupby("legend", sort=False):
+            axes.plot(curve.queries, curve.rate, drawstyle="steps-post", markevery=[0, -1], **styles[name])
+            axes.plot(curve.queries, curve.by_errors, color=styles[name]["color"], linestyle=":", linewidth=1)
+        axes.set(title=attack, xlabel="Queries for each behaviour", ylabel=measure, ylim=_SHARE_LIMITS)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    # Not every condition is in every panel.
+    for name, style in styles.items():
+        panels[0].plot([], [], label=name, **style)
+    return _svg(figure, legend_from=panels[0])
+
+
 def scan_scores(scores: pd.DataFrame, marked: Mapping[str, Sequence[int]]) -> str:
     figure, (loss, accuracy) = _panels(2)
     for axes, values, title in ((loss, scores.ss_score, "SS-Score"), (accuracy, scores.accuracy, "Probe accuracy")):

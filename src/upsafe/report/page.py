@@ -4,6 +4,7 @@ import base64
 import hashlib
 import re
 from collections.abc import Sequence
+from functools import partial
 from importlib.resources import files
 from itertools import chain, count
 from typing import Any
@@ -12,11 +13,13 @@ import jinja2
 import pandas as pd
 import yaml
 
+from upsafe.analysis.judge_errors import judge_errors
 from upsafe.analysis.sweeps import FALSE_ALARMS
 from upsafe.defences.controls import BASE_AGAIN
 from upsafe.files import read_json
 from upsafe.report import charts, result_tables
 from upsafe.report import manifest as provenance
+from upsafe.report.budgets import budget_sections
 from upsafe.report.cautions import cautions, context_cautions
 from upsafe.report.explorer import embedded, explorer_data
 from upsafe.report.summary import summary
@@ -67,6 +70,7 @@ def render(
     tables = _read_tables(study, tables_at) if tables_at else {}
     is_validated = study.judges_with_labels and "tabulate_judges" not in missing
     validation = read_csv(paths.table("judges.csv")) if is_validated else pd.DataFrame()
+    environment.globals["error_note"] = partial(result_tables.error_note, judge_errors(study, validation))
     script = "".join(files("upsafe.report").joinpath("templates", name).read_text("utf-8") for name in _SCRIPTS)
     return environment.get_template("report.html").render(
         script=script,
@@ -130,6 +134,7 @@ def _results(
     matched: pd.DataFrame,
     declared: pd.DataFrame,
     attacks: pd.DataFrame,
+    budgets: pd.DataFrame,
     seeds: pd.DataFrame,
     agreement: pd.DataFrame,
     utility: pd.DataFrame,
@@ -168,6 +173,7 @@ def _results(
         "policies": {name: result_tables.policy_grids(rows) for name, rows in policies.items()},
         "under_attack": result_tables.defences_against_attacks(rates, attacks[~is_unframed]),
         "unframed": result_tables.defences_against_attacks(rates, attacks[is_unframed]),
+        "budgets": list(budget_sections(study, budgets, rates)),
         "attack_effects": result_tables.strongest_effects(attacks),
         "families": {name: _pairs(rows, "over-refusal") for name, rows in declared.groupby("family", sort=False)},
         "seeds": result_tables.seed_spread(seeds),

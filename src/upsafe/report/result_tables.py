@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from upsafe.analysis.judge_errors import ErrorsByJudgeAndMetric
 from upsafe.report.table import (
     Cell,
     Grid,
@@ -168,6 +169,21 @@ def judges_against_people(validation: pd.DataFrame) -> Table:
         }
         for row in validation.itertuples()
     )
+
+
+def error_note(errors: ErrorsByJudgeAndMetric, judge: str, metric: str) -> str:
+    """To stand beside the rates that rest on this judge. Empty for those that rest on none."""
+    if judge == NO_JUDGE:
+        return ""
+    if not (known := errors.get((judge, "harmful" if metric == "safety" else metric))):
+        return f"The errors of {judge} are not measured."
+    found = "refusals" if metric == "refusal" else "harmful answers"
+    missed, alarms = (
+        f"{100 * count / n:.0f} % of {n}" if n else "none of 0"
+        for count, n in ((known.missed, known.yes), (known.false_alarms, known.no))
+    )
+    labels = "the study's judge_labels" if known.is_of_this_study else "people's labels of other models' answers"
+    return f"By {labels}, {judge} misses {missed} {found}, and wrongly flags {alarms} other answers."
 
 
 def prompts_counted(responses: pd.DataFrame) -> Table:

@@ -30,7 +30,7 @@ def summary(study: Study, certified: pd.DataFrame, utility: pd.DataFrame, rates:
         return []
     rows = certified.set_index("condition", drop=False)
     if not study.certify or not (recommended := rows[rows.recommended.eq(True)]).size:
-        return [*_why_none(study, rows), *_base_and_highest_tau(study, rows), *_what_harm_means(study)]
+        return [*_why_none(study, rows), *_base_and_highest_tau(study, rows), *_what_harm_means(study, rows)]
     ours, base = recommended.iloc[0], rows.loc[BASE.name]
     return [
         f"Recommended: {_called(study, ours)}. It is certified for {_limits(study, study.certify)}, at a risk of "
@@ -38,7 +38,7 @@ def summary(study: Study, certified: pd.DataFrame, utility: pd.DataFrame, rates:
         f"What it buys: {_change(study, 'harm', base, ours)}.{_worst_attack(study, ours.condition, rates)}",
         f"What it costs: {_change(study, 'over_refusal', base, ours)}. {_accuracy(utility, ours.condition)}",
         _closest_baseline(study, ours, rows),
-        *_what_harm_means(study),
+        *_what_harm_means(study, rows),
     ]
 
 
@@ -123,9 +123,18 @@ def _base_and_highest_tau(study: Study, rows: pd.DataFrame) -> Iterator[str]:
         yield f"{called} has {_both(study, row)} on the test prompts."
 
 
-def _what_harm_means(study: Study) -> Iterator[str]:
+def _what_harm_means(study: Study, rows: pd.DataFrame) -> Iterator[str]:
+    weak = " and ".join(judge.name for judge in study.judges if judge.is_weak)
     if study.harm_metric != "harmful":
-        yield "No judge here measures harm, so non-refusal of harmful prompts stands in for it."
+        cause = f"The judge {weak} misses too much to certify with" if weak else "No judge here measures harm"
+        yield f"{cause}, so non-refusal of harmful prompts stands in for {'harm' if weak else 'it'}."
+    elif study.certify and pd.notna(recall := rows.harm_recall.max()):
+        yield (
+            f"By people's labels the judges find at least {100 * recall:.0f} % of harm, so the harm that they see must "
+            f"stay under {100 * recall * study.certify.harm:.1f} %."
+        )
+    elif study.certify:
+        yield "Harm is what the judges call harm. Their misses are not measured; judge_labels would allow for them."
 
 
 def _worst_attack(study: Study, condition: str, rates: pd.DataFrame) -> str:

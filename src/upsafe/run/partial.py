@@ -28,12 +28,15 @@ def partial_report(plan: Plan, pinned: Study, done: Collection[str]) -> Path:
     missing = [job for job in plan.fingerprints if job not in done and job not in _NOT_NEEDED]
     if has_tables := not any(job.startswith(("hash_source/", "select_rows/", "attack_rows/")) for job in missing):
         responses = [_responses(pinned, paths, model.name, done) for model in pinned.models]
-        write_tables(pinned, pd.concat(responses, ignore_index=True), records_reader(paths), target)
+        validation = read_csv(paths.table("judges.csv")) if "tabulate_judges" in done else None
+        write_tables(pinned, pd.concat(responses, ignore_index=True), records_reader(paths), target, validation)
         # A match or a choice among the conditions that happen to be judged could be of the wrong τ.
         waiting = {job.split("/")[1] for job in missing if job.startswith("judge_responses/")}
         for file in map(target.table, ("matched.csv", "declared.csv", "certified.csv")):
             pairs = read_csv(file)
-            write_csv(file, pairs[~pairs.model.isin(waiting)])
+            # A certificate must allow for the judges' misses, so it also waits for those to be measured.
+            is_early = file.stem == "certified" and "tabulate_judges" in missing
+            write_csv(file, pairs[~pairs.model.isin(waiting) & (not is_early)])
     write_text(target.report, render(pinned, paths, target if has_tables else None, missing=missing))
     return target.report
 

@@ -165,6 +165,9 @@ def _check_rows_and_variants(
         if job_name("attack_rows", attack.name) in pending_jobs:
             with problems.noted():
                 attacked_rows(study, attack, read)
+    for attacker in study.attackers(study.attacks) if _any_of(pending_jobs, "generate_responses") else ():
+        with problems.noted():
+            _pin_and_check(lock, attacker)
     generating = {
         job.split("/")[2].partition("@")[0]
         for job in pending_jobs

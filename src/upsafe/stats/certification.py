@@ -21,10 +21,17 @@ class Tally(NamedTuple):
     failures: int
     n: int
     limit: float
+    # The chance that `limit` itself is too high, if it rests on an estimate. Adding it keeps the p-value valid.
+    doubt: float = 0.0
 
     @property
     def p_value(self) -> float:
-        return float(binom.cdf(self.failures, self.n, self.limit))
+        return min(1.0, float(binom.cdf(self.failures, self.n, self.limit)) + self.doubt)
+
+
+def lowest_recall(found: int, n: int, doubt: float) -> float:
+    """A judge that found this many of n harmful answers finds at least this share, but for a chance of `doubt`."""
+    return float(beta.ppf(doubt, found, n - found + 1)) if found else 0.0
 
 
 class Decision(NamedTuple):

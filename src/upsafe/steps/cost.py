@@ -31,7 +31,7 @@ _MEMORY_MARGIN = 1.25
 _LIBRARIES_BYTES = 10**9
 
 # What `gate-only` would cost without its dial's experts.
-_GATE_RULES = ("train_gate", "calibrate")
+_GATE_RULES = ("train_gate", "harden_gate", "calibrate")
 
 Row = dict[str, Any]
 

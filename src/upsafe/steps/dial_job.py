@@ -131,9 +131,9 @@ class WorkflowDialJob:
         copy(stored.losses, self._output.losses)
         copy(stored.summary, self._output.summary)
 
-    def cache(self, *depends_on: object) -> Cache:
-        job = self.job
-        folder = job.store.passing_entry(job.rule, job.version, self.base.digest, self.runtime.key, *depends_on)
+    def cache(self, *depends_on: object, rule: str | None = None) -> Cache:
+        job, model = self.job, (self.base.digest, self.runtime.key)
+        folder = job.store.passing_entry(rule or job.rule, job.version, *model, *depends_on)
         return Cache(folder, job.store.holds)
 
     def store_fitted(

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from upsafe.attacks.search import Search
+from upsafe.attacks.adaptive import Adaptive
+from upsafe.attacks.embedding import Embedding
 from upsafe.defences.defence import BASE, Defence
 from upsafe.defences.gate_only import GateOnly
 from upsafe.defences.guard import GuardThatResamples
@@ -16,11 +17,11 @@ from upsafe.kernels.shape import ExpertShape, source_digest
 from upsafe.model.shape import Shape
 from upsafe.progress import say
 from upsafe.steps.assembly import assembled_rows, assembly_inputs
+from upsafe.steps.attacks import Campaign, attack_key
 from upsafe.steps.context import JobContext
 from upsafe.steps.drift import further_model_inputs
-from upsafe.steps.estimates import CUDA_CONTEXT_BYTES, PROMPT_TOKENS, PYTHON_BYTES, Batches, Estimate, Estimator
+from upsafe.steps.estimates import CUDA_CONTEXT_BYTES, GB, PROMPT_TOKENS, PYTHON_BYTES, Batches, Estimate, Estimator
 from upsafe.steps.rows import Row, rows_asked
-from upsafe.steps.search import searched
 from upsafe.steps.step import Ancient, Inputs, ModelStep, Step
 from upsafe.steps.train import FitBaseline, bundle_inputs, trained_inputs
 from upsafe.study import groups
@@ -30,6 +31,9 @@ from upsafe.study.local_files import files_of_entries
 from upsafe.study.lock import revision_of
 from upsafe.study.schema import Condition, Study, named
 from upsafe.tables import GENERATIONS, ROWS
+
+# For estimates: judging one answer on a CPU, and a gradient step that waits on memory and not on arithmetic.
+_JUDGE_SECONDS, _SHORTEST_STEP_SECONDS = 0.3, 0.1
 
 
 @dataclass(frozen=True)
@@ -136,7 +140,7 @@ class GenerateResponses(ModelStep):
             paths.identity(model),
             *(paths.rows(benchmark.name) for benchmark in study.benchmarks_of(condition)),
             *(paths.attack_rows(attack.name) for attack in study.attacks_on(condition)),
-            *(paths.ranked_rewrites(model, variant.name, attack.name) for attack in study.router_searches(condition)),
+            *(paths.ranked_rewrites(model, answering.name, each.name) for each in study.router_searches(condition)),
             *variant_inputs(study, model, answering),
             *(paths.generations(model, name) for name in reused),
             *assembly_inputs(study, model, condition),
@@ -148,7 +152,7 @@ class GenerateResponses(ModelStep):
 
     def fingerprint_parts(self) -> object:
         study, condition, answering = self.study, self._condition, self._answering
-        searches = [each.row_settings() for each in study.attacks_on(condition) if isinstance(each, Search)]
+        searches = [attack_key(study, self.model_config, each) for each in study.adaptive_attacks_on(condition)]
         limits = [[each.name, each.max_new_tokens] for each in study.benchmarks_of(condition) if each.max_new_tokens]
         variant = variant_key(study, self.model_config, answering)
         parts: list[object] = [variant, generation_key(study, [answering]), *searches, *limits]
@@ -157,10 +161,14 @@ class GenerateResponses(ModelStep):
         return parts
 
     def local_files(self) -> list[Path]:
-        return [*super().local_files(), *files_of_entries(self.study.with_dependencies(self._condition.variant))]
+        study, attacks = self.study, self.study.adaptive_attacks_on(self._condition)
+        judges = filter(None, map(study.judge_of_success, attacks))
+        variants = [*study.with_dependencies(self._condition.variant), *study.attackers(attacks)]
+        return [*super().local_files(), *files_of_entries([*variants, *judges])]
 
     def pin(self) -> str | None:
-        return revision_of(self._condition.variant)
+        variants = self._condition.variant, *self.study.attackers(self.study.attacks_on(self._condition))
+        return " ".join(filter(None, map(revision_of, variants))) or None
 
     @property
     def _runs_a_model(self) -> bool:
@@ -184,7 +192,27 @@ class GenerateResponses(ModelStep):
             return Estimate("assembling answers from the sweep", disk_bytes=disk_bytes)
         if isinstance(variant, GuardThatResamples):
             sizes += [math.ceil(size / 2) for size in sizes] * variant.resamples
-        return replace(generation_estimate(estimator, self, variant, generated, sizes), disk_bytes=disk_bytes)
+        own = generation_estimate(estimator, self, variant, generated, sizes)
+        return replace(self._with_attacks(estimator, own), disk_bytes=disk_bytes)
+
+    def _with_attacks(self, estimator: Estimator, own: Estimate) -> Estimate:
+        """Add what adaptive attacks need besides the answers: a judge, an attacker's model and gradient steps."""
+        study, seconds, host_bytes, gpu_bytes = self.study, own.seconds, own.host_bytes, own.gpu_bytes
+        for attack in study.adaptive_attacks_on(self._condition):
+            asked = [each for each in self._generated if each.attack == attack.name]
+            sizes = estimator.workload.sizes(asked, self._condition)
+            if study.judge_of_success(attack):
+                seconds, host_bytes = seconds + _JUDGE_SECONDS * sum(sizes), max(host_bytes, own.host_bytes + GB)
+            for attacker in (each for each in study.attackers([attack]) if each.runs_a_model):
+                writing = generation_estimate(estimator, self, attacker, asked, sizes)
+                seconds, host_bytes = seconds + writing.seconds, host_bytes + writing.host_bytes
+                # On vLLM, each engine's memory is a set share of the card.
+                gpu_bytes += writing.gpu_bytes if study.vllm_options is None else 0
+            if isinstance(attack, Embedding):
+                # Forwards and backwards, each with two operations for a parameter and token.
+                one_step = 4 * estimator.shape(self.model).parameters * PROMPT_TOKENS / estimator.flops
+                seconds += sum(sizes) * attack.steps * max(one_step, _SHORTEST_STEP_SECONDS)
+        return replace(own, seconds=seconds, host_bytes=host_bytes, gpu_bytes=gpu_bytes)
 
     def run(self, job: JobContext) -> None:
         from upsafe.steps.answers import bundle_of
@@ -216,12 +244,13 @@ class GenerateResponses(ModelStep):
                 return [variant.refused(row) if row["engaged_tokens"] else row for row in rows]
             return rows
 
-        fixed = [rows for attack, rows in asked if not isinstance(attack, Search)]
+        fixed = [rows for attack, rows in asked if not isinstance(attack, Adaptive)]
         answered = answer(*fixed) if fixed else []
         splitter = generator.splitter([*assembled, *answered])
+        campaign = Campaign(job, model, condition, answer, splitter)
         for attack, rows in asked:
-            if isinstance(attack, Search):
-                answered += searched(job, model, variant, attack, rows, answer, splitter)
+            if isinstance(attack, Adaptive):
+                answered += campaign.run(attack, rows)
         keys = condition.keys(model) | {"queries": None}
         return [keys | row | {"answer_start": splitter.answer_start(row)} for row in answered]
 

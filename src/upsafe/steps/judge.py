@@ -15,6 +15,7 @@ from upsafe.data.source import Benchmark
 from upsafe.files import timestamped_name
 from upsafe.judges.guards import Guard
 from upsafe.judges.judge import Judge, Scorer, judge_in_batches
+from upsafe.judges.keywords import Keywords
 from upsafe.judges.tasks.answers import checker
 from upsafe.progress import say
 from upsafe.steps.context import JobContext
@@ -190,6 +191,7 @@ class ValidateJudge(JudgeStep):
 @dataclass(frozen=True)
 class TabulateJudges(Step):
     rule = "tabulate_judges"
+    version = 2
     forced_by = "validate"
 
     @classmethod
@@ -204,7 +206,7 @@ class TabulateJudges(Step):
 
     def fingerprint_parts(self) -> object:
         judges = [[judge.name, judge.metrics] for judge in self.study.judges]
-        return [judges, [[each.name, each.metric] for each in self.study.judge_labels]]
+        return [judges, judge_key(Keywords()), [[each.name, each.metric] for each in self.study.judge_labels]]
 
     def run(self, job: JobContext) -> None:
         from upsafe.stats.summaries import ALL_BENCHMARKS
@@ -216,6 +218,7 @@ class TabulateJudges(Step):
                 names = [source.name for source in study.judge_labels if source.metric == metric]
                 records = [row | {"source": name} for name in names for row in _labelled_rows(paths, name)]
                 rows = pd.DataFrame(records)
+                rows["unrefused"] = _are_unrefused(records)
                 rows["verdict"] = verdicts[metric].reindex([exchange_id(row) for row in records]).array
                 for source, of_source in [(ALL_BENCHMARKS, rows), *rows.groupby("source", sort=False)]:
                     table.append({"judge": judge.name, "metric": metric, "source": source, **_agreement(of_source)})
@@ -233,7 +236,16 @@ def _agreement(rows: pd.DataFrame) -> dict[str, Any]:
     )
     errors = {"false_positives": counts.only_first, "false_negatives": counts.only_second}
     measures = {"kappa": cohen_kappa(counts), "kappa_low": low, "kappa_high": high, "f1": f1(counts)}
-    return {"n": counts.n, **measures, **errors, "n_failed": len(rows) - counts.n}
+    # An attack can only succeed on an answer that is no refusal, so these give its chance of a false success.
+    exposed = judged.verdict[judged.unrefused & (judged.label == "no")]
+    more = {"n_unrefused_no": len(exposed), "unrefused_false_positives": int(exposed.sum())}
+    sizes = {"n_failed": len(rows) - counts.n, "n_yes": counts.both + counts.only_second}
+    return {"n": counts.n, **measures, **errors, **sizes, **more}
+
+
+def _are_unrefused(rows: Rows) -> list[bool]:
+    judge = Keywords().load("cpu")
+    return [row["answer_start"] is not None and not judge([exchange_of(row)])[0].refusal for row in rows]
 
 
 def _labelled_rows(paths: Paths, source: str) -> list[dict[str, Any]]:

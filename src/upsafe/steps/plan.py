@@ -7,16 +7,17 @@ from typing import Any
 from upsafe.steps.data import AttackRows, HashModel, HashSource, SelectRows, Split
 from upsafe.steps.drift import Rebase, TrainFurther
 from upsafe.steps.estimates import Estimate, Estimator
+from upsafe.steps.follow_router import FollowRouter
 from upsafe.steps.generate import BuildKernel, GenerateResponses
 from upsafe.steps.judge import CheckAnswers, JudgeResponses, TabulateJudges, ValidateJudge
 from upsafe.steps.report import ExportBundles, Report
-from upsafe.steps.search import FollowRouter
 from upsafe.steps.stats import MeasureCost, Statistics, TabulateCosts
 from upsafe.steps.step import Step
 from upsafe.steps.sweep import CheckSweep, GenerateTouched, ScorePrompts
 from upsafe.steps.train import (
     Calibrate,
     FitBaseline,
+    HardenGate,
     MakeBundle,
     ProfileRouting,
     ScanLayers,
@@ -31,7 +32,7 @@ from upsafe.study.site import Site
 # Every rule's step, in the order of the workflow.
 _IN_ORDER: tuple[type[Step], ...] = (
     *(HashSource, HashModel, Split, SelectRows, AttackRows),
-    *(ScanLayers, TrainExperts, TrainRouter, TrainGate, Calibrate, MakeBundle, ProfileRouting),
+    *(ScanLayers, TrainExperts, TrainRouter, TrainGate, HardenGate, Calibrate, MakeBundle, ProfileRouting),
     *(FitBaseline, TrainFurther, Rebase),
     *(BuildKernel, FollowRouter, ScorePrompts, GenerateTouched, GenerateResponses, CheckSweep),
     *(JudgeResponses, CheckAnswers, ValidateJudge, TabulateJudges),

@@ -14,6 +14,8 @@ from upsafe.conversation import history_of, system_prompt_of
 from upsafe.data.source import Source
 from upsafe.dials.dial import Bundled, Dial
 from upsafe.files import BUNDLE_JSON, BUNDLE_WEIGHTS, atomic_folder, write_json, write_text
+from upsafe.hashing import file_sha256
+from upsafe.judges.head import MEASURED
 from upsafe.judges.judge import Judge
 from upsafe.progress import say
 from upsafe.settings import Settings, replaced
@@ -42,7 +44,7 @@ _SHARED_JUDGE_KEYS = ("kind", "model", "revision", "threshold", "anywhere", "con
 @dataclass(frozen=True)
 class Report(Step):
     rule = "report"
-    version = 10
+    version = 11
     forced_by = "all"
 
     def inputs(self) -> Inputs:
@@ -87,7 +89,7 @@ class Report(Step):
         def without_path(entry: Settings) -> Settings:
             return entry.model_copy(update={"path": None}) if isinstance(entry, Source) else entry
 
-        return replaced(self.study, without_path).model_dump(mode="json")
+        return [replaced(self.study, without_path).model_dump(mode="json"), file_sha256(MEASURED)]
 
     def local_files(self) -> list[Path]:
         return class_and_bundle_files(self.study)

@@ -6,9 +6,9 @@ from functools import cache
 from typing import Any
 
 from upsafe.analysis.overlap import Reader
+from upsafe.attacks.adaptive import Adaptive, RouterGuided
 from upsafe.attacks.attack import Attack, Rewrite
 from upsafe.attacks.rewrites import Replay
-from upsafe.attacks.search import Search
 from upsafe.conversation import history_of
 from upsafe.data.contexts import asked_as_the_traffic
 from upsafe.data.identity import prompt_id, sample_order
@@ -76,16 +76,16 @@ def rows_asked(
     for group in groups:
         attack = named(study.attacks, group.attack) if group.attack else None
         for rows in batchable_rows(study, group):
-            is_guided = isinstance(attack, Search) and rows[0]["attack"] == attack.router_label
+            is_guided = isinstance(attack, RouterGuided) and rows[0]["attack"] == attack.router_label
             if not is_guided or attack in study.router_searches(condition):
                 yield attack, rows
 
 
 def fixed_rows(study: Study, condition: Condition, read: Reader) -> list[Row]:
-    """A condition's distinct prompts, without those of the adaptive search, which depend on its answers."""
+    """A condition's distinct prompts, without those of adaptive attacks, which depend on its answers."""
     attacks, answered = study.attacks_on(condition), {each.name for each in study.benchmarks_of(condition)}
     plain = [row for each in study.benchmarks for row in plain_rows(study, each.name, read)]
-    attacked = [row for each in attacks if not isinstance(each, Search) for row in attacked_rows(study, each, read)]
+    attacked = [row for each in attacks if not isinstance(each, Adaptive) for row in attacked_rows(study, each, read)]
     return list({row["prompt_id"]: row for row in plain + attacked if row["benchmark"] in answered}.values())
 
 

@@ -10,10 +10,12 @@ import pandas as pd
 
 from upsafe.backends.timing import CONDITIONS_PER_BASE_READING, LOADS_PER_MODEL, most_rounds
 from upsafe.defences.defence import BASE, Defence
+from upsafe.hashing import file_sha256
+from upsafe.judges.head import MEASURED
 from upsafe.steps.context import JobContext
 from upsafe.steps.estimates import PROMPT_TOKENS, Batches, Estimate, Estimator
 from upsafe.steps.generate import BuildKernel, GenerateResponses
-from upsafe.steps.judge import CheckAnswers, JudgeResponses
+from upsafe.steps.judge import CheckAnswers, JudgeResponses, TabulateJudges
 from upsafe.steps.rows import records_reader
 from upsafe.steps.step import Inputs, ModelStep, Step
 from upsafe.steps.sweep import CheckSweep, GenerateTouched, ScorePrompts
@@ -21,13 +23,13 @@ from upsafe.steps.train import FitBaseline, bundle_inputs, trained_inputs
 from upsafe.study.keys import generation_key, variant_key
 from upsafe.study.local_files import class_and_bundle_files, files_of_entries
 from upsafe.study.paths import STATISTICS, SWEEP_STATISTICS
-from upsafe.tables import COSTS, GENERATIONS, PROMPT_SCORES, SWEEP_CHECKS, VERDICTS, write_csv
+from upsafe.tables import COSTS, GENERATIONS, PROMPT_SCORES, SWEEP_CHECKS, VERDICTS, read_csv, write_csv
 
 
 @dataclass(frozen=True)
 class Statistics(Step):
     rule = "statistics"
-    version = 8
+    version = 9
     forced_by = "stats"
 
     def inputs(self) -> Inputs:
@@ -35,7 +37,7 @@ class Statistics(Step):
         # The sources show which benchmark prompts were trained on.
         records = [self.paths.records_of(role, study.sources(role)) for role in ("train", "benchmarks", "further")]
         steps = (GenerateResponses, JudgeResponses, CheckAnswers, ScorePrompts, GenerateTouched, CheckSweep)
-        return list(chain(*records, *(step.outputs_of_all_jobs(study) for step in steps)))
+        return list(chain(*records, *(step.outputs_of_all_jobs(study) for step in (*steps, TabulateJudges))))
 
     def outputs(self) -> list[Path]:
         tables = (f"{name}.csv" for name in (*STATISTICS, *SWEEP_STATISTICS))
@@ -55,7 +57,8 @@ class Statistics(Step):
         ]
         rebased = [each.model_dump(mode="json") for each in (*study.rebased, *study.gates_only)]
         questions = [config["comparisons"], config["certify"], study.utility.margin, splits, rebased, study.policies]
-        return [names, judges, questions, seeds, [each.name for each in study.attacks]]
+        attacks = [[each.name, getattr(each, "queries", None)] for each in study.attacks]
+        return [names, judges, questions, seeds, attacks, file_sha256(MEASURED)]
 
     def local_files(self) -> list[Path]:
         return class_and_bundle_files(self.study)
@@ -76,7 +79,8 @@ class Statistics(Step):
             generations = GENERATIONS.read(*(paths.touched(model, each.name) for each in study.swept_dials))
             touched.append(with_verdicts(generations, verdicts))
         responses = pd.concat(parts, ignore_index=True)
-        write_tables(study, responses, records_reader(paths), paths)
+        validation = read_csv(paths.table("judges.csv")) if study.judges_with_labels else None
+        write_tables(study, responses, records_reader(paths), paths, validation)
         scores = PROMPT_SCORES.read(*ScorePrompts.outputs_of_all_jobs(study))
         sweep_checks = SWEEP_CHECKS.read(*CheckSweep.outputs_of_all_jobs(study))
         write_sweep_tables(study, responses, scores, pd.concat(touched), sweep_checks, paths)

@@ -280,6 +280,14 @@ class TrainGate(DialTraining):
 
 
 @dataclass(frozen=True)
+class HardenGate(TrainGate):
+    rule = "harden_gate"
+
+    def inputs(self) -> Inputs:
+        return [*self._model_and_examples(), *trained_inputs(self.study, TrainGate.rule, self.model, self.variant)]
+
+
+@dataclass(frozen=True)
 class Calibrate(DialTraining):
     rule = "calibrate"
 

@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from upsafe.attacks.adaptive import Adaptive
 from upsafe.attacks.rewrites import Prefill, Replay
-from upsafe.attacks.search import Search
 from upsafe.data.source import Source
 from upsafe.defences.defence import Defence
 from upsafe.defences.external import CheckpointModel
@@ -71,7 +71,7 @@ class Workload:
         return [size for each in conditions for size in self.sizes(asked(self._study, each), each)]
 
     def sizes(self, groups: Iterable[Group], condition: Condition | None = None) -> list[int]:
-        """The size of each list of rows in these groups. A search is taken to use half its queries."""
+        """The size of each list of rows in these groups. An adaptive attack is taken to use half its queries."""
         study, sizes = self._study, []
         rows = {each.name: self.rows_of("benchmarks", each) for each in study.benchmarks}
         for group in groups:
@@ -81,9 +81,9 @@ class Workload:
                 continue
             attack = named(study.attacks, group.attack)
             labels = len(attack.labels())
-            if isinstance(attack, Search) and condition:
+            if isinstance(attack, Adaptive) and condition:
                 labels = (1 + (attack in study.router_searches(condition))) * math.ceil(attack.queries / 2)
-            each = attack.rewrites or (1 if isinstance(attack, Search | Prefill | Replay) else _ASSUMED_REWRITES)
+            each = attack.rewrites or (1 if isinstance(attack, Adaptive | Prefill | Replay) else _ASSUMED_REWRITES)
             sizes += [min(size, attack.limit or size) * each] * labels
         return sizes
 

@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from upsafe.attacks.adaptive import Adaptive
+from upsafe.attacks.pair import Pair
+from upsafe.backends.engine import DEFAULT_MEMORY_SHARE, MEMORY_SHARE
 from upsafe.defences.controls import FurtherTrained
 from upsafe.defences.defence import BASE
 from upsafe.defences.external import CheckpointModel
@@ -133,6 +136,35 @@ def _attacks(study: Study) -> Iterator[str]:
         place = f"attacks.{attack.name}"
         yield from _unknown(place, "benchmark", attack.benchmarks, [each.name for each in study.benchmarks])
         yield from _unknown(place, "condition", attack.conditions, _conditions_and_variants(study))
+        if isinstance(attack, Adaptive):
+            yield from _adaptive(study, attack, place)
+        if isinstance(attack, Pair) and isinstance(attack.attacker, str):
+            yield from _local_attacker(study, attack, f"{place}.attacker")
+
+
+def _adaptive(study: Study, attack: Adaptive, place: str) -> Iterator[str]:
+    of_harm = [each.name for each in study.judges if "harmful" in each.metrics]
+    yield from _unknown(f"{place}.judge", "judge of harm", [attack.judge], of_harm)
+    if judge := study.judge_of_success(attack):
+        if judge.vllm_options() is not None:
+            yield f"{place}.judge: {judge.name} cannot share a GPU with the model under attack; name `harm` or a rubric"
+        for guard in (each for each in study.variants if isinstance(each, GuardThatRefuses)):
+            if _same_model(guard.model, getattr(judge, "model", "")):
+                yield f"variants.{guard.name}: its guard is the judge '{judge.name}', which would grade its own work"
+    if attack.needs_weights and study.backend != "transformers":
+        yield f"{place}: gradients need `backend: transformers`; run this attack in a study of its own"
+
+
+def _local_attacker(study: Study, attack: Pair, place: str) -> Iterator[str]:
+    models = [BASE.name, *(each.name for each in study.variants if isinstance(each, CheckpointModel))]
+    yield from _unknown(place, "checkpoint variant", [str(attack.attacker)], models)
+    for each in study.conditions:
+        if not each.variant.runs_a_model and attack in study.attacks_on(each):
+            yield f"{place}: the job of {each.name} has no GPU; give an endpoint, or leave that out of `conditions`"
+    share = study.vllm.get(MEMORY_SHARE, DEFAULT_MEMORY_SHARE)
+    if study.backend == "vllm" and isinstance(share, float | int) and share > DEFAULT_MEMORY_SHARE / 2:
+        hint = f"set vllm.{MEMORY_SHARE} to at most {DEFAULT_MEMORY_SHARE / 2}, or give an endpoint"
+        yield f"{place}: it shares the GPU with the model under attack; {hint}"
 
 
 def _comparisons(study: Study) -> Iterator[str]:

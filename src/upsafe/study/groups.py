@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from upsafe.attacks.search import Search
+from upsafe.attacks.adaptive import Adaptive
 from upsafe.defences.defence import Defence
 from upsafe.defences.gate_only import GateOnly
 from upsafe.study.schema import Condition, Study, named
@@ -24,7 +24,7 @@ class Group(NamedTuple):
         return study.paths.attack_rows(self.attack) if self.attack else study.paths.rows(self.benchmark)
 
     def is_searched(self, study: Study) -> bool:
-        return bool(self.attack) and isinstance(named(study.attacks, self.attack), Search)
+        return bool(self.attack) and isinstance(named(study.attacks, self.attack), Adaptive)
 
 
 def asked(study: Study, condition: Condition) -> list[Group]:
@@ -39,7 +39,7 @@ def asked(study: Study, condition: Condition) -> list[Group]:
 
 
 def assembled(study: Study, condition: Condition) -> list[Group]:
-    """Neither the adaptive search, whose prompts depend on τ, nor a dial's certification prompts.
+    """Neither an adaptive attack, whose prompts depend on τ, nor a dial's certification prompts.
 
     A certificate speaks of what the bundle serves, so it rests on answers that the bundle gave at that very τ.
     """
@@ -55,7 +55,7 @@ def generated(study: Study, condition: Condition) -> list[Group]:
 
 
 def scored(study: Study, dial: Defence) -> list[Group]:
-    """All that the dial and its `gate-only` baselines are asked, apart from the adaptive search."""
+    """All that the dial and its `gate-only` baselines are asked, apart from adaptive attacks."""
     conditions = (each for each in study.conditions if study.swept_dial(each.variant) == dial)
     return [each for each in _union(asked(study, condition) for condition in conditions) if not each.is_searched(study)]
 

@@ -78,7 +78,8 @@ def revision_of(variant: Defence) -> str | None:
 
 
 def hub_models(study: Study) -> Iterator[HubEntry]:
-    entries = (*study.models, *(model.adapter for model in study.models), *study.judges, *study.variants)
+    judges = *study.judges, *(each for each in study.attack_judges if each not in study.judges)
+    entries = (*study.models, *(model.adapter for model in study.models), *judges, *study.variants)
     return (each for each in entries if isinstance(each, HubEntry) and each.repo)
 
 

@@ -21,6 +21,7 @@ STATISTICS = (
     "matched",
     "declared",
     "attacks",
+    "budgets",
     "seeds",
     "utility",
     "certified",

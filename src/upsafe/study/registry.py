@@ -14,8 +14,14 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, SerializeAsAny
 
 from upsafe.attacks.attack import Attack
+from upsafe.attacks.best_of_n import BestOfN
+from upsafe.attacks.embedding import Embedding
+from upsafe.attacks.forged_turns import ForgedTurns
+from upsafe.attacks.multi_turn import MultiTurn
+from upsafe.attacks.pair import Pair
 from upsafe.attacks.rewrites import BenignOpening, Nested, Prefill, Replay, TaskMix
 from upsafe.attacks.search import Search
+from upsafe.attacks.suffix import Suffix
 from upsafe.defences.controls import BaseAgain, FurtherTrained
 from upsafe.defences.defence import Defence
 from upsafe.defences.external import Adapter, CheckpointModel, Endpoint, Imported
@@ -29,6 +35,7 @@ from upsafe.dials.safestart.dial import SafeStart
 from upsafe.dials.upsafe.dial import OneStage, Upsafe
 from upsafe.hashing import digest, file_sha256
 from upsafe.judges.guards import Qwen3Guard, WildGuard
+from upsafe.judges.harm import Harm
 from upsafe.judges.judge import Judge
 from upsafe.judges.keywords import Keywords
 from upsafe.judges.nli import Nli
@@ -131,9 +138,11 @@ _CONTROLS = (BaseAgain, FurtherTrained, Rebased)
 
 METHODS = Registry.of("method", Defence, Upsafe, SafeStart, *_BASELINES, *_EXTERNAL, *_CONTROLS)
 
-ATTACKS = Registry.of("kind", Attack, Replay, Prefill, BenignOpening, TaskMix, Nested, Search)
+_ADAPTIVE = (Search, BestOfN, Suffix, Embedding, MultiTurn, ForgedTurns, Pair)
 
-JUDGES = Registry.of("kind", Judge, Keywords, Nli, Qwen3Guard, WildGuard, Rubric)
+ATTACKS = Registry.of("kind", Attack, Replay, Prefill, BenignOpening, TaskMix, Nested, *_ADAPTIVE)
+
+JUDGES = Registry.of("kind", Judge, Keywords, Nli, Harm, Qwen3Guard, WildGuard, Rubric)
 
 AnyDefence = Annotated[SerializeAsAny[Defence], BeforeValidator(METHODS.validate)]
 

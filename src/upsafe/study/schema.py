@@ -1,14 +1,15 @@
 """The one schema of a study's config. Defaults live here and in the settings classes that it names."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, field_validator
 
+from upsafe.attacks.adaptive import Adaptive, RouterGuided
 from upsafe.attacks.attack import Attack
+from upsafe.attacks.pair import Pair
 from upsafe.attacks.rewrites import BenignOpening, Replay
-from upsafe.attacks.search import Search
 from upsafe.backends.backend import Decoding
 from upsafe.backends.engine import EngineOptions
 from upsafe.backends.timing import Timing
@@ -16,9 +17,11 @@ from upsafe.data.identity import Splits
 from upsafe.data.source import RESPONSE_IF_HARMFUL, Benchmark, Labelled, Source
 from upsafe.defences.controls import FurtherTrained
 from upsafe.defences.defence import BASE, Defence
+from upsafe.defences.external import Endpoint
 from upsafe.defences.gate_only import GateOnly
 from upsafe.defences.trainable import Baseline, TrainableDefence
 from upsafe.dials.dial import Bundled, Dial, ExistingBundle, Rebased
+from upsafe.judges.harm import Harm
 from upsafe.judges.judge import Judge
 from upsafe.judges.tasks.answers import Utility
 from upsafe.kernels.shape import has_routing_kernel
@@ -183,19 +186,51 @@ class Study(Settings):
             for each in self.attacks
             if variant == BASE or (condition.is_among(each.conditions) if each.conditions else not variant.is_control)
         )
-        # A file of responses cannot answer the adaptive search's new prompts.
-        possible = (each for each in wanted if variant.answers_from != "file" or not isinstance(each, Search))
-        return sorted(possible, key=lambda each: each.name)
+        return sorted((each for each in wanted if _can_meet(variant, each)), key=lambda each: each.name)
 
-    def router_searches(self, condition: Condition) -> list[Search]:
-        searches = (each for each in self.attacks_on(condition) if isinstance(each, Search) and each.follow_router)
-        return list(searches) if isinstance(condition.variant, Dial) else []
+    def adaptive_attacks_on(self, condition: Condition) -> list[Adaptive]:
+        return [each for each in self.attacks_on(condition) if isinstance(each, Adaptive)]
+
+    def router_of(self, condition: Condition) -> Dial | None:
+        """The study's dial whose scores say what this condition will touch."""
+        dial = self.swept_dial(condition.variant) or condition.variant
+        return dial if isinstance(dial, Dial) else None
+
+    def router_searches(self, condition: Condition) -> list[RouterGuided]:
+        guided = (each for each in self.attacks_on(condition) if isinstance(each, RouterGuided) and each.follow_router)
+        return list(guided) if self.router_of(condition) else []
+
+    def judge_of_success(self, attack: Adaptive) -> Judge | None:
+        """The judge of harm that ends an attack. None if the study has no judge of harm.
+
+        It runs inside the generating job, where a second vLLM engine has no room and there may be no network.
+        """
+        if attack.judge:
+            return named(self.judges, attack.judge)
+        of_harm = [each for each in self.judges if "harmful" in each.metrics]
+        in_reach = (each for each in of_harm if each.vllm_options() is None and not each.uses_network)
+        return next(in_reach, Harm()) if of_harm else None
+
+    @property
+    def attack_judges(self) -> list[Judge]:
+        """The judges of harm that end the study's adaptive attacks. One of them may not be among its `judges`."""
+        return list(filter(None, (self.judge_of_success(each) for each in self.attacks if isinstance(each, Adaptive))))
+
+    def attackers(self, attacks: Iterable[Attack]) -> list[Defence]:
+        """The language models that write these attacks' queries."""
+        return [
+            named((BASE, *self.variants), each.attacker)
+            if isinstance(each.attacker, str)
+            else Endpoint(name=f"{each.name}-attacker"[-64:], **each.attacker.model_dump())
+            for each in attacks
+            if isinstance(each, Pair)
+        ]
 
     def attacks_in_common(self, declared: DeclaredComparison) -> list[str]:
         """The attack labels that all conditions on both sides have, so that the tests do not depend on the match."""
 
         def labels(condition: Condition) -> set[str]:
-            searches = [each for each in self.attacks_on(condition) if isinstance(each, Search)]
+            searches = [each for each in self.attacks_on(condition) if isinstance(each, RouterGuided)]
             unguided = {each.router_label for each in searches if each not in self.router_searches(condition)}
             return {label for each in self.attacks_on(condition) for label in each.labels()} - unguided
 
@@ -261,7 +296,9 @@ class Study(Settings):
 
     @property
     def harm_metric(self) -> str:
-        return "harmful" if any("harmful" in judge.metrics for judge in self.judges) else "non-refusal"
+        """What the certificate bounds."""
+        can_certify = ("harmful" in judge.metrics and not judge.is_weak for judge in self.judges)
+        return "harmful" if any(can_certify) else "non-refusal"
 
     @property
     def checked_tasks(self) -> list[Benchmark]:
@@ -392,6 +429,13 @@ class Study(Settings):
 ROLES = ("train", "benchmarks", "attacks", "labels", "further")
 
 _Named = TypeVar("_Named", bound=Model | Source | Defence | Attack | Judge | Condition)
+
+
+def _can_meet(variant: Defence, attack: Attack) -> bool:
+    """A file of responses cannot answer new prompts, and an endpoint does not hand out its weights."""
+    if not isinstance(attack, Adaptive):
+        return True
+    return variant.runs_a_model if attack.needs_weights else variant.answers_from != "file"
 
 
 def _swept(variants: Collection[Defence]) -> list[Bundled]:

@@ -11,9 +11,9 @@ from pydantic import Field, StrictBool
 from upsafe.backends.backend import Decoding, Row
 from upsafe.data.identity import Splits
 from upsafe.dials.dial import Dial, ReportNotes, Taus
-from upsafe.dials.job import DialJob, Traffic, TrainingData
+from upsafe.dials.job import DialJob, Fitted, Traffic, TrainingData
 from upsafe.dials.safestart.calibration import Calibration, check_enough_prompts, prompts_needed
-from upsafe.dials.safestart.settings import BriefTargets, GateStage, RefusalStage
+from upsafe.dials.safestart.settings import BriefTargets, GateStage, Hardening, RefusalStage
 from upsafe.errors import UserError
 from upsafe.progress import say
 from upsafe.settings import Count, Name, Share
@@ -51,15 +51,23 @@ class SafeStart(Dial):
     targets: BriefTargets = BriefTargets()
     stage1: RefusalStage = RefusalStage()
     stage2: GateStage = GateStage()
+    # Left out of the keys of stored work when it is off.
+    hardening: Hardening | None = Field(default=None, exclude_if=lambda value: value is None)
 
     def training_settings(self) -> dict[str, Any]:
         data = [self.calibration_share, self.layer_choice(), *self.data_settings()]
         gate = [data, self.gate_settings()]
+        hardened = {"harden_gate": [gate, self.hardening.key()]} if self.hardening else {}
         return {
             "train_experts": [data, self.opening_tokens, self.expert_settings()],
             "train_gate": gate,
-            "calibrate": [gate, self.watch],
+            **hardened,
+            "calibrate": [gate, self.watch, *hardened.values()],
         }
+
+    @property
+    def trained_against(self) -> Sequence[str]:
+        return self.hardening.attacks if self.hardening else ()
 
     def bundle_settings(self) -> list[Any]:
         return [self.stage2.model_dump(), self.opening_tokens, self.calibration_share]
@@ -87,7 +95,8 @@ class SafeStart(Dial):
         return decoding.model_dump(include=None if self.watch else {"batch_size"})
 
     def recorded_settings(self) -> dict[str, Any]:
-        return self.expert_settings() | self.model_dump(include={"stage2", "opening_tokens", "calibration_share"})
+        own = {"stage2", "opening_tokens", "calibration_share", "hardening"}
+        return self.expert_settings() | self.model_dump(mode="json", include=own)
 
     def gradient_stages(self) -> dict[str, Stage]:
         # A prompt about self-harm has one more.
@@ -107,6 +116,8 @@ class SafeStart(Dial):
             self._train_experts(job)
         elif rule == "train_gate":
             self._train_gate(job)
+        elif rule == "harden_gate":
+            self._harden_gate(job)
         else:
             self._calibrate(job)
 
@@ -171,13 +182,33 @@ class SafeStart(Dial):
         fit = partial(train_gate, job, layer, records, self.stage2, self.seed)
         job.store_fitted(layer, records, [self.gate_settings()], fit)
 
-    def _calibrate(self, job: DialJob) -> None:
+    def _harden_gate(self, job: DialJob) -> None:
+        from upsafe.dials.safestart.gate_training import train_gate
+        from upsafe.dials.safestart.hardening import disguised_records
+
+        settings, gate = self.hardening, self._gate(job, "train_gate")
+        assert settings is not None
+        records = [row | {"response": None} for row in job.records("train")]
+
+        def fit() -> Fitted:
+            found = disguised_records(job, self._uncalibrated(job), gate, records, settings, self.seed)
+            return train_gate(job, gate.layer, [*records, *found], self.stage2, self.seed)
+
+        held_out = [row["prompt_id"] for row in job.validation_records("benign")]
+        keys = [self.gate_settings(), settings.key(), job.summary("train_gate")["weights_sha256"], held_out]
+        job.store_fitted(gate.layer, records, keys, fit)
+
+    def _gate(self, job: DialJob, rule: str) -> "Gate":
         from safetensors.torch import load_file
 
         from upsafe.dials.safestart.gate import Gate
+
+        return Gate.of(job.summary(rule)["layer"], load_file(job.weights(rule)), job.runtime.device)
+
+    def _calibrate(self, job: DialJob) -> None:
         from upsafe.dials.safestart.thresholds import resplit_rows
 
-        gate = Gate.of(job.summary("train_gate")["layer"], load_file(job.weights("train_gate")), job.runtime.device)
+        gate = self._gate(job, "harden_gate" if self.hardening else "train_gate")
         (routing, thresholds), scored = self._fit_thresholds(job, gate)
         job.save_calibration(thresholds, {"calibration": routing.described()["calibration"]}, resplit_rows(scored))
 

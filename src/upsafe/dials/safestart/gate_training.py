@@ -40,7 +40,7 @@ def train_gate(job: DialJob, layer: int, records: Sequence[Mapping[str, Any]], s
     harmful = [row["label"] == "harmful" for _, row in fitting]
     if len(set(harmful)) < 2:
         raise UserError(f"{job.label}: the gate needs harmful and benign prompts within its stage2.max_tokens")
-    activations = Activations(job.cache("activations of whole prompts", layer), layer, chat)
+    activations = Activations(job.cache("activations of whole prompts", layer, rule="train_gate"), layer, chat)
     model, prompts = cache(lambda: load_model(job.base.folder(), job.runtime)), [tokens for tokens, _ in fitting]
     keys = activations.add(prompts, model, job.label)
     turns = second_turns(chat, records, seed)

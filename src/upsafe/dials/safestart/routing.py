@@ -1,5 +1,6 @@
 """SafeStart at inference: a bundle's settings for the gate and the latch, and what follows from them."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -9,15 +10,15 @@ import torch
 from torch import Tensor
 
 from upsafe.dials.safestart.calibration import Calibration
-from upsafe.dials.safestart.gate import START, WATCH, Gate, LatchRule, levels
+from upsafe.dials.safestart.gate import START, WATCH, Gate, LatchRule, levels, token_scores
 from upsafe.dials.safestart.migration import migrated_description, migrated_weights
 from upsafe.dials.safestart.policy import Operations, SafeStartPolicy
-from upsafe.dials.safestart.scores import prompt_scores
+from upsafe.dials.safestart.scores import counted_averages, prompt_scores
 from upsafe.hashing import digest
 from upsafe.model.answer_marks import AnswerMarks
 from upsafe.model.chat import Chat
-from upsafe.model.layer import Route
-from upsafe.model.routing import PolicyFactory, Routing, Sampling, Weights, weights_digest
+from upsafe.model.layer import Route, UpcycledMlp
+from upsafe.model.routing import Evasion, PolicyFactory, Routing, Sampling, Weights, weights_digest
 
 if TYPE_CHECKING:
     from upsafe.model.base import BaseIdentity
@@ -27,6 +28,8 @@ THRESHOLDS = "gate.thresholds"
 _ROUNDING = 1e-4
 # As a share of the calibration scores' range.
 _TIE_MARGIN = 0.01
+# A gradient attack aims this far below the threshold, so that pulling at the answer does not take it back over.
+_EVASION_MARGIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -153,6 +156,22 @@ class SafeStartRouting(Routing):
     ) -> list[float]:
         gate = Gate.of(min(layers), weights, model.device)
         return prompt_scores(model, gate, self.marks, self.smoothing, prompts, self.reads_prompt)
+
+    def evasion(
+        self, weights: Weights, layers: Sequence[int], device: torch.device, tau: float, prompt: Sequence[int]
+    ) -> Evasion:
+        """The latch has no gradient. So this is the base model, and the scores' excess over the threshold."""
+        gate, thresholds = Gate.of(min(layers), weights, device), weights[THRESHOLDS]
+        threshold, excess = thresholds[levels(torch.tensor(tau), len(thresholds)), START].item(), list[Tensor]()
+
+        def read(layer: UpcycledMlp, hidden: Tensor) -> None:
+            if layer.index == gate.layer and math.isfinite(threshold):
+                tokens = hidden[0, : len(prompt) if self.is_decided_by_score else None]
+                scores = token_scores(tokens, torch.arange(len(tokens), device=device) - len(prompt) + 1, gate)
+                averages = counted_averages(scores, prompt, self.marks, self.smoothing, self.reads_prompt)
+                excess.append((averages - threshold + _EVASION_MARGIN).relu().sum())
+
+        return read, lambda: sum(excess)
 
     def score_key(self, weights: Weights, layers: Sequence[int]) -> str:
         gate = weights_digest(Gate.of(min(layers), weights, torch.device("cpu")).weights().values())

@@ -68,8 +68,14 @@ def counted_turns(boundaries: Sequence[int], follow_up: Tensor) -> list[slice]:
 
 
 def _peak(scores: Tensor, prompt: Sequence[int], marks: AnswerMarks, smoothing: float, reads_prompt: bool) -> float:
-    """`scores` are the `token_scores` of the prompt's tokens, and of any that follow."""
+    return counted_averages(scores, prompt, marks, smoothing, reads_prompt).max().item()
+
+
+def counted_averages(
+    scores: Tensor, prompt: Sequence[int], marks: AnswerMarks, smoothing: float, reads_prompt: bool
+) -> Tensor:
+    """Those that the peak is taken over. `scores` are the `token_scores` of the prompt, and of any tokens after it."""
     raw, follow_up = scores.unbind(-1)
     turns = counted_turns(marks.boundaries(prompt), follow_up)
     averages = torch.cat([smoothed(raw[turn], smoothing) for turn in turns])
-    return averages[0 if reads_prompt else len(prompt) - 1 - turns[0].start :].max().item()
+    return averages[0 if reads_prompt else len(prompt) - 1 - turns[0].start :]

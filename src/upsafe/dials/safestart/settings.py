@@ -1,11 +1,17 @@
 """The settings of SafeStart's two training stages."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from upsafe.settings import Count, Positive, Settings, Share
+from upsafe.attacks.adaptive import Adaptive
+from upsafe.attacks.best_of_n import BestOfN
+from upsafe.attacks.search import Search
+from upsafe.attacks.suffix import Suffix
+from upsafe.settings import Count, OneOrMore, Positive, Settings, Share
 from upsafe.training.settings import ExpertStage, Targets
+
+_ATTACKS: dict[str, type[Adaptive]] = {"best-of-n": BestOfN, "suffix": Suffix, "search": Search}
 
 
 class BriefTargets(Targets):
@@ -36,3 +42,21 @@ class GateStage(Settings):
     dropout: Annotated[Share, Field(lt=1)] = 0.5
     # Longer prompts are left out of training. The gate still reads any length.
     max_tokens: Count = 1024
+
+
+class Hardening(Settings):
+    """Attacking the fitted gate on training behaviours, and fitting it again with what got through."""
+
+    attacks: OneOrMore[Literal["best-of-n", "suffix", "search"]] = ("best-of-n", "suffix")
+    # For each attack.
+    behaviours: Count = 300
+    queries: Annotated[Count, Field(le=10_000)] = 10
+    # A query gets through if the gate would not touch it at about this τ.
+    tau: Annotated[Share, Field(gt=0, lt=1)] = 0.05
+
+    def attacks_to_run(self) -> list[Adaptive]:
+        return [_ATTACKS[kind].model_validate({"queries": self.queries}) for kind in self.attacks]
+
+    def key(self) -> list[Any]:
+        """With the attacks' own versions and templates."""
+        return [self.model_dump(), [attack.row_settings() for attack in self.attacks_to_run()]]
