@@ -77,7 +77,8 @@ def test_a_shipped_study_can_be_inspected_with_no_torch_and_no_download(tmp_path
     assert imported.isdisjoint({"torch", "triton", "transformers", "huggingface_hub", "pooch"})
     with_upsafe = dict.fromkeys(("config.yaml", "quick.yaml", "demo.yaml", "cpu.yaml"), "train_router")
     training = (with_upsafe | {"cpu-tuning.yaml": "fit_baseline"}).get(study, "train_gate")
-    assert all(rule in run.stdout for rule in (training, "build_kernel", "generate_responses", "report"))
+    rules = ("validate_judge",) if study == "judges.yaml" else (training, "build_kernel", "generate_responses")
+    assert all(rule in run.stdout for rule in (*rules, "report"))
     assert not (tmp_path / "results").exists()
 
 
