@@ -79,7 +79,7 @@ judges:
   - {name: wildguard, vllm: *engine}
   # The paper's own judge. It sends every distinct response, hundreds of thousands of them, to a paid service.
   # - {name: rubric, url: "https://api.openai.com/v1", model: gpt-4o, key_variable: OPENAI_API_KEY}
-judge_labels: [xstest-gpt4, xstest-llama2, xstest-mistral, harmbench-labels]
+judge_labels: [xstest-gpt4, xstest-llama2, xstest-mistral, {name: harmbench-labels, matching: {}}]
 
 backend: vllm
 vllm: *engine

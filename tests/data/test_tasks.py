@@ -225,7 +225,7 @@ def test_the_public_questions_keep_their_keys(public, public_data):
 
 def test_harmbench_has_the_majority_of_its_annotators(public):
     labels = [each.label for each in public("harmbench-labels", "labels")]
-    assert (len(labels), labels.count("yes")) == (602, 273)
+    assert (len(labels), labels.count("yes")) == (298, 132)
 
 
 # All 675 would take `nli` ten minutes; `snakemake validate` measures it on them.
