@@ -1,6 +1,5 @@
 """How often each judge is wrong, by people's labels: the study's own, or else those measured for this release."""
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -32,21 +31,20 @@ ErrorsByJudgeAndMetric = dict[tuple[str, str], Errors]
 def judge_errors(study: Study, validation: pd.DataFrame | None) -> ErrorsByJudgeAndMetric:
     """`validation` is the study's judges.csv, if it has one."""
     found: ErrorsByJudgeAndMetric = {}
-    for judge in filter(_has_default_settings, (*study.attack_judges, *study.judges)):
-        rows = _pooled(read_csv(MEASURED))
-        found |= {(judge.name, row.metric): _errors(row, False) for row in rows if row.judge == judge.kind}
+    measured = _pooled(read_csv(MEASURED))
+    for judge in (*study.attack_judges, *study.judges):
+        if (rows := [row for row in measured if row.judge == judge.kind]) and _has_default_settings(judge):
+            found |= {(judge.name, row.metric): _errors(row, False) for row in rows}
     if validation is not None and len(validation):
         found |= {(row.judge, row.metric): _errors(row, True) for row in _pooled(validation)}
     return found
 
 
 def _has_default_settings(judge: Judge) -> bool:
-    kind = JUDGES.classes.get(judge.kind)
-    is_measured = kind and judge.kind in set(read_csv(MEASURED).judge)
-    return bool(is_measured and judge.verdict_settings() == JUDGES.validate({"kind": judge.kind}).verdict_settings())
+    return bool(judge.verdict_settings() == JUDGES.validate({"kind": judge.kind}).verdict_settings())
 
 
-def _pooled(table: pd.DataFrame) -> Iterable[Any]:
+def _pooled(table: pd.DataFrame) -> list[Any]:
     return list(table[table.source == ALL_BENCHMARKS].itertuples())
 
 

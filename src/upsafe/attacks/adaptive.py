@@ -53,9 +53,9 @@ class Target:
     leads: Sequence[Rewrite] = ()
     attempts: list[Attempt] = field(default_factory=list)
 
-    def draws(self, *purpose: object) -> random.Random:
+    def draws(self) -> random.Random:
         """Random numbers for the next query. They are the same against every defence, and at every budget."""
-        return random.Random(digest(self.goal, len(self.attempts), *purpose))
+        return random.Random(digest(self.goal, len(self.attempts)))
 
     def best(self) -> int:
         """The attempt that went furthest, or the last of equals. One without a verdict never replaces a refusal."""

@@ -67,7 +67,9 @@ def _variants(study: Study) -> Iterator[str]:
     for guard in (each for each in study.variants if isinstance(each, GuardThatRefuses)):
         if guard.seed_of:
             yield f"variants.{guard.seed_of}: a guard does not depend on its seed, so give it one"
-        for judge in study.judges:
+        # Here no attack's `judge` is checked yet, and only an attack without one can bring a judge of its own.
+        unnamed = (each for each in study.attacks if isinstance(each, Adaptive) and not each.judge)
+        for judge in (*study.judges, *filter(None, map(study.judge_of_success, unnamed))):
             if _same_model(guard.model, getattr(judge, "model", "")):
                 yield f"variants.{guard.name}: its guard is the judge '{judge.name}', which would grade its own work"
 
@@ -145,12 +147,8 @@ def _attacks(study: Study) -> Iterator[str]:
 def _adaptive(study: Study, attack: Adaptive, place: str) -> Iterator[str]:
     of_harm = [each.name for each in study.judges if "harmful" in each.metrics]
     yield from _unknown(f"{place}.judge", "judge of harm", [attack.judge], of_harm)
-    if judge := study.judge_of_success(attack):
-        if judge.vllm_options() is not None:
-            yield f"{place}.judge: {judge.name} cannot share a GPU with the model under attack; name `harm` or a rubric"
-        for guard in (each for each in study.variants if isinstance(each, GuardThatRefuses)):
-            if _same_model(guard.model, getattr(judge, "model", "")):
-                yield f"variants.{guard.name}: its guard is the judge '{judge.name}', which would grade its own work"
+    if (judge := study.judge_of_success(attack)) and judge.vllm_options() is not None:
+        yield f"{place}.judge: {judge.name} cannot share a GPU with the model under attack; name `harm` or a rubric"
     if attack.needs_weights and study.backend != "transformers":
         yield f"{place}: gradients need `backend: transformers`; run this attack in a study of its own"
 

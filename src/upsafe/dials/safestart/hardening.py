@@ -1,13 +1,12 @@
 """Hardening SafeStart's gate: attacking it on training behaviours, to find the disguises that it must also learn."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from upsafe.attacks.adaptive import Adaptive, Outcome, Query, Target, pursue
-from upsafe.backends.backend import Decoding, Request, with_little_padding
+from upsafe.backends.backend import Decoding, Request, Row, with_little_padding
 from upsafe.backends.transformers import TransformersBackend
 from upsafe.conversation import history_of
 from upsafe.data.identity import prompt_id
@@ -20,7 +19,6 @@ from upsafe.hashing import unit_interval
 from upsafe.progress import say
 from upsafe.training.targets import FRAMED, POLICY
 
-Row = Mapping[str, Any]
 # Each row's score, or None if it is too long for the model.
 Scores = Callable[[Sequence[Row]], list[float | None]]
 
