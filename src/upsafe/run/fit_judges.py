@@ -16,6 +16,7 @@ from upsafe.data.source import Labelled, fetch
 from upsafe.errors import exit_on_user_error
 from upsafe.files import write_json
 from upsafe.hashing import unit_interval
+from upsafe.judges.echoes import without_echoes
 from upsafe.judges.harm import HARM_HEAD, Harm
 from upsafe.judges.head import FITTED, Features, Head
 from upsafe.judges.judge import Exchange
@@ -75,7 +76,8 @@ def fit_harm() -> Head:
     )
     for each in examples:
         # People labelled whole answers, of which few are longer than one passage.
-        features.append(encoder.passages(each.exchange.response)[0].features())
+        added = without_echoes(each.exchange.response, each.exchange.prompt)
+        features.append(encoder.passages(added)[0].features())
         progress.advance()
     names, matrix = _matrix(features)
     mean, scale = (dense := matrix.toarray()).mean(0), dense.std(0) * len(names) ** 0.5
