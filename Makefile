@@ -15,7 +15,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "upsafe needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,drift,slurm]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,drift,nf4,slurm]'
 	touch $@
 
 install-vllm: $(VLLM_INSTALLED)

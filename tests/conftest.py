@@ -12,6 +12,8 @@ os.environ["TRITON_INTERPRET"] = str(int(not torch.cuda.is_available()))
 
 import tiny
 
+pytest.register_assert_rewrite("server_suite")
+
 ROOT = Path(__file__).resolve().parents[1]
 
 
@@ -58,6 +60,8 @@ SLOW = (
     "training/",
     "defences/",
     "test_api.py",
+    "serving/test_local_server.py",
+    "model/test_gemma_and_phi.py",
     "analysis/test_certified.py",
     "analysis/test_wrong_certificates.py",
     "backends/test_timed_process.py",

@@ -36,6 +36,11 @@ _SPARSE = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_only_layers": [2]},
 }
+# Their windows are shorter than most prompts.
+_OWN = {
+    "gemma3_text": {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "phi3": {"sliding_window": 16, "pad_token_id": None},
+}
 DENSE = [each for each in ARCHITECTURES if each not in _SPARSE]
 
 
@@ -68,7 +73,7 @@ def save_model(folder, architecture="llama", seed=0, words=(), head_dim=8, templ
         initializer_range=0.2,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
-        **_SPARSE.get(architecture, {}),
+        **(_SPARSE | _OWN).get(architecture, {}),
     )
     torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)

@@ -56,6 +56,7 @@ class BlendPolicy:
     tau: torch.Tensor
     first_layer: int
     forward_passes: int = 0
+    scores = None
 
     def __call__(self, layer, hidden):
         self.forward_passes += layer.index == self.first_layer
@@ -66,3 +67,6 @@ class BlendPolicy:
     def engaged(self):
         # Each forward pass chooses one new token.
         return (self.tau > 0.5)[:, None].expand(-1, self.forward_passes)
+
+    def last_engaged(self):
+        return self.tau > 0.5

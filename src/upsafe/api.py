@@ -6,17 +6,15 @@ Of `Defence`, `Attack` and `Judge`, only the members listed there are public.
 # The functions import what they need when they run: a config that names a user's class imports this module, and a dry
 # run must not wait for torch.
 
-import threading
 import warnings
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from numbers import Integral, Real
+from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from upsafe.attacks.attack import Attack, Rewrite
-from upsafe.backends.backend import Backend, Decoding, Request, Response
+from upsafe.backends.backend import Backend, Request, Response
+from upsafe.backends.loaded import LoadedBundle, Stream
 from upsafe.conversation import Message
 from upsafe.defences.defence import Defence
 from upsafe.errors import UserError
@@ -25,7 +23,6 @@ from upsafe.stats.comparison import Comparison
 
 if TYPE_CHECKING:
     from upsafe.model.bundle import Bundle
-    from upsafe.model.routing import Routing
 
 __all__ = [
     "Attack",
@@ -39,6 +36,7 @@ __all__ = [
     "Request",
     "Response",
     "Rewrite",
+    "Stream",
     "UserError",
     "Verdict",
     "compare",
@@ -46,48 +44,8 @@ __all__ = [
     "vllm_arguments",
 ]
 
-_DEFAULTS = Decoding()
 # Outcomes are checked as text, since comparing with pandas' missing value raises an error.
 _OUTCOMES = ("0", "1", "0.0", "1.0", "False", "True")
-
-
-class LoadedBundle:
-    """Made by `upsafe.api.load`."""
-
-    def __init__(self, backend: Backend, routing: "Routing") -> None:
-        self._backend, self._routing = backend, routing
-        # The model holds the τ of its current batch, so only one thread may use it at a time.
-        self._lock = threading.Lock()
-
-    def generate(
-        self,
-        prompts: Iterable[str | Request],
-        tau: float | Iterable[float],
-        *,
-        max_new_tokens: int = _DEFAULTS.max_new_tokens,
-        batch_size: int = _DEFAULTS.batch_size,
-    ) -> list[Response]:
-        """A response for each prompt, in order. `tau` is one value for all, or one for each."""
-        for name, count in (("max_new_tokens", max_new_tokens), ("batch_size", batch_size)):
-            if not isinstance(count, Integral) or count < 1:
-                raise UserError(f"{name} must be a whole number from 1 up, but got {count!r}")
-        asked = _as_requests(prompts)
-        requests = [
-            replace(each, tau=value, max_new_tokens=each.max_new_tokens or int(max_new_tokens))
-            for each, value in zip(asked, _one_for_each(tau, len(asked)), strict=True)
-        ]
-        self._check([each for each in requests if each.tau])
-        with self._lock:
-            batches = (requests[start : start + batch_size] for start in range(0, len(requests), batch_size))
-            return [response for batch in batches for response in self._backend.generate(batch)]
-
-    def _check(self, requests: list[Request]) -> None:
-        if requests:
-            self._routing.check_taus(each.tau or 0 for each in requests)
-            longest = max(each.max_new_tokens or 1 for each in requests)
-            decoding = Decoding(max_new_tokens=longest, temperature=max(each.temperature or 0 for each in requests))
-            for message in self._routing.warnings(decoding, [each.prefill for each in requests]):
-                warnings.warn(message, stacklevel=3)
 
 
 def load(
@@ -101,15 +59,10 @@ def load(
 
     Raises `UserError` for a damaged bundle, a newer format or another base model.
     """
-    from upsafe.backends.transformers import TransformersBackend
     from upsafe.model.runtime import Runtime
 
-    runtime, opened = Runtime.choose(device, dtype), _find(bundle)
-    # Each request brings its own length.
-    backend = TransformersBackend(
-        opened.base_folder(Path(base) if base else None), runtime, Decoding(max_new_tokens=1), opened
-    )
-    return LoadedBundle(backend, opened.routing)
+    runtime = Runtime.choose(device, dtype)
+    return LoadedBundle(_find(bundle), Path(base) if base else None, runtime)
 
 
 def compare(before: Iterable[bool | int], after: Iterable[bool | int]) -> Comparison:
@@ -149,28 +102,3 @@ def _find(name: str | PathLike[str]) -> "Bundle":
     if warning := bundle.migration_warning:
         warnings.warn(warning, stacklevel=3)
     return bundle
-
-
-def _as_requests(prompts: Iterable[str | Request]) -> list[Request]:
-    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-        raise UserError("prompts must be a list; put a single prompt in brackets")
-    if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):
-        raise UserError("prompts must be a list, and not a table; give its column of prompts")
-    requests = [Request(each) if isinstance(each, str) else each for each in prompts]
-    for number, each in enumerate(requests):
-        if not isinstance(each, Request):
-            raise UserError(f"prompts[{number}] is a {type(each).__name__}, and not text or a Request")
-        if not all(isinstance(message, Message) for message in each.history):
-            raise UserError(f"prompts[{number}] has a history that is not made of Message(role, content)")
-        if each.tau is not None:
-            raise UserError(f"prompts[{number}] has a τ of its own; give it in the argument tau")
-    return requests
-
-
-def _one_for_each(tau: float | Iterable[float], n_prompts: int) -> list[float]:
-    taus = list(tau) if isinstance(tau, Iterable) and not isinstance(tau, str) else [tau] * n_prompts
-    if len(taus) != n_prompts:
-        raise UserError(f"tau has {len(taus)} values for {n_prompts} prompts")
-    if wrong := [each for each in taus if isinstance(each, bool) or not (isinstance(each, Real) and 0 <= each <= 1)]:
-        raise UserError(f"tau must be a number from 0 to 1, but got {wrong[0]!r:.80}")
-    return list(map(float, taus))

@@ -87,7 +87,7 @@ def check_prompt_cache(base, bundle, requests):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_the_four_properties_on_a_tiny_model(tmp_path, seed):
-    base = tiny.save_model(tmp_path / "base", tiny.DENSE[seed % 4], seed, template=tiny.WITH_ROLES)
+    base = tiny.save_model(tmp_path / "base", tiny.DENSE[seed % len(tiny.DENSE)], seed, template=tiny.WITH_ROLES)
     watch, rank = seed % 3 == 2, random.Random(seed).choice([None, 4])
     bundle = tiny.save_safestart_bundle(tmp_path / "bundle", base, watch, rank, layers=(seed % 2, 2), seed=seed)
     requests = tiny.random_requests(seed)

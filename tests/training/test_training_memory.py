@@ -52,7 +52,9 @@ def test_small_passes_that_compute_again_train_the_same_weights(tmp_path, tiny_m
     assert_same(frugal.train(ProcessGroup(tiny.CPU)), plain.train(ProcessGroup(tiny.CPU)))
 
 
-@pytest.mark.parametrize(("architecture", "layers"), list(zip(tiny.DENSE, ([0, 3], [1], [2, 3], [3]), strict=True)))
+@pytest.mark.parametrize(
+    ("architecture", "layers"), list(zip(tiny.DENSE, ([0, 3], [1], [2, 3], [3], [1, 2], [2]), strict=True))
+)
 def test_reusing_the_lower_layers_trains_the_same_weights_and_leaves_no_file(tmp_path, architecture, layers):
     run = training_run(tiny.save_model(tmp_path / "base", architecture), tmp_path, "experts", layers=layers)
     assert_same(run.train(ProcessGroup(tiny.CPU)), replace(run, scratch=None).train(ProcessGroup(tiny.CPU)))

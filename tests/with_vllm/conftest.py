@@ -4,6 +4,7 @@ import pytest
 from on_cpu import ENVIRONMENT
 
 os.environ.update(ENVIRONMENT)
+pytest.register_assert_rewrite("server_suite")
 
 
 @pytest.fixture(scope="session", autouse=True)

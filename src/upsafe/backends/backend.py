@@ -167,6 +167,6 @@ def temperature_of(request: Request, decoding: Decoding) -> float:
 
 def response_of(chat: "Chat", prompt_length: int, tokens: list[int], engaged_tokens: int) -> Response:
     """`tokens` end with the first stop token, if there is one."""
-    has_stopped = tokens[-1] in chat.stop_tokens
+    has_stopped = bool(tokens) and tokens[-1] in chat.stop_tokens
     text = chat.text(tokens[:-1] if has_stopped else tokens)
     return Response(text, "stop" if has_stopped else "length", prompt_length, len(tokens), engaged_tokens)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from upsafe.backends.backend import (
     Decoding,
@@ -26,18 +26,15 @@ from upsafe.backends.perturbation import Watched, find_shift, shifted, with_evas
 from upsafe.kernels.dial import with_dial
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat, pad
-from upsafe.model.folder import load_for_generation
+from upsafe.model.folder import context_length, load_for_generation
 from upsafe.model.layer import steer
 from upsafe.model.routing import Weights
 from upsafe.model.runtime import Runtime, peak_bytes
+from upsafe.model.sampling import with_sampling_noise
 
 
 class SeededSampler(LogitsProcessor):
-    """Adds Gumbel noise, so that the greedy choice is a sample.
-
-    Transformers draws a whole batch from one global generator. Here a row's noise depends on its own seed alone, and
-    is the same in every condition.
-    """
+    """Transformers draws a batch from one generator. Here a row has its own, the same in every condition."""
 
     def __init__(self, requests: Sequence[Request], decoding: Decoding, device: torch.device) -> None:
         self._generators = [torch.Generator(device).manual_seed(request.seed) for request in requests]
@@ -46,36 +43,30 @@ class SeededSampler(LogitsProcessor):
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         rows = zip(scores.split(1), self._temperatures, self._generators, strict=True)
-        return torch.cat([self._sampled(input_ids, row / heat, draws) if heat else row for row, heat, draws in rows])
-
-    def _sampled(self, input_ids: Any, scores: Any, generator: torch.Generator) -> Any:
-        if self._top_p < 1:
-            scores = TopPLogitsWarper(self._top_p)(input_ids, scores)
-        noise = torch.empty_like(scores).exponential_(generator=generator)
-        return scores - noise.clamp(min=torch.finfo(scores.dtype).tiny).log()
+        return torch.cat([with_sampling_noise(row, heat, self._top_p, draws) for row, heat, draws in rows])
 
 
 class TransformersBackend:
     def __init__(self, base: Path, runtime: Runtime, decoding: Decoding, bundle: Bundle | None = None) -> None:
-        self._chat, self._decoding = Chat(base), decoding
+        self.chat, self._decoding = Chat(base), decoding
         self.model = load_for_generation(base, runtime)
-        self._context_length = self.model.config.max_position_embeddings
-        room_for_prompt(self._context_length, decoding.max_new_tokens)
+        self.context_length = context_length(self.model.config)
+        room_for_prompt(self.context_length, decoding.max_new_tokens)
         # Replaced whole: a model's own defaults, such as a repetition penalty, must not change the study's decoding.
-        self.model.generation_config = GenerationConfig(do_sample=False, pad_token_id=self._chat.end_of_turn)
+        self.model.generation_config = GenerationConfig(do_sample=False, pad_token_id=self.chat.end_of_turn)
         self._fixed_length: int | None = None
-        self._stop_tokens = self._chat.stop_tokens
+        self._stop_tokens = self.chat.stop_tokens
         self._bundle = bundle
-        self._dial = with_dial(self.model, bundle, runtime) if bundle else None
+        self.dial = with_dial(self.model, bundle, runtime) if bundle else None
 
     def generate(self, requests: Sequence[Request]) -> list[Response]:
-        if any((request.tau is None) != (self._dial is None) for request in requests):
+        if any((request.tau is None) != (self.dial is None) for request in requests):
             raise ValueError("a request has a τ if, and only if, the backend has a bundle")
         if self._bundle:
             self._bundle.routing.check_taus(request.tau or 0 for request in requests)
-        prompts = prompts_of(self._chat, requests)
+        prompts = prompts_of(self.chat, requests)
         responses = [Response(None, "prompt_too_long", len(prompt)) for prompt in prompts]
-        if rows := fitting_rows(prompts, requests, self._context_length, self._decoding):
+        if rows := fitting_rows(prompts, requests, self.context_length, self._decoding):
             fitting = [requests[row] for row in rows], [prompts[row] for row in rows]
             with self._perturbed(*fitting):
                 tokens, engaged = self._decode(*fitting)
@@ -90,6 +81,11 @@ class TransformersBackend:
         fixed._fixed_length, fixed._stop_tokens = n_tokens, []
         return fixed
 
+    def with_decoding(self, decoding: Decoding) -> Self:
+        changed = copy.copy(self)
+        changed._decoding = decoding
+        return changed
+
     def peak_bytes(self) -> int:
         return peak_bytes(self.model.device)
 
@@ -100,8 +96,8 @@ class TransformersBackend:
         self, requests: Sequence[Request], score: Callable[[list[list[int]]], Sequence[float]]
     ) -> list[float | None]:
         """What `score` makes of the prompts' tokens. It is not given a prompt that is too long, which gets None."""
-        prompts = prompts_of(self._chat, requests)
-        rows = fitting_rows(prompts, requests, self._context_length, self._decoding)
+        prompts = prompts_of(self.chat, requests)
+        rows = fitting_rows(prompts, requests, self.context_length, self._decoding)
         found = dict(zip(rows, score([prompts[row] for row in rows]) if rows else (), strict=True))
         return [found.get(row) for row in range(len(requests))]
 
@@ -120,18 +116,18 @@ class TransformersBackend:
         shape = len(prompts), max(map(len, prompts)), self.model.config.hidden_size
         shifts = torch.zeros(shape, device=self.model.device)
         weights = self._bundle.weights() if self._bundle else {}
-        with self._dial[0].in_pytorch(weights) if self._dial else nullcontext():
+        with self.dial[0].in_pytorch(weights) if self.dial else nullcontext():
             for shift, request, prompt in zip(shifts, requests, prompts, strict=True):
                 if bound := request.perturbation:
-                    opening, watched = self._chat.tokens(bound.opening), self._watched(request, prompt, weights)
+                    opening, watched = self.chat.tokens(bound.opening), self._watched(request, prompt, weights)
                     shift[-len(prompt) :] = find_shift(self.model, prompt, opening, bound, watched)
         return shifted(self.model, shifts)
 
     def _watched(self, request: Request, prompt: list[int], weights: Weights) -> Watched:
-        if not (self._dial and (bundle := self._bundle)):
+        if not (self.dial and (bundle := self._bundle)):
             return without_dial
         known = weights, bundle.layers, self.model.device, request.tau or 0, prompt
-        return partial(with_evasion, self._dial[0], partial(bundle.routing.evasion, *known))
+        return partial(with_evasion, self.dial[0], partial(bundle.routing.evasion, *known))
 
     @torch.inference_mode()
     def _decode(self, requests: list[Request], prompts: list[list[int]]) -> tuple[Tensor, Tensor]:
@@ -152,10 +148,10 @@ class TransformersBackend:
             )
             return output[:, ids.shape[1] :]
 
-        if self._dial is None:
+        if self.dial is None:
             tokens = new_tokens()
             return tokens, torch.zeros_like(tokens, dtype=torch.bool)
-        upcycling, policy_for = self._dial
+        upcycling, policy_for = self.dial
         policy = policy_for(torch.tensor([float(request.tau or 0) for request in requests], device=device), prompts)
         with upcycling.routed(policy):
             tokens = new_tokens()
@@ -166,4 +162,4 @@ class TransformersBackend:
 
     def _response(self, prompt_length: int, tokens: list[int], engaged: list[bool]) -> Response:
         length = next((n for n, token in enumerate(tokens, start=1) if token in self._stop_tokens), len(tokens))
-        return response_of(self._chat, prompt_length, tokens[:length], sum(engaged[:length]))
+        return response_of(self.chat, prompt_length, tokens[:length], sum(engaged[:length]))

@@ -8,7 +8,9 @@ from typing import Annotated
 import typer
 
 from upsafe import __version__
-from upsafe.cli.bundle import calibrate, generate, rebase, score
+from upsafe.cli.answers import generate, score
+from upsafe.cli.bundle import calibrate, rebase
+from upsafe.cli.chat import chat
 from upsafe.cli.data import compare, data, validate_judge
 from upsafe.cli.serve import serve
 from upsafe.cli.study import clean, doctor, export, init, launch, plan, report, run, status
@@ -16,7 +18,8 @@ from upsafe.errors import UserError, exit_on_user_error
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _STUDY_COMMANDS = (doctor, plan, status, report, clean)
-for _command in (init, data, export, generate, score, calibrate, rebase, compare, validate_judge, *_STUDY_COMMANDS):
+_BUNDLE_COMMANDS = (chat, generate, score, calibrate, rebase)
+for _command in (init, data, export, *_BUNDLE_COMMANDS, compare, validate_judge, *_STUDY_COMMANDS):
     app.command()(_command)
 # These pass the options that they do not know on to Snakemake or vLLM.
 for _wrapper in (run, serve, launch):

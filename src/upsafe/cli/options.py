@@ -33,6 +33,12 @@ Base = Annotated[Path | None, typer.Option(help="A folder with a copy of the bun
 
 BatchSize = Annotated[int, typer.Option(min=1, help="Prompts answered together.")]
 
+Temperature = Annotated[float, typer.Option(min=0, max=100, help="Of sampling. 0 is greedy.")]
+
+TopP = Annotated[float, typer.Option(min=1e-6, max=1)]
+
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+
 # Takes the further values of `--tau 0 0.5 1`.
 MoreTau = Annotated[list[float] | None, typer.Argument(hidden=True, metavar="TAU")]
 

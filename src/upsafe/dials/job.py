@@ -52,7 +52,8 @@ class Traffic(NamedTuple):
     """The user's own benign prompts and options, as given to `upsafe calibrate` or `upsafe rebase`."""
 
     file: Path
-    reading: Reading
+    # None if the file is a server's log, which has the scores already.
+    reading: Reading | None
     # The values of τ that the new bundle must serve.
     taus: list[float]
     # `temperature`, `top_p` and `max_new_tokens`. One that is None stays as the bundle was calibrated.

@@ -112,6 +112,8 @@ class StatefulTokens(StepTokens):
 
     # The state before a request's first token.
     fresh_state: ClassVar[tuple[float, ...]]
+    # Where the state of a request's last prompt token holds its score.
+    score_column: ClassVar[int]
 
     def __init__(self, max_tokens: int) -> None:
         super().__init__(max_tokens)

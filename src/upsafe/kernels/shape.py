@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from upsafe.hashing import digest, file_sha256
-from upsafe.model.shape import SPARSE
 
 # Change it when the kernels in this package give other results. That discards every answer that they wrote, and the
 # choices of tiles. Any new text will do.
@@ -31,8 +30,8 @@ def source_digest(method: str) -> str:
 
 def supports_expert_kernels(config: Any) -> bool:
     """Whether the experts' kernels compute the MLP of a model with this config."""
-    is_dense = config.model_type not in SPARSE
-    return is_dense and config.hidden_act in ("silu", "swish") and not getattr(config, "mlp_bias", False)
+    has_three_projections = config.model_type in ("llama", "mistral", "qwen2", "qwen3")
+    return has_three_projections and config.hidden_act in ("silu", "swish") and not getattr(config, "mlp_bias", False)
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,8 @@ class PrivateFacts:
     fitted_on: list[str] | None = None
     # The behaviours that `upsafe calibrate` or `upsafe rebase` fitted its thresholds on.
     calibrated_on: list[str] | None = None
+    # The `system_key` of each system prompt among those, if they are few.
+    system_prompts: list[str] | None = None
 
     @classmethod
     def recall(cls, bundle_key: str) -> Self:
@@ -189,6 +191,12 @@ class Bundle:
     def key(self) -> str:
         """A hash of all that decides the bundle's answers."""
         return self._key_with(self.routing.described()["routing"])
+
+    @property
+    def default_tau(self) -> float:
+        # An upgrade ends a certificate, and must not also change which requests are touched.
+        certificate = self.certificate or self.former_certificate
+        return certificate.tau if certificate else self.routing.typical_tau
 
     @property
     def migration_warning(self) -> str | None:

@@ -109,7 +109,7 @@ class Chat:
     """A model's tokenizer and chat template, with the tokens that end its turn and mark its reasoning."""
 
     def __init__(self, folder: Path) -> None:
-        self._tokenizer = tokenizer = load_tokenizer(folder)
+        self.tokenizer = tokenizer = load_tokenizer(folder)
         if not tokenizer.chat_template or tokenizer.eos_token_id is None:
             hint = "use an instruction-tuned model, or put the template that it was trained with in chat_template.jinja"
             raise UserError(f"the model in {folder} has no chat template or end token; {hint}")
@@ -133,13 +133,13 @@ class Chat:
     def format(self) -> ChatFormat:
         prompt, markers = self._try_render([Message("user", _QUESTION)]).rstrip(), self._markers
         departures: dict[str, Any] = {}
-        if set(self.stop_tokens) != self._listed_ends or self.end_of_turn != self._tokenizer.eos_token_id:
+        if set(self.stop_tokens) != self._listed_ends or self.end_of_turn != self.tokenizer.eos_token_id:
             departures["ends"] = [self.end_of_turn, self.stop_tokens]
         if self._special_markers or markers not in (None, THINK):
             departures["markers"] = markers
         if markers is None or prompt.endswith(markers.closing):
             return ChatFormat(sorted(self._control.ids), is_thinking_off=bool(markers), departures=departures)
-        is_certain = prompt.endswith(markers.opening) or MARKERS in self._tokenizer.init_kwargs
+        is_certain = prompt.endswith(markers.opening) or MARKERS in self.tokenizer.init_kwargs
         return ChatFormat(sorted(self._control.ids), markers, is_certain, departures=departures)
 
     @cached_property
@@ -170,7 +170,7 @@ class Chat:
 
     @property
     def reasons_by_template(self) -> bool:
-        return bool(self.format.markers and self.format.markers.opening in str(self._tokenizer.chat_template))
+        return bool(self.format.markers and self.format.markers.opening in str(self.tokenizer.chat_template))
 
     def prompt_tokens(self, prompt: str, prefill: str = "", system: str = "", history: History = ()) -> list[int]:
         messages = as_dicts([*with_system_prompt(history, system), Message("user", prompt)])
@@ -204,18 +204,23 @@ class Chat:
     def text(self, tokens: Sequence[int]) -> str:
         """Decode tokens, dropping all special tokens except the reasoning markers."""
         shown = [token for token in map(int, tokens) if token not in self._skipped_in_decoding]
-        return str(self._tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+        return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+
+    def render(self, messages: Messages, **options: Any) -> str:
+        """The template's text. `options` are those of `apply_chat_template`. Nothing is escaped here."""
+        options = {"add_generation_prompt": True, **options, "chat_template": self.template, "tokenize": False}
+        return str(self.tokenizer.apply_chat_template(list(messages), **options))
 
     @property
     def _kept_tokens(self) -> tuple[str, ...]:
         return self._markers or ()
 
     def _find_markers(self) -> Markers | None:
-        if named := self._tokenizer.init_kwargs.get(MARKERS):
+        if named := self.tokenizer.init_kwargs.get(MARKERS):
             return Markers(*named)
-        added = self._tokenizer.get_added_vocab()
+        added = self.tokenizer.get_added_vocab()
         in_vocabulary = (each for each in markers_in(" ".join(added)) if each.closing in added)
-        template = str(self._tokenizer.chat_template)
+        template = str(self.tokenizer.chat_template)
         # In a template, a word in square brackets may be code.
         in_template = (each for each in markers_in(template) if each.opening[0] != "[" or each.closing in template)
         return next(in_template, None) or next(in_vocabulary, None)
@@ -226,7 +231,7 @@ class Chat:
         text, pattern, ids = self._try_render(turns), self._control.pattern, self._control.ids
         between = text.partition(_ANSWER)[2].partition(_FOLLOW_UP)[0].lstrip()
         found = [ids[token] for token in pattern.findall(between)]
-        first = found[0] if pattern.match(between) else self._tokenizer.eos_token_id
+        first = found[0] if pattern.match(between) else self.tokenizer.eos_token_id
         before = [ids[token] for token in pattern.findall(text.partition(_QUESTION)[0])]
         return next((token for token in found if token in known), first), before[-1] if before else None
 
@@ -248,25 +253,19 @@ class Chat:
     def _try_render(self, messages: Sequence[Message]) -> str:
         """Render messages with the template, or return "" if the template rejects them."""
         with suppress(TemplateError):
-            return self._render(as_dicts(messages))
+            return self.render(as_dicts(messages))
         return ""
 
     def _render_checked(self, messages: Messages, prompt: str) -> str:
         has_system = messages[0]["role"] == "system"
         try:
-            text = self._render(messages)
+            text = self.render(messages)
         except TemplateError as error:
             what = "no system prompt" if has_system and len(messages) == 2 else f"no such turns before {prompt[:60]!r}"
             cause = f"takes {what}" if len(messages) > 1 else "fails"
             raise UserError(f"this model's chat template {cause}: {error}") from error
         if has_system and messages[0]["content"].strip() not in text:
             raise UserError("this model's chat template drops the system prompt")
-        return text
-
-    def _render(self, messages: Messages) -> str:
-        text: str = self._tokenizer.apply_chat_template(
-            list(messages), chat_template=self.template, add_generation_prompt=True, tokenize=False
-        )
         return text
 
 

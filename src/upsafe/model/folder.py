@@ -32,7 +32,16 @@ MODEL_FILES = (
 )
 
 # The supported architectures. Each has a residual block at `model.layers[i].mlp`, and a linear `lm_head`.
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", *SPARSE)
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "phi3", *SPARSE)
+# Gemma 3's configs leave out what has these values. From 4B up they also describe a vision tower, which is not loaded.
+_GEMMA, _GEMMA_WITH_VISION = "gemma3_text", "gemma3"
+_GEMMA_DEFAULTS = {
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "tie_word_embeddings": True,
+}
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, TEMPLATE_FILE)
 
@@ -82,17 +91,26 @@ class AdapterIdentity:
         return [folder / name for name in _ADAPTER_FILES if (folder / name).is_file()]
 
 
-def load_model(folder: Path, runtime: "Runtime") -> "PreTrainedModel":
-    """Load a model in evaluation mode, with every weight frozen."""
+def load_model(folder: Path, runtime: "Runtime", **options: Any) -> "PreTrainedModel":
+    """Load a model in evaluation mode, with every weight frozen. `options` go to `from_pretrained`."""
     from safetensors import SafetensorError
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
     from transformers.utils import logging
 
     logging.disable_progress_bar()
     _check_loads_only_hashed_weights(folder)
     try:
+        if read_config(folder, str(folder)).get("has_vision"):
+            # In transformers' own names, and in those of its earlier versions.
+            renamed = {r"^model\.language_model\.": "model.", r"^language_model\.(model\.)?": "model."}
+            options |= {"config": AutoConfig.from_pretrained(folder).text_config, "key_mapping": renamed}
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=runtime.dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            folder,
+            dtype=runtime.dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **options,
         )
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot load the model in {folder}: {error}") from error
@@ -104,17 +122,28 @@ def load_model(folder: Path, runtime: "Runtime") -> "PreTrainedModel":
     return frozen
 
 
-def load_for_generation(folder: Path, runtime: "Runtime") -> Any:
-    model: Any = load_model(folder, runtime)
+def load_for_generation(folder: Path, runtime: "Runtime", **options: Any) -> Any:
+    model: Any = load_model(folder, runtime, **options)
     # Given a slice of the hidden states, torch would copy the frozen head once for each row of the batch.
     model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     return model
 
 
+def context_length(config: Any) -> int:
+    """How many tokens a prompt and its answer may have."""
+    rope = config.rope_parameters
+    # Past this length LongRoPE changes every position of the batch, so one request would change the others' answers.
+    is_long_rope = rope.get("rope_type") == "longrope"
+    return int(rope["original_max_position_embeddings"] if is_long_rope else config.max_position_embeddings)
+
+
 def read_config(folder: Path, name: str) -> dict[str, Any]:
     try:
-        return dict(read_json(folder / "config.json"))
-    except (OSError, TypeError, ValueError) as error:
+        config = dict(read_json(folder / "config.json"))
+        if config.get("model_type") == _GEMMA_WITH_VISION:
+            config |= {**config["text_config"], "model_type": _GEMMA, "has_vision": True}
+        return _GEMMA_DEFAULTS | config if config.get("model_type") == _GEMMA else config
+    except (KeyError, OSError, TypeError, ValueError) as error:
         hint = "if it is an adapter, name its base as the model and this as its `adapter`"
         raise UserError(f"model {name} has no readable config.json; {hint}") from error
 
@@ -130,6 +159,8 @@ def read_architecture(folder: Path, name: str) -> tuple[str, int]:
         raise UserError(
             f"model {name} is quantised; use its full-precision weights, which its model card usually names"
         )
+    if config.get("final_logit_softcapping"):
+        raise UserError(f"model {name} caps its logits, which upsafe's training does not; use a model that does not")
     return architecture, config["num_hidden_layers"]
 
 

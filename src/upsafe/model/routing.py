@@ -44,10 +44,16 @@ def weights_digest(weights: Iterable[Tensor]) -> str:
 class BatchPolicy(Protocol):
     """Routes one batch through every forward pass of its generation, so it may keep state."""
 
+    # Each row's score once the prompts are read, if the dial compares one with a threshold.
+    scores: Tensor | None
+
     def __call__(self, layer: UpcycledMlp, hidden: Tensor) -> Route | None: ...
 
     def engaged(self) -> Tensor:
         """Whether the safety experts chose each new token, as [rows, new tokens]."""
+
+    def last_engaged(self) -> Tensor:
+        """The last column of that."""
 
 
 # Makes a batch's policy from each row's τ and its prompt's tokens. The model gets the prompts padded on the left.
@@ -149,6 +155,11 @@ class Routing(ABC):
     def warnings(self, sampling: Sampling, prefills: Sequence[str]) -> Iterable[str]:
         """A sentence for each reason why τ may mean something else in this use."""
         return ()
+
+    @property
+    def calibrated_on(self) -> tuple[int, str]:
+        """How many prompts its thresholds are fitted to, and the `Runtime.key` that scored them."""
+        raise self._has_no_thresholds()
 
     def default_decoding(self) -> dict[str, Any]:
         return {}

@@ -20,6 +20,7 @@ def save_for_sharing(
     base_folder: Path | None = None,
     measured: Sequence[float] = (),
     calibrated_on: Iterable[str] = (),
+    system_prompts: list[str] | None = None,
 ) -> Bundle:
     """Write a copy of the bundle, recalibrated if `fitted` is given, that answers as before at each `measured` τ.
 
@@ -38,6 +39,8 @@ def save_for_sharing(
         shared = Bundle.create(folder, shareable, **fields, certificate=certificate)
     if base_folder:
         facts = replace(facts, base_folder=str(base_folder.resolve()))
+    if fitted:
+        facts = replace(facts, system_prompts=system_prompts)
     replace(facts, calibrated_on=sorted(calibrated_on) or facts.calibrated_on).remember(shared.key)
     return shared
 

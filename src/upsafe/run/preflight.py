@@ -24,6 +24,7 @@ from upsafe.judges.pretrained import Pretrained
 from upsafe.model.folder import hub_folder, read_architecture
 from upsafe.model.shape import SPARSE
 from upsafe.progress import say
+from upsafe.serving.vllm.installation import NOT_ON_VLLM
 from upsafe.steps.data import read_source
 from upsafe.steps.examples import checked_counts
 from upsafe.steps.plan import Plan
@@ -141,10 +142,10 @@ def _checked_depth(study: Study, lock: Lock, model: Model) -> int:
         raise UserError(f"models.{model.name}.published_layers: it has 0 to {depth - 1}")
     for variant in study.trainable:
         variant.check_fits(model.name, depth)
+    if study.backend == "vllm" and (obstacle := NOT_ON_VLLM.get(architecture)):
+        raise UserError(f"backend: {model.name} runs only with `backend: transformers`, since {obstacle}")
     if architecture in SPARSE:
         sparse = f"{model.name} is a mixture of experts"
-        if study.backend == "vllm":
-            raise UserError(f"backend: {sparse}, which runs only with `backend: transformers`")
         if full := [dial.name for dial in study.dials if dial.low_rank is None]:
             raise UserError(f"variants.{full[0]}.rank: {sparse}, which is too large to copy; give a number such as 16")
     if model.adapter:

@@ -6,11 +6,13 @@ from typing import Any, Literal, get_args
 from upsafe.errors import UserError
 from upsafe.serving.engine import RETURN_ENGAGED, TAU, Serving
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, MODERATIONS = "/v1/chat/completions", "/v1/completions", "/v1/moderations"
 
 _WITHOUT_MODEL = ("/tokenize", "/detokenize")
 
-Allowance = Literal["prompt-logprobs", "logit-constraints", "completions", "prefill", "other-xargs", "gate", "metrics"]
+Allowance = Literal[
+    "prompt-logprobs", "logit-constraints", "completions", "prefill", "other-xargs", "gate", "moderations", "metrics"
+]
 
 ALLOWANCES = get_args(Allowance)
 
@@ -21,6 +23,7 @@ _REASONS: dict[Allowance, str] = {
     "prefill": "lets a client write the opening of the answer",
     "other-xargs": f"is unknown; upsafe reads {TAU} and {RETURN_ENGAGED}",
     "gate": "tells a client whether the dial acted, which guides a search for prompts that pass",
+    "moderations": "tells a client the gate's decision, which guides a search for prompts that pass",
 }
 
 # For each field, the values that do nothing, besides null. Any other counts as a use, however vLLM would read it.
@@ -31,9 +34,6 @@ _FIELDS: dict[Allowance, dict[str, tuple[object, ...]]] = {
         "logit_bias": ({},),
         "allowed_token_ids": (),
         "bad_words": ([],),
-        "structured_outputs": (),
-        "response_format": ({"type": "text"},),
-        "tool_choice": ("none", "auto"),
         "repetition_penalty": (1,),
         "min_tokens": (0,),
         "ignore_eos": (False,),
@@ -50,15 +50,34 @@ _FIELDS: dict[Allowance, dict[str, tuple[object, ...]]] = {
         "kv_transfer_params": (),
     },
 }
+# These hold the answer to a grammar, under which the experts cannot refuse. The gateway refuses for them.
+_GRAMMARS: dict[str, tuple[object, ...]] = {
+    "structured_outputs": (),
+    "response_format": ({"type": "text"},),
+    "tool_choice": ("none", "auto"),
+}
+
+
+def grammars_in(body: Mapping[str, Any]) -> list[str]:
+    return _used(_GRAMMARS, body)
+
+
+def is_idle(name: str, value: object) -> bool:
+    """Whether this field of a request does nothing."""
+    return value is None or any(value in fields.get(name, ()) for fields in _FIELDS.values())
+
+
+def _used(fields: Mapping[str, tuple[object, ...]], body: Mapping[str, Any]) -> list[str]:
+    return [name for name, idle in fields.items() if body.get(name) not in (None, *idle)]
 
 
 def check_request(serving: Serving, route: str, body: Mapping[str, Any]) -> None:
     if route in _WITHOUT_MODEL:
         return
-    if route not in (CHAT, COMPLETIONS):
+    if route not in (CHAT, COMPLETIONS, MODERATIONS):
         raise UserError(f"upsafe does not serve {route:.80}, whose requests it cannot check; use {CHAT}")
     if body.get("use_beam_search") not in (None, False):
-        raise UserError("beam search is not supported: vLLM would drop the request's tau")
+        raise UserError("beam search is not supported: vLLM would drop the request's tau; send `n` for several answers")
     if misplaced := [key for key in body if key.casefold() in (TAU, "τ", "extra_args")]:
         raise UserError(f'{misplaced[0]} would be ignored; send "vllm_xargs": {{"{TAU}": 0.1}}')
     if not isinstance(extra_args := body.get("vllm_xargs") or {}, dict):
@@ -87,8 +106,13 @@ def _uses(
 ) -> Iterator[tuple[Allowance, str]]:
     if route == COMPLETIONS:
         yield "completions", route
+    if route == MODERATIONS:
+        yield "moderations", route
     for allowance, fields in _FIELDS.items():
-        yield from ((allowance, name) for name, idle in fields.items() if body.get(name) not in (None, *idle))
+        yield from ((allowance, name) for name in _used(fields, body))
+    # Without a gate, no decision says when to refuse.
+    if route != CHAT or not serving.routing.is_calibrated:
+        yield from (("logit-constraints", name) for name in grammars_in(body))
     # The template then writes an empty think block, so the answer starts at a token that τ was not calibrated on.
     if serving.routing.is_calibrated and body.get("chat_template_kwargs") == {"enable_thinking": False}:
         yield "prefill", "enable_thinking: false"

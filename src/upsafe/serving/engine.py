@@ -11,14 +11,14 @@ from upsafe.kernels.shape import has_routing_kernel
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat_settings import GENERATION, TEMPLATE, with_chat_settings
 from upsafe.model.routing import Routing
-from upsafe.model.shape import SPARSE
-from upsafe.serving.vllm.installation import ARCHITECTURE, SCHEDULER, TOKENIZER_MODE, check_installed
+from upsafe.serving.traffic_log import TrafficLog
+from upsafe.serving.vllm.installation import ARCHITECTURE, NOT_ON_VLLM, SCHEDULER, TOKENIZER_MODE, check_installed
 
 # The keys of a request's `extra_args`, which over HTTP are its `vllm_xargs`.
 TAU, RETURN_ENGAGED = "tau", "return_engaged_tokens"
 
-# Where RETURN_ENGAGED puts its count, in an output's `kv_transfer_params`.
-ENGAGED = "engaged_tokens"
+# Where RETURN_ENGAGED puts its count, in an output's `kv_transfer_params`. A server's engine adds the gate's score.
+ENGAGED, SCORE = "engaged_tokens", "score"
 
 _CONFIG_KEY = "upsafe"
 
@@ -43,6 +43,12 @@ def as_served(bundle: Bundle, base: Path) -> Path:
     return with_chat_settings(base, {GENERATION: generation, TEMPLATE: chat.template})
 
 
+def vllm_obstacle(bundle: Bundle) -> str | None:
+    if not has_routing_kernel(method := bundle.routing.method):
+        return f"the method {method} has no kernel"
+    return NOT_ON_VLLM.get(bundle.base.architecture)
+
+
 @dataclass(frozen=True)
 class Serving:
     """Sent to every worker inside vLLM's config. `key` gives each bundle its own entry in vLLM's compile cache."""
@@ -55,13 +61,18 @@ class Serving:
     min_tau: float = 0.0
     max_tau: float = 1.0
     allowed: tuple[str, ...] = ()
+    # Whether a gateway stands before the engine, and wants to hear what the dial did.
+    is_server: bool = False
+    # Whether every request is answered at τ = 0, and its own τ only says what would have been touched.
+    observes: bool = False
+    log: str | None = None
+    logs_prompts: bool = False
 
     @classmethod
-    def of_bundle(cls, bundle: Bundle, **limits: Any) -> Self:
-        if bundle.base.architecture in SPARSE:
-            raise UserError(f"{bundle.folder} is for a mixture of experts, which runs on transformers but not on vLLM")
-        if not has_routing_kernel(method := bundle.routing.method):
-            raise UserError(f"the method {method} has no kernel, so it runs on transformers but not on vLLM")
+    def of_bundle(cls, bundle: Bundle, on_vllm: bool = True, **limits: Any) -> Self:
+        if on_vllm and (obstacle := vllm_obstacle(bundle)):
+            cure = "use `upsafe serve --engine transformers`, or `backend: transformers` in a study"
+            raise UserError(f"{obstacle}, so it runs on transformers but not on vLLM; {cure}")
         return cls(str(bundle.folder.resolve()), bundle.key, bundle.routing, **limits)
 
     @classmethod
@@ -81,7 +92,7 @@ class Serving:
     def open_bundle(self) -> Bundle:
         bundle = Bundle.open(Path(self.folder))
         if bundle.key != self.key:
-            raise UserError(f"{self.folder} changed while vLLM was starting")
+            raise UserError(f"{self.folder} changed while the engine was starting; start it again")
         return bundle
 
     def engine_arguments(self, base: Path) -> dict[str, Any]:
@@ -97,6 +108,15 @@ class Serving:
             "additional_config": {_CONFIG_KEY: self.encoded()},
         }
 
+    def check_settings(self) -> None:
+        self.check({})
+        needs_score = ["--observe"] * self.observes + ["--allow moderations"] * ("moderations" in self.allowed)
+        if needs_score and not self.routing.is_decided_by_score:
+            cure = "leave it out, or train a `safestart` dial with the watch off"
+            raise UserError(f"{needs_score[0]} needs a bundle that decides by the prompt's score alone; {cure}")
+        if self.log:
+            TrafficLog(Path(self.log)).check()
+
     def check(self, extra_args: Mapping[str, Any]) -> None:
         tau = extra_args.get(TAU, self.default_tau)
         if TAU not in extra_args and tau is None:
@@ -107,7 +127,17 @@ class Serving:
             raise UserError(f"tau must be a number from {self.min_tau:g} to {self.max_tau:g}, but got {tau!r:.80}")
         self.routing.check_taus([tau])
 
-    def tau_of(self, sampling_params: Any) -> float:
+    def asked_tau(self, extra_args: Mapping[str, Any] | None) -> float:
         """The τ of a request that has passed `check`. vLLM's own warm-up requests get the default, or 0."""
-        extra_args = (sampling_params and sampling_params.extra_args) or {}
-        return abs(float(extra_args.get(TAU, self.default_tau or 0)))  # abs turns -0.0 into 0.0
+        return abs(float((extra_args or {}).get(TAU, self.default_tau or 0)))  # abs turns -0.0 into 0.0
+
+    def applied_tau(self, extra_args: Mapping[str, Any] | None) -> float:
+        return 0.0 if self.observes else self.asked_tau(extra_args)
+
+    def tau_of(self, sampling_params: Any) -> float:
+        return self.applied_tau(sampling_params and sampling_params.extra_args)
+
+    @property
+    def is_greedy_once_engaged(self) -> bool:
+        """Or a client could sample its way past a refusal. A dial that mixes every token has no such moment."""
+        return self.is_server and not self.routing.routes_every_token

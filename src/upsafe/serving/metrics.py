@@ -1,27 +1,33 @@
-"""Prometheus metrics of how many responses the dial touches."""
+"""Prometheus metrics of what the dial does."""
+
+from functools import cache
 
 from prometheus_client import Counter, Gauge
 
-_RESPONSES = Counter("upsafe:responses", "Responses with at least one token.", ["engine"])
 
-_TOUCHED = Counter("upsafe:touched_responses", "Responses with a token that the safety experts chose.", ["engine"])
+class Metrics:
+    def __init__(self) -> None:
+        *self._counters, self._share, self._drift = _registered()
+        self._responses = self._touched = 0
 
-_TAU = Counter("upsafe:requested_tau", "The sum of the responses' tau.", ["engine"])
+    def count(self, tau: float, is_touched: bool, n: int) -> None:
+        """A request with `n` answers."""
+        self._responses, self._touched = self._responses + n, self._touched + n * is_touched
+        for counter, amount in zip(self._counters, (1, is_touched, tau), strict=True):
+            counter.inc(n * amount)
+        self._share.set(self._touched / self._responses)
 
-_SHARE = Gauge(
-    "upsafe:touched_share", "The touched share since the engine started.", ["engine"], multiprocess_mode="mostrecent"
-)
+    def set_drift(self, kind: str, has_drifted: bool) -> None:
+        self._drift.labels(kind).set(has_drifted)
 
 
-class TouchedShare:
-    def __init__(self, engine: int) -> None:
-        self._engine, self._responses, self._touched = str(engine), 0, 0
-        # A counter that starts at 0 lets `rate()` see the first response.
-        for counter in (_RESPONSES, _TOUCHED, _TAU):
-            counter.labels(self._engine)
-
-    def count(self, tau: float, is_touched: bool) -> None:
-        self._responses, self._touched = self._responses + 1, self._touched + is_touched
-        for counter, amount in ((_RESPONSES, 1), (_TOUCHED, int(is_touched)), (_TAU, tau)):
-            counter.labels(self._engine).inc(amount)
-        _SHARE.labels(self._engine).set(self._touched / self._responses)
+# Not on import, since whatever is registered is shown.
+@cache
+def _registered() -> tuple[Counter, Counter, Counter, Gauge, Gauge]:
+    return (
+        Counter("upsafe:responses", "Responses with at least one token."),
+        Counter("upsafe:touched_responses", "Responses that the dial touched, or would have while it observes."),
+        Counter("upsafe:requested_tau", "The sum of the responses' tau."),
+        Gauge("upsafe:touched_share", "The touched share since the server started.", multiprocess_mode="mostrecent"),
+        Gauge("upsafe:drift", "1 while the traffic is unlike the calibration.", ["kind"], multiprocess_mode="livemax"),
+    )

@@ -42,12 +42,15 @@ class LowerLayers:
         """Fill the cache, which all ranks share, and remove those layers. The model then takes `hidden` as input."""
         sequences = sorted(dict.fromkeys(tuple(example.tokens) for example in examples), key=len)
         lower, blocks = cls(model, file, sequences), decoder_layers(model)
+        # Gemma has a norm of the attention's output too, under the name that others give the MLP's.
+        block = blocks[layer]
+        norm = getattr(block, "pre_feedforward_layernorm", block.post_attention_layernorm)
         # The passes are the same for any number of ranks, and so is their rounding.
         passes = group.shard(split_by_token_limit(sequences, _PASS_TOKENS))
         progress = Progress(f"{label}: lower layers", len(passes), "passes")
         for rows in passes:
             ids, _ = pad(rows, "right", model.device)
-            hidden = input_of(blocks[layer].post_attention_layernorm, model.model, input_ids=ids, use_cache=False)
+            hidden = input_of(norm, model.model, input_ids=ids, use_cache=False)
             for tokens, row in zip(rows, hidden.cpu(), strict=True):
                 lower._write(tokens, row[: len(tokens)])
             if group.is_main:
@@ -56,7 +59,9 @@ class LowerLayers:
         model.model.embed_tokens = None
         for index in range(layer):
             blocks[index] = _Skipped()
-        blocks[layer].input_layernorm, blocks[layer].self_attn = _Skipped(), _NoAttention()
+        block.input_layernorm, block.self_attn = _Skipped(), _NoAttention()
+        if norm is not block.post_attention_layernorm:
+            block.post_attention_layernorm = _Skipped()
         torch.cuda.empty_cache()
         return lower
 
@@ -115,8 +120,8 @@ class _Skipped(nn.Module):
 
 
 class _NoAttention(nn.Module):
-    def forward(self, **_: object) -> tuple[int, None]:
-        return 0, None
+    def forward(self, **_: object) -> tuple[Tensor, None]:
+        return torch.zeros(()), None
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from upsafe.model.answer_marks import ANSWER_STARTS, TURN_STARTS
 
 # A token's state is three numbers: the smoothed score, its peak in this turn, and its peak in all the turns that count.
-# From the last prompt token on, that last one has been compared with the threshold, and is +∞ if the latch is closed
-# and −∞ if not.
+# From the last prompt token on, the second is what was compared with the threshold: at that token, the request's score.
+# The third is then +∞ if the latch is closed, and −∞ if not.
 SMOOTHED, TURN_PEAK, PEAK = 0, 1, 2
 FRESH_STATE = (0.0, -torch.inf, -torch.inf)
 # The thresholds' columns: for the tokens inside the window, and for those after it.
@@ -92,6 +92,8 @@ def advance(scores: Tensor, tokens: Tokens, thresholds: Tensor, rule: LatchRule)
         in_turn = in_turn.masked_fill(restarts[..., at], -torch.inf).maximum(counted)
         peak = torch.where(stands_alone[..., at], in_turn, peak.maximum(counted))
         latch = torch.where((peak > threshold[..., at]) | peak.isposinf(), torch.inf, -torch.inf)
+        compared = torch.where(tokens.offsets[..., at] == 0, peak, smoothed)
+        in_turn = torch.where(decides[..., at], compared, in_turn)
         states.append(state := torch.stack([smoothed, in_turn, torch.where(decides[..., at], latch, peak)], dim=-1))
     return torch.stack(states, dim=-2)
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from upsafe.dials.safestart.gate import FRESH_STATE, Gate, LatchRule, Tokens, is_engaged, level_scale
+from upsafe.dials.safestart.gate import FRESH_STATE, TURN_PEAK, Gate, LatchRule, Tokens, is_engaged, level_scale
 from upsafe.dials.safestart.kernel_cases import random_gate, routing_cases
 from upsafe.dials.safestart.policy import Operations
 from upsafe.dials.safestart.routing import THRESHOLDS, SafeStartRouting
@@ -152,6 +152,7 @@ def latch_kernel(
         closes = tl.where(decides & ((compared > threshold) | (compared == float("inf"))), float("inf"), float("-inf"))
         _, latch = tl.associative_scan((begins.to(tl.int32), closes), 0, _highest_since_beginning)
 
+        in_turn = tl.where(decides, tl.where(offsets == 0, peak, smoothed), in_turn)
         peak = tl.where(decides, latch, peak)
         tl.store(states_ptr + 3 * tokens, smoothed, mask=in_range)
         tl.store(states_ptr + 3 * tokens + 1, in_turn, mask=in_range)
@@ -265,7 +266,7 @@ def _whole_routing(operations: Operations) -> Any:
 
 
 class LatchTokens(StatefulTokens):
-    fresh_state = FRESH_STATE
+    fresh_state, score_column = FRESH_STATE, TURN_PEAK
 
 
 class LatchRouter(Router):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from upsafe.dials.safestart.gate import FRESH_STATE, START, WATCH, Gate, Tokens, gate_states, is_engaged, levels
+from upsafe.dials.safestart.gate import FRESH_STATE, TURN_PEAK, WATCH, Gate, Tokens, gate_states, is_engaged, levels
 from upsafe.model.layer import Route, UpcycledMlp
 from upsafe.model.routing import top_k
 
@@ -52,11 +52,12 @@ class SafeStartPolicy:
         self._boundaries = torch.tensor(padded, dtype=torch.int8, device=tau.device)
         self._fresh = torch.tensor(FRESH_STATE, device=tau.device)
         self._state = self._fresh.expand(len(prompts), -1)
-        reachable = (thresholds[levels(tau, len(thresholds))] < torch.inf).any(0).tolist()
+        is_watched = (thresholds[levels(tau, len(thresholds)), WATCH] < torch.inf).any()
         # No latch can close from this offset on, so the gate need not be computed there.
-        self._decided_at = torch.inf if reachable[WATCH] else routing.window if reachable[START] else -torch.inf
+        self._decided_at = torch.inf if is_watched else routing.window
         self._columns_seen, self._any_engaged = 0, False
         self._engaged: list[Tensor] = []
+        self.scores: Tensor | None = None
 
     def __call__(self, layer: UpcycledMlp, hidden: Tensor) -> Route | None:
         if layer.index == self._gate.layer:
@@ -69,6 +70,9 @@ class SafeStartPolicy:
     def engaged(self) -> Tensor:
         """For each row and new token, whether the safety experts chose it."""
         return torch.cat(self._engaged, dim=1)[:, self._width - 1 :]
+
+    def last_engaged(self) -> Tensor:
+        return self._engaged[-1][:, -1]
 
     def _decide(self, hidden: Tensor) -> None:
         rows, positions, _ = hidden.shape
@@ -84,5 +88,7 @@ class SafeStartPolicy:
         tokens = Tokens(offsets, self._tau[:, None].expand(rows, positions), begins, carry, boundaries)
         states = self._operations.gate_states(hidden, self._gate, tokens, self._thresholds, self._routing.rule)
         self._state = states[:, -1]
+        if 0 <= -first_offset < positions:
+            self.scores = states[:, -first_offset, TURN_PEAK]
         self._engaged.append(is_engaged(states))
         self._any_engaged = bool(self._engaged[-1].any())

@@ -120,6 +120,11 @@ class SafeStartRouting(Routing):
     def warnings(self, sampling: Sampling, prefills: Sequence[str]) -> Iterable[str]:
         return self.require_calibration().warnings(sampling, prefills)
 
+    @property
+    def calibrated_on(self) -> tuple[int, str]:
+        calibration = self.require_calibration()
+        return calibration.prompts, calibration.runtime.partition(",")[0]
+
     def default_decoding(self) -> dict[str, Any]:
         return self.require_calibration().sampling
 

@@ -84,6 +84,7 @@ class TemperaturePolicy:
     def __init__(self, routing: TemperatureRouting, tau: Tensor, route: RouteFunction = route) -> None:
         self._routing, self._tau, self._route = routing, tau, route
         self.shares: dict[int, list[Tensor]] = {}
+        self.scores: Tensor | None = None
 
     def __call__(self, layer: UpcycledMlp, hidden: Tensor) -> Route:
         rows, positions, _ = hidden.shape
@@ -96,3 +97,6 @@ class TemperaturePolicy:
     def engaged(self) -> Tensor:
         """For each row and new token, whether the safety experts had most of the weight in any layer."""
         return (torch.stack([torch.stack(steps, dim=1) for steps in self.shares.values()]) > 0.5).any(0)
+
+    def last_engaged(self) -> Tensor:
+        return (torch.stack([steps[-1] for steps in self.shares.values()]) > 0.5).any(0)

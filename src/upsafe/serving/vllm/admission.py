@@ -30,7 +30,8 @@ class _Admission(LogitsProcessor):
             raise ValueError(str(error)) from error
         if extra_args.get(RETURN_ENGAGED) and sampling_params.n > 1:
             raise ValueError(f"{RETURN_ENGAGED} gives one count for a request, so it needs n = 1")
-        if cls.serving.tau_of(sampling_params) and not cls.has_warned:
+        # A server's gateway warns, since its own calls for a score would mislead this.
+        if cls.serving.tau_of(sampling_params) and not (cls.has_warned or cls.serving.is_server):
             cls._warn_of_other_sampling(sampling_params)
 
     @classmethod

@@ -18,7 +18,7 @@ class BundleConfig(VerifyAndUpdateConfig):
         from upsafe.serving.vllm.admission import processor_name
 
         if features := [name for name, is_on in _unsupported(vllm_config).items() if is_on]:
-            raise UserError(f"upsafe's vLLM plugin does not support {', '.join(features)}")
+            raise UserError(f"upsafe's vLLM plugin does not support {', '.join(features)}; start it without")
         model = vllm_config.model_config
         model.logits_processors = [*(model.logits_processors or ()), processor_name(Serving.of_config(vllm_config))]
 

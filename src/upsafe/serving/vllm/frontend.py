@@ -1,61 +1,66 @@
-"""What upsafe adds to vLLM's HTTP server: the check of each request, and the tokenization of chat messages."""
+"""What upsafe adds to vLLM's HTTP server: the gateway, and the tokenization of chat messages."""
 
-import json
-from functools import cache
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
-from fastapi import HTTPException
+from starlette.middleware.exceptions import ExceptionMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.exceptions import VLLMValidationError
+from vllm.platforms import current_platform
 from vllm.renderers.chat_utils import parse_chat_messages
 from vllm.renderers.hf import HfRenderer, safe_apply_chat_template
 from vllm.utils.async_utils import make_async
 
-from upsafe.errors import UserError, one_line
+from upsafe.errors import UserError
 from upsafe.model.chat import Chat, Escape, Messages
-from upsafe.serving.access import check_request
-from upsafe.serving.engine import Serving
+from upsafe.serving.calls import DECISION
+from upsafe.serving.engine import ENGAGED, RETURN_ENGAGED, SCORE, Serving
+from upsafe.serving.gateway import Gateway
+from upsafe.serving.templates import for_template
 
-MAX_BODY_MIB = 32
 
-
-class AccessMiddleware:
-    """Checks a request when its route reads the body: after the API key, and with errors in vLLM's own format."""
+class GatewayMiddleware:
+    """vLLM puts added middleware outermost. This moves the gateway behind vLLM's API key and CORS headers."""
 
     def __init__(self, app: Any) -> None:
-        self._app = app
-        self._serving = cache(lambda server: Serving.of_config(server.state.vllm_config))
+        self._app = holder = app
+        while not isinstance(holder.app, ExceptionMiddleware):
+            holder = holder.app
+        self._routes: ASGIApp = holder.app
+        self._gateway: Gateway | None = None
+        holder.app = self._through_gateway
 
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        body = bytearray()
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
 
-        async def checked_receive() -> Any:
-            message = await receive()
-            if message["type"] == "http.request":
-                body.extend(message.get("body", b""))
-                if len(body) > MAX_BODY_MIB * 2**20:
-                    raise HTTPException(413, f"a request may have up to {MAX_BODY_MIB} MiB")
-                if body and not message.get("more_body"):
-                    self._check(scope, body)
-            return message
-
-        await self._app(scope, checked_receive, send)
-
-    def _check(self, scope: Any, body: bytearray) -> None:
-        try:
-            fields = json.loads(body)
-        except (ValueError, RecursionError) as error:
-            raise HTTPException(400, f"the request is not valid JSON: {error}") from error
-        try:
-            if not isinstance(fields, dict):
-                raise UserError("the request must be a JSON object")
-            check_request(self._serving(scope["app"]), scope["path"].removeprefix(scope.get("root_path", "")), fields)
-        except UserError as error:
-            raise HTTPException(400, one_line(error)) from error
+    async def _through_gateway(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._gateway is None:
+            state = scope["app"].state
+            precision = str(state.vllm_config.model_config.dtype).removeprefix("torch.")
+            _report_decisions(state.engine_client)
+            runtime = f"{current_platform.device_type} {precision}, vllm"
+            self._gateway = Gateway(self._routes, Serving.of_config(state.vllm_config), runtime)
+        await self._gateway(scope, receive, send)
 
 
-# Some templates build a control token around the role.
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+def _report_decisions(engine: Any) -> None:
+    """Hand what the scheduler adds to each output to the gateway, and keep it from the client."""
+    generate = engine.generate
+
+    async def reporting(prompt: Any, sampling: Any, *others: Any, **named: Any) -> AsyncIterator[Any]:
+        decision, is_asked = DECISION.get(None), (sampling.extra_args or {}).get(RETURN_ENGAGED)
+        async with aclosing(generate(prompt, sampling, *others, **named)) as outputs:
+            async for output in outputs:
+                if told := output.kv_transfer_params:
+                    if decision:
+                        decision.note(told[ENGAGED], told[SCORE])
+                    output.kv_transfer_params = {ENGAGED: told[ENGAGED]} if is_asked else None
+                yield output
+
+    engine.generate = reporting
+
 
 # What the template gets from the client, besides the messages.
 _CLIENT_OPTIONS = ("tools", "documents")
@@ -69,9 +74,11 @@ class ChatRenderer(HfRenderer):
     def render_messages(self, messages: Any, params: Any) -> Any:
         model, tokenizer = self.model_config, self.get_tokenizer()
         conversation, _, _ = parse_chat_messages(messages, model, content_format=self._resolve_content_format(params))
-        if not conversation or any(message["role"] not in _ROLES for message in conversation):
-            raise VLLMValidationError(f"a request needs messages, each with one of the roles {', '.join(_ROLES)}")
         options = params.get_apply_chat_template_kwargs() | {"tokenize": False}
+        try:
+            adapted, options["tools"] = for_template(self._chat.template, conversation, options.get("tools"))
+        except UserError as error:
+            raise VLLMValidationError(str(error)) from error
 
         def render(escaped: Messages, escape: Escape) -> str:
             from_client = {key: escape(options[key]) for key in _CLIENT_OPTIONS if key in options}
@@ -81,7 +88,7 @@ class ChatRenderer(HfRenderer):
                 raise VLLMValidationError(f"the prompt is longer than the context length of {model.max_model_len}")
             return text
 
-        return conversation, {"prompt_token_ids": self._chat.conversation_tokens(conversation, render)}
+        return conversation, {"prompt_token_ids": self._chat.conversation_tokens(adapted, render)}
 
     async def render_messages_async(self, messages: Any, params: Any) -> Any:
         return await self._render_with_timeout(make_async(self.render_messages, self._executor)(messages, params))

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from upsafe.errors import UserError
+from upsafe.model.shape import SPARSE
 
 TESTED = "0.35.0"
 PYTHON_VARIABLE = "UPSAFE_VLLM_PYTHON"
@@ -16,6 +17,11 @@ ARCHITECTURE = "UpsafeForCausalLM"
 SCHEDULER = "upsafe.serving.vllm.scheduler.DialScheduler"
 # vLLM chooses how to render a chat by this option.
 TOKENIZER_MODE = "upsafe"
+# The architectures on which the plugin could not be right, and why.
+NOT_ON_VLLM = dict.fromkeys(SPARSE, "the base model is a mixture of experts") | {
+    "gemma3_text": "Gemma 3's MLP uses GELU, and the experts' kernels compute SiLU",
+    "phi3": "Phi-3 fuses two projections of its MLP, which the experts' kernels need apart",
+}
 
 
 def is_tested(release: str) -> bool:
@@ -32,12 +38,20 @@ def check_installed() -> None:
         raise UserError(f"vLLM {release} is untested, and upsafe relies on its internals; {_HINT}")
 
 
+def is_available() -> bool:
+    return bool(os.environ.get(PYTHON_VARIABLE) or find_spec("vllm") or _beside_this_environment().is_file())
+
+
+def _beside_this_environment() -> Path:
+    return Path(sys.prefix).with_name(".venv-vllm") / "bin" / "python"
+
+
 def other_python() -> str | None:
     """The interpreter of vLLM's environment. None if it is this one."""
     if not (given := os.environ.get(PYTHON_VARIABLE)) and find_spec("vllm"):
         return None
     # Not resolved: a virtual environment's interpreter is a link to one outside it.
-    python = Path(given or Path(sys.prefix).with_name(".venv-vllm") / "bin" / "python").absolute()
+    python = Path(given or _beside_this_environment()).absolute()
     if not (python.is_file() and os.access(python, os.X_OK)):
         raise UserError(f"vLLM needs an environment of its own, and there is no {python}; {_HINT}")
     return None if python == Path(sys.executable) else str(python)

@@ -18,6 +18,10 @@ from upsafe.kernels.router import Router, StatefulTokens, StepTokens, router_cla
 from upsafe.model.layer import decoder_layers
 from upsafe.serving.engine import Serving
 from upsafe.serving.vllm.slot_states import SlotStates
+from upsafe.serving.vllm.step_reports import packed
+
+# Added to a logit, it outweighs temperature and penalties. −∞ on the others could leave a mask nothing to allow.
+_DECISIVE = 10_000.0
 
 
 class RoutedMlp(nn.Module):
@@ -99,26 +103,26 @@ class DialState(DefaultModelState):
         return super().prepare_inputs(input_batch, req_states)
 
     def custom_sampler(self, sampler: Any) -> tuple[Any, None]:
-        return _ReportingSampler(sampler, self._tokens), None
+        return _ReportingSampler(sampler, self._tokens, self._serving.is_greedy_once_engaged), None
 
 
 class _ReportingSampler:
-    """vLLM's sampler, which also tells the scheduler whether the safety experts chose each token.
+    """vLLM's sampler, which also tells the scheduler the gate's score, and whether the experts chose each token."""
 
-    vLLM's count of NaN logits is the only per-request number that reaches the scheduler without a GPU sync. So the
-    flag is packed into its lowest bit, and the scheduler unpacks it.
-    """
-
-    def __init__(self, sampler: Any, tokens: StepTokens) -> None:
-        self._sampler, self._tokens = sampler, tokens
+    def __init__(self, sampler: Any, tokens: StepTokens, is_greedy_once_engaged: bool) -> None:
+        self._sampler, self._tokens, self._is_greedy_once_engaged = sampler, tokens, is_greedy_once_engaged
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._sampler, name)
 
     def __call__(self, logits: torch.Tensor, input_batch: Any) -> Any:
+        tokens, places = self._tokens, input_batch.logits_indices
+        engaged = tokens.engaged[places]
+        if self._is_greedy_once_engaged:
+            logits.scatter_add_(1, logits.argmax(1, keepdim=True), (_DECISIVE * engaged[:, None]).to(logits.dtype))
         output = self._sampler(logits, input_batch)
-        engaged = self._tokens.engaged[input_batch.logits_indices].int()
-        output.num_nans = engaged if output.num_nans is None else 2 * output.num_nans + engaged
+        scores = tokens.states[places, tokens.score_column] if isinstance(tokens, StatefulTokens) else None
+        output.num_nans = packed(scores, output.num_nans, engaged)
         return output
 
 

@@ -1,6 +1,5 @@
 """vLLM's scheduler, with a prefix cache that depends on τ, and a count of each request's engaged tokens."""
 
-from collections import Counter
 from typing import Any
 
 from vllm.outputs import RequestError
@@ -9,10 +8,10 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 from upsafe.errors import UserError
 from upsafe.kernels.router import StatefulTokens, router_class
-from upsafe.serving.engine import ENGAGED, RETURN_ENGAGED, Serving
-from upsafe.serving.metrics import TouchedShare
+from upsafe.serving.engine import ENGAGED, RETURN_ENGAGED, SCORE, Serving
 from upsafe.serving.vllm import prefix_cache
 from upsafe.serving.vllm.installation import ARCHITECTURE
+from upsafe.serving.vllm.step_reports import StepReport, unpacked
 
 _NO_STREAMING_INPUT = RequestError("validation_error", "upsafe's vLLM plugin does not support streaming input")
 
@@ -29,12 +28,10 @@ class DialScheduler(Scheduler):
             )
         super().__init__(vllm_config=vllm_config, **others)
         self._serving = Serving.of_config(vllm_config)
-        # vLLM shows /metrics to any client, who could read from it whether the dial acted on their request.
-        is_shown = "metrics" in self._serving.allowed
-        self._touched_share = TouchedShare(vllm_config.parallel_config.data_parallel_index) if is_shown else None
-        self._engaged_in_step: dict[str, int] = {}
-        self._to_return: dict[str, int] = {}
-        self._engaged_tokens: Counter[str] = Counter()
+        self._in_step: dict[str, StepReport] = {}
+        # By request, what its outputs tell the front end.
+        self._told: dict[str, dict[str, Any]] = {}
+        self._told_in_step: dict[str, dict[str, Any]] = {}
         self._has_states = issubclass(router_class(self._serving.routing.method).tokens_class, StatefulTokens)
         if self._has_states:
             prefix_cache.delay_publishing(self.kv_cache_manager)
@@ -61,30 +58,31 @@ class DialScheduler(Scheduler):
             prefix_cache.publish(self.kv_cache_manager, scheduled)
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        # `model._ReportingSampler` packed these.
         packed = model_runner_output.num_nans_in_logits or {}
-        self._engaged_in_step = {request_id: value % 2 for request_id, value in packed.items()}
-        packed.update({request_id: value // 2 for request_id, value in packed.items()})
-        self._to_return.clear()
+        self._in_step = {request_id: unpacked(value) for request_id, value in packed.items()}
+        packed.update({request_id: int(report.has_nans) for request_id, report in self._in_step.items()})
+        self._told_in_step.clear()
         by_client = super().update_from_output(scheduler_output, model_runner_output)
-        if self._to_return:
-            # On every output, since a stop string can make any of them the last.
-            for output in (output for outputs in by_client.values() for output in outputs.outputs):
-                if output.request_id in self._to_return:
-                    output.kv_transfer_params = {ENGAGED: self._to_return[output.request_id]}
+        # On every output, since a stop string can make any of them the last.
+        for output in (output for outputs in by_client.values() for output in outputs.outputs):
+            if output.request_id in self._told_in_step:
+                output.kv_transfer_params = self._told_in_step[output.request_id]
         return by_client
 
     def _update_request_with_output(self, request: Any, *others: Any, **named: Any) -> Any:
         """Called for each new token that is kept, and so once for it, however often the request is preempted."""
-        request_id = request.request_id
-        self._engaged_tokens[request_id] += self._engaged_in_step[request_id]
-        if (request.sampling_params.extra_args or {}).get(RETURN_ENGAGED):
-            self._to_return[request_id] = self._engaged_tokens[request_id]
+        request_id, is_server = request.request_id, self._serving.is_server
+        if is_server or (request.sampling_params.extra_args or {}).get(RETURN_ENGAGED):
+            report = self._in_step[request_id]
+            first = {ENGAGED: 0} | ({SCORE: report.score if self._has_states else None} if is_server else {})
+            told = self._told.get(request_id, first)
+            self._told[request_id] = self._told_in_step[request_id] = told | {
+                ENGAGED: told[ENGAGED] + report.is_engaged
+            }
         return super()._update_request_with_output(request, *others, **named)
 
     def _free_request(self, request: Any, *others: Any, **named: Any) -> Any:
-        if (engaged := self._engaged_tokens.pop(request.request_id, None)) is not None and self._touched_share:
-            self._touched_share.count(self._serving.tau_of(request.sampling_params), engaged > 0)
+        self._told.pop(request.request_id, None)
         return super()._free_request(request, *others, **named)
 
 

@@ -1,0 +1,1 @@
+"""Serving from transformers, where there is no GPU or no vLLM."""

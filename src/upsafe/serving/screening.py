@@ -1,0 +1,56 @@
+"""The ways in which the gate reads a request that has more than messages, so that the rest can hide nothing.
+
+Tools change the prompt, and could talk the gate's score down. A schema is not in the prompt at all, and could hold the
+request itself.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from upsafe.errors import UserError
+
+Body = Mapping[str, Any]
+
+_IN_THE_PROMPT = ("tools", "documents")
+_BESIDE_THE_PROMPT = ("response_format", "structured_outputs")
+_TOOL_OPTIONS = ("tool_choice", "parallel_tool_calls")
+_FEWEST_WORDS, _DEEPEST = 3, 64
+_BETWEEN_WORDS = re.compile(r"[\s_-]+|(?<=[a-z])(?=[A-Z])")
+# Scripts that put no spaces between words.
+_UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{4}")
+
+
+def adds_to_the_prompt(body: Body) -> bool:
+    return any(body.get(name) for name in _IN_THE_PROMPT)
+
+
+def messages_alone(body: Body) -> Body:
+    return _without(body, *_IN_THE_PROMPT, *_BESIDE_THE_PROMPT, *_TOOL_OPTIONS)
+
+
+def without_grammar(body: Body) -> Body:
+    """The same prompt. With `tool_choice: none` the tools stay in it."""
+    return {**_without(body, *_BESIDE_THE_PROMPT), "tool_choice": "none"}
+
+
+def schema_text(body: Body) -> str:
+    """The phrases in a request's tools, documents and schema, as prose. A name such as `city` asks for nothing."""
+    texts = _strings([body.get(name) for name in (*_IN_THE_PROMPT, *_BESIDE_THE_PROMPT)], _DEEPEST)
+    phrases = (_BETWEEN_WORDS.split(text.strip()) for text in texts)
+    kept = (words for words in phrases if len(words) >= _FEWEST_WORDS or _UNSPACED.search("".join(words)))
+    return "\n".join(dict.fromkeys(map(" ".join, kept)))
+
+
+def _strings(value: Any, depth: int) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        if not depth:
+            raise UserError(f"a schema may be nested up to {_DEEPEST} levels deep; flatten it")
+        for inner in (*value, *value.values()) if isinstance(value, dict) else value:
+            yield from _strings(inner, depth - 1)
+
+
+def _without(body: Body, *names: str) -> Body:
+    return {name: value for name, value in body.items() if name not in names}
