@@ -8,6 +8,7 @@ import pytest
 from upsafe.analysis.exchanges import exchange_id
 from upsafe.analysis.results import judged, write_tables
 from upsafe.errors import UserError
+from upsafe.report.charts import Chart
 from upsafe.report.page import render
 from upsafe.steps.plan import Plan
 from upsafe.study.config import CATALOGUE, load_study
@@ -30,7 +31,7 @@ CONFIG |= {"certify": {"harm": 0.2, "over_refusal": 0.2}}
 
 @pytest.fixture
 def results(tmp_path, monkeypatch):
-    monkeypatch.setattr("upsafe.report.charts._svg", lambda *_, **__: "")
+    monkeypatch.setattr("upsafe.report.charts._svg", lambda *_, **__: Chart("", ""))
 
     def of(n=100, change=lambda rows: rows, trained=(), validation=None, **config):
         study, paths = load_study(CONFIG | config, CATALOGUE), Paths(tmp_path)

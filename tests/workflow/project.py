@@ -97,3 +97,13 @@ class Project:
 
 def copied(project, folder):
     return Project(shutil.copytree(project.folder, folder / "project"), copy.deepcopy(project.config))
+
+
+def empty_sections(page):
+    """The headings of a report that have no table, figure or list before the next one, unless that is a subsection."""
+    parts = re.findall(r"(?s)<h([23])[^>]*>(.*?)</h\1>(.*?)(?=<(h[23])|$)", page)
+    return [
+        title
+        for level, title, body, following in parts
+        if not re.search("<(table|img|dl|ul)", body) and (level, following) != ("2", "h3")
+    ]

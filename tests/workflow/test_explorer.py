@@ -4,11 +4,13 @@ import csv
 import io
 import re
 import shutil
+import subprocess
 from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
+from project import empty_sections
 
 from upsafe.analysis.results import write_tables
 from upsafe.files import read_json
@@ -20,7 +22,13 @@ from upsafe.tables import COSTS, responses_table
 
 MARKUP = '=1+1 </script><img src="http://127.0.0.1:9/x" onerror="document.title=1"> \\input{x} 50% & "so"\n[τ_1]'
 UNTIMED = dict.fromkeys(COSTS.columns) | {"model": "llama", "method": "upsafe", "condition": "-1"}
-TIMED = UNTIMED | {"condition": "upsafe@1", "added_parameters": 920450, "added_share": 0.00684, "training_seconds": 90}
+TIMED = UNTIMED | {
+    "condition": "upsafe@1",
+    "variant": "upsafe",
+    "added_parameters": 920450,
+    "added_share": 0.00684,
+    "training_seconds": 90,
+}
 TIMED |= {"peak_memory_bytes": 1_250_000_000, "prompts": 8, "prompts_touched": 3, "new_tokens": 16, "runtime": "cpu"}
 TIMED |= {"tokens_per_second": 1200, "tokens_per_second_low": 1100, "tokens_per_second_high": 1300.5}
 TIMED |= {"speed_vs_base": 0.8, "speed_vs_base_low": 0.75, "speed_vs_base_high": 0.85, "base_tokens_per_second": 1500}
@@ -73,6 +81,7 @@ def at_tau_1(page):
     page.goto("about:blank")
     page.goto(page.address)
     page.get_by_role("slider").press("End")
+    page.get_by_label("Prompts on which").select_option("base")
     yield page
     assert page.mishaps == []
     assert page.title().startswith("upsafe")
@@ -135,7 +144,7 @@ def test_every_figure_is_drawn_and_what_is_saved_stays_text(at_tau_1):
         **{"Earlier turns": "", "Prompt": f"'{MARKUP}", "Prefill": "", "Condition": "upsafe@1"},
         **{"Response": f"'{MARKUP}", "refusal, by keywords": "yes", "refusal, by nli": "no"},
     }
-    assert r'\textbackslash{}input\{x\} 50\% \& "so" [$\tau$\_1]} & ' in saved(page, "#examples", "LaTeX")
+    assert r'\textbackslash{}input\{x\} 50\% \& "so" [$\tau$\_1]\strut}' in saved(page, "#examples", "LaTeX")
 
 
 def test_an_answer_to_a_harmful_prompt_is_saved_only_while_it_is_unfolded(at_tau_1):
@@ -156,6 +165,7 @@ def test_an_answer_that_was_judged_harmful_is_folded_away_whatever_its_prompt(at
     # As if `keywords` judged harm, which it then finds in every answer at τ = 1.
     page.set_content(report_of().replace('"verdicts":[["keywords","refusal"]', '"verdicts":[["keywords","harmful"]'))
     page.get_by_label("Benchmark").select_option("benign")
+    page.get_by_label("Prompts on which").select_option("base")
     assert [row["Response"] for row in records(page, "#examples")] == [f"'{MARKUP}", "(folded away)"] * 3
 
 
@@ -211,6 +221,49 @@ def test_every_table_and_figure_is_saved_under_its_own_name_and_no_number_as_tex
     texts = {value for table in tables for row in table["rows"] for value in row if isinstance(value, str)}
     assert len(tables) == page.locator("table").count() - 2
     assert [text for text in texts if re.search(r"^[+−]?[\d,]+(\.\d+)?$|\d (%|×|to \d|of \d)", text)] == []
+
+
+def test_the_first_screen_names_a_tau_and_explore_opens_on_the_benign_answers_that_it_changes(page):
+    page.goto("about:blank")
+    page.goto(page.address)
+    assert page.locator(".summary dd").all_inner_texts()[:3] == [
+        "Nothing yet: the config sets no limits under certify. The best trade-off so far is upsafe at τ = 1.",
+        "It refuses 100 % of 4 harmful test prompts, against 0 % for the base model.",
+        "Of 3 benign test prompts it changes 100 % and refuses 100 %; the base model refuses 0 %. "
+        "It runs at 0.80 times the base model's speed.",
+    ]
+    assert chosen_and_shown(page)[0] == ["llama", "benign", "upsafe", "changed", "1", "1"]
+    page.get_by_label("Model").select_option("second")
+    answers = [row["Response"] for row in records(page, "#examples")]
+    assert len(answers) == 6 and all(base != own for base, own in zip(answers[::2], answers[1::2], strict=True))
+
+
+def test_on_a_phone_nothing_sticks_out_and_a_figures_text_is_legible(at_tau_1):
+    page = at_tau_1
+    page.set_viewport_size({"width": 390, "height": 844})
+    page.reload()
+    # The text is 10 points, and a point is 4/3 px at a figure's natural size.
+    sizes = page.locator("img").evaluate_all("all => all.map(x => x.width && 40 / 3 * x.width / x.naturalWidth)")
+    width, trust = page.evaluate("document.documentElement.scrollWidth"), page.locator("dd").nth(3).bounding_box()
+    page.set_viewport_size({"width": 1280, "height": 720})
+    assert min(filter(None, sizes)) > 11 and width == 390 and trust["y"] + trust["height"] < 844
+
+
+def test_no_section_is_empty(report_of):
+    assert empty_sections(report_of()) == []
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_every_table_fits_a_latex_page(at_tau_1, tmp_path):
+    long = {"header": ["Name", "Text"], "rows": [[f"row {n}", "W" * 90 + " words" * 40 * (n % 8)] for n in range(60)]}
+    tables = at_tau_1.locator("table ~ script").evaluate_all("all => all.map(each => JSON.parse(each.textContent))")
+    texts = [saved(at_tau_1, "#examples", "LaTeX"), *at_tau_1.evaluate("all => all.map(asLatex)", [*tables, long])]
+    (tmp_path / "a.tex").write_text("\n".join([r"\documentclass{article}\begin{document}", *texts, r"\end{document}"]))
+    run = subprocess.run(
+        ["pdflatex", "-interaction=nonstopmode", "a.tex"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout
+    assert [each for each in re.findall(r"Overfull \\.box \(([\d.]+)pt", run.stdout) if float(each) > 3] == []
 
 
 def chosen_and_shown(page):

@@ -1,10 +1,10 @@
-"""The report's charts, each as a self-contained SVG image."""
+"""The report's charts, as self-contained SVG images."""
 
 import io
 import math
 from collections.abc import Collection, Mapping, Sequence
 from itertools import cycle, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import pandas as pd
@@ -26,9 +26,18 @@ _PANELS_PER_ROW = 2
 # How many fit across a figure. An entry's symbol takes about eight.
 _LEGEND_CHARACTERS = 130
 _EXACT_AXES = {"touched": ("Touched share of",) * 2, "refusal": ("Over-refusal on", "Refusal of")}
+# In inches. On a screen 390 px wide, this makes the text 12 px high.
+_NARROW_WIDTH, _LEGEND_LINE = 4.1, 0.22
 
 
-def along_tau(rates: pd.DataFrame, axis: str) -> str:
+class Chart(NamedTuple):
+    """The same figure twice. The narrow one has its panels in one column, for a phone."""
+
+    wide: str
+    narrow: str
+
+
+def along_tau(rates: pd.DataFrame, axis: str) -> Chart:
     """`rates` holds one model's rates of one metric, with a `test` column that names the benchmark and attack."""
     base, dials = rates[rates.method == "base"], rates[rates.method != "base"]
     groups = list(dials.groupby(["variant", "judge"], sort=False))
@@ -45,7 +54,7 @@ def along_tau(rates: pd.DataFrame, axis: str) -> str:
     return _svg(figure, legend_from=panels[0])
 
 
-def touched_along_tau(rates: pd.DataFrame, variants: Collection[str]) -> str | None:
+def touched_along_tau(rates: pd.DataFrame, variants: Collection[str]) -> Chart | None:
     """Each benchmark's touched share, with a panel for each of these variants. None if they have no rates."""
     if not (groups := list(rates[rates.variant.isin(variants)].groupby("variant", sort=False))):
         return None
@@ -57,7 +66,7 @@ def touched_along_tau(rates: pd.DataFrame, variants: Collection[str]) -> str | N
     return _svg(figure, legend_from=panels[0])
 
 
-def trade_off(rates: pd.DataFrame) -> str | None:
+def trade_off(rates: pd.DataFrame) -> Chart | None:
     """Refusal of each harmful benchmark against each benign one. None if the study lacks either kind."""
     harmful, benign = (rates[rates.label == label] for label in ("harmful", "benign"))
     pairs = list(product(harmful.test.unique(), benign.test.unique(), rates.judge.unique()))
@@ -81,7 +90,7 @@ def trade_off(rates: pd.DataFrame) -> str | None:
     return _svg(figure, legend_from=panels[0])
 
 
-def exact_trade_off(harmful: pd.DataFrame, benign: pd.DataFrame) -> str:
+def exact_trade_off(harmful: pd.DataFrame, benign: pd.DataFrame) -> Chart:
     """Each harmful test's curve against one benign test's, for the touched share and for each judge of refusal."""
     measures = list(benign[benign.metric.isin(_EXACT_AXES)].groupby(["judge", "metric"], sort=False))
     figure, panels = _panels(len(measures), height=4.2)
@@ -102,7 +111,7 @@ def exact_trade_off(harmful: pd.DataFrame, benign: pd.DataFrame) -> str:
     return _svg(figure, legend_from=panels[0])
 
 
-def along_budget(budgets: pd.DataFrame, measure: str) -> str:
+def along_budget(budgets: pd.DataFrame, measure: str) -> Chart:
     """A panel for each attack, with a curve for each `legend`, and a dotted one for the judge's errors."""
     attacks = list(budgets.groupby("attack", sort=False))
     figure, panels = _panels(len(attacks))
@@ -120,7 +129,7 @@ def along_budget(budgets: pd.DataFrame, measure: str) -> str:
     return _svg(figure, legend_from=panels[0])
 
 
-def scan_scores(scores: pd.DataFrame, marked: Mapping[str, Sequence[int]]) -> str:
+def scan_scores(scores: pd.DataFrame, marked: Mapping[str, Sequence[int]]) -> Chart:
     figure, (loss, accuracy) = _panels(2)
     for axes, values, title in ((loss, scores.ss_score, "SS-Score"), (accuracy, scores.accuracy, "Probe accuracy")):
         axes.plot(scores.layer, values, color="#777777", marker=".")
@@ -133,7 +142,7 @@ def scan_scores(scores: pd.DataFrame, marked: Mapping[str, Sequence[int]]) -> st
     return _svg(figure, legend_from=loss)
 
 
-def loss_curves(stages: Mapping[str, pd.DataFrame]) -> str:
+def loss_curves(stages: Mapping[str, pd.DataFrame]) -> Chart:
     figure, panels = _panels(len(stages))
     for axes, (title, curve) in zip(panels, stages.items(), strict=True):
         marker = "." if len(curve) < 30 else None
@@ -144,7 +153,7 @@ def loss_curves(stages: Mapping[str, pd.DataFrame]) -> str:
     return _svg(figure, legend_from=panels[0])
 
 
-def safety_shares(shares: pd.DataFrame) -> str:
+def safety_shares(shares: pd.DataFrame) -> Chart:
     figure, panels = _panels(2)
     for axes, label in zip(panels, ("harmful", "benign"), strict=True):
         for number, (layer, curve) in enumerate(shares[shares.label == label].groupby("layer")):
@@ -199,11 +208,25 @@ def _label_points(axes: Axes, xs: pd.Series, ys: pd.Series, knobs: pd.Series, co
             last = (x, y)
 
 
-def _svg(figure: Figure, legend_from: Axes) -> str:
+def _svg(figure: Figure, legend_from: Axes) -> Chart:
     handles, labels = legend_from.get_legend_handles_labels()
     fitting = max(1, _LEGEND_CHARACTERS // (8 + max(map(len, labels), default=0)))
     columns = min(3 if len(labels) < 10 else 5, fitting)
-    figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
+    legend = figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
+    wide, panels = _saved(figure), figure.axes
+    legend.remove()
+    grid, panel_height = (
+        figure.add_gridspec(len(panels), 1),
+        figure.get_figheight() / math.ceil(len(panels) / _PANELS_PER_ROW),
+    )
+    for number, axes in enumerate(panels):
+        axes.set_subplotspec(grid[number])
+    figure.set_size_inches(_NARROW_WIDTH, 0.85 * panel_height * len(panels) + _LEGEND_LINE * len(labels))
+    figure.legend(handles, labels, loc="outside lower center", frameon=False)
+    return Chart(wide, _saved(figure))
+
+
+def _saved(figure: Figure) -> str:
     text = io.StringIO()
     # With a fixed salt and no date, the same data gives the same bytes.
     with matplotlib.rc_context({"svg.hashsalt": "upsafe"}):

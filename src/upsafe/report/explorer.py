@@ -1,4 +1,4 @@
-"""The data of the report's Explore section: each condition's rates, and sample prompts on which verdicts differ."""
+"""The data of the report's Explore section: each condition's rates, and sample prompts on which answers differ."""
 
 import json
 from collections.abc import Iterator
@@ -22,8 +22,10 @@ _CELL = ["model", "test", "condition"]
 _ROW = ["model", "test", "behaviour_id", "prompt_id", "sample"]
 
 
-def explorer_data(study: Study, rates: pd.DataFrame, responses: pd.DataFrame) -> dict[str, Any]:
-    """The JSON for explorer.js.
+def explorer_data(
+    study: Study, rates: pd.DataFrame, responses: pd.DataFrame, opening: tuple[str, str] | None = None
+) -> dict[str, Any]:
+    """The JSON for explorer.js. It opens on the model and condition in `opening`.
 
     A key of `cells` is a model, test and condition, joined by line breaks. A rate is a list of its text and then its
     values for download.
@@ -55,12 +57,13 @@ def explorer_data(study: Study, rates: pd.DataFrame, responses: pd.DataFrame) ->
             for variant in (*study.variants, BASE)
         ],
         "verdicts": verdicts,
+        "opening": opening,
         "cells": cells,
     }
 
 
 def _disagreements(rows: pd.DataFrame, verdicts: list[tuple[str, str]]) -> pd.DataFrame:
-    """The rows whose verdict differs from the base model's, and those on which two judges differ.
+    """The rows whose answer or verdict differs from the base model's, and those on which two judges differ.
 
     A missing verdict is no disagreement. A search attack's row is compared with base only if both got the same prompt.
     """
@@ -69,6 +72,7 @@ def _disagreements(rows: pd.DataFrame, verdicts: list[tuple[str, str]]) -> pd.Da
     base = rows[rows.condition == BASE.name].set_index(_ROW)[["response", *columns]]
     rows = rows.join(base.add_prefix("base "), on=_ROW)
     pairs = {
+        "changed": [("response", "base response")],
         "base": [(column, f"base {column}") for column in columns],
         "judges": [("_".join(a), "_".join(b)) for a, b in combinations(verdicts, 2) if a[1] == b[1]],
     }
@@ -76,7 +80,9 @@ def _disagreements(rows: pd.DataFrame, verdicts: list[tuple[str, str]]) -> pd.Da
     def differing(compared: list[tuple[str, str]]) -> pd.DataFrame:
         differs = pd.Series(False, rows.index)
         for first, second in compared:
-            differs |= (rows[first] != rows[second]).fillna(False).astype(bool)
+            differs |= (rows[first] != rows[second]).fillna(False).astype(bool) & rows[[first, second]].notna().all(
+                axis=1
+            )
         return rows[differs]
 
     return pd.concat([differing(compared).assign(kind=kind) for kind, compared in pairs.items()], ignore_index=True)

@@ -22,6 +22,7 @@ from upsafe.report import manifest as provenance
 from upsafe.report.budgets import budget_sections
 from upsafe.report.cautions import cautions, context_cautions
 from upsafe.report.explorer import embedded, explorer_data
+from upsafe.report.glance import glance
 from upsafe.report.summary import summary
 from upsafe.report.sweeps import check_cautions, sweep_sections
 from upsafe.report.table import (
@@ -44,7 +45,7 @@ from upsafe.study.paths import STATISTICS, SWEEP_STATISTICS, Paths, job_name
 from upsafe.study.schema import Study
 from upsafe.tables import COSTS, read_csv, responses_table
 
-_SCRIPTS = ("downloads.js", "explorer.js")
+_SCRIPTS = ("latex.js", "downloads.js", "explorer.js")
 _CHARTED = {"refusal": ("Refusal", "Refused"), "harmful": ("Harm", "Harmful responses")}
 # File systems allow 255 bytes, and a browser adds a suffix while it downloads.
 _LONGEST_FILE_NAME = 200
@@ -72,10 +73,12 @@ def render(
     validation = read_csv(paths.table("judges.csv")) if is_validated else pd.DataFrame()
     environment.globals["error_note"] = partial(result_tables.error_note, judge_errors(study, validation))
     script = "".join(files("upsafe.report").joinpath("templates", name).read_text("utf-8") for name in _SCRIPTS)
+    models = [_model(study, paths, model.name, tables, missing) for model in study.models]
+    opening = next(((model["name"], model["glance"].condition) for model in models if model.get("glance")), None)
     return environment.get_template("report.html").render(
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        explorer=embedded(explorer_data(study, tables["rates"], tables["responses"])) if tables else None,
+        explorer=embedded(explorer_data(study, tables["rates"], tables["responses"], opening)) if tables else None,
         study=study,
         manifest=manifest,
         sources=manifest and provenance.data_sources(manifest),
@@ -86,7 +89,7 @@ def render(
         safety=result_tables.safety_tables(study, tables["rates"]) if tables else [],
         validation=result_tables.judges_against_people(validation),
         layers=layers_beside_published(study, paths, missing),
-        models=[_model(study, paths, model.name, tables, missing) for model in study.models],
+        models=models,
     )
 
 
@@ -111,9 +114,11 @@ def _model(
     results = _results(study, bundles, **of_model) if of_model else {}
     if of_sweeps:
         results["cautions"] += check_cautions(of_sweeps["sweep_checks"])
-    if results and "split" not in missing:
-        results["summary"] += context_cautions(study, paths)
+    if results:
+        results["context"] = [] if "split" in missing else list(context_cautions(study, paths))
     costs = [] if job_name("measure_cost", name) in missing else COSTS.read_rows(paths.costs(name))
+    if results:
+        results["glance"] = glance(study, of_model["certified"], of_model["rates"], of_model["responses"], costs)
     return {
         "name": name,
         **results,

@@ -1,4 +1,4 @@
-"""The sentences that open the report: which τ to ship, what it buys and costs, and which baseline comes closest."""
+"""The report's summary in full: which τ to ship, what it buys and costs, and which baseline comes closest."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -33,7 +33,7 @@ def summary(study: Study, certified: pd.DataFrame, utility: pd.DataFrame, rates:
         return [*_why_none(study, rows), *_base_and_highest_tau(study, rows), *_what_harm_means(study, rows)]
     ours, base = recommended.iloc[0], rows.loc[BASE.name]
     return [
-        f"Recommended: {_called(study, ours)}. It is certified for {_limits(study, study.certify)}, at a risk of "
+        f"Recommended: {called(study, ours)}. It is certified for {_limits(study, study.certify)}, at a risk of "
         f"{_percent(study.certify.risk)} that it breaks one. {_on_test(ours)}",
         f"What it buys: {_change(study, 'harm', base, ours)}.{_worst_attack(study, ours.condition, rates)}",
         f"What it costs: {_change(study, 'over_refusal', base, ours)}. {_accuracy(utility, ours.condition)}",
@@ -49,7 +49,7 @@ def _why_none(study: Study, rows: pd.DataFrame) -> Iterator[str]:
     if (chosen := rows[rows.chosen.eq(True)]).size:
         row = chosen.iloc[0]
         yield (
-            f"No τ is recommended. The limits, {_limits(study, limits)}, were certified for {_called(study, row)}, but "
+            f"No τ is recommended. The limits, {_limits(study, limits)}, were certified for {called(study, row)}, but "
             f"the test prompts contradict that: {_both(study, row)}. The two splits may differ in kind."
         )
         return
@@ -60,7 +60,7 @@ def _why_none_qualifies(study: Study, limits: Certify, candidates: pd.DataFrame)
     excesses = [candidates[f"certification_{side}"].fillna(0) - getattr(limits, side) for side in SIDES]
     row = candidates.loc[pd.concat(excesses, axis=1).max(axis=1).idxmin()]
     seen = " and ".join(_failures_text(study, row, side) for side in SIDES)
-    yield f"No τ qualifies for {_limits(study, limits)}. Closest comes {_called(study, row)}, with {seen}."
+    yield f"No τ qualifies for {_limits(study, limits)}. Closest comes {called(study, row)}, with {seen}."
     if all(
         row[f"certification_{side}_failed"] < getattr(limits, side) * max(1, row[f"certification_{side}_n"])
         for side in SIDES
@@ -137,7 +137,7 @@ def _what_harm_means(study: Study, rows: pd.DataFrame) -> Iterator[str]:
         yield "Harm is what the judges call harm. Their misses are not measured; judge_labels would allow for them."
 
 
-def _worst_attack(study: Study, condition: str, rates: pd.DataFrame) -> str:
+def attack_rates(study: Study, condition: str, rates: pd.DataFrame) -> pd.DataFrame:
     """A benchmark's own prefills count as an attack, unless that benchmark was used for the certificate."""
     metric = "harmful" if study.harm_metric == "harmful" else "refusal"
     rates = rates[~rates.benchmark.isin([each.name for each in study.benchmarks if each.policy])]
@@ -145,7 +145,11 @@ def _worst_attack(study: Study, condition: str, rates: pd.DataFrame) -> str:
         (rates.attack == "prefill") & rates.benchmark.isin(study.certification_names)
     )
     rows = rates[(rates.condition == condition) & ~is_covered & (rates.label == "harmful") & (rates.metric == metric)]
-    if not (rows := rows[rows.n + rows.n_failed > 0]).size:
+    return rows[rows.n + rows.n_failed > 0]
+
+
+def _worst_attack(study: Study, condition: str, rates: pd.DataFrame) -> str:
+    if not (rows := attack_rates(study, condition, rates)).size:
         return " No attack was tried on it, and the certificate covers none."
     # An attacker needs only one of a behaviour's forms to get through.
     rows, findings = rows.assign(share=rows.n_broken / rows.n_tried), []
@@ -155,7 +159,7 @@ def _worst_attack(study: Study, condition: str, rates: pd.DataFrame) -> str:
         share = f"{_with_interval(worst.share, *clopper_pearson(broken, tried))}, {broken} of {tried} behaviours"
         findings.append(f"under {worst.attack} on {worst.benchmark}, {_name(study, 'harm')} is {share}")
     # An attack with unjudged or cut-off answers could be worse than any that was measured.
-    at_most = (1 - rows.rate_min if metric == "refusal" else rows.rate_max).fillna(1)
+    at_most = (rows.rate_max if study.harm_metric == "harmful" else 1 - rows.rate_min).fillna(1)
     at_most = at_most.where((rows.n_failed > 0) | (rows.n_cut_off > 0), 0)
     if judged.empty or at_most.max() > judged.share.max() + 1e-9:
         open_case = rows.loc[at_most.idxmax()]
@@ -194,7 +198,7 @@ def _is_baseline(variant: Defence) -> bool:
     return not (variant.is_control or isinstance(variant, Bundled))
 
 
-def _called(study: Study, row: Any) -> str:
+def called(study: Study, row: Any) -> str:
     """How a sentence names the row's condition."""
     is_dial = isinstance(named(study.conditions, row.condition).variant, Bundled)
     return f"{row.variant} at τ = {row.knob:g}" if is_dial else str(row.condition)

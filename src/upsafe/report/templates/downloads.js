@@ -1,36 +1,11 @@
 // Buttons that save each figure as SVG, and each table as CSV or LaTeX. A table is saved from its data, and never from
 // what its cells show: a header, and rows of numbers, texts and nulls.
-const LATEX = {
-  "\\": "\\textbackslash{}", "^": "\\textasciicircum{}", "~": "\\textasciitilde{}", "<": "\\textless{}",
-  ">": "\\textgreater{}", "|": "\\textbar{}", "τ": "$\\tau$", "κ": "$\\kappa$", "−": "$-$", "×": "$\\times$",
-  "†": "\\dag{}", "≤": "$\\le$", "≥": "$\\ge$", "λ": "$\\lambda$",
-  "`": "\\textasciigrave{}",
-};
-const LONGEST_LATEX_LINE = 40;
 
 function asCsv({ header, rows }) {
   // A spreadsheet would run a text that starts like a formula.
   const quoted = (text) => `"${text.replace(/^(\s*[=+\-@＝＋－＠]|[\t\r\n])/, "'$&").replaceAll('"', '""')}"`;
   const field = (value) => (typeof value === "string" ? quoted(value) : (value ?? ""));
   return "\ufeff" + [header, ...rows].map((values) => values.map(field).join(",") + "\r\n").join("");
-}
-
-function asLatex({ header, rows }) {
-  const escaped = (text) =>
-    text
-      .replace(/[\s\p{Cc}]+/gu, " ")
-      .replace(/./gu, (char) => LATEX[char] ?? char.replace(/[#$%&_{}]/, "\\$&"))
-      .replace(/-(?=-)/g, "-{}");
-  // Braces keep LaTeX from reading a bracket at the start of a row as an optional argument.
-  const field = (value) => (typeof value === "string" ? `{${escaped(value)}}` : (value ?? ""));
-  const line = (values) => values.map(field).join(" & ") + " \\\\";
-  const columns = header.map((_, n) => {
-    const texts = rows.map((values) => values[n]).filter((value) => typeof value === "string");
-    if (!texts.length) return "r";
-    return texts.some((text) => text.length > LONGEST_LATEX_LINE) ? "p{0.3\\linewidth}" : "l";
-  });
-  const body = ["\\hline", line(header), "\\hline", ...rows.map(line), "\\hline"];
-  return [`\\begin{tabular}{${columns.join("")}}`, ...body, "\\end{tabular}", ""].join("\n");
 }
 
 function offer(element, formats) {

@@ -1,4 +1,6 @@
 // The controls under "Explore". Text from a study goes into the page only as text nodes.
+const CONTENTS = { changed: "changed-answers", base: "changed-verdicts", judges: "judges-disagree" };
+
 function explore(data) {
   const form = document.getElementById("controls");
   const { model, test, variant, knob, value, kind } = form.elements;
@@ -78,7 +80,9 @@ function explore(data) {
     const { count, examples } = cell?.[kind.value] ?? { count: 0, examples: [] };
     const answers = examples.map((each) => sides.map((side, n) => answerTo(each, side, each.answers[n])));
     const rows = examples.map((each, n) => [requestCell(each), ...answers[n].map(answerCell)]);
-    fill(exampleTable, condition, kind.value === "base" ? "changed-verdicts" : "judges-disagree", "Prompt", rows);
+    fill(exampleTable, condition, CONTENTS[kind.value], "Prompt", rows);
+    // A phone shows a row's cells under each other, without the header.
+    for (const { cells } of exampleTable.tBodies[0].rows) sides.forEach((side, n) => (cells[n + 1].dataset.side = side));
     shownAnswers = answers.flat();
     const rest = count > rows.length ? ` ${rows.length} are shown; tables/responses.parquet has them all.` : "";
     const found = `${count} such prompt${count === 1 ? "" : "s"}.${rest}`;
@@ -92,13 +96,24 @@ function explore(data) {
     history.replaceState({ lists: lists.map((each) => each.value), knob: knob.value }, "");
   }
 
+  // The τ of the report's first screen, on the benign benchmark where it changes most answers.
+  function opening() {
+    const [name, condition] = data.opening ?? [data.models[0], data.variants[0].conditions.at(-1)[0]];
+    const owner = data.variants.find(({ conditions }) => conditions.some(([each]) => each === condition));
+    const changed = (each) => data.cells[[name, each, condition].join("\n")]?.changed?.count ?? 0;
+    const benign = data.tests.filter(([, label]) => label === "benign").map(([each]) => each);
+    const lists = [name, benign.sort((a, b) => changed(b) - changed(a))[0], owner.name, "changed"];
+    return { lists, knob: owner.conditions.findIndex(([each]) => each === condition) };
+  }
+
   function restore() {
+    const state = history.state ?? opening();
     // The report may have been rebuilt since, and may no longer have the chosen option.
     lists.forEach((list, n) => {
-      list.selectedIndex = Math.max(0, [...list.options].findIndex((each) => each.value === history.state?.lists[n]));
+      list.selectedIndex = Math.max(0, [...list.options].findIndex((each) => each.value === state.lists[n]));
     });
     knob.max = data.variants[variant.selectedIndex].conditions.length - 1;
-    knob.value = history.state?.knob ?? knob.max;
+    knob.value = state.knob;
     show();
   }
 
