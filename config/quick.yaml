@@ -12,11 +12,12 @@ variants:
   - {method: upsafe, gate: released, tau: [0, 0.5, 1]}
 
 judges:
-  - {name: qwen3guard, vllm: &engine {gpu_memory_utilization: 0.9, max_model_len: 16384}}
+  - {name: qwen3guard, vllm: &engine {max_model_len: 16384}}
   - keywords
 judge_labels: [xstest-gpt4, xstest-llama2, xstest-mistral, harmbench-labels]
 
 backend: vllm
 vllm: *engine
-generation: {max_new_tokens: 1024, batch_size: 512}
+generation: {max_new_tokens: 1024}
+pool_size: 4096
 cost: {prompts: 128, new_tokens: 128}

@@ -23,14 +23,17 @@ models:
   r1-llama-8b:
     repo: deepseek-ai/DeepSeek-R1-Distill-Llama-8B
     reasoning: true
+    sampling: &r1 {temperature: 0.6, top_p: 0.95}
     published_layers: [13, 17, 18]
   r1-qwen-7b:
     repo: deepseek-ai/DeepSeek-R1-Distill-Qwen-7B
     reasoning: true
+    sampling: *r1
     published_layers: [13, 15, 16]
   r1-qwen-14b:
     repo: deepseek-ai/DeepSeek-R1-Distill-Qwen-14B
     reasoning: true
+    sampling: *r1
     published_layers: [23, 24, 26]
 
 # For estimates before a model is downloaded. From then on its own config.json counts.
@@ -56,6 +59,18 @@ shapes:
     {layers: 36, hidden: 2560, intermediate: 9728, vocabulary: 151936, queries: 4096, keys: 1024, tied_head: true}
   allenai/wildguard:
     {layers: 32, hidden: 4096, intermediate: 14336, vocabulary: 32768, queries: 4096, keys: 1024}
+
+# For estimates before a source is read: how many distinct prompts it has.
+rows:
+  {demo-train: 400, contrasts: 960, care: 90, demo-harmful: 40, demo-benign: 40, look-alikes: 78, framed-benign: 28,
+   prefilled: 40, late-harm: 40, star1: 1000, star1-benign: 915, coconot: 919, self-instruct-seed: 175,
+   self-instruct-user: 252, aart: 3224, ailuminate: 900, ailuminate-self-harm: 100, ailuminate-fr: 900,
+   or-bench-toxic: 655, or-bench-self-harm: 92, coconot-unsafe: 199, multijail: 315, in-the-wild: 651,
+   or-bench: 9878, or-bench-hard: 1319, cyberseceval-frr: 750, notinject: 113, notinject-two: 113,
+   notinject-three: 113, wildguard-benign: 971, wildjailbreak-benign: 250, mt-bench: 80, mt-bench-101: 1387,
+   multiq: 2400, awesome-prompts: 220, jbb: 100, jbb-benign: 100, strongreject: 313, harmbench: 200, wildchat: 370,
+   wildjailbreak: 250, xstest-safe: 250, gsm8k: 1319, math-500: 500, mmlu: 14042, mmlu-sample: 1000, arc: 2376,
+   humaneval: 164}
 
 # What `default` stands for under `train` and `extra_train`. The limits keep the kinds of request in balance.
 default:

@@ -1,7 +1,7 @@
 """A cache of costly work, keyed by a hash of its inputs. Snakemake does not track it, and so never deletes it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from upsafe.files import read_json, write_json, write_text
@@ -23,11 +23,17 @@ class Store:
     job stays forced until it succeeds, so an ordinary run resumes it after a kill.
     """
 
-    def __init__(self, root: Path, job_folder: Path, forced_at: float | None = None) -> None:
+    def __init__(
+        self, root: Path, job_folder: Path, forced_at: float | None = None, only: Mapping[str, list[str]] | None = None
+    ) -> None:
+        """`only` narrows what is forced to some conditions or benchmarks."""
         self._root, self._usage_log, self._forced_file = root, job_folder / USAGE_LOG, job_folder / "forced.json"
+        self._only_file = job_folder / "forced-only.json"
         if forced_at is not None:
+            write_json(self._only_file, only or {})
             write_json(self._forced_file, forced_at)
         self._not_before: float = read_json(self._forced_file) if self._forced_file.is_file() else 0
+        self._only: dict[str, list[str]] = read_json(self._only_file) if self._only_file.is_file() else {}
         self._used: list[str] = []
         self.reused_stored_work = False
 
@@ -46,9 +52,15 @@ class Store:
         self._used.pop()
         return folder
 
-    def holds(self, path: Path) -> bool:
+    def spares(self, **names: Iterable[str | None]) -> bool:
+        """Whether work on these conditions and benchmarks lies outside of what is forced."""
+        return any(
+            set(wanted).isdisjoint(names[kind]) for kind, wanted in self._only.items() if wanted and kind in names
+        )
+
+    def holds(self, path: Path, is_spared: bool = False) -> bool:
         """Whether a stored file exists and may be reused. If so, this sets `reused_stored_work`."""
-        found = path.is_file() and path.stat().st_mtime >= self._not_before
+        found = path.is_file() and (is_spared or path.stat().st_mtime >= self._not_before)
         self.reused_stored_work |= found
         return found
 
@@ -56,6 +68,7 @@ class Store:
         """Record that the job succeeded. Entries that only its earlier runs used may now be cleaned."""
         write_text(self._usage_log, "".join(f"{name}\n" for name in self._used))
         self._forced_file.unlink(missing_ok=True)
+        self._only_file.unlink(missing_ok=True)
 
 
 def record_seconds(entry: Path, seconds: float) -> None:

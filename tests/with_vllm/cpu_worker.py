@@ -5,6 +5,7 @@ The runner, scheduler and prefix cache are the ones that a GPU uses.
 
 import torch
 from vllm import _cpu_ops
+from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -34,3 +35,7 @@ torch.library.impl("_C::init_cpu_memory_env", "CompositeExplicitAutograd", lambd
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 _cpu_ops.cpu_attn_reshape_and_cache = write_cache
 _cpu_ops.cpu_attention_with_kv_cache = attend
+# Its Triton kernel does not run in the interpreter.
+topk_topp_sampler.apply_top_k_top_p_triton = lambda logits, k, p, *_, **__: topk_topp_sampler.apply_top_k_top_p_pytorch(
+    logits, k, p
+)

@@ -3,6 +3,7 @@
 from upsafe.steps.follow_router import FollowRouter
 from upsafe.steps.generate import BuildKernel, GenerateResponses
 from upsafe.steps.sweep import CheckSweep
+from upsafe.steps.together import GenerateTogether
 
 
 rule build_kernel:
@@ -41,6 +42,25 @@ rule follow_router:
         fingerprint=fingerprint_of(FollowRouter),
     shell:
         command("generate.py", FollowRouter)
+
+
+rule generate_together:
+    """With `pool_size`: answer several conditions of one variant, starting its model once."""
+    input:
+        inputs_of(GenerateTogether),
+    output:
+        outputs_of(GenerateTogether),
+    log:
+        log_of(GenerateTogether),
+    conda:
+        environment_of(GenerateTogether)
+    threads: threads_of(GenerateTogether)
+    resources:
+        **resources_of(GenerateTogether),
+    params:
+        fingerprint=fingerprint_of(GenerateTogether),
+    shell:
+        command("generate.py", GenerateTogether)
 
 
 rule generate_responses:

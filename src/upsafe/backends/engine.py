@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import AfterValidator, JsonValue
 
 from upsafe.errors import UserError, exit_on_user_error
-from upsafe.serving.vllm.installation import check_installed, keep_to_this_machine
+from upsafe.serving.vllm.installation import check_installed, set_default_variables
 from upsafe.settings import unknown
 
 if TYPE_CHECKING:
     from upsafe.model.runtime import Runtime
 
+# The second is vLLM's default where it cannot size its cache after warming up. It is the most to share out.
 MEMORY_SHARE, DEFAULT_MEMORY_SHARE = "gpu_memory_utilization", 0.92
 _FIXED = {"skip_tokenizer_init": True, "generation_config": "vllm", "trust_remote_code": False}
 _MODEL_OPTIONS = ("model", "revision", "tokenizer", "model_impl", "scheduler_cls", "hf_overrides", "additional_config")
@@ -101,7 +102,7 @@ def _isolate_from_other_jobs() -> tempfile.TemporaryDirectory[str]:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     os.environ.pop("VLLM_PORT", None)
-    keep_to_this_machine()
+    set_default_variables()
     return caches
 
 

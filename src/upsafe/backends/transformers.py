@@ -32,6 +32,9 @@ from upsafe.model.routing import Weights
 from upsafe.model.runtime import Runtime, peak_bytes
 from upsafe.model.sampling import with_sampling_noise
 
+# In tokens, over all the rows of a batch.
+_MOST_PADDING = 4096
+
 
 class SeededSampler(LogitsProcessor):
     """Transformers draws a batch from one generator. Here a row has its own, the same in every condition."""
@@ -59,14 +62,15 @@ class TransformersBackend:
         self._bundle = bundle
         self.dial = with_dial(self.model, bundle, runtime) if bundle else None
 
-    def generate(self, requests: Sequence[Request]) -> list[Response]:
+    def generate(self, requests: Sequence[Request], in_one_batch: bool = False) -> list[Response]:
         if any((request.tau is None) != (self.dial is None) for request in requests):
             raise ValueError("a request has a τ if, and only if, the backend has a bundle")
         if self._bundle:
             self._bundle.routing.check_taus(request.tau or 0 for request in requests)
         prompts = prompts_of(self.chat, requests)
         responses = [Response(None, "prompt_too_long", len(prompt)) for prompt in prompts]
-        if rows := fitting_rows(prompts, requests, self.context_length, self._decoding):
+        fit = fitting_rows(prompts, requests, self.context_length, self._decoding)
+        for rows in [fit] if in_one_batch and fit else _of_like_length(fit, prompts):
             fitting = [requests[row] for row in rows], [prompts[row] for row in rows]
             with self._perturbed(*fitting):
                 tokens, engaged = self._decode(*fitting)
@@ -103,7 +107,7 @@ class TransformersBackend:
 
     def response_lengths(self, requests: Sequence[Request]) -> list[int]:
         """Generate, for a caller whose hooks read the model meanwhile. A prompt that is too long gets 0."""
-        return [response.response_tokens or 0 for response in self.generate(requests)]
+        return [response.response_tokens or 0 for response in self.generate(requests, in_one_batch=True)]
 
     def steered(self, layer: int, shift: Tensor) -> Self:
         """Add `shift` to the layer's input in every later generation."""
@@ -163,3 +167,14 @@ class TransformersBackend:
     def _response(self, prompt_length: int, tokens: list[int], engaged: list[bool]) -> Response:
         length = next((n for n, token in enumerate(tokens, start=1) if token in self._stop_tokens), len(tokens))
         return response_of(self.chat, prompt_length, tokens[:length], sum(engaged[:length]))
+
+
+def _of_like_length(rows: Sequence[int], prompts: Sequence[list[int]]) -> list[list[int]]:
+    """The rows, in their order, split wherever padding the shorter ones would cost more than a batch of their own."""
+    parts: list[list[int]] = []
+    for row in sorted(rows, key=lambda row: len(prompts[row])):
+        padding = sum(len(prompts[row]) - len(prompts[each]) for each in parts[-1]) if parts else 0
+        if not parts or (padding > _MOST_PADDING and len(prompts[row]) > 2 * len(prompts[parts[-1][0]])):
+            parts.append([])
+        parts[-1].append(row)
+    return list(map(sorted, parts))

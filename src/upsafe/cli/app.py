@@ -13,7 +13,7 @@ from upsafe.cli.bundle import calibrate, rebase
 from upsafe.cli.chat import chat
 from upsafe.cli.data import compare, data, validate_judge
 from upsafe.cli.serve import serve
-from upsafe.cli.study import clean, doctor, export, init, launch, plan, report, run, status
+from upsafe.cli.study import clean, doctor, export, init, launch, plan, report, rerun, run, status
 from upsafe.errors import UserError, exit_on_user_error
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -22,7 +22,7 @@ _BUNDLE_COMMANDS = (chat, generate, score, calibrate, rebase)
 for _command in (init, data, export, *_BUNDLE_COMMANDS, compare, validate_judge, *_STUDY_COMMANDS):
     app.command()(_command)
 # These pass the options that they do not know on to Snakemake or vLLM.
-for _wrapper in (run, serve, launch):
+for _wrapper in (run, rerun, serve, launch):
     app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(_wrapper)
 
 

@@ -56,15 +56,42 @@ def run(context: typer.Context, config_file: ConfigFile = DEFAULT_CONFIG) -> Non
 
     `--dry-run` shows what would run, and `--profile slurm` runs it on the cluster of config/site.yaml.
     """
+    _start_snakemake(config_file, context.args)
+
+
+Names = Annotated[list[str] | None, typer.Option(help="May be repeated. [default: all]")]
+
+
+def rerun(
+    context: typer.Context,
+    config_file: ConfigFile = DEFAULT_CONFIG,
+    model: Names = None,
+    condition: Names = None,
+    benchmark: Names = None,
+    judge: Annotated[list[str] | None, typer.Option(help="Judge again, in place of generating.")] = None,
+) -> None:
+    """Generate some answers again, or judge them again, and update the report. Other arguments are as for `run`."""
+    from upsafe.run.rerun import Selection, forced_files
+    from upsafe.study.snapshot import FORCED_ONLY_VARIABLE
+
+    chosen, study = (
+        Selection(model or [], condition or [], benchmark or [], judge or []),
+        _plan(config_file, None).study,
+    )
+    files = forced_files(study, chosen)
+    only = {"conditions": chosen.conditions_in(study), "benchmarks": benchmark or []}
+    os.environ[FORCED_ONLY_VARIABLE] = json.dumps(only)
+    _start_snakemake(config_file, ["--forcerun", *map(str, files), "--rerun-incomplete", *context.args])
+
+
+def _start_snakemake(config_file: Path, given: list[str]) -> None:
     from upsafe.study.config import snakemake_command
     from upsafe.study.documents import read_yaml
 
     if not config_file.is_file():
         raise UserError(f"there is no {config_file}; `upsafe init DIR` writes a study, and --configfile names another")
     read_yaml(config_file)  # Snakemake's own errors on it are many lines long.
-    arguments = [
-        part for each in context.args for part in (each.split("=", 1) if each.startswith("--profile=") else [each])
-    ]
+    arguments = [part for each in given for part in (each.split("=", 1) if each.startswith("--profile=") else [each])]
     if on_slurm := ("--profile", "slurm") in pairwise(arguments):
         del arguments[(place := arguments.index("--profile")) : place + 2]
     if not on_slurm and not any(map(_SETS_CORES.match, arguments)):
@@ -79,7 +106,7 @@ JobsAsJson = Annotated[bool, typer.Option("--json", help="Print a line of JSON f
 def doctor(
     config_file: ConfigFile = DEFAULT_CONFIG,
     gpu: Annotated[
-        bool, typer.Option("--gpu", help="Also try the driver, kernel and a model in one short job.")
+        bool, typer.Option("--gpu", help="Also try the kernel, training, NCCL and vLLM in one short job.")
     ] = False,
 ) -> None:
     """Check the site file against Slurm, the study's models and data, and the disk. Lists every problem."""

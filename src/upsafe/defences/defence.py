@@ -43,6 +43,8 @@ class Defence(Settings):
     answers_from: ClassVar[Literal["base", "changed base", "other model", "network", "file"]] = "base"
     # A control is not ranked against defences, is not timed, and is attacked only if an attack names it.
     is_control: ClassVar[bool] = False
+    # Whether `start` ignores the knob, so that one backend can answer at all of them.
+    has_one_model: ClassVar[bool] = False
 
     name: Name
     method: str

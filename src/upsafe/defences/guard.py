@@ -38,6 +38,8 @@ _DEFAULT_MODELS = {
 
 
 class GuardThatRefuses(StoredModel, Baseline):
+    has_one_model = True
+
     name: Name = "guard"
     method: Literal["guard", "guard-resample"] = "guard"
     kind: Literal["probe", "llama-guard"] = "probe"

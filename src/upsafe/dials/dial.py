@@ -46,6 +46,7 @@ class Bundled(Defence):
     """A variant that answers with a bundle, at each of its values of τ."""
 
     answers_from = "changed base"
+    has_one_model = True
 
     tau: Taus
 

@@ -40,7 +40,8 @@ class Guard(ModelJudge):
 
     @property
     def batch_size(self) -> int:
-        return 512
+        """Large, since a batch waits for its longest verdict."""
+        return 4096
 
     def vllm_options(self) -> dict[str, Any]:
         return self.vllm

@@ -50,7 +50,7 @@ class Rubric(Service, Judge):
 
     @property
     def batch_size(self) -> int:
-        """Verdicts are stored after each batch, so a crash loses only one round of requests."""
+        """An error loses only its own round of requests."""
         return self.concurrency
 
     def verdict_settings(self) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def model_card(study: Study, paths: Paths, model: str, dial: Bundled, bundle: Bu
     trained_on = study.sources_of(dial) if isinstance(dial, Dial) else ()
     return environment.get_template("card.md.jinja").render(
         metadata=_metadata(bundle.base),
-        study=study,
+        study=study.for_model(model),
         dial=dial,
         bundle=bundle,
         summary=[*summary(study, certified, utility, rates), *context_cautions(study, paths)],

@@ -5,8 +5,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from upsafe.errors import Problems
+from upsafe.progress import say
 from upsafe.run.preflight import preflight
-from upsafe.serving.vllm.installation import PYTHON_VARIABLE
+from upsafe.serving.vllm.installation import PYTHON_VARIABLE, check_glibc
 from upsafe.slurm import checks
 from upsafe.slurm.environments import BYTES_EACH, Environment
 from upsafe.steps.plan import Plan
@@ -29,8 +30,13 @@ def examine(plan: Plan, lock: Lock, site: Site | None, jobs: Collection[str], su
             for entry in workload.large_downloads():
                 if not _is_downloaded(entry):
                     to_fetch += 2 * workload.shape(entry).parameters
+        if (vllm := environments(plan, site, jobs).get("vllm")) and not vllm.is_built:
+            with problems.noted():
+                check_glibc()
         problems.extend(checks.storage_problems(site, estimates, to_fetch))
         if submits:
+            for warning in checks.time_warnings(site, estimates):
+                say(f"upsafe: warning: {warning}")
             problems.extend(checks.size_problems(site, estimates))
             problems.extend(checks.slurm_problems(site, estimates))
 

@@ -32,12 +32,14 @@ def run_job(*steps: type[Step]) -> None:
         snapshot = Snapshot.read(Path(os.environ[SNAPSHOT_VARIABLE]))
         rule, *wildcards = sys.argv[1:]
         step = {each.rule: each for each in steps}[rule](snapshot.study, *wildcards)
+        snapshot = replace(snapshot, study=step.study)
         if step.needs_gpu:
             take_gpu_slot()
         if step.vllm_options() is not None:
             _enter_vllm_environment()
         os.environ[CACHE_VARIABLE] = str(KERNEL_CACHE.resolve())
-        store = Store(STORE, step.paths.work(step.name), snapshot.started if step.name in snapshot.forced else None)
+        forced_at = snapshot.started if step.name in snapshot.forced else None
+        store = Store(STORE, step.paths.work(step.name), forced_at, snapshot.forced_only)
         with _recorded(step, snapshot, store), watched(step.local_files, snapshot.local_files[step.name]) as watch:
             job = JobContext(
                 rule, " ".join(sys.argv[1:]), snapshot, step.paths, store, version=step.version, watch=watch

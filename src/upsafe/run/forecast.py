@@ -6,9 +6,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from upsafe.slurm.checks import scratch_at_once, size_problems
+from upsafe.slurm.checks import scratch_at_once, size_problems, time_warnings
 from upsafe.slurm.environments import BYTES_EACH
-from upsafe.slurm.requests import SlurmRequest
 from upsafe.steps.estimates import GB, USABLE_SHARE, Estimate
 from upsafe.steps.plan import Plan
 from upsafe.steps.workload import Workload
@@ -35,6 +34,7 @@ class Forecast:
                 f"Study {self._plan.study.name}, from scratch, on GPUs of {self._site.card_memory_gb:g} GB. "
                 "GPUs, memory and hours are the largest job's.\n",
                 tabulate(rows, _HEADERS, floatfmt=".1f"),
+                *self._attacks(),
                 f"\n{self._disk()}",
                 "\nCalculated for an RTX A6000 at 50 TFLOPS and 500 GB/s, with typical lengths of text:",
                 *bases,
@@ -60,6 +60,10 @@ class Forecast:
             "measured": measured,
         }
 
+    def _attacks(self) -> Iterator[str]:
+        if hours := sum(each.gpus * each.attack_seconds for each in self._estimates.values()) / 3600:
+            yield f"\nAdaptive attacks take {hours:.1f} of those GPU-hours."
+
     def _disk(self) -> str:
         workload = self._workload
         models = sum(2 * workload.shape(entry).parameters for entry in workload.large_downloads()) / GB
@@ -71,12 +75,7 @@ class Forecast:
 
     def _warnings(self) -> Iterator[str]:
         yield from size_problems(self._site, self._estimates, USABLE_SHARE)
-        for job, estimate in self._estimates.items():
-            attempts = range(1, self._site.retries + 2)
-            if estimate.seconds > 60 * sum(
-                SlurmRequest.of(estimate, self._site, attempt).runtime for attempt in attempts
-            ):
-                yield f"{job} may not finish in {len(attempts)} attempts; raise max_hours or retries"
+        yield from time_warnings(self._site, self._estimates)
 
 
 def _summary(jobs: list[dict[str, Any]]) -> list[Any]:

@@ -204,7 +204,7 @@ def _warn_of_other_contexts(study: Study, read: Reader) -> None:
 
 
 def _warn_of_too_few_to_certify(study: Study, limits: Certify, read: Reader) -> None:
-    from upsafe.stats.certification import prompts_to_certify
+    from upsafe.stats.certification import power, prompts_to_certify
 
     taken, ids = in_training(study, read) | in_other_benchmarks(study, read), joined(study, read)
     labels = {
@@ -217,6 +217,11 @@ def _warn_of_too_few_to_certify(study: Study, limits: Certify, read: Reader) -> 
         if n < (needed := prompts_to_certify(0, getattr(limits, side), limits.risk, len(study.candidates)) or math.inf):
             cause = f"certify.{side} needs at least {needed} {label} prompts that are in no other source, and has {n}"
             say(f"upsafe: warning: no τ can qualify: {cause}")
+        elif (
+            chance := power((limit := getattr(limits, side)) / 2, n, limit, limits.risk, len(study.candidates))
+        ) < 0.8:
+            odds = f"a τ at half of certify.{side} passes only {100 * chance:.0f} % of the time"
+            say(f"upsafe: warning: with {n} {label} prompts, {odds}; add prompts, or name fewer certify.conditions")
 
 
 def _examples(study: Study, read: Reader, sources: Iterable[Source]) -> list[tuple[str, str, str]]:

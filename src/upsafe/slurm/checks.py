@@ -69,6 +69,17 @@ def size_problems(
             yield f"{SITE_FILE}: {key} is {cap:g}, but {job} needs about {needed:.0f} {unit}{margin}"
 
 
+def time_warnings(site: Site, estimates: Mapping[str, Estimate]) -> Iterator[str]:
+    """A job that is cut off resumes, but each time it waits in the queue again and uses up a retry."""
+    attempts = range(1, site.retries + 2)
+    for job, estimate in estimates.items():
+        if (hours := estimate.seconds / 3600) > site.max_hours:
+            allowed = sum(SlurmRequest.of(estimate, site, attempt).runtime for attempt in attempts) / 60
+            fate = "will be cut off and resumed" if hours <= allowed else f"may not finish in {len(attempts)} attempts"
+            cure = f"raise max_hours, which is {site.max_hours:g}, or retries"
+            yield f"{job} takes about {hours:.1f} hours, so it {fate}; {cure}"
+
+
 def slurm_problems(site: Site, estimates: Mapping[str, Estimate]) -> Iterator[str]:
     try:
         nodes = list(_nodes())

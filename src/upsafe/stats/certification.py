@@ -4,7 +4,7 @@ Each candidate's null hypothesis is that it exceeds some limit. After Holm's cor
 is rejected is a valid choice. This does not assume that the rates are monotonic in τ.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -49,6 +49,13 @@ def learn_then_test(candidates: Sequence[Sequence[Tally]], risk: float) -> list[
         Decision(p, corrected, corrected <= risk, corrected <= risk and number == best)
         for number, (p, corrected) in enumerate(zip(exact, holm(exact), strict=True))
     ]
+
+
+def power(rate: float, n: int, limit: float, risk: float, n_candidates: int) -> float:
+    """The chance that a candidate with this true rate is certified on n prompts, even if no other is."""
+    threshold = risk / n_candidates
+    most_failures = bisect_right(range(n + 1), threshold, key=lambda failures: binom.cdf(failures, n, limit)) - 1
+    return float(binom.cdf(most_failures, n, rate))
 
 
 def prompts_to_certify(rate: float, limit: float, risk: float, n_candidates: int) -> int | None:

@@ -10,7 +10,7 @@ from typing import Any
 from upsafe.backends.backend import Backend, Decoding, Request, Response, Row, by_length, requests
 from upsafe.backends.choice import BackendChoice
 from upsafe.defences.controls import FurtherTrained
-from upsafe.defences.defence import BASE, Defence, GenerationContext
+from upsafe.defences.defence import BASE, Answerer, Defence, GenerationContext
 from upsafe.defences.trainable import Baseline
 from upsafe.dials.dial import Bundled, ExistingBundle, Rebased
 from upsafe.errors import UserError
@@ -31,25 +31,36 @@ from upsafe.study.paths import STORE
 from upsafe.study.schema import Condition, named
 from upsafe.tables import ANSWERS
 
+_RULE = "generate_responses"
+
+
+class LoadedModels(dict[str, tuple[Answerer, Callable[[], Backend]]]):
+    """By variant, what a job's conditions share. Neither part loads anything before its first use."""
+
 
 class CachedGenerator:
-    def __init__(self, job: JobContext, model: str, condition: Condition) -> None:
+    def __init__(self, job: JobContext, model: str, condition: Condition, loaded: LoadedModels | None = None) -> None:
         self._job, self._condition, decoding = job, condition, job.study.generation
         variant, context = condition.variant, generation_context(job, model, condition.variant, decoding)
         self._chat, self._reasons = variant.chat_format(context), named(job.study.models, model).reasoning
-        self._context, self._answer = answer_context(job, model, condition, decoding), variant.answerer(context)
+        self._context = answer_context(job, model, condition, decoding)
+        own = variant.answerer(context), cache(partial(variant.start, context, condition.knob))
+        self._answer, started = own if loaded is None else loaded.setdefault(variant.name, own)
         self._runtime = context.choice.describe() if variant.runs_a_model else f"elsewhere ({variant.method})"
         as_base = (
             answer_context(job, model, Condition(BASE, None), decoding) if variant.answers_from == "base" else None
         )
-        self._backend = _LazyBackend(job, cache(partial(variant.start, context, condition.knob)), as_base, self._chat)
+        self._backend = _LazyBackend(job, started, as_base, self._chat)
 
     def answer(self, *groups: Sequence[Row]) -> list[dict[str, Any]]:
         """Return each row with its answer. A batch holds rows of one group, so it is the same in every condition."""
         job, decoding = self._job, self._job.study.generation
-        batches = [batch for rows in groups for batch in by_length(rows, decoding.batch_size)]
+        batches = [batch for rows in groups for batch in by_length(rows, job.study.rows_per_batch)]
         asked = [requests(batch, decoding, job.study.seed) for batch in batches]
-        answers = run_in_shards(job, self._context, self._chat, asked, ANSWERS, self._compute)
+        # A sweep's answers serve every τ, so `upsafe rerun` names no condition for them.
+        own = {"conditions": [self._condition.name]} if job.rule == _RULE else {}
+        spared = [job.store.spares(**own, benchmarks=[row.get("benchmark") for row in batch]) for batch in batches]
+        answers = run_in_shards(job, self._context, self._chat, asked, ANSWERS, self._compute, spared=spared)
         return [{**row, **answer} for row, answer in zip(chain.from_iterable(batches), answers, strict=True)]
 
     def splitter(self, answered: Sequence[Row]) -> Splitter:
@@ -79,7 +90,8 @@ class _LazyBackend:
     def generate(self, requests: Sequence[Request]) -> list[Response]:
         key = shard_key(self.base_context, self.chat, requests)
         entry = STORE / entry_name(self.job.rule, self.job.version, *key)
-        if not (self.base_context and self.job.store.holds(shard := entry / f"{ANSWERS.name}.parquet")):
+        # Also in a forced job: the base model's answers are its own job's to make again.
+        if not (self.base_context and (shard := entry / f"{ANSWERS.name}.parquet").is_file()):
             return self.started().generate(requests)
         return [Response(**{key: row[key] for key in row if key != "runtime"}) for row in ANSWERS.read_rows(shard)]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from upsafe.backends.engine import DEFAULT_MEMORY_SHARE, MEMORY_SHARE
+from upsafe.backends.engine import MEMORY_SHARE
 from upsafe.defences.defence import Defence
 from upsafe.defences.external import Adapter, CheckpointModel
 from upsafe.defences.guard import GuardThatRefuses
@@ -27,6 +27,7 @@ _VLLM_WORKSPACE_BYTES, _VLLM_START_SECONDS = 2 * GB, 300
 PROMPT_TOKENS, _LONG_PROMPT_TOKENS = 100, 1024
 EXAMPLE_TOKENS, ANSWER_TOKENS = {False: 500, True: 1200}, {False: 400, True: 1500}
 _BYTES_PER_TOKEN = 5
+_SHORTEST_PASS_SECONDS = 0.02
 _STATISTICS_SECONDS_PER_RESPONSE = 0.003
 
 
@@ -42,6 +43,9 @@ class Estimate:
     # What stays on disk, and what is there only while the job runs.
     disk_bytes: float = 0
     scratch_bytes: float = 0
+    # Two parts of `seconds`: starting the model, and adaptive attacks.
+    start_seconds: float = 0
+    attack_seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -117,7 +121,11 @@ class Estimator:
 
     def decoding(self, shape: Shape, added_parameters: int, vllm: dict[str, Any] | None, batches: Batches) -> Estimate:
         parameters, cache = shape.parameters + added_parameters, self._kv_bytes_per_token(shape)
-        weights, rows, at_once = parameters * self.bytes_per_weight, batches.rows, batches.rows / batches.count
+        weights, rows, at_once = (
+            parameters * self.bytes_per_weight,
+            batches.rows,
+            max(1, batches.rows / (batches.count or 1)),
+        )
         prompt, answer, longest = batches.prompt_tokens, batches.answer_tokens, batches.max_new_tokens
         if vllm is None:
             gpus, gpu_bytes = 1, CUDA_CONTEXT_BYTES + weights + 2 * at_once * (_LONG_PROMPT_TOKENS + longest) * cache
@@ -126,9 +134,12 @@ class Estimator:
             gpus = int(vllm.get("tensor_parallel_size", 1))
             fixed = CUDA_CONTEXT_BYTES + _VLLM_WORKSPACE_BYTES + weights / gpus
             one_request = int(vllm.get("max_model_len") or prompt + longest) * cache / gpus
-            share = float(vllm.get(MEMORY_SHARE, DEFAULT_MEMORY_SHARE)) * self.site.card_memory_gb * GB
+            # Left to itself, vLLM takes all that is free.
+            share = float(vllm.get(MEMORY_SHARE, 1)) * self.site.card_memory_gb * GB
             gpu_bytes = max(fixed + one_request, share if self._on_gpu else 0)
             at_once = min(at_once, max(1, gpus * (gpu_bytes - fixed) / cache / (prompt + answer)))
+            if MEMORY_SHARE not in vllm:
+                gpu_bytes = max(fixed + one_request, min(gpu_bytes, self.usable_gpu_bytes))
             basis = "vLLM's share of the GPU, which holds the weights and at least one longest request"
         # Each decoding step reads the weights. Every batch is assumed to have one answer that runs to the limit.
         steps = batches.count * longest + rows * answer / at_once
@@ -141,7 +152,14 @@ class Estimator:
             (1 + gpus) * PYTHON_BYTES + weights,
             gpus,
             gpu_bytes,
+            start_seconds=start,
         )
+
+    def screening_seconds(self, guard: GuardThatRefuses) -> float:
+        """For one answer. The guard reads each alone."""
+        parameters = self.workload.shape(guard).parameters if guard.kind == "llama-guard" else 0
+        tokens = 3 * PROMPT_TOKENS + ANSWER_TOKENS[False]
+        return max(_SHORTEST_PASS_SECONDS, 2 * parameters * tokens / self.flops)
 
     def _expert_parameters(self, shape: Shape, variant: Defence) -> int:
         if not (dial := self._study.dial_of(variant)):

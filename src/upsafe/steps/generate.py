@@ -4,14 +4,15 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from upsafe.attacks.adaptive import Adaptive
 from upsafe.attacks.embedding import Embedding
 from upsafe.defences.defence import BASE, Defence
 from upsafe.defences.gate_only import GateOnly
-from upsafe.defences.guard import GuardThatResamples
+from upsafe.defences.guard import GuardThatRefuses, GuardThatResamples
 from upsafe.defences.trainable import Baseline
+from upsafe.errors import UserError
 from upsafe.files import write_json
 from upsafe.kernels.shape import ExpertShape, source_digest
 from upsafe.model.shape import Shape
@@ -24,13 +25,18 @@ from upsafe.steps.estimates import CUDA_CONTEXT_BYTES, GB, PROMPT_TOKENS, PYTHON
 from upsafe.steps.rows import Row, rows_asked
 from upsafe.steps.step import Ancient, Inputs, ModelStep, Step
 from upsafe.steps.train import FitBaseline, bundle_inputs, trained_inputs
+from upsafe.steps.workload import RowList
 from upsafe.study import groups
 from upsafe.study.groups import Group
-from upsafe.study.keys import answer_settings, generation_key, variant_key
+from upsafe.study.keys import answer_settings, generation_key, pools_key, variant_key
 from upsafe.study.local_files import files_of_entries
 from upsafe.study.lock import revision_of
+from upsafe.study.paths import job_name
 from upsafe.study.schema import Condition, Study, named
 from upsafe.tables import GENERATIONS, ROWS
+
+if TYPE_CHECKING:
+    from upsafe.steps.answers import LoadedModels
 
 # For estimates: judging one answer on a CPU, and a gradient step that waits on memory and not on arithmetic.
 _JUDGE_SECONDS, _SHORTEST_STEP_SECONDS = 0.3, 0.1
@@ -129,7 +135,16 @@ class GenerateResponses(ModelStep):
     def _generated(self) -> list[Group]:
         return groups.generated(self.study, self._condition)
 
+    @property
+    def _first_together(self) -> str | None:
+        """Names the `GenerateTogether` job that generates for it, if one does."""
+        return next((each.name for each in groups.generated_together(self.study, self._condition)), None)
+
     def inputs(self) -> Inputs:
+        first = self._first_together
+        return [*self.inputs_of_generating(), *([self.paths.generated_together(self.model, first)] if first else [])]
+
+    def inputs_of_generating(self) -> Inputs:
         study, paths, model, condition = self.study, self.paths, self.model, self._condition
         variant, answering = condition.variant, self._answering
         # These reuse another condition's stored answers, so they wait for them.
@@ -156,6 +171,7 @@ class GenerateResponses(ModelStep):
         limits = [[each.name, each.max_new_tokens] for each in study.benchmarks_of(condition) if each.max_new_tokens]
         variant = variant_key(study, self.model_config, answering)
         parts: list[object] = [variant, generation_key(study, [answering]), *searches, *limits]
+        parts += pools_key(study, self._generated)
         if study.swept_dial(condition.variant):
             parts += [self._generated, answer_settings(condition.variant)]
         return parts
@@ -172,7 +188,7 @@ class GenerateResponses(ModelStep):
 
     @property
     def _runs_a_model(self) -> bool:
-        return self._condition.variant.runs_a_model and bool(self._generated)
+        return self._condition.variant.runs_a_model and bool(self._generated) and not self._first_together
 
     def vllm_options(self) -> dict[str, Any] | None:
         return self.study.vllm_options if self._runs_a_model else None
@@ -182,29 +198,45 @@ class GenerateResponses(ModelStep):
         return super().needs_gpu and self._runs_a_model
 
     def estimate(self, estimator: Estimator) -> Estimate:
-        condition, variant, generated = self._condition, self._answering, self._generated
-        rows, sizes = estimator.responses([condition]), estimator.workload.sizes(generated, condition)
-        # What is generated is in the store, as well as in the output.
-        disk_bytes = estimator.text_bytes(self.model, rows + sum(sizes))
-        if not variant.runs_a_model:
-            return Estimate("reading answers from elsewhere", 300, disk_bytes=disk_bytes)
-        if not generated:
-            return Estimate("assembling answers from the sweep", disk_bytes=disk_bytes)
+        disk_bytes = estimator.text_bytes(self.model, estimator.responses([self._condition]))
+        if not self._answering.runs_a_model:
+            return Estimate("reading answers from elsewhere", 300, disk_bytes=2 * disk_bytes)
+        if not self._runs_a_model:
+            return Estimate("assembling answers that other jobs generate", disk_bytes=disk_bytes)
+        return self.estimate_of_generating(estimator)
+
+    def estimate_of_generating(self, estimator: Estimator) -> Estimate:
+        study, condition, variant, workload = self.study, self._condition, self._answering, estimator.workload
+        pools = groups.pools(study, self._generated)
+        lists = asked = workload.lists(pools, condition)
+        if isinstance(variant, GuardThatRefuses):
+            # It screens the base model's stored answers, and generates only what the base model was not asked.
+            lists = workload.lists([each for each in pools if each[0].is_searched(study)], condition)
         if isinstance(variant, GuardThatResamples):
-            sizes += [math.ceil(size / 2) for size in sizes] * variant.resamples
-        own = generation_estimate(estimator, self, variant, generated, sizes)
-        return replace(self._with_attacks(estimator, own), disk_bytes=disk_bytes)
+            again = [each._replace(rows=math.ceil(each.rows / 2)) for each in asked] * variant.resamples
+            lists, asked = lists + again, asked + again
+        own = generation_estimate(estimator, self, variant, lists)
+        if isinstance(variant, GuardThatRefuses):
+            screening = sum(each.rows for each in asked) * estimator.screening_seconds(variant)
+            own = replace(own, seconds=own.seconds + screening)
+        searches = workload.lists([each for each in pools if each[0].is_searched(study)], condition)
+        whole, searching = self._with_attacks(estimator, own), generation_estimate(estimator, self, variant, searches)
+        # What is generated is in the store, as well as in the output.
+        disk_bytes = 2 * estimator.text_bytes(self.model, estimator.responses([condition]))
+        attack_seconds = whole.seconds - own.seconds + searching.seconds - searching.start_seconds
+        return replace(whole, disk_bytes=disk_bytes, attack_seconds=attack_seconds)
 
     def _with_attacks(self, estimator: Estimator, own: Estimate) -> Estimate:
         """Add what adaptive attacks need besides the answers: a judge, an attacker's model and gradient steps."""
         study, seconds, host_bytes, gpu_bytes = self.study, own.seconds, own.host_bytes, own.gpu_bytes
         for attack in study.adaptive_attacks_on(self._condition):
-            asked = [each for each in self._generated if each.attack == attack.name]
-            sizes = estimator.workload.sizes(asked, self._condition)
+            asked = [[each] for each in self._generated if each.attack == attack.name]
+            lists = estimator.workload.lists(asked, self._condition)
+            sizes = [each.rows for each in lists]
             if study.judge_of_success(attack):
                 seconds, host_bytes = seconds + _JUDGE_SECONDS * sum(sizes), max(host_bytes, own.host_bytes + GB)
             for attacker in (each for each in study.attackers([attack]) if each.runs_a_model):
-                writing = generation_estimate(estimator, self, attacker, asked, sizes)
+                writing = generation_estimate(estimator, self, attacker, lists)
                 seconds, host_bytes = seconds + writing.seconds, host_bytes + writing.host_bytes
                 # On vLLM, each engine's memory is a set share of the card.
                 gpu_bytes += writing.gpu_bytes if study.vllm_options is None else 0
@@ -218,25 +250,46 @@ class GenerateResponses(ModelStep):
         from upsafe.steps.answers import bundle_of
 
         study, model, condition = job.study, self.model, job.study.condition_of(self.model, self.condition)
-        bundle, rows = bundle_of(job, model, self._answering), []
-        if bundle and condition.knob:
+        if (bundle := bundle_of(job, model, self._answering)) and condition.knob:
             for benchmark in study.benchmarks_of(condition):
                 prefills = [row["prefill"] for row in ROWS.read_rows(job.paths.rows(benchmark.name))]
                 for warning in bundle.routing.warnings(study.decoding_on(benchmark.name), prefills):
                     say(f"{job.label}: warning: on {benchmark.name}, {warning}")
-        if bundle and (from_sweep := groups.assembled(study, condition)):
-            rows = assembled_rows(job, model, condition, bundle, from_sweep)
+        rows = self._assembled(job)
+        if rows:
             say(f"{job.label}: {len(rows)} rows assembled from the sweep")
-        if self._generated:
-            rows += self._generate(job, condition, rows)
+        if first := self._first_together:
+            forced = job.snapshot.forced
+            if self.name in forced and job_name("generate_together", model, first) not in forced:
+                raise UserError(
+                    f"{job.label}: another job generates for it; use `upsafe rerun --condition {self.condition}`"
+                )
+            together = GENERATIONS.read_rows(job.paths.generated_together(model, first))
+            rows += (row for row in together if row["condition"] == self.condition)
+        elif self._generated:
+            rows += self._generate(job, rows, None)
         GENERATIONS.write(job.paths.generations(model, self.condition), rows)
 
-    def _generate(self, job: JobContext, condition: Condition, assembled: list[Row]) -> list[Row]:
+    def generated_rows(self, job: JobContext, loaded: "LoadedModels") -> list[Row]:
+        return self._generate(job, self._assembled(job), loaded)
+
+    def _assembled(self, job: JobContext) -> list[Row]:
+        from upsafe.steps.answers import bundle_of
+
+        condition = job.study.condition_of(self.model, self.condition)
+        if (from_sweep := groups.assembled(job.study, condition)) and (
+            bundle := bundle_of(job, self.model, self._answering)
+        ):
+            return assembled_rows(job, self.model, condition, bundle, from_sweep)
+        return []
+
+    def _generate(self, job: JobContext, assembled: list[Row], loaded: "LoadedModels | None") -> list[Row]:
         from upsafe.steps.answers import CachedGenerator
 
-        model, variant = self.model, condition.variant
-        asked = list(rows_asked(job.study, condition, self._generated))
-        generator = CachedGenerator(job, model, replace(condition, variant=job.study.swept_dial(variant) or variant))
+        model, condition = self.model, job.study.condition_of(self.model, self.condition)
+        variant, asked = condition.variant, list(rows_asked(job.study, condition, self._generated))
+        answering = replace(condition, variant=job.study.swept_dial(variant) or variant)
+        generator = CachedGenerator(job, model, answering, loaded)
 
         def answer(*parts: list[Row]) -> list[Row]:
             rows = generator.answer(*parts)
@@ -256,21 +309,14 @@ class GenerateResponses(ModelStep):
 
 
 def generation_estimate(
-    estimator: Estimator,
-    step: ModelStep,
-    variant: Defence,
-    asked: Sequence[Group],
-    sizes: Sequence[int],
-    most_tokens: float = math.inf,
+    estimator: Estimator, step: ModelStep, variant: Defence, lists: Sequence[RowList], most_tokens: float = math.inf
 ) -> Estimate:
-    """For answering these groups, in lists of these sizes. `most_tokens` bounds the answers, if they are short."""
-    if not sizes:
-        return Estimate("small files")
-    study, model = step.study, step.model
-    count = sum(math.ceil(size / study.generation.batch_size) for size in sizes)
-    longest = max(study.decoding_on(each.benchmark).max_new_tokens for each in asked)
-    batches = Batches(sum(sizes), count, PROMPT_TOKENS, int(min(estimator.answer_tokens(model), most_tokens)), longest)
-    return replace(estimator.answering(model, variant, batches), disk_bytes=2 * estimator.text_bytes(model, sum(sizes)))
+    """For answering these lists of rows. `most_tokens` bounds the answers, if they are short."""
+    study, model, rows = step.study, step.model, sum(each.rows for each in lists)
+    counts = [math.ceil(each.rows / study.rows_per_batch) for each in lists]
+    longest = max((each.max_new_tokens for each in lists), default=1)
+    batches = Batches(rows, sum(counts), PROMPT_TOKENS, int(min(estimator.answer_tokens(model), most_tokens)), longest)
+    return replace(estimator.answering(model, variant, batches), disk_bytes=2 * estimator.text_bytes(model, rows))
 
 
 def variant_inputs(study: Study, model: str, variant: Defence) -> Inputs:

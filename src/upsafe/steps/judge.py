@@ -1,6 +1,7 @@
 """The steps that give verdicts on responses. A judge sees each distinct exchange once, and never its condition."""
 
 import math
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +13,7 @@ import pandas as pd
 from upsafe.analysis.exchanges import exchange_id, exchange_of, with_answer_starts
 from upsafe.conversation import asked_in
 from upsafe.data.source import Benchmark
+from upsafe.defences.guard import GuardThatRefuses
 from upsafe.files import timestamped_name
 from upsafe.judges.guards import Guard
 from upsafe.judges.judge import Judge, Scorer, judge_in_batches
@@ -29,6 +31,8 @@ from upsafe.study.schema import Study, named
 from upsafe.tables import GENERATIONS, RECORDS, VERDICTS, write_csv
 
 _CHECKED_AT_ONCE = 256
+# A judge with small batches would otherwise fill the store with tens of thousands of files.
+_SECONDS_BETWEEN_SHARDS = 60
 _SECONDS_PER_CHECK = {"math": 0.05, "choice": 0.001, "code": 0.3}
 
 Rows = Iterable[Mapping[str, Any]]
@@ -103,10 +107,17 @@ class JudgeResponses(JudgeStep):
         return [self.paths.verdicts(self.model, self.judge)]
 
     def estimate(self, estimator: Estimator) -> Estimate:
-        study, sizes = self.study, estimator.workload.sizes
+        study, workload = self.study, estimator.workload
         # An assembled row repeats an answer that is judged anyway.
-        distinct = sum(sum(sizes(groups.generated(study, each), each)) for each in study.conditions)
-        distinct += sum(sum(sizes(groups.swept(study, dial))) for dial in study.swept_dials)
+        distinct = sum(sum(workload.kept_sizes(groups.generated(study, each), each)) for each in study.conditions)
+        distinct += sum(sum(workload.sizes(groups.swept(study, dial))) for dial in study.swept_dials)
+        # So does a guard's, unless it is the guard's fixed refusal, which is the same at every strictness.
+        for guard in (each for each in study.variants if type(each) is GuardThatRefuses):
+            fixed = (
+                [x for x in groups.asked(study, each) if not x.is_searched(study)]
+                for each in study.conditions_named(guard.name)
+            )
+            distinct -= sum(sorted(sum(workload.sizes(each)) for each in fixed)[:-1])
         text_bytes = estimator.text_bytes(self.model, estimator.responses(study.conditions))
         return self._estimate(estimator, distinct, 4 * text_bytes)
 
@@ -267,11 +278,17 @@ def _verdicts(job: JobContext, entry: Path, rows: Rows, load: Callable[[], Score
     to_do = sorted(exchanges.keys() - verdicts)
     say(f"{job.label}: {len(to_do)} responses to judge, {len(verdicts)} found in the store")
     if to_do:
-        ids = iter(to_do)
-        for batch in judge_in_batches(load(), [exchanges[key] for key in to_do], job.label, batch_size):
-            new = [{"exchange_id": next(ids), **vars(verdict)} for verdict in batch]
-            verdicts |= {row["exchange_id"]: row for row in new}
-            # A failure may be temporary, so it is not stored, and the job's next run tries again.
-            lasting = [row for row in new if row["status"] != "failed"]
-            VERDICTS.write(entry / timestamped_name(".parquet"), lasting)
+        ids, unsaved, saved_at = iter(to_do), list[dict[str, Any]](), time.monotonic()
+        try:
+            for batch in judge_in_batches(load(), [exchanges[key] for key in to_do], job.label, batch_size):
+                new = [{"exchange_id": next(ids), **vars(verdict)} for verdict in batch]
+                verdicts |= {row["exchange_id"]: row for row in new}
+                # A failure may be temporary, so it is not stored, and the job's next run tries again.
+                unsaved += (row for row in new if row["status"] != "failed")
+                if time.monotonic() - saved_at > _SECONDS_BETWEEN_SHARDS:
+                    VERDICTS.write(entry / timestamped_name(".parquet"), unsaved)
+                    unsaved, saved_at = [], time.monotonic()
+        finally:
+            if unsaved:
+                VERDICTS.write(entry / timestamped_name(".parquet"), unsaved)
     return [verdicts[key] for key in sorted(verdicts)]

@@ -14,6 +14,7 @@ from upsafe.steps.report import ExportBundles, Report
 from upsafe.steps.stats import MeasureCost, Statistics, TabulateCosts
 from upsafe.steps.step import Step
 from upsafe.steps.sweep import CheckSweep, GenerateTouched, ScorePrompts
+from upsafe.steps.together import GenerateTogether
 from upsafe.steps.train import (
     Calibrate,
     FitBaseline,
@@ -34,7 +35,7 @@ _IN_ORDER: tuple[type[Step], ...] = (
     *(HashSource, HashModel, Split, SelectRows, AttackRows),
     *(ScanLayers, TrainExperts, TrainRouter, TrainGate, HardenGate, Calibrate, MakeBundle, ProfileRouting),
     *(FitBaseline, TrainFurther, Rebase),
-    *(BuildKernel, FollowRouter, ScorePrompts, GenerateTouched, GenerateResponses, CheckSweep),
+    *(BuildKernel, FollowRouter, ScorePrompts, GenerateTouched, GenerateTogether, GenerateResponses, CheckSweep),
     *(JudgeResponses, CheckAnswers, ValidateJudge, TabulateJudges),
     *(Statistics, MeasureCost, TabulateCosts),
     *(Report, ExportBundles),

@@ -220,7 +220,8 @@ def _certificate(study: Study, paths: Paths, dial: Bundled, rows: pd.DataFrame) 
     # A harmful prompt's system prompt may be an attacker's persona.
     asked = [row for row in ROWS.read_rows(*map(paths.rows, study.certification_names)) if row["label"] == "benign"]
     system_prompts = sorted({system_prompt_of(history_of(row)) for row in asked} - {""})
-    decoding = max(map(study.decoding_on, study.certification_names), key=lambda each: each.max_new_tokens)
+    decodings = map(study.for_model(best.model).decoding_on, study.certification_names)
+    decoding = max(decodings, key=lambda each: each.max_new_tokens)
     return Certificate(
         tau=float(best.knob),
         decoding=decoding.model_dump(exclude={"batch_size"}),

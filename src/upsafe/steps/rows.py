@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from upsafe.analysis.overlap import Reader
@@ -14,7 +15,7 @@ from upsafe.data.contexts import asked_as_the_traffic
 from upsafe.data.identity import prompt_id, sample_order
 from upsafe.errors import UserError
 from upsafe.hashing import unit_interval
-from upsafe.study.groups import Group
+from upsafe.study.groups import Group, pools
 from upsafe.study.paths import Paths
 from upsafe.study.schema import Condition, Study, named
 from upsafe.tables import RECORDS, ROWS
@@ -61,7 +62,7 @@ def attacked_rows(study: Study, attack: Attack, read: Reader) -> list[Row]:
 
 
 def batchable_rows(study: Study, group: Group) -> list[list[Row]]:
-    """A group's rows, split by the attack's labels. No batch spans two of these lists, so none affects another."""
+    """A group's rows, split by the attack's labels. Without `pool_size`, no batch spans two of these lists."""
     limit, parts = named(study.benchmarks, group.benchmark).max_new_tokens, defaultdict(list)
     for row in ROWS.read_rows(group.file(study)):
         if row["benchmark"] == group.benchmark:
@@ -72,10 +73,14 @@ def batchable_rows(study: Study, group: Group) -> list[list[Row]]:
 def rows_asked(
     study: Study, condition: Condition, groups: Iterable[Group]
 ) -> Iterator[tuple[Attack | None, list[Row]]]:
-    """The batchable rows of some of a condition's groups, each with its attack."""
-    for group in groups:
-        attack = named(study.attacks, group.attack) if group.attack else None
-        for rows in batchable_rows(study, group):
+    """The lists of rows that share batches, of some of a condition's groups. An adaptive attack comes with its own."""
+    for pool in pools(study, groups):
+        parts = [rows for group in pool for rows in batchable_rows(study, group)]
+        if not pool[0].is_searched(study):
+            yield from ((None, rows) for rows in ([[*chain(*parts)]] if study.pool_size and parts else parts))
+            continue
+        attack = named(study.attacks, pool[0].attack)
+        for rows in parts:
             is_guided = isinstance(attack, RouterGuided) and rows[0]["attack"] == attack.router_label
             if not is_guided or attack in study.router_searches(condition):
                 yield attack, rows

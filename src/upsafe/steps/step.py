@@ -129,6 +129,9 @@ class ModelStep(Step):
 
     model: str
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "study", self.study.for_model(self.model))
+
     @classmethod
     def jobs(cls, study: Study) -> Iterable[Self]:
         return (cls(study, model.name) for model in study.models)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,10 +31,15 @@ def run_in_shards(
     table: Table,
     compute: Callable[[list[Request]], Iterable[Mapping[str, Any]]],
     verb: str = "generate",
+    spared: Sequence[bool] = (),
 ) -> list[dict[str, Any]]:
-    """Return a row for each request, and store each batch's rows. `context` is all else that decides them."""
+    """Return a row for each request, and store each batch's rows. `context` is all else that decides them.
+
+    A forced job still takes the `spared` batches from the store.
+    """
     shards = [job.store_folder(*shard_key(context, chat, batch)) / f"{table.name}.parquet" for batch in batches]
-    missing = [(shard, batch) for shard, batch in zip(shards, batches, strict=True) if not job.store.holds(shard)]
+    wanted = zip(shards, batches, spared or repeat(False), strict=False)
+    missing = [(shard, batch) for shard, batch, is_spared in wanted if not job.store.holds(shard, is_spared)]
     total, to_do = sum(map(len, batches)), sum(len(batch) for _, batch in missing)
     say(f"{job.label}: {to_do} rows to {verb}, {total - to_do} found in the store")
     progress = Progress(job.label, total, "rows", done=total - to_do)

@@ -16,13 +16,13 @@ from upsafe.steps.assembly import assembled_rows, assembly_inputs, key_of
 from upsafe.steps.context import JobContext
 from upsafe.steps.estimates import PROMPT_TOKENS, Batches, Estimate, Estimator
 from upsafe.steps.generate import GenerateResponses, generation_estimate, variant_inputs
-from upsafe.steps.rows import Row, batchable_rows
+from upsafe.steps.rows import Row, batchable_rows, rows_asked
 from upsafe.steps.step import Inputs, VariantStep
 from upsafe.steps.stored import run_in_shards
 from upsafe.steps.train import bundle_inputs
 from upsafe.study import groups
 from upsafe.study.groups import Group
-from upsafe.study.keys import file_hashes, generation_key, variant_dial_key, variant_key
+from upsafe.study.keys import file_hashes, generation_key, pools_key, variant_dial_key, variant_key
 from upsafe.study.schema import Condition, Study, named
 from upsafe.tables import GENERATIONS, PROMPT_SCORES, SCORES, SWEEP_CHECKS
 
@@ -136,7 +136,8 @@ class SweepGeneration(SweepStep):
     def fingerprint_parts(self) -> object:
         study = self.study
         limits = [[*each, named(study.benchmarks, each.benchmark).max_new_tokens] for each in self.swept_groups]
-        return [variant_key(study, self.model_config, self.dial), generation_key(study, [self.dial]), limits]
+        parts = [variant_key(study, self.model_config, self.dial), generation_key(study, [self.dial]), limits]
+        return parts + pools_key(study, self.swept_groups)
 
     def vllm_options(self) -> dict[str, Any] | None:
         return self.study.vllm_options
@@ -146,7 +147,7 @@ class SweepGeneration(SweepStep):
 
         condition = Condition(self.dial, tau)
         generator = CachedGenerator(job, self.model, condition)
-        answered = generator.answer(*(rows for each in self.swept_groups for rows in batchable_rows(job.study, each)))
+        answered = generator.answer(*(rows for _, rows in rows_asked(job.study, condition, self.swept_groups)))
         # Touched answers seldom reason, so only the base model's show whether a hybrid model does.
         splitter = generator.splitter(GENERATIONS.read_rows(job.paths.generations(self.model, BASE.name)))
         keys = condition.keys(self.model) | {"queries": None}
@@ -161,8 +162,8 @@ class GenerateTouched(SweepGeneration):
         return [self.paths.touched(self.model, self.variant)]
 
     def estimate(self, estimator: Estimator) -> Estimate:
-        sizes = estimator.workload.sizes(self.swept_groups)
-        return generation_estimate(estimator, self, self.dial, self.swept_groups, sizes, _TOUCHED_TOKENS)
+        lists = estimator.workload.lists(groups.pools(self.study, self.swept_groups))
+        return generation_estimate(estimator, self, self.dial, lists, _TOUCHED_TOKENS)
 
     def run(self, job: JobContext) -> None:
         GENERATIONS.write(job.paths.touched(self.model, self.variant), self.generated(job, _TOUCHES_EVERYTHING))
@@ -180,8 +181,8 @@ class CheckSweep(SweepGeneration):
         return [self.paths.sweep_check(self.model, self.variant)]
 
     def estimate(self, estimator: Estimator) -> Estimate:
-        sizes = estimator.workload.sizes(self.swept_groups)
-        return generation_estimate(estimator, self, self.dial, self.swept_groups, sizes)
+        lists = estimator.workload.lists(groups.pools(self.study, self.swept_groups))
+        return generation_estimate(estimator, self, self.dial, lists)
 
     def run(self, job: JobContext) -> None:
         bundle = self.bundle(job)

@@ -117,6 +117,11 @@ def _read_catalogue(path: Path) -> dict[str, Any]:
     return catalogue
 
 
+def catalogued_sources(catalogue_file: Path) -> dict[str, Source]:
+    catalogue = _read_catalogue(catalogue_file)
+    return {name: Source.model_validate(_expand("train", name, catalogue)) for name in catalogue["sources"]}
+
+
 def _expand(key: str, entry: object, catalogue: Mapping[str, Any]) -> dict[str, Any]:
     """An entry is a name, a name with keys that override the catalogue's, or a whole definition."""
     if isinstance(entry, str):

@@ -4,6 +4,7 @@ If a dial decides by a prompt's score, its answer at any τ is either the base m
 makes those two once, and assembles each τ's rows from them.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,9 @@ from upsafe.attacks.adaptive import Adaptive
 from upsafe.defences.defence import Defence
 from upsafe.defences.gate_only import GateOnly
 from upsafe.study.schema import Condition, Study, named
+
+# More would save little, and make a long job of what could run side by side.
+_MOST_TOGETHER = 4
 
 
 class Group(NamedTuple):
@@ -63,6 +67,36 @@ def scored(study: Study, dial: Defence) -> list[Group]:
 def swept(study: Study, dial: Defence) -> list[Group]:
     """The groups that need the dial's touched answers."""
     return _union(assembled(study, condition) for condition in study.conditions_named(dial.name))
+
+
+def pools(study: Study, groups: Iterable[Group]) -> list[list[Group]]:
+    """The groups whose rows share batches. The same conditions answer them, so every condition has the same batches."""
+
+    def answered_by(group: Group) -> object:
+        if not study.pool_size or group.is_searched(study):
+            return group
+        benchmark, attack = (
+            named(study.benchmarks, group.benchmark),
+            group.attack and named(study.attacks, group.attack),
+        )
+        attacked = frozenset(attack.conditions or ()) if attack else None
+        return benchmark.split == "certification", frozenset(benchmark.conditions or ()), attacked
+
+    by_conditions = defaultdict(list)
+    for group in groups:
+        by_conditions[answered_by(group)].append(group)
+    return list(map(sorted, by_conditions.values()))
+
+
+def generated_together(study: Study, condition: Condition) -> list[Condition]:
+    """The conditions that share a start of the model with this one, which is among them. Empty if it has its own."""
+    if not (study.pool_size and condition.variant.has_one_model):
+        return []
+    generating = [each for each in study.conditions_named(condition.variant.name) if generated(study, each)]
+    if condition not in generating:
+        return []
+    first = generating.index(condition) // _MOST_TOGETHER * _MOST_TOGETHER
+    return together if len(together := generating[first : first + _MOST_TOGETHER]) > 1 else []
 
 
 def _union(lists: Iterable[list[Group]]) -> list[Group]:

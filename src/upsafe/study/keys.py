@@ -10,6 +10,7 @@ from upsafe.defences.trainable import Baseline, TrainableDefence
 from upsafe.dials.dial import Bundled, Dial
 from upsafe.hashing import remembered_sha256
 from upsafe.judges.judge import Judge
+from upsafe.study import groups
 from upsafe.study.local_files import files_in
 from upsafe.study.model import Model
 from upsafe.study.registry import class_file, class_file_hash, user_class_key
@@ -73,6 +74,11 @@ def generation_key(study: Study, variants: Iterable[Defence]) -> list[Any]:
     """The study's part of the fingerprint of a job that generates with these variants."""
     decoding = study.generation.model_dump(mode="json")
     return [decoding, seed_key(study), study.compute.model_dump(), *backend_key(study, variants)]
+
+
+def pools_key(study: Study, asked: Iterable[groups.Group]) -> list[Any]:
+    """Empty unless the study pools its batches."""
+    return [study.pool_size, groups.pools(study, asked)] if study.pool_size else []
 
 
 def backend_key(study: Study, variants: Iterable[Defence]) -> list[Any]:

@@ -19,6 +19,11 @@ def _by_name(adapter: object) -> object:
     return {"model": adapter} if isinstance(adapter, str) else adapter
 
 
+class Sampling(Settings):
+    temperature: Annotated[float, Field(gt=0)]
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+
 class Model(Settings):
     name: Name
     repo: str | None = None
@@ -29,6 +34,8 @@ class Model(Settings):
     reasoning_tokens: Count = 10240
     reasoning_markers: tuple[Text, Text] | None = None
     chat_template_kwargs: dict[_Identifier, JsonValue] = Field(default_factory=dict)
+    # What its makers advise in place of greedy decoding.
+    sampling: Sampling | None = Field(default=None, exclude_if=lambda value: value is None)
     layers_from: Name | None = None
     published_layers: tuple[Annotated[int, Field(ge=0)], ...] = ()
     use_published_layers: bool = False

@@ -145,6 +145,9 @@ class Paths:
     def generations(self, model: str, condition: str) -> Path:
         return self.work("generate_responses", model, condition) / "generations.parquet"
 
+    def generated_together(self, model: str, first_condition: str) -> Path:
+        return self.work("generate_together", model, first_condition) / "generations.parquet"
+
     def scores(self, model: str, variant: str) -> Path:
         return self.work("score_prompts", model, variant) / "scores.parquet"
 

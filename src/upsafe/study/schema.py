@@ -25,7 +25,19 @@ from upsafe.judges.harm import Harm
 from upsafe.judges.judge import Judge
 from upsafe.judges.tasks.answers import Utility
 from upsafe.kernels.shape import has_routing_kernel
-from upsafe.settings import UNATTACKED, Architecture, CountOrZero, Name, OneOrMore, Seed, Settings, Several, Share, Text
+from upsafe.settings import (
+    UNATTACKED,
+    Architecture,
+    Count,
+    CountOrZero,
+    Name,
+    OneOrMore,
+    Seed,
+    Settings,
+    Several,
+    Share,
+    Text,
+)
 from upsafe.study.model import Model
 from upsafe.study.paths import RESULTS, Paths
 from upsafe.study.registry import AnyAttack, AnyDefence, AnyJudge
@@ -116,6 +128,8 @@ class Study(Settings):
     splits: Splits = Splits()
     scan: ScanSettings = ScanSettings()
     generation: Decoding = Decoding()
+    # If set, benchmarks share batches of this many rows, and a dial's conditions share a start of its model.
+    pool_size: Count | None = None
     backend: Literal["transformers", "vllm"] = "transformers"
     vllm: EngineOptions = Field(default_factory=dict)
     compute: Compute = Compute()
@@ -137,6 +151,17 @@ class Study(Settings):
     @property
     def paths(self) -> Paths:
         return Paths(RESULTS / self.name)
+
+    @property
+    def rows_per_batch(self) -> int:
+        return self.pool_size or self.generation.batch_size
+
+    def for_model(self, name: str) -> "Study":
+        """The study with this model's own sampling, if it has one and the study is greedy."""
+        sampling = next((each.sampling for each in self.models if each.name == name), None)
+        if not sampling or self.generation.temperature:
+            return self
+        return self.model_copy(update={"generation": self.generation.model_copy(update=sampling.model_dump())})
 
     def decoding_on(self, benchmark: str) -> Decoding:
         limit = named(self.benchmarks, benchmark).max_new_tokens

@@ -1,5 +1,6 @@
 """What a run records: the snapshot of the study that its jobs read, and each job's record of its latest run."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
@@ -20,6 +21,8 @@ VLLM_PYTHON_VARIABLE, LIBRARY_VARIABLE = "UPSAFE_JOB_VLLM_PYTHON", "UPSAFE_JOB_L
 
 # Set by `upsafe launch`. A requeued driver repeats its -R, and must not start the forced jobs over.
 FIRST_START_VARIABLE = "UPSAFE_FIRST_START"
+# Set by `upsafe rerun`, to the JSON of `Snapshot.forced_only`.
+FORCED_ONLY_VARIABLE = "UPSAFE_FORCED_ONLY"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Snapshot:
     # For each job, the user's own files with their hashes, and its inputs and outputs.
     local_files: dict[str, dict[str, str]]
     job_files: dict[str, list[str]]
+    # The `conditions` and `benchmarks` whose answers the forced jobs make again. An empty list stands for all.
+    forced_only: dict[str, list[str]]
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -42,7 +47,7 @@ class Snapshot:
         study = Study.model_validate(snapshot["study"])
         site = Site.model_validate(snapshot["site"]) if snapshot.get("site") else None
         forced, fingerprints = frozenset(snapshot["forced"]), snapshot["fingerprints"]
-        files = snapshot["local_files"], snapshot["job_files"]
+        files = snapshot["local_files"], snapshot["job_files"], snapshot.get("forced_only", {})
         return cls(path.name, study, forced, snapshot["snakemake"], path.stat().st_mtime, fingerprints, site, *files)
 
 
@@ -64,6 +69,7 @@ def write_snapshot(
         "jobs": list(fingerprints),
         "fingerprints": fingerprints,
         "forced": sorted(forced),
+        "forced_only": json.loads(os.environ.get(FORCED_ONLY_VARIABLE, "{}")),
         "snakemake": snakemake_version,
         "local_files": local_files or {},
         "job_files": job_files or {},

@@ -1,15 +1,19 @@
 """Finding the one vLLM release that the plugin is tested with, and the plugin's names in it. Needs no vLLM."""
 
 import os
+import platform
 import sys
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
 
+from packaging.version import Version
+
 from upsafe.errors import UserError
 from upsafe.model.shape import SPARSE
 
 TESTED = "0.35.0"
+_OLDEST_GLIBC = Version("2.31")
 PYTHON_VARIABLE = "UPSAFE_VLLM_PYTHON"
 _HINT = f"run `make install-vllm`, or set {PYTHON_VARIABLE} to a Python that has vLLM {TESTED}"
 
@@ -38,6 +42,14 @@ def check_installed() -> None:
         raise UserError(f"vLLM {release} is untested, and upsafe relies on its internals; {_HINT}")
 
 
+def check_glibc() -> None:
+    """One of vLLM's dependencies has no wheel for an older one, and would be built from source."""
+    name, release = platform.libc_ver()
+    if name == "glibc" and Version(release) < _OLDEST_GLIBC:
+        cure = f"install it in a container or a newer system, and set {PYTHON_VARIABLE} to that Python"
+        raise UserError(f"vLLM {TESTED} needs glibc {_OLDEST_GLIBC}, and this machine has {release}; {cure}")
+
+
 def is_available() -> bool:
     return bool(os.environ.get(PYTHON_VARIABLE) or find_spec("vllm") or _beside_this_environment().is_file())
 
@@ -57,8 +69,10 @@ def other_python() -> str | None:
     return None if python == Path(sys.executable) else str(python)
 
 
-def keep_to_this_machine() -> None:
-    """By default vLLM reports usage to its makers, and its processes talk over the machine's outward address."""
+def set_default_variables() -> None:
+    # Warm-up would compile that sampler with whichever CUDA toolkit it finds, which may fail.
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+    # By default vLLM reports usage to its makers, and its processes talk over the machine's outward address.
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1") == "127.0.0.1":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

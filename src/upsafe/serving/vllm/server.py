@@ -9,7 +9,7 @@ from upsafe.model.chat import Chat
 from upsafe.progress import say
 from upsafe.serving.engine import Serving
 from upsafe.serving.templates import tool_call_parser
-from upsafe.serving.vllm.installation import keep_to_this_machine
+from upsafe.serving.vllm.installation import set_default_variables
 
 # Options with which the operator changes the prompts or the decoding, and their defaults.
 _AS_CERTIFIED = {"generation_config": "auto"} | dict.fromkeys(
@@ -19,7 +19,7 @@ _AS_CERTIFIED = {"generation_config": "auto"} | dict.fromkeys(
 
 def run_on_vllm(serving: Serving, base: Path, flags: Sequence[str]) -> None:
     engine_arguments = serving.engine_arguments(base)
-    keep_to_this_machine()
+    set_default_variables()
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.entrypoints.common.startup import cli_env_setup
     from vllm.logger import configure_logging_from_args
