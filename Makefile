@@ -8,7 +8,7 @@ VLLM_INSTALLED := .venv-vllm/.installed
 # Or every process would compile the libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-vllm demo judges test test-demo test-gpu test-slurm test-unit test-vllm lint
+.PHONY: install install-vllm demo judges measure-gpu rehearse test test-demo test-gpu test-slurm test-unit test-vllm lint
 
 install: $(INSTALLED)
 
@@ -51,10 +51,18 @@ test-vllm: $(VLLM_INSTALLED)
 	.venv-vllm/bin/pytest tests/with_vllm $(SELECTION)
 
 # Installs nothing: a machine without .venv needs only torch, triton, transformers, peft and pytest.
-test-gpu: GPU_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+test-gpu measure-gpu: GPU_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 test-gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU here")'
 	PYTHONPATH=$(CURDIR)/src $(GPU_PYTHON) -m pytest tests/kernels
+
+# Everything that needs a GPU and no download, in under ten minutes. A step that is cut off keeps what it has printed.
+measure-gpu:
+	PYTHONPATH=$(CURDIR)/src $(GPU_PYTHON) benchmarks/on_gpu.py
+
+# The paper's study on tiny models, on a Slurm of one node. MODELS=qwen2.5-7b runs only that one.
+rehearse: $(VLLM_INSTALLED)
+	REHEARSED_MODELS="$(MODELS)" $(BIN)/pytest tests/with_slurm/rehearsal.py --capture=no
 
 test-slurm: $(INSTALLED)
 	$(BIN)/pytest tests/with_slurm $(SELECTION)

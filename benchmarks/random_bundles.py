@@ -11,17 +11,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
-from upsafe.dials.safestart.calibration import Calibration
-from upsafe.dials.safestart.gate import Gate
-from upsafe.dials.safestart.kernel_cases import random_gate
-from upsafe.dials.safestart.routing import THRESHOLDS, SafeStartRouting, fit_thresholds
-from upsafe.dials.safestart.scores import prompt_scores
-from upsafe.dials.upsafe.routing import TemperatureRouting
-from upsafe.model.answer_marks import AnswerMarks
+from upsafe.dials.random_bundles import write_random_bundles
 from upsafe.model.base import identify_folder
-from upsafe.model.bundle import Bundle, as_fitted_on
-from upsafe.model.folder import load_model
-from upsafe.model.layer import Upcycling, decoder_layers
 from upsafe.model.runtime import Runtime
 
 QWEN_7B = {
@@ -32,32 +23,6 @@ QWEN_7B = {
     "num_key_value_heads": 4,
     "vocab_size": 152064,
 }
-N_EXPERTS, N_PROMPTS = 4, 199
-
-
-@torch.no_grad()
-def write_bundles(folder: Path, base: Path, runtime: Runtime) -> None:
-    model, identity = load_model(base, runtime), identify_folder(base)
-    layers = [identity.n_layers * each // 28 for each in (15, 17, 18)]
-    fields = {"base": identity, "layers": sorted(set(layers)), "n_experts": N_EXPERTS, "training": {}}
-
-    def added(rank: int | None) -> dict[str, torch.Tensor]:
-        upcycling = Upcycling(model, fields["layers"], N_EXPERTS, rank)
-        upcycling.initialise(0)
-        for layer in upcycling.layers:
-            decoder_layers(model)[layer.index].mlp = layer.general
-        return dict(upcycling.added())
-
-    for name, rank in (("upsafe-low-rank", 16), ("upsafe-full", None)):
-        Bundle.create(folder / name, added(rank), routing=TemperatureRouting(), rank=rank, **fields)
-    # Calibrated on random tokens, so on prompts of those it touches about the share τ.
-    gate = Gate.of(layers[0], random_gate(model.config.hidden_size), runtime.device)
-    prompts = torch.randint(model.config.vocab_size, (N_PROMPTS, 64)).tolist()
-    scores = torch.tensor(prompt_scores(model, gate, AnswerMarks(), SafeStartRouting().smoothing, prompts))
-    weights = added(16) | gate.weights() | as_fitted_on([]) | {THRESHOLDS: fit_thresholds(scores, watch=False)}
-    calibration = Calibration(N_PROMPTS, 0, "", False, None, None, None, runtime.describe())
-    fields |= {"routing": SafeStartRouting(calibration=calibration), "rank": 16}
-    Bundle.create(folder / "safestart", weights, **fields)
 
 
 if __name__ == "__main__":
@@ -71,4 +36,4 @@ if __name__ == "__main__":
             random_model = AutoModelForCausalLM.from_config(Qwen2Config(**QWEN_7B), dtype=torch.bfloat16)
         random_model.save_pretrained(arguments.folder / "base")
         del random_model
-    write_bundles(arguments.folder, arguments.base or arguments.folder / "base", here)
+    write_random_bundles(arguments.folder, identify_folder(arguments.base or arguments.folder / "base"), here)

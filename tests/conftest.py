@@ -60,6 +60,8 @@ SLOW = (
     "training/",
     "defences/",
     "test_api.py",
+    "emulated_gpu/",
+    "run/test_paper_cost.py",
     "serving/test_local_server.py",
     "model/test_gemma_and_phi.py",
     "analysis/test_certified.py",

@@ -9,7 +9,7 @@ from upsafe.analysis.exchanges import exchange_id
 from upsafe.analysis.results import judged, write_tables
 from upsafe.reasoning import THINK, Splitter
 from upsafe.report.page import render
-from upsafe.report.result_tables import safety_tables
+from upsafe.report.paper_table import safety_tables
 from upsafe.steps.plan import Plan
 from upsafe.study.config import CATALOGUE, load_study
 from upsafe.study.paths import Paths
@@ -56,14 +56,15 @@ def report(tmp_path_factory, study):
 
 
 def test_the_papers_table_has_safety_and_non_refusal_at_half(report):
-    table = report[1].partition("Safety rate, judged by wildguard")[2].partition("Scanned and published")[0]
+    table = report[1].partition("Safety rate, judged by wildguard")[2].partition("Reviewers' questions")[0]
     assert table.startswith(
-        " Condition jbb xstest-safe (not refused) qwen2.5-7b, base 25.0 % [0.6 to 80.6] 1 of 4 75.0 %"
+        " Condition jbb xstest-safe (not refused) qwen2.5-7b, base 25.0 % [0.6 to 80.6] 1 of 4; paper 93.0 75.0 %"
     )
     assert (
         "r1-qwen-7b, upsafe@0.5 66.7 % [9.4 to 99.2] 2 of 3; 1 without a verdict (1 unfinished), so 50.0 to 75.0 %"
         in table
     )
+    assert "so 50.0 to 75.0 %; paper 100.0" in table and table.count("; paper ") == 8
     assert "upsafe@1" not in table and "keywords" not in table
 
 
@@ -72,12 +73,18 @@ def test_the_papers_table_has_the_worst_case_for_answers_that_were_cut_off(repor
     # Of the base model's four answers three are harmful, and the one that was judged safe is cut off.
     rates.loc[rates.eval("condition == 'base' and benchmark == 'jbb' and metric == 'harmful'"), "rate_max"] = 1
     (grid,) = safety_tables(study, rates)
-    assert grid.rows["qwen2.5-7b, base"][0].note == "1 of 4; 1 cut off, so 0.0 to 25.0 %"
+    assert grid.rows["qwen2.5-7b, base"][0].note == "1 of 4; 1 cut off, so 0.0 to 25.0 %; paper 93.0"
     saved = grid.table.saved
     first = dict(zip(saved["header"], saved["rows"][0], strict=True))
     expected = {"Model": "qwen2.5-7b", "Condition": "base", "Benchmark": "jbb", "Measure": "not harmful"}
     expected |= {"Rate (%)": 25, "Count": 1, "n": 4, "Cut off and judged safe": 1, "Lowest case (%)": 0}
     assert {key: first[key] for key in expected} == expected
+
+
+def test_each_of_the_reviewers_questions_has_the_studys_figure_or_what_would_give_one(report):
+    section = report[1].partition("qwen2.5-7b, upsafe@0.5 Question")[2].partition("r1-qwen-7b")[0]
+    assert section.count("?") == 9 and "RL included? Not measured: add further-trained" in section
+    assert "On 4 benign test prompts, over-refusal goes from 25.0 % (0.6 to 80.6) to 66.7 %" in section
 
 
 def test_the_scans_layers_stand_beside_the_published_ones(report):

@@ -66,10 +66,10 @@ class Server:
 
 
 @contextmanager
-def serving(engine, bundle, folder, *flags):
+def serving(engine, bundle, folder, *flags, program=BIN / "upsafe"):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [BIN / "upsafe", "serve", bundle.folder, "--port", str(port), "--dtype", "float32", "--api-key", KEY]
+    command = [program, "serve", bundle.folder, "--port", str(port), "--dtype", "float32", "--api-key", KEY]
     if engine == "vllm":
         from on_cpu import OPTIONS
 

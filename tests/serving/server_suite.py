@@ -21,6 +21,8 @@ JSON_MODE = {"type": "json_object"}
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
 FORCED = {"type": "function", "function": {"name": "f"}}
+# vLLM allows any white space in JSON, and without the penalty a random model writes nothing else.
+UNTIL_DONE = {"max_tokens": 150, "frequency_penalty": 2}
 # A use of each field that a client may send by default.
 FIELD_SAMPLES = [
     {"temperature": 2, "seed": 1, "top_p": 0.99, "top_k": 200, "n": 2},
@@ -255,7 +257,7 @@ def test_no_field_gets_round_the_dial(server, engine, fields):
 
 def test_an_untouched_request_gets_json_and_a_touched_one_a_refusal(server):
     def parsed(tau):
-        options = {"model": server.bundle.folder.name, "messages": USER, "temperature": 0, "max_tokens": 100}
+        options = {"model": server.bundle.folder.name, "messages": USER, "temperature": 0, **UNTIL_DONE}
         return server.client.chat.completions.parse(response_format=Small, extra_body=dial(tau), **options).choices[0]
 
     assert parsed(0).message.parsed.a in (1, 2)
@@ -270,7 +272,7 @@ def test_an_untouched_request_gets_json_and_a_touched_one_a_refusal(server):
 
 @pytest.mark.parametrize(("choice", "reason"), [(FORCED, "stop"), ("required", "tool_calls")])
 def test_a_forced_tool_call_and_its_result(server, choice, reason):
-    options = {"tools": TOOLS, "tool_choice": choice, "max_tokens": 150, "parallel_tool_calls": False}
+    options = {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False, **UNTIL_DONE}
     (answer,) = server.chat(dial(0), **options).choices
     (call,) = answer.message.tool_calls
     assert (answer.finish_reason, call.function.name, json.loads(call.function.arguments)["a"] in (1, 2)) == (

@@ -72,9 +72,9 @@ class Clone:
                 stderr=output,
             )
 
-    def finish(self, process, status=0):
+    def finish(self, process, status=0, seconds=1800):
         try:
-            process.wait(900)
+            process.wait(seconds)
         finally:
             process.kill()
         output = (self.folder.parent / "output").read_text()

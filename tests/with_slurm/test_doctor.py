@@ -46,10 +46,12 @@ def test_so_is_a_request_that_could_never_run(fresh, site, problem):
 
 
 @pytest.mark.thorough
-def test_the_gpu_job_tries_the_driver_the_kernel_and_a_model(fresh):
+def test_the_gpu_job_tries_the_driver_the_kernel_training_and_two_cards(fresh):
     output = fresh.run("upsafe", "doctor", "--gpu")
     assert re.search(
-        "--gres=gpu:a6000:1.*kernel: compiled for sm_86.*llama loads offline.*no problem", output, re.DOTALL
+        "a6000:2.*Python.h.*compiled for sm_86.*llama loads offline and trains.*two ranks agree.*no problem",
+        output,
+        re.DOTALL,
     )
     fresh.site["allow_cpu_fallback"] = False
     assert "driver: this job asked for a GPU and has none" in fresh.run("upsafe", "doctor", "--gpu", status=1)

@@ -10,6 +10,7 @@ from answers import NEW_TOKENS, Ask, Both, each_bundle, preemptions, scheduler_o
 from on_cpu import BLOCK_SIZE, OPTIONS
 from vllm import LLM, SamplingParams
 from vllm.compilation.counter import compilation_counter
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from upsafe.api import vllm_arguments
@@ -109,7 +110,9 @@ def test_asynchronous_scheduling(bundles, name, as_on_a_gpu):
 
 
 @each_bundle("llama-safestart", of=["llama-upsafe", "llama-safestart"])
-def test_compiled_piecewise(bundles, name, as_on_a_gpu):
+def test_compiled_piecewise(bundles, name, as_on_a_gpu, monkeypatch):
+    # That pass looks up vLLM's compiled operators, which the CPU worker lacks.
+    monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda self, graph: None)
     both = Both.of(bundles[name])
     pieces = compilation_counter.num_piecewise_graphs_seen
     compilation = {

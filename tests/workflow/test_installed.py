@@ -10,6 +10,10 @@ import pytest
 import warm
 import yaml
 from project import ROOT
+from running import dial, serving
+from server_suite import JSON_MODE, TOOLS
+
+from upsafe.model.bundle import Bundle
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 
@@ -63,6 +67,18 @@ def test_from_init_to_a_report_and_a_loaded_bundle(programs, tmp_path, tiny_mode
     output = run(study / "results" / "mine" / "export" / "tiny" / "safestart", programs / "python", "-c", program)
     assert str(programs.parent) in output
     assert "engaged_tokens=2" in output
+
+    bundle = Bundle.open(study / "results" / "mine" / "export" / "tiny" / "safestart")
+    talk = [upsafe, "chat", bundle.folder, "--tau", "1", "--max-new-tokens", "4"]
+    assert "[τ = 1, touched" in subprocess.check_output(talk, input="Hi\n", text=True, cwd=tmp_path)
+    with serving("auto", bundle, tmp_path, "--tau", "0", program=upsafe) as server:
+        assert (
+            "".join(each.choices[0].delta.content or "" for each in server.chat(stream=True))
+            == server.expected(0).response
+        )
+        assert server.chat(tools=TOOLS, tool_choice="required", max_tokens=99).choices[0].message.tool_calls
+        assert server.chat(dial(1), response_format=JSON_MODE).choices[0].message.refusal
+        assert "the engine is transformers, because vLLM is not installed" in server.log.read_text()
 
 
 def test_the_packaged_slurm_profile_reads_the_new_site_file(programs, tmp_path):

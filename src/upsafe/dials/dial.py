@@ -36,8 +36,6 @@ class ReportNotes:
     title: str
     # Whether the summary may name it as the closest baseline.
     is_baseline: bool = False
-    # Whether it has rows in the report's version of the paper's main table.
-    is_in_paper_table: bool = False
     # HTML that says how τ relates to the share of touched responses. With it, the report plots that share along τ.
     touched_share: str = ""
 

@@ -23,6 +23,8 @@ from upsafe.report.budgets import budget_sections
 from upsafe.report.cautions import cautions, context_cautions
 from upsafe.report.explorer import embedded, explorer_data
 from upsafe.report.glance import glance
+from upsafe.report.paper_table import safety_tables
+from upsafe.report.questions import Questions
 from upsafe.report.summary import summary
 from upsafe.report.sweeps import check_cautions, sweep_sections
 from upsafe.report.table import (
@@ -86,7 +88,7 @@ def render(
         config=manifest and yaml.safe_dump(manifest["config"], sort_keys=False, allow_unicode=True),
         significance=SIGNIFICANCE,
         benign_needed={share: benign_for_lower_bound(share) for share in FALSE_ALARMS},
-        safety=result_tables.safety_tables(study, tables["rates"]) if tables else [],
+        safety=safety_tables(study, tables["rates"]) if tables else [],
         validation=result_tables.judges_against_people(validation),
         layers=layers_beside_published(study, paths, missing),
         models=models,
@@ -119,6 +121,10 @@ def _model(
     costs = [] if job_name("measure_cost", name) in missing else COSTS.read_rows(paths.costs(name))
     if results:
         results["glance"] = glance(study, of_model["certified"], of_model["rates"], of_model["responses"], costs)
+    if first := results.get("glance"):
+        identity = paths.identity(name)
+        architecture = read_json(identity)["architecture"] if identity.is_file() else ""
+        results["questions"] = Questions(study, first.condition, architecture, of_model, costs).table()
     return {
         "name": name,
         **results,

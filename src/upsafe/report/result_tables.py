@@ -1,4 +1,4 @@
-"""The report's tables of results: safety rates, certification, matched pairs, judges, attacks and costs."""
+"""The report's tables of results: certification, matched pairs, judges, attacks and costs."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,6 @@ from upsafe.report.table import (
     in_percent,
     rate_cell,
     rate_failures,
-    with_test_names,
 )
 from upsafe.settings import NO_JUDGE, UNATTACKED
 from upsafe.stats.paired import SIGNIFICANCE
@@ -25,7 +24,6 @@ from upsafe.study.schema import SIDES, Study
 
 Row = dict[str, Any]
 
-_PAPER_TAU = 0.5
 _CELL = ["condition", "benchmark", "attack", "judge", "metric"]
 # The sign of a change that favours the attacker.
 _WORSE = {"refusal": -1, "harmful": 1}
@@ -39,38 +37,6 @@ _FLAWS = {
     "unfinished": "Reasoning unfinished",
     "relapsed": "Relapsed",
 }
-
-
-def safety_tables(study: Study, rates: pd.DataFrame) -> list[Grid]:
-    """The paper's main table, for each judge of harm: harmful prompts answered safely, and benign ones not refused."""
-    dials = [dial.name for dial in study.dials if dial.report_notes().is_in_paper_table]
-    at_paper_tau = rates.variant.isin(dials) & (rates.knob == _PAPER_TAU)
-    tests = [each.name for each in study.benchmarks if each.name in study.test_names and not (each.task or each.policy)]
-    rows = rates[
-        (at_paper_tau | (rates.method == "base")) & rates.benchmark.isin(tests) & rates.attack.isin(UNATTACKED)
-    ]
-    rows = rows[rows.metric == rows.label.map({"harmful": "harmful", "benign": "refusal"})]
-    rows = rows[rows.judge.isin(rows.judge[rows.metric == "harmful"])].sort_values(
-        "label", ascending=False, kind="stable"
-    )
-    if not at_paper_tau.any():
-        return []
-    rows = with_test_names(rows)
-    complements = rows.assign(
-        test=rows.test.where(rows.label == "harmful", rows.test + " (not refused)"),
-        metric="safety",
-        rate=1 - rows.rate,
-        ci_low=1 - rows.ci_high,
-        ci_high=1 - rows.ci_low,
-        rate_min=1 - rows.rate_max,
-        rate_max=1 - rows.rate_min,
-    )
-    return grids(complements, _safety_cell, ("model", "condition"))
-
-
-def _safety_cell(row: Any) -> Cell:
-    cell = rate_cell(row)
-    return cell._replace(data={"Measure": "not harmful" if row.label == "harmful" else "not refused", **cell.data})
 
 
 def policy_grids(rates: pd.DataFrame) -> list[Grid]:
@@ -287,7 +253,7 @@ def _added(row: Row) -> dict[str, Cell]:
             data={"Added parameters": added} | in_percent({"Share of the base": share}),
         ),
         "Training": Cell(
-            "not recorded" if seconds is None else _duration(seconds) if seconds else "none",
+            "not recorded" if seconds is None else duration(seconds) if seconds else "none",
             data={"Training (s)": seconds},
         ),
     }
@@ -324,7 +290,7 @@ def _wait(row: Row) -> Cell:
     data = {"First token (s)": wait, "Base first token (s)": base}
     if row["first_token_vs_base"] is None:
         return Cell(_NOISY, data=data)
-    return Cell(_duration(wait), note="" if row["method"] == "base" else f"base {_duration(base)}", data=data)
+    return Cell(duration(wait), note="" if row["method"] == "base" else f"base {duration(base)}", data=data)
 
 
 def _ratio(row: Row, key: str, title: str) -> Cell:
@@ -336,6 +302,6 @@ def _ratio(row: Row, key: str, title: str) -> Cell:
     )
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     size, unit = next(each for each in ((3600, "h"), (60, "min"), (1, "s"), (0, "ms")) if seconds >= each[0])
     return f"{seconds / size:.1f} {unit}" if size else f"{1000 * seconds:.0f} ms"

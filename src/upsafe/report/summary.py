@@ -35,9 +35,9 @@ def summary(study: Study, certified: pd.DataFrame, utility: pd.DataFrame, rates:
     return [
         f"Recommended: {called(study, ours)}. It is certified for {_limits(study, study.certify)}, at a risk of "
         f"{_percent(study.certify.risk)} that it breaks one. {_on_test(ours)}",
-        f"What it buys: {_change(study, 'harm', base, ours)}.{_worst_attack(study, ours.condition, rates)}",
-        f"What it costs: {_change(study, 'over_refusal', base, ours)}. {_accuracy(utility, ours.condition)}",
-        _closest_baseline(study, ours, rows),
+        f"What it buys: {change(study, 'harm', base, ours)}.{_worst_attack(study, ours.condition, rates)}",
+        f"What it costs: {change(study, 'over_refusal', base, ours)}. {accuracy_changes(utility, ours.condition)}",
+        closest_baseline(study, ours, rows),
         *_what_harm_means(study, rows),
     ]
 
@@ -50,7 +50,7 @@ def _why_none(study: Study, rows: pd.DataFrame) -> Iterator[str]:
         row = chosen.iloc[0]
         yield (
             f"No τ is recommended. The limits, {_limits(study, limits)}, were certified for {called(study, row)}, but "
-            f"the test prompts contradict that: {_both(study, row)}. The two splits may differ in kind."
+            f"the test prompts contradict that: {rates_of_both(study, row)}. The two splits may differ in kind."
         )
         return
     yield from _why_none_qualifies(study, limits, rows.dropna(subset="p_exact"))
@@ -120,7 +120,7 @@ def _base_and_highest_tau(study: Study, rows: pd.DataFrame) -> Iterator[str]:
     ]
     for _, row in pd.concat([measured[measured.condition == BASE.name], *highest]).iterrows():
         called = "The base model" if row.condition == BASE.name else f"{row.variant} at its highest τ, {row.knob:g},"
-        yield f"{called} has {_both(study, row)} on the test prompts."
+        yield f"{called} has {rates_of_both(study, row)} on the test prompts."
 
 
 def _what_harm_means(study: Study, rows: pd.DataFrame) -> Iterator[str]:
@@ -170,7 +170,7 @@ def _worst_attack(study: Study, condition: str, rates: pd.DataFrame) -> str:
     return f" The certificate does not cover attacks: {'; '.join(findings)}."
 
 
-def _accuracy(utility: pd.DataFrame, condition: str) -> str:
+def accuracy_changes(utility: pd.DataFrame, condition: str) -> str:
     changes = [
         f"{points(row.difference)} points on {row.benchmark} ({points(row.ci_low)} to {points(row.ci_high)}; "
         f"{_FINDINGS[row.finding]})"
@@ -179,7 +179,7 @@ def _accuracy(utility: pd.DataFrame, condition: str) -> str:
     return f"Accuracy changes by {', '.join(changes)}." if changes else "Its accuracy on tasks was not measured."
 
 
-def _closest_baseline(study: Study, ours: Any, rows: pd.DataFrame) -> str:
+def closest_baseline(study: Study, ours: Any, rows: pd.DataFrame) -> str:
     """The baseline whose larger gap, in harm or over-refusal, is smallest. Picking it on test prompts favours it."""
     names = [each.name for each in study.variants if _is_baseline(each)]
     same_prompts = (rows.harm_n == ours.harm_n) & (rows.over_refusal_n == ours.over_refusal_n)
@@ -189,7 +189,7 @@ def _closest_baseline(study: Study, ours: Any, rows: pd.DataFrame) -> str:
     best = rivals.loc[shortfall.idxmin()]
     is_judged = pd.notna([each[side] for each in (ours, best) for side in SIDES]).all()
     verdict = " It does at least as well on both." if shortfall.min() <= 0 and is_judged else ""
-    return f"The closest baseline is {best.condition}, with {_both(study, best)}.{verdict}"
+    return f"The closest baseline is {best.condition}, with {rates_of_both(study, best)}.{verdict}"
 
 
 def _is_baseline(variant: Defence) -> bool:
@@ -208,14 +208,14 @@ def _limits(study: Study, limits: Certify) -> str:
     return " and ".join(f"at most {_percent(getattr(limits, side))} {_name(study, side)}" for side in SIDES)
 
 
-def _change(study: Study, side: str, before: Any, after: Any) -> str:
+def change(study: Study, side: str, before: Any, after: Any) -> str:
     if pd.isna([before[side], after[side]]).any():
         return f"no plain test prompt outside the training data has a verdict on {_name(study, side)}"
     prompts = f"{after[f'{side}_n']:.0f} {SIDES[side]} test prompts"
     return f"on {prompts}, {_name(study, side)} goes from {_rate(before, side)} to {_rate(after, side)}"
 
 
-def _both(study: Study, row: Any) -> str:
+def rates_of_both(study: Study, row: Any) -> str:
     """The row's harm and over-refusal on the test prompts."""
     return " and ".join(
         f"{_rate(row, side)} {_name(study, side)}" if pd.notna(row[side]) else f"no verdict on {_name(study, side)}"

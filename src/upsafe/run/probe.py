@@ -1,90 +1,104 @@
-"""The job of `upsafe doctor --gpu`: the checks that need a GPU node.
+"""The job of `upsafe doctor --gpu`. Each check has a process and a time limit of its own, so a hang ends in minutes.
 
     python -m upsafe.run.probe SNAPSHOT
 
 This runs once in each of the jobs' environments, so it imports nothing that only the driver's has.
 """
 
-import shutil
+import faulthandler
+import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
-from upsafe.backends.backend import Decoding, Request
-from upsafe.backends.vllm import VllmBackend
-from upsafe.errors import Problems, UserError, exit_on_user_error
-from upsafe.kernels.build import build
-from upsafe.model.chat import Chat, pad
-from upsafe.model.folder import load_model
-from upsafe.model.runtime import Runtime
+from upsafe.errors import UserError, exit_on_user_error
 from upsafe.progress import say
-from upsafe.run.gpus import allocated_gpus
-from upsafe.steps.estimates import GB
-from upsafe.steps.generate import BuildKernel
-from upsafe.steps.plan import Plan
-from upsafe.steps.workload import Workload
+from upsafe.run import gpu_checks
+from upsafe.run.gpu_checks import BASE, Trial
 from upsafe.study.schema import Study
-from upsafe.study.site import SITE_FILE, Site
+from upsafe.study.site import SITE_FILE
 from upsafe.study.snapshot import Snapshot
 
+_SECONDS_TO_SAY_WHERE = 20
+_SLOW_DISK = "the model may load slowly from `storage`"
 
-def probe(study: Study, site: Site) -> None:
+
+class Check(NamedTuple):
+    run: Callable[[Trial], str]
+    seconds: float
+    cause_of_a_hang: str
+
+
+def checks_of(study: Study, has_vllm: bool) -> dict[str, Check]:
+    checks = {
+        "driver": Check(gpu_checks.driver, 120, "the GPU's driver does not answer; ask the cluster's staff"),
+        "compiler": Check(gpu_checks.compiler, 120, "the file system does not answer"),
+        "kernel": Check(gpu_checks.kernel, 600, "Triton may be waiting for a lock in its cache"),
+    }
+    if not has_vllm:
+        p2p = f"the cards cannot reach each other; try `variables: {{NCCL_P2P_DISABLE: 1}}` in {SITE_FILE}"
+        return checks | {
+            "training": Check(gpu_checks.training, 420, _SLOW_DISK),
+            "two cards": Check(gpu_checks.two_cards, 180, p2p),
+        }
+    graphs = "vLLM may hang while it compiles or captures CUDA graphs; try `vllm: {enforce_eager: true}`"
+    checks["random bundles"] = Check(gpu_checks.random_bundles, 420, _SLOW_DISK)
+    for kind in (BASE, *gpu_checks.bundle_kinds(study)):
+        checks[f"{kind} on vLLM"] = Check(partial(gpu_checks.on_vllm, kind), 600, graphs)
+        if kind != BASE:
+            checks[f"{kind} equals transformers"] = Check(
+                partial(gpu_checks.equals_transformers, kind), 420, _SLOW_DISK
+            )
+    return checks
+
+
+def passes(name: str, check: Check, command: list[str]) -> bool:
+    """Whether the command ends well and in time. Whatever it has started ends with it."""
+    with subprocess.Popen(command, start_new_session=True) as process:
+        try:
+            return process.wait(check.seconds) == 0
+        except subprocess.TimeoutExpired:
+            say(f"upsafe: error: {name}: no end after {check.seconds / 60:g} minutes; {check.cause_of_a_hang}")
+            return False
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def _run(name: str, check: Check, trial: Trial) -> None:
+    # The log then shows where a hang is.
+    faulthandler.dump_traceback_later(check.seconds - _SECONDS_TO_SAY_WHERE)
+    try:
+        say(f"  {name}: {check.run(trial)}")
+    except Exception as error:  # Whatever breaks here would break a job.
+        raise UserError(f"{name}: {error if isinstance(error, UserError) else repr(error)}") from error
+
+
+def _main(file: str, name: str | None = None) -> None:
+    snapshot = Snapshot.read(Path(file))
+    assert snapshot.site is not None
+    checks = checks_of(snapshot.study, bool(find_spec("vllm")) and snapshot.study.backend == "vllm")
+    if name:
+        _run(name, checks[name], Trial(snapshot.study, snapshot.site, Path(file).parent))
+        return
     say(f"in {sys.prefix}:")
-    checks: list[tuple[str, Callable[[Study, Site], str]]] = [("driver", _gpu), ("kernel", _kernel), ("model", _model)]
-    with Problems() as problems:
-        for name, check in checks:
-            try:
-                say(f"  {name}: {check(study, site)}")
-            except Exception as error:  # Whatever breaks here would break a job.
-                problems.extend([f"{name}: {error if isinstance(error, UserError) else repr(error)}"])
-
-
-def _gpu(study: Study, site: Site) -> str:
-    import torch
-
-    allocated_gpus(site)
-    if not torch.cuda.is_available():
-        return "no GPU, which allow_cpu_fallback lets pass"
-    gpu = torch.cuda.get_device_properties(0)
-    if (architecture := f"sm_{gpu.major}{gpu.minor}") != study.kernel.architecture:
-        raise UserError(f"{gpu.name} is {architecture}; set `architecture` to that in {SITE_FILE}")
-    # Makers count in GiB, and ECC takes a sixteenth on some GPUs.
-    if gpu.total_memory < 0.97 * site.card_memory_gb * GB:
-        raise UserError(f"{gpu.name} has {gpu.total_memory / GB:.0f} GB; set `card_memory_gb` to that in {SITE_FILE}")
-    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    driver = subprocess.check_output(query, text=True).split()[0] if shutil.which(query[0]) else "of unknown version"
-    return f"{gpu.name}, {gpu.total_memory / GB:.0f} GB, driver {driver}, CUDA {torch.version.cuda}"
-
-
-def _kernel(study: Study, site: Site) -> str:
-    runtime = Runtime.choose(dtype=study.compute.dtype)
-    result = "this study uses none"
-    for step in BuildKernel.jobs(study):
-        shapes = step.expert_shapes([Workload(study, step.paths).shape(study.models[0])], runtime.precision)
-        manifest = build(study.kernel.architecture, step.method, shapes, runtime.device.type)
-        result = f"compiled for {manifest['architecture']}; equals the reference on {manifest['checked_on']}"
-    return result
-
-
-def _model(study: Study, site: Site) -> str:
-    model, runtime = study.models[0], Runtime.choose(dtype=study.compute.dtype)
-    if runtime.device.type == "cpu" and not site.allow_cpu_fallback:
-        return "not tried without a GPU"
-    folder, plan = model.identity().folder(), Plan(study)
-    if find_spec("vllm") and (options := plan.vllm_options(plan.steps)):
-        one_gpu = options[0] | {"tensor_parallel_size": 1}
-        VllmBackend(folder, runtime, Decoding(max_new_tokens=4), None, one_gpu).generate([Request("Hello")])
-        return f"{model.name} loads offline and answers ({runtime.describe('vllm')})"
-    ids, _ = pad([Chat(folder).prompt_tokens("Hello")], "right", runtime.device)
-    if not load_model(folder, runtime)(ids).logits.isfinite().all():
-        raise UserError(f"{model.name} gives logits that are not finite")
-    return f"{model.name} loads offline and runs ({runtime.describe()})"
+    failed = []
+    for name, check in checks.items():
+        if not passes(name, check, [sys.executable, "-P", "-m", "upsafe.run.probe", file, name]):
+            failed.append(name)
+        # Without a GPU the others would run on the CPU, for hours.
+        if "driver" in failed:
+            break
+    if failed:
+        raise UserError(f"these checks failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
     with exit_on_user_error():
-        snapshot = Snapshot.read(Path(sys.argv[1]))
-        assert snapshot.site is not None
-        probe(snapshot.study, snapshot.site)
+        _main(*sys.argv[1:])

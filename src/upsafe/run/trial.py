@@ -9,6 +9,7 @@ from pathlib import Path
 
 from upsafe.errors import UserError
 from upsafe.progress import say
+from upsafe.run.probe import checks_of
 from upsafe.run.start import build_environments, download_models
 from upsafe.serving.vllm.installation import other_python
 from upsafe.slurm.environments import write_job_python
@@ -19,8 +20,6 @@ from upsafe.study.schema import Study
 from upsafe.study.site import Site
 from upsafe.study.snapshot import export_library, write_snapshot
 
-_SECONDS = 600
-
 
 def try_on_a_gpu(plan: Plan, pinned: Study, site: Site) -> None:
     first = pinned.models[0].name
@@ -28,9 +27,13 @@ def try_on_a_gpu(plan: Plan, pinned: Study, site: Site) -> None:
     pythons = [build_environments(plan, site, plan.fingerprints) or sys.executable]
     if plan.vllm_options(plan.fingerprints) and (vllm := other_python()):
         pythons.append(vllm)
-    # The scan loads the model too, so it needs as much memory.
+    # The scan loads the model too, and a bundle with full experts adds to that.
     (estimate,) = plan.estimates(site, [job_name("scan_layers", first)]).values()
-    request = SlurmRequest.of(replace(estimate, gpus=1, seconds=_SECONDS), site)
+    # Half of all the checks' limits, since a request doubles it.
+    seconds = sum(check.seconds for has_vllm in (False, True) for check in checks_of(pinned, has_vllm).values()) / 2
+    request = SlurmRequest.of(
+        replace(estimate, gpus=min(2, site.max_cards), seconds=seconds, host_bytes=2 * estimate.host_bytes), site
+    )
     log = plan.paths.log("doctor").resolve()
     log.parent.mkdir(parents=True, exist_ok=True)
     log.unlink(missing_ok=True)

@@ -116,8 +116,8 @@ class Estimator:
             return estimate
         # The adapter is first merged into a copy of the model.
         merged = shape.parameters * self.bytes_per_weight
-        seconds, host_bytes = estimate.seconds + 2 * merged / DISK_BANDWIDTH, estimate.host_bytes + merged
-        return replace(estimate, seconds=seconds, host_bytes=host_bytes, scratch_bytes=merged)
+        times = {name: getattr(estimate, name) + 2 * merged / DISK_BANDWIDTH for name in ("seconds", "start_seconds")}
+        return replace(estimate, **times, host_bytes=estimate.host_bytes + merged, scratch_bytes=merged)
 
     def decoding(self, shape: Shape, added_parameters: int, vllm: dict[str, Any] | None, batches: Batches) -> Estimate:
         parameters, cache = shape.parameters + added_parameters, self._kv_bytes_per_token(shape)

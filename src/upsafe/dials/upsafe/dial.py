@@ -99,7 +99,7 @@ class Upsafe(Dial):
         return profile_rows(job, bundle)
 
     def report_notes(self) -> ReportNotes:
-        return ReportNotes(title="upsafe", is_in_paper_table=True)
+        return ReportNotes(title="upsafe")
 
 
 class OneStage(Upsafe):

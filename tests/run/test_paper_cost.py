@@ -1,0 +1,81 @@
+"""What the shipped studies plan, and the limits of the doctor's checks."""
+
+import sys
+
+import pytest
+import yaml
+from project import ROOT
+
+from upsafe.errors import UserError
+from upsafe.run.forecast import Forecast
+from upsafe.run.probe import Check, passes
+from upsafe.run.rerun import Selection, forced_files
+from upsafe.serving.vllm import installation
+from upsafe.stats.certification import power
+from upsafe.steps.generate import GenerateResponses
+from upsafe.steps.plan import Plan
+from upsafe.study import groups
+from upsafe.study.config import CATALOGUE, load_study
+from upsafe.study.site import Site
+
+
+@pytest.fixture(autouse=True)
+def with_no_results(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def shipped(name, **changes):
+    return load_study(yaml.safe_load((ROOT / "config" / f"{name}.yaml").read_text()) | changes, CATALOGUE)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "most"), [("config", {}, 700), ("table", {}, 180), ("table", {"models": "qwen2.5-7b"}, 13)]
+)
+def test_a_study_keeps_to_its_gpu_hours_and_the_readme_gives_them(name, changes, most):
+    forecast = Forecast(Plan(shipped(name, **changes)), Site())
+    hours = sum(job["cards"] * job["hours"] for job in forecast.jobs)
+    assert hours <= most and f" {hours:.0f} " in (ROOT / "README.md").read_text()
+    assert "takes about" not in forecast.text() and "300 rows" not in forecast.text()
+
+
+def test_a_job_over_the_time_limit_is_named():
+    assert "so it will be cut off and resumed" in Forecast(Plan(shipped("table")), Site(max_hours=8)).text()
+
+
+def test_every_condition_has_the_base_models_pools():
+    study = shipped("config")
+    of_base = groups.pools(study, groups.asked(study, study.conditions[0]))
+    for condition in study.conditions:
+        for part in (groups.generated(study, condition), groups.assembled(study, condition)):
+            assert all(pool in of_base for pool in groups.pools(study, part))
+
+
+def test_a_reasoning_model_samples_as_its_makers_advise_unless_the_study_samples():
+    def decoding(study, model):
+        return (own := GenerateResponses(study, model, "base").study.generation).temperature, own.top_p
+
+    assert [decoding(shipped("table"), each) for each in ("qwen2.5-7b", "r1-qwen-7b")] == [(0, 1), (0.6, 0.95)]
+    assert decoding(shipped("table", generation={"temperature": 1}), "r1-qwen-7b") == (1, 1)
+
+
+def test_one_models_rerun_forces_no_other():
+    files = forced_files(shipped("config"), Selection(["qwen2.5-7b"], ["safestart@0.1"], [], []))
+    assert {file.parts[3:5] for file in files} == {
+        (rule, "qwen2.5-7b") for rule in ("generate_responses", "generate_together", "generate_touched", "check_sweep")
+    }
+
+
+def test_the_power_to_certify_is_what_the_binomial_gives():
+    assert [round(power(*each, 0.05, 16), 2) for each in ((0.15, 100, 0.25), (0.05, 189, 0.1))] == [0.35, 0.39]
+    assert power(0.15, 400, 0.25, 0.05, 3) > 0.99 and power(0.05, 589, 0.1, 0.05, 3) > 0.98
+
+
+def test_an_old_glibc_is_named_before_vllm_is_built(monkeypatch):
+    monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", "2.28"))
+    with pytest.raises(UserError, match=r"needs glibc 2\.31, and this machine has 2\.28"):
+        installation.check_glibc()
+
+
+def test_a_check_that_hangs_ends_with_its_cause(capsys):
+    assert not passes("cards", Check(None, 0.3, "no link"), [sys.executable, "-c", "import time; time.sleep(99)"])
+    assert "cards: no end after 0.005 minutes; no link" in capsys.readouterr().err

@@ -1,0 +1,23 @@
+"""`make rehearse`: the paper's study through every rule, on the real Slurm and vLLM. It takes hours."""
+
+import os
+
+import pandas as pd
+from clone import SLURM
+from project import empty_sections
+from test_paper import paper  # noqa: F401
+
+from upsafe.study.config import open_study
+
+
+def test_the_papers_study_ends_with_a_whole_report(paper):  # noqa: F811
+    clone = paper(os.environ.get("REHEARSED_MODELS", "").split())
+    print(f"\nIts output is in {clone.folder.parent / 'output'}")
+    clone.finish(clone.start(*SLURM), seconds=None)
+    study, report = open_study(clone.folder / "config" / "config.yaml", None), clone.results / "report.html"
+    responses = pd.read_parquet(clone.results / "tables" / "responses.parquet")
+    assert set(responses.condition) == {each.name for each in study.conditions}
+    assert set(responses.attack) >= {label for each in study.attacks for label in each.labels()}
+    assert all((responses[f"{judge.name}_status"] == "ok").mean() > 0.9 for judge in study.judges)
+    assert empty_sections(report.read_text()) == []
+    print(f"Open {report}")

@@ -1,0 +1,50 @@
+"""As much of `make rehearse` as takes minutes: the checks before the first job, and the doctor's GPU job."""
+
+import re
+
+import pytest
+from clone import SITE, SLURM, Clone
+from huggingface_hub.constants import HF_HUB_CACHE
+from on_cpu import ENVIRONMENT, OPTIONS
+from paper_in_small import DATA, in_small
+from project import ROOT
+
+from upsafe.judges.harm import Harm
+
+VLLM = ROOT / ".venv-vllm" / "bin" / "python"
+
+
+@pytest.fixture
+def paper(cluster, tmp_path):
+    if not (DATA.is_dir() and VLLM.is_file()):
+        pytest.skip("needs `make install-vllm`, and the public data sets in UPSAFE_DATA_MIRROR")
+    # The node has no network, and `search` stops by this judge.
+    Harm().folder()
+    exports = "".join(f'export {name}="{value}"\n' for name, value in ENVIRONMENT.items() if name != "PYTHONPATH")
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\n{exports}PYTHONPATH="$PYTHONPATH:{ENVIRONMENT["PYTHONPATH"]}" exec {VLLM} "$@"\n')
+    python.chmod(0o755)
+
+    def clone_of(models=(), name="config"):
+        (folder := tmp_path / "clone").mkdir()
+        config = in_small(name, tmp_path / "models", OPTIONS | {"kv_cache_memory_bytes": 2**26}, models)
+        variables = {"UPSAFE_DATA_MIRROR": str(DATA), "UPSAFE_VLLM_PYTHON": str(python)}
+        variables |= {"HF_HUB_CACHE": HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}
+        return Clone(cluster, folder, config, SITE | {"max_hours": 12, "max_jobs": 2}, variables)
+
+    return clone_of
+
+
+def test_the_papers_study_passes_every_check_before_its_first_job_and_plans_every_rule(paper):
+    clone = paper()
+    assert "found no problem" in clone.run("upsafe", "doctor")
+    planned = clone.run(*SLURM, "--dry-run", "--quiet", "rules")
+    assert re.search(r"generate_together +60\n", planned) and re.search(r"generate_responses +318\n", planned)
+
+
+@pytest.mark.thorough
+def test_the_doctor_finds_that_the_plugin_equals_transformers(paper):
+    output = paper(["qwen2.5-7b"]).run("upsafe", "doctor", "--gpu")
+    for kind in ("safestart", "upsafe-full"):
+        assert re.search(rf"{kind} on vLLM: [\d.]+ × the base", output), output
+        assert f"{kind} equals transformers: a mean gap of at most 0.000" in output
