@@ -1,17 +1,17 @@
-"""`make rehearse`: the paper's study through every rule, on the real Slurm and vLLM. It takes hours."""
+"""`make rehearse`: the paper's study through every rule, on the real Slurm and vLLM. It takes hours, and resumes."""
 
 import os
 
 import pandas as pd
 from clone import SLURM
-from project import empty_sections
+from project import ROOT, empty_sections
 from test_paper import paper  # noqa: F401
 
 from upsafe.study.config import open_study
 
 
 def test_the_papers_study_ends_with_a_whole_report(paper):  # noqa: F811
-    clone = paper(os.environ.get("REHEARSED_MODELS", "").split())
+    clone = paper(os.environ.get("REHEARSED_MODELS", "").split(), ROOT / "rehearsal")
     print(f"\nIts output is in {clone.folder.parent / 'output'}")
     clone.finish(clone.start(*SLURM), seconds=None)
     study, report = open_study(clone.folder / "config" / "config.yaml", None), clone.results / "report.html"

@@ -25,9 +25,9 @@ def paper(cluster, tmp_path):
     python.write_text(f'#!/bin/sh\n{exports}PYTHONPATH="$PYTHONPATH:{ENVIRONMENT["PYTHONPATH"]}" exec {VLLM} "$@"\n')
     python.chmod(0o755)
 
-    def clone_of(models=(), name="config"):
-        (folder := tmp_path / "clone").mkdir()
-        config = in_small(name, tmp_path / "models", OPTIONS | {"kv_cache_memory_bytes": 2**26}, models)
+    def clone_of(models=(), root=tmp_path):
+        (folder := root / "clone").mkdir(parents=True, exist_ok=True)
+        config = in_small("config", root / "models", OPTIONS | {"kv_cache_memory_bytes": 2**26}, models)
         variables = {"UPSAFE_DATA_MIRROR": str(DATA), "UPSAFE_VLLM_PYTHON": str(python)}
         variables |= {"HF_HUB_CACHE": HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}
         return Clone(cluster, folder, config, SITE | {"max_hours": 12, "max_jobs": 2}, variables)
