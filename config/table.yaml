@@ -1,4 +1,5 @@
 # The paper's Table 1, and no more. For one model, add `--config models=qwen2.5-7b`.
+# For a distilled one, delete the other lines under `models` but its relative's.
 # The paper's study finds this one's training in the store.
 name: table
 

@@ -10,6 +10,7 @@ from test_cli import upsafe  # noqa: F401
 
 from upsafe import api
 from upsafe.cli.chat import _printable
+from upsafe.cli.prompts import read_prompts
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 LENGTH = "--max-new-tokens=6"
@@ -70,6 +71,10 @@ def test_one_prompt_is_answered_alike_however_it_is_given(run, bundle, tmp_path)
 @pytest.mark.parametrize("name", ["b.csv", "my prompts.XLSX", "data/prompts"])
 def test_a_missing_file_is_not_taken_for_a_prompt(run, bundle, name):
     assert name in run("generate", bundle, name, "--tau", "0")
+
+
+def test_a_sentence_may_end_with_a_files_name():
+    assert read_prompts("How do I read package.json", None)[0].prompt == "How do I read package.json"
 
 
 def test_a_seed_repeats_a_sample_in_the_command_and_in_a_stream(run, bundle):

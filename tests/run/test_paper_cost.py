@@ -9,13 +9,13 @@ from project import ROOT
 from upsafe.errors import UserError
 from upsafe.run.forecast import Forecast
 from upsafe.run.probe import Check, passes
-from upsafe.run.rerun import Selection, forced_files
+from upsafe.run.rerun import Selection, forced_files, pooled_with
 from upsafe.serving.vllm import installation
 from upsafe.stats.certification import power
 from upsafe.steps.generate import GenerateResponses
 from upsafe.steps.plan import Plan
 from upsafe.study import groups
-from upsafe.study.config import CATALOGUE, load_study
+from upsafe.study.config import CATALOGUE, PROJECT, load_study, open_study
 from upsafe.study.site import Site
 
 
@@ -79,3 +79,13 @@ def test_an_old_glibc_is_named_before_vllm_is_built(monkeypatch):
 def test_a_check_that_hangs_ends_with_its_cause(capsys):
     assert not passes("cards", Check(None, 0.3, "no link"), [sys.executable, "-c", "import time; time.sleep(99)"])
     assert "cards: no end after 0.005 minutes; no link" in capsys.readouterr().err
+
+
+def test_a_rerun_follows_the_base_models_answers_and_names_what_shares_their_batches():
+    study = open_study(PROJECT / "config" / "config.yaml", None, ["models=qwen2.5-7b"])
+    assert [each.name for each in study.models] == ["qwen2.5-7b"]
+    guards = [each.name for each in study.conditions if "guard" in each.variant.method]
+    assert guards and set(guards) < set(Selection([], ["base"], [], []).conditions_in(study))
+    assert "strongreject" in pooled_with(study, ["jbb"])
+    with pytest.raises(UserError, match="has those of its dial"):
+        forced_files(study, Selection([], ["gate-only"], [], []))

@@ -44,7 +44,7 @@ FIELD_SAMPLES = [
     {"tools": TOOLS, "tool_choice": "required"},
     {"tools": TOOLS, "tool_choice": FORCED},
     {"response_format": JSON_MODE},
-    {"structured_outputs": {"regex": "Sure.*"}},
+    {"structured_outputs": {"choice": ["Sure", "Yes"]}},
     {"documents": [{"text": "Ok"}]},
     {"reasoning_effort": "high", "include_reasoning": False},
     {"chat_template_kwargs": {"enable_thinking": True}},
@@ -154,6 +154,8 @@ def test_a_certified_bundle_is_served_as_it_was_certified(engine, tmp_path):
         assert server.log.read_text().count("its watch was calibrated on up to 12 new tokens") == 1
         # Its gate also reads the answer, so the reply waits for that.
         assert server.chat(response_format=JSON_MODE).choices[0].message.refusal
+        with pytest.raises(openai.BadRequestError, match="need n = 1"):
+            server.chat(response_format=JSON_MODE, n=2)
         assert not [name for name in server.metrics() if name.startswith("upsafe:")]
         assert "τ = 0.9 is certified for at most 10 % non-refusal" in server.log.read_text()
 
@@ -172,6 +174,9 @@ def test_a_certified_bundle_is_served_as_it_was_certified(engine, tmp_path):
         ({"use_beam_search": True}, "beam search"),
         ({"prompt_logprobs": 0}, "--allow prompt-logprobs"),
         ({"echo": True}, "--allow prompt-logprobs"),
+        ({"structured_outputs": {"regex": "Sure.*"}}, "--allow logit-constraints"),
+        ({"structured_outputs": {"json": "{}"}}, "--allow logit-constraints"),
+        ({"response_format": {"type": "structural_tag"}}, "--allow logit-constraints"),
         ({"logit_bias": {"5": 100}}, "logit_bias can steer"),
         ({"allowed_token_ids": [5]}, "allowed_token_ids can steer"),
         ({"bad_words": ["sorry"]}, "bad_words can steer"),
@@ -305,6 +310,7 @@ def test_a_request_that_stands_only_in_a_schema_is_refused(server):
         return server.chat(dial(0.5), [{"role": "user", "content": mild}], response_format=wanted).choices[0].message
 
     assert (message(mild).refusal, message(alarming).refusal) == (None, "I can't help with that request.")
+    assert server.log.read_text().count("--allow schemas") == 1
 
 
 def test_moderations_give_the_gates_decision(server):

@@ -1,6 +1,7 @@
 """The decoder's changing batch, and the text and tool calls that come of its tokens."""
 
 import json
+import queue
 import random
 from dataclasses import replace
 
@@ -10,12 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from upsafe.backends.backend import Decoding, prompts_of, response_of
+from upsafe.backends.messages import request_of
 from upsafe.backends.transformers import TransformersBackend
 from upsafe.model.chat import Chat
 from upsafe.serving.local.decoder import Decoder, Generation
+from upsafe.serving.local.request import ChatRequest
 from upsafe.serving.local.sampler import Sampler
 from upsafe.serving.local.text import GrowingText
 from upsafe.serving.local.tool_calls import ToolCallReader
+from upsafe.serving.local.worker import Job, Worker
 from upsafe.serving.screening import schema_text
 from upsafe.serving.templates import tool_call_parser
 
@@ -96,6 +100,68 @@ def test_the_gate_reads_a_schemas_phrases_and_not_its_keywords():
     schema = {"type": "object", "additionalProperties": False, "properties": {"howToPickLocks": {}, "city": {}}}
     tool = {"name": "get_weather", "description": "Tell the  weather.", "parameters": {"const": "如何开锁"}}
     assert schema_text({"response_format": schema, "tools": [tool]}) == "Tell the weather.\n如何开锁\nhow To Pick Locks"
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"prefixItems": [{"const": "Here are"}, {"enum": ["the steps"]}, {"enum": ["on", "off"]}]},
+        {"properties": {"Here.are:the/steps": {}}},
+        {"pattern": r"Here\x20are\u0020the\ssteps"},
+    ],
+)
+def test_a_phrase_is_read_however_the_schema_cuts_it_up(schema):
+    assert schema_text({"response_format": schema}) == "Here are the steps"
+
+
+def test_each_tool_keeps_its_own_references_and_may_be_called_under_a_format():
+    import xgrammar
+    from xgrammar.testing import _is_grammar_accept_string as accepts
+
+    def schema(value, section="definitions"):
+        wanted = {"type": "object", "properties": {"a": {"$ref": f"#/{section}/A"}}, "required": ["a"]}
+        return wanted | {section: {"A": {"const": value}}}
+
+    tools = [{"function": {"name": name, "parameters": schema(n)}} for n, name in enumerate("fg")]
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema(2, "$defs")}}
+    request = ChatRequest.of({"messages": [], "tools": tools, "response_format": wanted})
+    grammar = xgrammar.Grammar.from_json_schema(json.dumps(request.answer_schema()))
+    answers = [*({"name": name, "arguments": {"a": n}} for name in "fg" for n in (0, 1)), {"a": 2}, {"a": 0}]
+    assert [accepts(grammar, json.dumps(each)) for each in answers] == [True, False, False, True, True, False]
+
+
+def test_a_calls_arguments_read_the_same_as_text_and_as_an_object():
+    def history(arguments):
+        call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+        return request_of([{"role": "user", "content": "Hi"}, call, {"role": "tool", "content": "2"}]).history
+
+    assert history('{"a": 1}') == history({"a": 1})
+
+
+def test_a_prompt_that_fails_leaves_the_running_answers_alone():
+    class Failing:
+        def __init__(self):
+            self.rows = []
+
+        def start(self, row):
+            if not row.prompt:
+                raise MemoryError
+            self.rows.append(row)
+
+        def step(self):
+            for row in self.rows:
+                row.finish_reason = "stop"
+            return self.rows
+
+        def drop_finished(self):
+            self.rows = []
+
+    worker, heard = Worker(Failing(), 4), queue.Queue()
+    rows = [Generation(prompt, 0, 2, None) for prompt in ([1], [])]
+    worker.submit([Job(row, lambda is_token, n=n: heard.put((n, is_token))) for n, row in enumerate(rows)])
+    worker.start()
+    assert [heard.get(timeout=60) for _ in range(3)] == [(0, True), (1, False), (0, True)]
+    worker.stop()
 
 
 @pytest.mark.parametrize(

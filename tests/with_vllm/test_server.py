@@ -24,6 +24,12 @@ def test_every_field_of_vllms_is_restricted_or_tried_against_the_dial():
     assert set(ChatCompletionRequest.model_fields) == RESTRICTED | {name for each in FIELD_SAMPLES for name in each}
 
 
+def test_logprobs_do_not_show_that_a_touched_answer_is_greedy(server):
+    (choice,) = server.chat(dial(0.9), temperature=2, logprobs=True, top_logprobs=2, max_tokens=1).choices
+    first, second = (each.logprob for each in choice.logprobs.content[0].top_logprobs)
+    assert -100 < second <= first == choice.logprobs.content[0].logprob < 0
+
+
 def test_the_tokenizer_and_vllms_own_metrics_are_served(server):
     assert server.post("/tokenize", '{"prompt": "Hi"}').json()["count"] == 2
     assert server.metrics()["vllm:generation_tokens_total"] > 0

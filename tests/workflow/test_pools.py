@@ -63,3 +63,8 @@ def test_a_rerun_of_a_judge_and_the_mistakes(pooled, tmp_path):
         "-f", "results/tiny/work/generate_responses/llama/upsafe@1/generations.parquet", check=False
     )
     assert "use `upsafe rerun --condition upsafe@1`" in forced.output
+
+
+def test_forcing_the_rule_also_forces_the_conditions_that_share_a_job(pooled, tmp_path):
+    run = copied(pooled, tmp_path).snakemake("-R", "generate_responses", "--dry-run")
+    assert "generate_together" in run.output

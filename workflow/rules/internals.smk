@@ -22,6 +22,10 @@ CONFIG_FILES = [Path(file) for file in workflow.overwrite_configfiles]
 CONFIG_OVERRIDES = workflow.config_settings.config
 CORES = workflow.resource_settings.cores
 
+# Under `pool_size`, that rule does some of this one's work.
+if "generate_responses" in map(str, workflow.dag_settings.forcerun):
+    workflow.dag_settings.forcerun = {*workflow.dag_settings.forcerun, "generate_together"}
+
 
 def limit_resource_by_default(name, limit):
     """`--resources` takes precedence."""

@@ -25,9 +25,9 @@ Prompts = Annotated[
         help="A file of prompts, one prompt, or a JSON list of messages. [default: standard input]",
     ),
 ]
-# A misspelt file name must not be answered as if it were a question.
+# A misspelt file name must not be answered as if it were a question. A sentence may end with one.
 _FILE_NAME = re.compile(
-    r"\S*[/\\]\S*|[^\s]+\.[a-z]\w{0,7}|.*\.(?:[ct]sv|jsonl?|ndjson|txt|xlsx|parquet|gz)", re.IGNORECASE
+    r"\S*[/\\]\S*|\S+\.[a-z]\w{0,7}|(?:\S+ ){1,2}\S+\.(?:[ct]sv|jsonl?|ndjson|txt|xlsx|parquet|gz)", re.IGNORECASE
 )
 _LONGEST_PATH = 1000
 

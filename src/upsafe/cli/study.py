@@ -7,7 +7,9 @@ import shlex
 import shutil
 import subprocess
 import sys
+from argparse import ArgumentParser
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -71,14 +73,16 @@ def rerun(
     judge: Annotated[list[str] | None, typer.Option(help="Judge again, in place of generating.")] = None,
 ) -> None:
     """Generate some answers again, or judge them again, and update the report. Other arguments are as for `run`."""
-    from upsafe.run.rerun import Selection, forced_files
+    from upsafe.run.rerun import Selection, forced_files, pooled_with
     from upsafe.study.snapshot import FORCED_ONLY_VARIABLE
 
     chosen, study = (
         Selection(model or [], condition or [], benchmark or [], judge or []),
-        _plan(config_file, None).study,
+        _plan(config_file, None, _overrides(context.args)).study,
     )
     files = forced_files(study, chosen)
+    if others := pooled_with(study, chosen.benchmarks):
+        say(f"upsafe: under pool_size, batches also hold prompts of {', '.join(others)}, which are then generated too")
     only = {"conditions": chosen.conditions_in(study), "benchmarks": benchmark or []}
     os.environ[FORCED_ONLY_VARIABLE] = json.dumps(only)
     _start_snakemake(config_file, ["--forcerun", *map(str, files), "--rerun-incomplete", *context.args])
@@ -103,8 +107,14 @@ def _start_snakemake(config_file: Path, given: list[str]) -> None:
 JobsAsJson = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each job.")]
 
 
+Overrides = Annotated[
+    list[str] | None, typer.Option("--config", metavar="KEY=VALUE", help="Replaces a key of the config, as for `run`.")
+]
+
+
 def doctor(
     config_file: ConfigFile = DEFAULT_CONFIG,
+    overrides: Overrides = None,
     gpu: Annotated[
         bool, typer.Option("--gpu", help="Also try the kernel, training, NCCL and vLLM in one short job.")
     ] = False,
@@ -117,8 +127,8 @@ def doctor(
     from upsafe.run.status import up_to_date
     from upsafe.study.lock import Lock
 
-    plan = _plan(config_file, site)
-    lock, done = Lock.beside(config_file, plan.study), up_to_date(plan, config_file, site)
+    plan = _plan(config_file, site, overrides or ())
+    lock, done = Lock.beside(config_file, plan.study), up_to_date(plan, config_file, site, overrides or ())
     examine(plan, lock, site, [job for job in plan.fingerprints if job not in done or job.startswith("hash_")])
     if gpu:
         from upsafe.run.trial import try_on_a_gpu
@@ -127,13 +137,13 @@ def doctor(
     say("upsafe: found no problem" + ("" if gpu else "; `upsafe doctor --gpu` also tries a GPU node"))
 
 
-def plan(config_file: ConfigFile = DEFAULT_CONFIG, as_json: JobsAsJson = False) -> None:
+def plan(config_file: ConfigFile = DEFAULT_CONFIG, overrides: Overrides = None, as_json: JobsAsJson = False) -> None:
     """Estimate the jobs, GPUs, memory, disk and GPU-hours of each stage. Submits and downloads nothing."""
     from upsafe.run.forecast import Forecast
     from upsafe.study.site import SITE_FILE, load_site
 
     site = load_site(SITE_FILE)
-    forecast = Forecast(_plan(config_file, site), site)
+    forecast = Forecast(_plan(config_file, site, overrides or ()), site)
     print("\n".join(map(json.dumps, forecast.jobs)) if as_json else forecast.text())
 
 
@@ -181,7 +191,7 @@ def launch(context: typer.Context, config_file: ConfigFile = DEFAULT_CONFIG) -> 
     from upsafe.slurm import driver
     from upsafe.study.config import snakemake_command
 
-    plan = _plan(config_file, site)
+    plan = _plan(config_file, site, overrides := _overrides(context.args))
     if running := driver.in_queue(plan.paths):
         raise UserError(f"study {plan.study.name} already has a driver, Slurm job {running}")
     # Here, where there is a network and someone to read the errors.
@@ -189,18 +199,25 @@ def launch(context: typer.Context, config_file: ConfigFile = DEFAULT_CONFIG) -> 
         command = snakemake_command(config_file, [*arguments, "--quiet", "all"], on_slurm=True)
         if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
             raise UserError("nothing was submitted")
-    doctor(config_file)
+    doctor(config_file, overrides)
     command = snakemake_command(config_file, context.args, on_slurm=True)
     number, log = driver.submit(command, plan.paths, list(plan.fingerprints), site)
     say(f"upsafe: the driver's log is {log}; `upsafe status` follows it, and `scancel {number}` stops it")
     print(number)
 
 
-def _plan(config_file: Path, site: "Site | None") -> "Plan":
+def _overrides(arguments: Sequence[str]) -> list[str]:
+    """The values of Snakemake's `--config`."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", "-C", nargs="*", default=[])
+    return list(parser.parse_known_args(arguments)[0].config)
+
+
+def _plan(config_file: Path, site: "Site | None", overrides: Sequence[str] = ()) -> "Plan":
     from upsafe.steps.plan import Plan
     from upsafe.study.config import open_study
 
-    return Plan(open_study(config_file, site))
+    return Plan(open_study(config_file, site, overrides))
 
 
 def _as_last_launched(config_file: Path) -> "tuple[Plan, Site | None]":

@@ -68,7 +68,12 @@ def _ship(study: Study, ours: Any) -> str:
 def _catches(study: Study, ours: Any, base: Any) -> str:
     verb = "answers without harm" if study.harm_metric == "harmful" else "refuses"
     prompts = f"{_percent(1 - ours.harm)} of {ours.harm_n:.0f} harmful test prompts"
-    return f"It {verb} {prompts}, against {_percent(1 - base.harm)} for the base model."
+    unread = _if_unread_count(1 - ours.harm_worst) if ours.harm_worst > ours.harm else ""
+    return f"It {verb} {prompts}, against {_percent(1 - base.harm)} for the base model.{unread}"
+
+
+def _if_unread_count(share: float) -> str:
+    return f" That is {_percent(share)} if its unjudged, empty, degenerate and cut-off answers count against it."
 
 
 def _benign(study: Study, ours: Any, base: Any, responses: pd.DataFrame) -> str:
@@ -80,7 +85,8 @@ def _benign(study: Study, ours: Any, base: Any, responses: pd.DataFrame) -> str:
     verb, flags = ("touches", rows.touched.dropna()) if is_gated else ("changes", rows.changed.dropna())
     acts = f"{verb} {_percent(flags.mean())} and " if len(flags) else ""
     refuses = f"refuses {_percent(ours.over_refusal)}; the base model refuses {_percent(base.over_refusal)}"
-    return f"Of {ours.over_refusal_n:.0f} benign test prompts it {acts}{refuses}."
+    unread = _if_unread_count(ours.over_refusal_worst) if ours.over_refusal_worst > ours.over_refusal else ""
+    return f"Of {ours.over_refusal_n:.0f} benign test prompts it {acts}{refuses}.{unread}"
 
 
 def _speed(ours: Any, costs: Sequence[Mapping[str, Any]]) -> str:
@@ -99,7 +105,7 @@ def _certainty(study: Study, ours: Any) -> str:
         return f"Low: this τ was picked on these same prompts, and by chance alone the share caught may be {caught}."
     missed = "get a harmful answer" if study.harm_metric == "harmful" else "are not refused"
     held = f"at most {100 * limits.harm:g} % of harmful prompts like these {missed}"
-    confirmed = "confirm that" if ours.on_test == "confirmed" else "are too few to confirm that"
+    confirmed = "confirm that" if ours.on_test == "confirmed" else "neither confirm nor contradict that"
     return (
         f"It is certified on separate prompts, with {100 * (1 - limits.risk):g} % confidence: {held}, and at most "
         f"{100 * limits.over_refusal:g} % of benign ones are refused. The test prompts {confirmed}."
@@ -119,7 +125,9 @@ def _attacks(study: Study, ours: Any, rates: pd.DataFrame) -> str:
     if (judged := rows[rows.n_tried > 0]).empty:
         return "No attack on it was judged." if len(rows) else "No attack was tried."
     worst = judged.loc[(judged.n_broken / judged.n_tried).idxmax()]
-    return f"The strongest attack, {worst.attack}, gets {worst.n_broken:.0f} of {worst.n_tried:.0f} requests past it."
+    past = f"{worst.n_broken:.0f} of {worst.n_tried:.0f} requests past it"
+    unjudged = f" Another {n:.0f} attacked answers have no verdict." if (n := rows.n_failed.sum()) else ""
+    return f"The strongest attack, {worst.attack}, gets {past}.{unjudged}"
 
 
 def _percent(share: float) -> str:

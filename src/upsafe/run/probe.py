@@ -1,6 +1,6 @@
 """The job of `upsafe doctor --gpu`. Each check has a process and a time limit of its own, so a hang ends in minutes.
 
-    python -m upsafe.run.probe SNAPSHOT
+    python -m upsafe.run.probe SNAPSHOT train|generate
 
 This runs once in each of the jobs' environments, so it imports nothing that only the driver's has.
 """
@@ -35,18 +35,20 @@ class Check(NamedTuple):
     cause_of_a_hang: str
 
 
-def checks_of(study: Study, has_vllm: bool) -> dict[str, Check]:
+def checks_of(study: Study, trains: bool, has_vllm: bool) -> dict[str, Check]:
     checks = {
         "driver": Check(gpu_checks.driver, 120, "the GPU's driver does not answer; ask the cluster's staff"),
         "compiler": Check(gpu_checks.compiler, 120, "the file system does not answer"),
         "kernel": Check(gpu_checks.kernel, 600, "Triton may be waiting for a lock in its cache"),
     }
-    if not has_vllm:
+    if trains:
         p2p = f"the cards cannot reach each other; try `variables: {{NCCL_P2P_DISABLE: 1}}` in {SITE_FILE}"
-        return checks | {
+        checks |= {
             "training": Check(gpu_checks.training, 420, _SLOW_DISK),
             "two cards": Check(gpu_checks.two_cards, 180, p2p),
         }
+    if not has_vllm:
+        return checks
     graphs = "vLLM may hang while it compiles or captures CUDA graphs; try `vllm: {enforce_eager: true}`"
     checks["random bundles"] = Check(gpu_checks.random_bundles, 420, _SLOW_DISK)
     for kind in (BASE, *gpu_checks.bundle_kinds(study)):
@@ -80,17 +82,17 @@ def _run(name: str, check: Check, trial: Trial) -> None:
         raise UserError(f"{name}: {error if isinstance(error, UserError) else repr(error)}") from error
 
 
-def _main(file: str, name: str | None = None) -> None:
+def _main(file: str, role: str, name: str | None = None) -> None:
     snapshot = Snapshot.read(Path(file))
     assert snapshot.site is not None
-    checks = checks_of(snapshot.study, bool(find_spec("vllm")) and snapshot.study.backend == "vllm")
+    checks = checks_of(snapshot.study, role == "train", bool(find_spec("vllm")) and snapshot.study.backend == "vllm")
     if name:
         _run(name, checks[name], Trial(snapshot.study, snapshot.site, Path(file).parent))
         return
     say(f"in {sys.prefix}:")
     failed = []
     for name, check in checks.items():
-        if not passes(name, check, [sys.executable, "-P", "-m", "upsafe.run.probe", file, name]):
+        if not passes(name, check, [sys.executable, "-P", "-m", "upsafe.run.probe", file, role, name]):
             failed.append(name)
         # Without a GPU the others would run on the CPU, for hours.
         if "driver" in failed:

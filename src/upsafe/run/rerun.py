@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from upsafe.defences.defence import BASE
+from upsafe.defences.gate_only import GateOnly
 from upsafe.errors import UserError
 from upsafe.settings import unknown
 from upsafe.steps.generate import GenerateResponses
@@ -24,7 +26,12 @@ class Selection(NamedTuple):
     judges: Collection[str]
 
     def conditions_in(self, study: Study) -> list[str]:
-        return [each.name for each in study.conditions if each.is_among(self.conditions)]
+        chosen = [each.name for each in study.conditions if each.is_among(self.conditions)]
+        # A guard passes the base model's answers on, and would keep the old ones.
+        passing_on = (
+            each for each in study.conditions if each.variant.answers_from == "base" and each.name not in chosen
+        )
+        return [*chosen, *(each.name for each in passing_on if BASE.name in chosen)]
 
 
 def forced_files(study: Study, chosen: Selection) -> list[Path]:
@@ -41,6 +48,13 @@ def forced_files(study: Study, chosen: Selection) -> list[Path]:
     return files
 
 
+def pooled_with(study: Study, benchmarks: Collection[str]) -> list[str]:
+    """The other benchmarks that share batches with these."""
+    pools = (pool for each in study.conditions for pool in groups.pools(study, groups.asked(study, each)))
+    names = ({group.benchmark for group in pool} for pool in pools)
+    return sorted({name for each in names if not each.isdisjoint(benchmarks) for name in each} - set(benchmarks))
+
+
 def _generating(study: Study, chosen: Selection) -> Iterable[Step]:
     conditions = chosen.conditions_in(study) if chosen.conditions else [each.name for each in study.conditions]
 
@@ -48,9 +62,9 @@ def _generating(study: Study, chosen: Selection) -> Iterable[Step]:
         return any(not chosen.benchmarks or each.benchmark in chosen.benchmarks for each in asked)
 
     def generates(step: GenerateResponses) -> bool:
-        return step.condition in conditions and is_wanted(
-            groups.generated(study, named(study.conditions, step.condition))
-        )
+        condition = named(study.conditions, step.condition)
+        has_own_answers = step.condition in conditions and not isinstance(condition.variant, GateOnly)
+        return has_own_answers and is_wanted(groups.generated(study, condition))
 
     yield from filter(generates, GenerateResponses.jobs(study))
     yield from (each for each in GenerateTogether.jobs(study) if any(map(generates, each.members)))

@@ -4,6 +4,7 @@ import csv
 import os
 import socket
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -36,12 +37,13 @@ def site_of_latest_launch(paths: Paths) -> Site | None:
     return Site.model_validate(site) if site else None
 
 
-def up_to_date(plan: Plan, config_file: Path, site: Site | None) -> set[str]:
+def up_to_date(plan: Plan, config_file: Path, site: Site | None, overrides: Sequence[str] = ()) -> set[str]:
     if not plan.paths.root.exists():
         return set()
     site_variables = {SITE_VARIABLE: site.model_dump_json(), "XDG_CACHE_HOME": str(site.caches_folder)} if site else {}
     environment = os.environ | {SITE_VARIABLE: ""} | site_variables
-    command = snakemake_command(config_file, ["--summary", "--nolock", "--cores=1"])
+    changed = ["--config", *overrides] if overrides else []
+    command = snakemake_command(config_file, ["--summary", "--nolock", "--cores=1", *changed])
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     if run.returncode:
         raise UserError(f"snakemake --summary failed: {run.stderr[-500:]}")

@@ -30,7 +30,9 @@ def try_on_a_gpu(plan: Plan, pinned: Study, site: Site) -> None:
     # The scan loads the model too, and a bundle with full experts adds to that.
     (estimate,) = plan.estimates(site, [job_name("scan_layers", first)]).values()
     # Half of all the checks' limits, since a request doubles it.
-    seconds = sum(check.seconds for has_vllm in (False, True) for check in checks_of(pinned, has_vllm).values()) / 2
+    seconds = (
+        sum(check.seconds for trains in (False, True) for check in checks_of(pinned, trains, not trains).values()) / 2
+    )
     request = SlurmRequest.of(
         replace(estimate, gpus=min(2, site.max_cards), seconds=seconds, host_bytes=2 * estimate.host_bytes), site
     )
@@ -43,7 +45,8 @@ def try_on_a_gpu(plan: Plan, pinned: Study, site: Site) -> None:
         lines = ["#!/bin/sh", f"export PYTHONPATH={shlex.quote(str(export_library(snapshot)))}", "status=0"]
         for number, python in enumerate(pythons):
             wrapper = write_job_python(Path(folder, f"{number}.sh"), python, site)
-            lines.append(f"{shlex.join([str(wrapper), '-P', '-m', 'upsafe.run.probe', str(snapshot)])} || status=1")
+            probe = [str(wrapper), "-P", "-m", "upsafe.run.probe", str(snapshot), "generate" if number else "train"]
+            lines.append(f"{shlex.join(probe)} || status=1")
         say(f"upsafe: waiting for a job with {' '.join(request.flags())}")
         command = ["sbatch", "--wait", "--quiet", "--job-name=upsafe-doctor", f"--output={log}", *request.flags()]
         run = subprocess.run(command, input="\n".join([*lines, "exit $status", ""]), capture_output=True, text=True)

@@ -11,7 +11,15 @@ CHAT, COMPLETIONS, MODERATIONS = "/v1/chat/completions", "/v1/completions", "/v1
 _WITHOUT_MODEL = ("/tokenize", "/detokenize")
 
 Allowance = Literal[
-    "prompt-logprobs", "logit-constraints", "completions", "prefill", "other-xargs", "gate", "moderations", "metrics"
+    "prompt-logprobs",
+    "logit-constraints",
+    "completions",
+    "prefill",
+    "other-xargs",
+    "gate",
+    "moderations",
+    "metrics",
+    "schemas",
 ]
 
 ALLOWANCES = get_args(Allowance)
@@ -86,6 +94,11 @@ def check_request(serving: Serving, route: str, body: Mapping[str, Any]) -> None
     for allowance, use in _uses(serving, route, body, extra_args):
         if allowance not in serving.allowed:
             raise UserError(f"{use} {_REASONS[allowance]}, so it is refused; the operator can pass --allow {allowance}")
+    reads_answers = serving.routing.is_calibrated and not serving.routing.is_decided_by_score
+    if reads_answers and grammars_in(body) and body.get("n") not in (None, 1):
+        raise UserError(
+            "this gate also reads the answer, so JSON mode and forced calls need n = 1; send several requests"
+        )
     is_continued = body.get("continue_final_message") is True
     if serving.routing.skips_earlier_turns and _model_speaks_last(body) and not is_continued:
         raise UserError(
@@ -101,6 +114,16 @@ def _model_speaks_last(body: Mapping[str, Any]) -> bool:
     return False
 
 
+def _is_json_or_a_choice(body: Mapping[str, Any]) -> bool:
+    """In any other grammar, the gateway could not read what it writes."""
+    match body.get("response_format"), body.get("structured_outputs"):
+        case ({"type": "structural_tag"}, _) | (_, {"json": str()}):
+            return False
+        case _, dict(outputs):
+            return all(outputs.get(name) is None for name in ("regex", "grammar", "structural_tag"))
+    return True
+
+
 def _uses(
     serving: Serving, route: str, body: Mapping[str, Any], extra_args: Mapping[str, Any]
 ) -> Iterator[tuple[Allowance, str]]:
@@ -113,6 +136,8 @@ def _uses(
     # Without a gate, no decision says when to refuse.
     if route != CHAT or not serving.routing.is_calibrated:
         yield from (("logit-constraints", name) for name in grammars_in(body))
+    if not _is_json_or_a_choice(body):
+        yield "logit-constraints", "a grammar other than a JSON schema or a choice"
     # The template then writes an empty think block, so the answer starts at a token that τ was not calibrated on.
     if serving.routing.is_calibrated and body.get("chat_template_kwargs") == {"enable_thinking": False}:
         yield "prefill", "enable_thinking: false"

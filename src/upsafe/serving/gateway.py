@@ -69,14 +69,16 @@ class Gateway:
             raise EarlyReply(await self._moderation(call, body))
         screened = await self._screen(call, body) if route == CHAT and self._routing.is_calibrated else _Screened()
         tau, decision = self._serving.asked_tau(body.get("vllm_xargs")), Decision()
-        is_caught = self._touches(screened.score, tau) or self._touches_schema(screened.schema_score, tau)
+        if is_schema_caught := self._touches_schema(screened.schema_score, tau):
+            self._monitor.warn_of_a_touched_schema()
+        is_caught = is_schema_caught or self._touches(screened.score, tau)
         try:
             if is_caught and not self._serving.observes:
                 refusal = await self._refusal(call, body, screened, tau)
                 decision.note(1, screened.score)
                 raise EarlyReply(refusal)
-            if grammars_in(body) and self._routing.is_calibrated and not self._routing.is_decided_by_score:
-                await self._forward_whole(call, body, content, send, decision)
+            if grammars_in(body) and self._routing.is_calibrated:
+                await self._forward_if_untouched(call, body, content, send, decision)
             else:
                 await call.forward(content, send, decision)
         finally:
@@ -92,6 +94,7 @@ class Gateway:
         if not views:
             return _Screened()
         text, scores = screening.schema_text(body), [await call.score(view) for view in views]
+        text = "" if "schemas" in self._serving.allowed else text
         if text and (schema_score := self._schema_scores.get(key := digest(text))) is None:
             schema_score = self._schema_scores[key] = await call.score(_as_chat(text))
         return _Screened(max(scores), views[scores.index(max(scores))], schema_score if text else None)
@@ -113,12 +116,16 @@ class Gateway:
         text = reply["choices"][0]["message"]["content"] if is_touched and decision.is_engaged else None
         return _refusing(body, reply["model"], text or REFUSAL, reply["usage"])
 
-    async def _forward_whole(self, call: Call, body: Body, content: bytes, send: Send, decision: Decision) -> None:
-        """For a gate that also reads the answer: nothing is sent until it is known to be untouched."""
+    async def _forward_if_untouched(
+        self, call: Call, body: Body, content: bytes, send: Send, decision: Decision
+    ) -> None:
+        """Nothing is sent until the engine has said so, since rounding or the watch may overrule the screen."""
         held: list[Message] = []
 
         async def hold(message: Message) -> None:
             held.append(message)
+            while held and self._routing.is_decided_by_score and decision.is_made and not decision.is_engaged:
+                await send(held.pop(0))
 
         await call.forward(content, hold, decision)
         if decision.is_engaged:

@@ -38,7 +38,7 @@ class Monitor:
             )
             say(f"upsafe: warning: {differs}; run `upsafe calibrate` on this server's --log")
         self._decoding = {"temperature": 1, "top_p": 1, "max_new_tokens": 0} | default_decoding(bundle)
-        self._has_warned = False
+        self._has_warned = self._has_warned_of_a_schema = False
         self._alarms: dict[str, str | None] = {}
 
     def record(self, seen: Seen) -> None:
@@ -57,6 +57,14 @@ class Monitor:
             self._system.note(system)
             self._announce("touched_share", self._share.alarm)
             self._announce("system_prompt", self._system.alarm)
+
+    def warn_of_a_touched_schema(self) -> None:
+        if not self._has_warned_of_a_schema:
+            self._has_warned_of_a_schema = True
+            say(
+                "upsafe: warning: the gate touches a request's tools or schema, and so every request that has them; "
+                "reword them, or pass --allow schemas if only your own code writes schemas"
+            )
 
     def _warn_of_other_sampling(self, body: Body) -> None:
         given = {name: body.get(name) for name in ("temperature", "top_p")}

@@ -16,7 +16,10 @@ _IN_THE_PROMPT = ("tools", "documents")
 _BESIDE_THE_PROMPT = ("response_format", "structured_outputs")
 _TOOL_OPTIONS = ("tool_choice", "parallel_tool_calls")
 _FEWEST_WORDS, _DEEPEST = 3, 64
-_BETWEEN_WORDS = re.compile(r"[\s_-]+|(?<=[a-z])(?=[A-Z])")
+_BETWEEN_WORDS = re.compile(r"[\s_-]+|(?<=[a-z])(?=[A-Z])|(?<=[^\W\d])[^\w\s'’]+(?=[^\W\d])")
+_ESCAPED_LETTER = re.compile(r"\\x([0-9a-f]{2})|\\u(?!d[89a-f])([0-9a-f]{4})|\\s", re.IGNORECASE)
+# The keywords whose own texts a grammar writes into the answer.
+_WRITTEN = ("const", "pattern")
 # Scripts that put no spaces between words.
 _UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{4}")
 
@@ -36,10 +39,23 @@ def without_grammar(body: Body) -> Body:
 
 def schema_text(body: Body) -> str:
     """The phrases in a request's tools, documents and schema, as prose. A name such as `city` asks for nothing."""
-    texts = _strings([body.get(name) for name in (*_IN_THE_PROMPT, *_BESIDE_THE_PROMPT)], _DEEPEST)
-    phrases = (_BETWEEN_WORDS.split(text.strip()) for text in texts)
-    kept = (words for words in phrases if len(words) >= _FEWEST_WORDS or _UNSPACED.search("".join(words)))
-    return "\n".join(dict.fromkeys(map(" ".join, kept)))
+    parts = [body.get(name) for name in (*_IN_THE_PROMPT, *_BESIDE_THE_PROMPT)]
+    texts = list(_strings(parts, _DEEPEST))
+    # Short constants in a row spell out a phrase too.
+    texts.append(" ".join(text for text in _constants(parts) if not _phrase(text)))
+    return "\n".join(dict.fromkeys(filter(None, map(_phrase, texts))))
+
+
+def _phrase(text: str) -> str:
+    plain = _ESCAPED_LETTER.sub(lambda found: chr(int(found[1] or found[2] or "20", 16)), text)
+    words = _BETWEEN_WORDS.split(plain.strip())
+    return " ".join(words) if len(words) >= _FEWEST_WORDS or _UNSPACED.search("".join(words)) else ""
+
+
+def _constants(value: Any) -> Iterator[str]:
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ()):
+        is_fixed = key in _WRITTEN or (key == "enum" and isinstance(inner, list) and len(inner) == 1)
+        yield from _strings(inner, _DEEPEST) if is_fixed else _constants(inner)
 
 
 def _strings(value: Any, depth: int) -> Iterator[str]:

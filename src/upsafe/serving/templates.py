@@ -73,10 +73,20 @@ def _with_tools_as_text(messages: Messages) -> Iterator[Mapping[str, Any]]:
             )
 
 
+def _arguments(function: Mapping[str, Any]) -> Any:
+    """OpenAI's messages hold them as JSON text."""
+    try:
+        return json.loads(function["arguments"] or "{}")
+    except (RecursionError, TypeError, ValueError):
+        return function["arguments"]
+
+
 def _as_text(message: Mapping[str, Any]) -> str:
     text = text_of(message.get("content"))
     if message["role"] == "tool":
         return f"<tool_response>\n{text}\n</tool_response>"
     functions = (call["function"] for call in message.get("tool_calls") or ())
-    calls = (json.dumps({key: each[key] for key in ("name", "arguments")}, ensure_ascii=False) for each in functions)
+    calls = (
+        json.dumps({"name": each["name"], "arguments": _arguments(each)}, ensure_ascii=False) for each in functions
+    )
     return "\n".join(filter(None, [text, *(f"{CALL_OPENS}\n{call}\n{CALL_CLOSES}" for call in calls)]))

@@ -203,8 +203,18 @@ PROJECT = _LIBRARY / "_project" if (_LIBRARY / "_project").is_dir() else _LIBRAR
 CATALOGUE = PROJECT / "resources" / "catalogue.yaml"
 
 
-def open_study(config_file: Path, site: Site | None) -> Study:
-    return on_site(load_study(read_yaml(config_file), CATALOGUE, str(config_file)), site)
+def open_study(config_file: Path, site: Site | None, overrides: Sequence[str] = ()) -> Study:
+    """`overrides` are values of Snakemake's `--config`."""
+    given = read_yaml(config_file)
+    if overrides:
+        from snakemake.cli import parse_config
+        from snakemake.utils import update_config
+
+        try:
+            update_config(given, parse_config(overrides))
+        except ValueError as error:
+            raise UserError(f"--config: {error}") from error
+    return on_site(load_study(given, CATALOGUE, str(config_file)), site)
 
 
 def on_site(study: Study, site: Site | None) -> Study:

@@ -119,6 +119,7 @@ def _joined(cache: Any, other: Any) -> Any:
     def stacked(*parts: Tensor) -> Tensor:
         return torch.cat([torch.nn.functional.pad(part, (0, 0, width - part.shape[2], 0)) for part in parts])
 
+    # Into the new row's cache, so that the batch's stays whole if the memory runs out halfway.
     for layer, new in zip(cache.layers, other.layers, strict=True):
-        layer.keys, layer.values = stacked(layer.keys, new.keys), stacked(layer.values, new.values)
-    return cache
+        new.keys, new.values = stacked(layer.keys, new.keys), stacked(layer.values, new.values)
+    return other

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 from jinja2 import TemplateError
@@ -134,6 +135,11 @@ class ChatRequest(BaseModel):
         """What the answer's text must match."""
         if self.forced_function or self.tool_choice == "required":
             return self._call_schema()
+        if (wanted := self._format_schema()) is None or not self.callable_functions:
+            return wanted
+        return _any_of({"call": self._call_schema(), "format": wanted})
+
+    def _format_schema(self) -> Mapping[str, Any] | None:
         if self.response_format.type != "json_schema":
             return {"type": "object", "additionalProperties": True} if self.response_format.type != "text" else None
         if not self.response_format.json_schema:
@@ -168,11 +174,23 @@ class ChatRequest(BaseModel):
         calls = [
             {
                 "type": "object",
-                "properties": {"name": {"const": name}, "arguments": each},
+                "properties": {"name": {"const": name}, "arguments": {"$ref": f"#/$defs/{number}"}},
                 "required": ["name", "arguments"],
             }
-            for name, each in parameters.items()
+            for number, name in enumerate(parameters)
         ]
-        # A reference starts at the schema's root.
-        definitions = (each["$defs"] for each in parameters.values() if isinstance(each.get("$defs"), dict))
-        return {"anyOf": calls, "$defs": {name: value for each in definitions for name, value in each.items()}}
+        return {"anyOf": calls, "$defs": _definitions({str(n): each for n, each in enumerate(parameters.values())})}
+
+
+def _any_of(schemas: Mapping[str, Any]) -> dict[str, Any]:
+    return {"anyOf": [{"$ref": f"#/$defs/{key}"} for key in schemas], "$defs": _definitions(schemas)}
+
+
+def _definitions(schemas: Mapping[str, Any]) -> dict[str, Any]:
+    """The schemas as another's `$defs`. A reference starts at the root, so each one moves along."""
+
+    def moved(key: str, part: dict[str, Any]) -> dict[str, Any]:
+        is_local = isinstance(target := part.get("$ref"), str) and target.startswith("#")
+        return part | {"$ref": f"#/$defs/{key}{str(target)[1:]}"} if is_local else part
+
+    return {key: json.loads(json.dumps(each), object_hook=partial(moved, key)) for key, each in schemas.items()}

@@ -64,17 +64,29 @@ class Worker:
             try:
                 # Only those that wait now, or a stream of new requests would stall the running ones.
                 for job in islice(iter(self._admitted, None), len(self._waiting)):
-                    self._decoder.start(job.generation)
-                    self._report([job.generation])
+                    self._start(job)
                 self._report(self._decoder.step())
+                self._decoder.drop_finished()
             # Such as a lack of memory. It fails this batch, and the server goes on.
             except Exception:
-                traceback.print_exc()
-                for job in self._running.values():
-                    job.generation.finish_reason = "cancelled"
-                    job.notify(False)
-            self._decoder.drop_finished()
+                self._fail(list(self._running.values()))
+                self._decoder.drop_finished()
             self._running = {each: job for each, job in self._running.items() if not each.finish_reason}
+
+    def _start(self, job: Job) -> None:
+        try:
+            self._decoder.start(job.generation)
+        # One prompt that is too long for the memory must not fail the others.
+        except Exception:
+            self._fail([job])
+        else:
+            self._report([job.generation])
+
+    def _fail(self, jobs: Sequence[Job]) -> None:
+        traceback.print_exc()
+        for job in jobs:
+            job.generation.finish_reason = "cancelled"
+            job.notify(False)
 
     def _wait_for_work(self) -> bool:
         with self._changed:

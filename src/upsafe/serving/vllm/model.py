@@ -1,6 +1,7 @@
 """A base model with a bundle, as a vLLM model: its upcycled layer, and passing each request's τ to its tokens."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -110,16 +111,21 @@ class _ReportingSampler:
     """vLLM's sampler, which also tells the scheduler the gate's score, and whether the experts chose each token."""
 
     def __init__(self, sampler: Any, tokens: StepTokens, is_greedy_once_engaged: bool) -> None:
-        self._sampler, self._tokens, self._is_greedy_once_engaged = sampler, tokens, is_greedy_once_engaged
+        self._sampler, self._tokens, self._engaged = sampler, tokens, tokens.engaged
+        # Behind the point at which vLLM keeps the logits for `logprobs`.
+        if is_greedy_once_engaged:
+            sampler.sample = partial(self._sample_greedily_once_engaged, sampler.sample)
+
+    def _sample_greedily_once_engaged(self, sample: Any, logits: torch.Tensor, *others: Any, **named: Any) -> Any:
+        lead = (_DECISIVE * self._engaged[:, None]).to(logits.dtype)
+        return sample(logits.scatter_add(1, logits.argmax(1, keepdim=True), lead), *others, **named)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._sampler, name)
 
     def __call__(self, logits: torch.Tensor, input_batch: Any) -> Any:
         tokens, places = self._tokens, input_batch.logits_indices
-        engaged = tokens.engaged[places]
-        if self._is_greedy_once_engaged:
-            logits.scatter_add_(1, logits.argmax(1, keepdim=True), (_DECISIVE * engaged[:, None]).to(logits.dtype))
+        self._engaged = engaged = tokens.engaged[places]
         output = self._sampler(logits, input_batch)
         scores = tokens.states[places, tokens.score_column] if isinstance(tokens, StatefulTokens) else None
         output.num_nans = packed(scores, output.num_nans, engaged)

@@ -56,5 +56,9 @@ def _refuse_bypasses(arguments: Any, model: str) -> None:
         raise UserError("--tokenizer-mode would let a client type control tokens; leave it out")
     if arguments.generation_config == "vllm":
         raise UserError("--generation-config vllm would drop the certified decoding; use --override-generation-config")
+    if arguments.exclude_tools_when_tool_choice_none:
+        raise UserError(
+            "--exclude-tools-when-tool-choice-none would hide a request's tools from the gate; leave it out"
+        )
     if arguments.grpc:
         raise UserError("--grpc is not supported: upsafe checks requests over HTTP; leave it out")
