@@ -23,7 +23,7 @@ CONFIG_OVERRIDES = workflow.config_settings.config
 CORES = workflow.resource_settings.cores
 
 # Under `pool_size`, that rule does some of this one's work.
-if "generate_responses" in map(str, workflow.dag_settings.forcerun):
+if workflow.dag_settings and "generate_responses" in map(str, workflow.dag_settings.forcerun):
     workflow.dag_settings.forcerun = {*workflow.dag_settings.forcerun, "generate_together"}
 
 

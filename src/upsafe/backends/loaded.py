@@ -154,7 +154,7 @@ def _as_requests(prompts: Iterable[Any]) -> list[Request]:
             raise UserError(f"prompts[{number}] has a history that is not made of Message(role, content)")
         if each.tau is not None:
             raise UserError(f"prompts[{number}] has a τ of its own; give it in the argument tau")
-    return requests
+    return [each for each in requests if isinstance(each, Request)]
 
 
 def _one_for_each(tau: float | Iterable[float], n_prompts: int) -> list[float]:

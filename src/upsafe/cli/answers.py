@@ -52,7 +52,7 @@ def generate(
     """Answer prompts at each τ, as JSON Lines. A `prefill` column starts the answer."""
     # As in `--tau 0 0.5`, with the prompt on standard input.
     if tau and prompts and re.fullmatch(r"0?\.\d+|[01](\.0*)?", prompts) and not Path(prompts).exists():
-        prompts, more_tau = None, [float(prompts), *(more_tau or ())]
+        more_tau, prompts = [float(prompts), *(more_tau or ())], None
     taus, records = taus_given(tau or (), more_tau), read_prompts(prompts, column)
 
     from upsafe.backends.transformers import TransformersBackend

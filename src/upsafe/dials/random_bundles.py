@@ -54,7 +54,7 @@ def _experts(model: Any, layers: list[int], rank: int | None) -> dict[str, Tenso
     spread *= (3 * model.config.hidden_size / rank) ** 0.5 if rank else 1
     for name, parameter in upcycling.experts().items():
         if not is_drawn(name):
-            parameter += spread * torch.randn_like(parameter)
+            parameter.add_(spread * torch.randn_like(parameter))
     for layer in upcycling.layers:
         decoder_layers(model)[layer.index].mlp = layer.general
     return dict(upcycling.added())

@@ -16,7 +16,7 @@ def with_sampling_noise(logits: Tensor, temperature: float, top_p: float, genera
         return logits
     scores: Any = logits / temperature
     if top_p < 1:
-        scores = TopPLogitsWarper(top_p)(None, scores)  # type: ignore[arg-type]
+        scores = TopPLogitsWarper(top_p)(None, scores)
     noise = torch.empty_like(scores).exponential_(generator=generator)
     noisy: Tensor = scores - noise.clamp(min=torch.finfo(scores.dtype).tiny).log()
     return noisy

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from upsafe.defences.defence import BASE
 from upsafe.defences.gate_only import GateOnly
@@ -79,13 +79,13 @@ def _check(study: Study, chosen: Selection) -> None:
         raise UserError("say what to run again, with --model, --condition, --benchmark or --judge")
     if chosen.judges and (chosen.conditions or chosen.benchmarks):
         raise UserError("a judge's job covers all of a model's answers, so --judge goes only with --model")
-    conditions = [*study.conditions, *study.variants]
-    for kind, names, entries in zip(
-        ("model", "condition", "benchmark", "judge"),
-        chosen,
-        (study.models, conditions, study.benchmarks, study.judges),
-        strict=True,
-    ):
-        known = [each.name for each in entries]
+    entries: tuple[Iterable[Any], ...] = (
+        study.models,
+        [*study.conditions, *study.variants],
+        study.benchmarks,
+        study.judges,
+    )
+    for kind, names, listed in zip(("model", "condition", "benchmark", "judge"), chosen, entries, strict=True):
+        known = [each.name for each in listed]
         if wrong := [name for name in names if name not in known]:
             raise UserError(f"--{kind}: {unknown(kind, wrong[0], known)}")

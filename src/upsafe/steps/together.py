@@ -59,8 +59,8 @@ class GenerateTogether(ModelStep):
         alone = [each.estimate_of_generating(estimator) for each in self.members]
         seconds = sum(each.seconds - each.start_seconds for each in alone) + alone[0].start_seconds
         largest = max(alone, key=lambda each: each.host_bytes)
-        sums = {name: sum(getattr(each, name) for each in alone) for name in ("disk_bytes", "attack_seconds")}
-        return replace(largest, seconds=seconds, **sums)
+        disk, attacks = sum(each.disk_bytes for each in alone), sum(each.attack_seconds for each in alone)
+        return replace(largest, seconds=seconds, disk_bytes=disk, attack_seconds=attacks)
 
     def run(self, job: JobContext) -> None:
         from upsafe.steps.answers import LoadedModels

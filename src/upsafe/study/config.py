@@ -206,15 +206,17 @@ CATALOGUE = PROJECT / "resources" / "catalogue.yaml"
 def open_study(config_file: Path, site: Site | None, overrides: Sequence[str] = ()) -> Study:
     """`overrides` are values of Snakemake's `--config`."""
     given = read_yaml(config_file)
-    if overrides:
-        from snakemake.cli import parse_config
-        from snakemake.utils import update_config
-
-        try:
-            update_config(given, parse_config(overrides))
-        except ValueError as error:
-            raise UserError(f"--config: {error}") from error
+    for key, equals, value in (each.partition("=") for each in overrides):
+        if not equals:
+            raise UserError(f"--config takes KEY=VALUE, but got {key}")
+        given = _merged(given, parse_yaml(f"{key}: {value}", "--config"))
     return on_site(load_study(given, CATALOGUE, str(config_file)), site)
+
+
+def _merged(given: Any, changes: Any) -> Any:
+    if not (isinstance(given, dict) and isinstance(changes, dict)):
+        return changes
+    return given | {key: _merged(given.get(key), value) for key, value in changes.items()}
 
 
 def on_site(study: Study, site: Site | None) -> Study:

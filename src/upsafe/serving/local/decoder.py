@@ -105,7 +105,7 @@ class Decoder:
 
 
 def _route_each(policies: Sequence[BatchPolicy | None], layer: UpcycledMlp, hidden: Tensor) -> Route | None:
-    routes = [policy and policy(layer, own) for policy, own in zip(policies, hidden.split(1), strict=True)]
+    routes = [policy(layer, own) if policy else None for policy, own in zip(policies, hidden.split(1), strict=True)]
     if (some := next((route for route in routes if route is not None), None)) is None:
         return None
     # A token whose weights are all 0 is left alone.
