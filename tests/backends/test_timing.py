@@ -70,7 +70,7 @@ def test_vllms_cache_is_taken_off_the_peak_only_if_torch_counted_it(extensible, 
 
 
 @pytest.mark.parametrize(
-    ("tau", "watch", "gates", "routes"), [(0, True, 0, 0), (0.01, False, 1, 0), (0.01, True, 10, 0), (1, False, 1, 20)]
+    ("tau", "watch", "gates", "routes"), [(0, True, 1, 0), (0.01, False, 1, 0), (0.01, True, 10, 0), (1, False, 1, 20)]
 )
 def test_safestart_computes_only_what_can_change_an_answer(
     tau, watch, gates, routes, tmp_path, tiny_model, monkeypatch

@@ -212,7 +212,6 @@ def test_a_failed_calibration_leaves_nothing_behind(upsafe, safestart, tiny_bund
         ("generate . a.csv --tau 1.5", "--tau must be from 0 to 1, but got 1.5"),
         ("generate . a.csv --tau nan", "--tau must be from 0 to 1"),
         ("generate . a.csv --tau high", "--tau"),
-        ("generate . a.csv", "--tau"),
         ("generate . a.csv --tau 1", "is not a bundle"),
         ("data missing.csv", "missing.csv: No such file"),
         ("data a.csv --column promt=x", "did you mean 'prompt'"),

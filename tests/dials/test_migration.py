@@ -83,9 +83,8 @@ def test_an_old_certificate_lapses_but_the_server_keeps_its_tau_and_decoding(mon
     assert default_decoding(bundle) == read(CERTIFIED / "bundle.json")["certificate"]["decoding"]
     with pytest.warns(UserWarning, match=r"its certificate for τ = 0\.3 no longer holds; .*`method: bundle`"):
         api.load(CERTIFIED, BASE)
-    monkeypatch.setattr("upsafe.cli.serve.enter_vllm_environment", lambda: None)
-    monkeypatch.setattr("upsafe.serving.vllm.server.run_server", lambda serving, *_: served.append(serving))
-    serve(type("Context", (), {"args": []}), CERTIFIED, base=BASE)
+    monkeypatch.setattr("upsafe.serving.local.server.run_on_transformers", lambda serving, *_: served.append(serving))
+    serve(type("Context", (), {"args": []}), CERTIFIED, base=BASE, engine="transformers")
     said = capsys.readouterr().err
     assert (served[0].default_tau, served[0].min_tau) == (0.3, 0.3)
     assert "no longer holds" in said and "is certified" not in said

@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 import tiny
 import torch
+from transformers import DynamicCache
 
 from upsafe.backends.backend import Decoding, Request, prompts_of
 from upsafe.backends.scoring import Scorer
@@ -72,8 +73,10 @@ def check_prompt_cache(base, bundle, requests):
     ids, mask = pad(prompts, "left", model.device)
 
     def cache():
-        layers = model(ids, attention_mask=mask.long(), use_cache=True, logits_to_keep=1, return_dict=False)[1].layers
-        return torch.stack([part for layer in layers for part in (layer.keys, layer.values)])
+        # Made without the config, it keeps every token in a sliding window's layers too.
+        kept = DynamicCache()
+        model.model(ids, mask.long(), None, kept, use_cache=True)
+        return torch.stack([part for layer in kept.layers for part in (layer.keys, layer.values)])
 
     expected, upcycling = cache(), bundle.apply_to(model)
     policy_for = bundle.routing.policies(bundle.weights(), bundle.layers, model.device, None)
