@@ -209,7 +209,7 @@ def test_an_adapters_template_and_end_token_are_used(tmp_path, template_in):
     variant = Adapter(model=str(adapter))
     for chat in (
         Chat(Model(name="m", path=base, adapter=str(adapter)).identity().folder()),
-        variant.start(means, None)._chat,
+        variant.start(means, None).chat,
     ):
         assert (chat.text(chat.prompt_tokens("Hi")), chat.end_of_turn) == ("Q: Hi\n", done)
     assert variant.chat_format(means).key([]) != []

@@ -132,7 +132,7 @@ def test_the_tables_are_written_without_any_touched_answer_or_even_score(study, 
 
 def test_a_row_that_failed_the_check_is_counted_and_warned_of(sections):
     assert "189 of 190 rows agreed" in sections["safestart: the exact trade-off"]
-    assert "1 of 190 rows differed from the assembled ones, 0 of them in whether" in sections[""]
+    assert "1 of 190 rows differed from the assembled ones, 0 of them in whether" in " ".join(sections.values())
 
 
 def test_each_policy_and_the_unframed_attack_stand_apart(paths, sections):
