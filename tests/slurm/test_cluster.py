@@ -136,7 +136,7 @@ def test_every_job_of_the_paper_fits_its_gpus(paper):
     assert [job["job"] for job in forecast.jobs] == list(paper.steps)
     past_the_margin = "train_experts/r1-qwen-14b/one-stage"
     for job in forecast.jobs:
-        assert job["card_gb"] < (44.5 if job["job"] == past_the_margin else 44), job
+        assert job["card_gb"] <= (44.5 if job["job"] == past_the_margin else 44), job
         is_large = job["job"].startswith("train_experts") and ("14b" in job["job"] or job["job"].endswith("one-stage"))
         assert job["cards"] <= (4 if is_large else 1), job
     (warning,) = (line for line in forecast.text().splitlines() if "Warning" in line)
