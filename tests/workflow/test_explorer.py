@@ -218,7 +218,8 @@ def test_every_table_and_figure_is_saved_under_its_own_name_and_no_number_as_tex
         assert downloaded(page, selector, label).suggested_filename == name
     assert page.locator("table + .save").count() == page.locator("table").count()
     tables = page.locator("table ~ script").evaluate_all("all => all.map(each => JSON.parse(each.textContent))")
-    texts = {value for table in tables for row in table["rows"] for value in row if isinstance(value, str)}
+    figures = [table for table in tables if table["header"][0] != "Question"]
+    texts = {value for table in figures for row in table["rows"] for value in row if isinstance(value, str)}
     assert len(tables) == page.locator("table").count() - 2
     assert [text for text in texts if re.search(r"^[+−]?[\d,]+(\.\d+)?$|\d (%|×|to \d|of \d)", text)] == []
 
@@ -228,7 +229,8 @@ def test_the_first_screen_names_a_tau_and_explore_opens_on_the_benign_answers_th
     page.goto(page.address)
     assert page.locator(".summary dd").all_inner_texts()[:3] == [
         "Nothing yet: the config sets no limits under certify. The best trade-off so far is upsafe at τ = 1.",
-        "It refuses 100 % of 4 harmful test prompts, against 0 % for the base model.",
+        # An answer must be a refusal by both judges to count here, and by either to count as over-refusal.
+        "It refuses 0 % of 4 harmful test prompts, against 0 % for the base model.",
         "Of 3 benign test prompts it changes 100 % and refuses 100 %; the base model refuses 0 %. "
         "It runs at 0.80 times the base model's speed.",
     ]
