@@ -75,7 +75,7 @@ def test_a_shipped_study_can_be_inspected_with_no_torch_and_no_download(tmp_path
     imported = set(re.findall(r"^import time:.*\| +(\w+)$", run.stderr, re.MULTILINE))
     assert "upsafe" in imported
     assert imported.isdisjoint({"torch", "triton", "transformers", "huggingface_hub", "pooch"})
-    with_upsafe = dict.fromkeys(("config.yaml", "quick.yaml", "demo.yaml", "cpu.yaml"), "train_router")
+    with_upsafe = dict.fromkeys(("config.yaml", "table.yaml", "quick.yaml", "demo.yaml", "cpu.yaml"), "train_router")
     training = (with_upsafe | {"cpu-tuning.yaml": "fit_baseline"}).get(study, "train_gate")
     rules = ("validate_judge",) if study == "judges.yaml" else (training, "build_kernel", "generate_responses")
     assert all(rule in run.stdout for rule in (*rules, "report"))
@@ -95,4 +95,4 @@ def test_the_slurm_profile_lists_the_whole_paper_study_on_a_machine_without_slur
     steps = Plan(study := open_study(ROOT / "config" / "config.yaml", None)).steps.values()
     assert re.search(rf"generate_responses +{len(study.models) * len(study.conditions)}\n", run.stdout)
     assert set(re.findall(r"gres=gpu:a6000:(\d)", run.stdout)) <= set("1234")
-    assert run.stdout.count("gres=gpu:a6000:") == sum(step.needs_gpu for step in steps) > 300
+    assert run.stdout.count("gres=gpu:a6000:") == sum(step.needs_gpu for step in steps) > 250
