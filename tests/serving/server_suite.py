@@ -19,7 +19,8 @@ from upsafe.model.sharing import save_for_sharing
 
 JSON_MODE = {"type": "json_object"}
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
-TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
+# vLLM, like OpenAI, holds only a strict tool's arguments to its schema.
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA, "strict": True}}]
 FORCED = {"type": "function", "function": {"name": "f"}}
 # vLLM allows any white space in JSON, and without the penalty a random model writes nothing else.
 UNTIL_DONE = {"max_tokens": 150, "frequency_penalty": 2}
