@@ -79,7 +79,7 @@ def test_a_request_without_a_usable_tau_is_refused_and_the_engine_goes_on(bundle
                 llm.generate(PROMPT, SamplingParams(extra_args=extra_args))
         with pytest.raises(VLLMValidationError, match="needs n = 1"):
             llm.generate(PROMPT, SamplingParams(n=2, extra_args={"tau": 1, "return_engaged_tokens": True}))
-        monkeypatch.setattr(type(llm.renderer), "get_tokenizer", lambda _: both.chat._tokenizer)
+        monkeypatch.setattr(type(llm.renderer), "get_tokenizer", lambda _: both.chat.tokenizer)
         with pytest.raises(VLLMValidationError, match="beam search"):
             llm.beam_search([PROMPT], BeamSearchParams(beam_width=2, max_tokens=2))
         both.assert_equal(llm, [both.ask("Hello", 1, length=2)])
