@@ -20,9 +20,9 @@ class GenerateTogether(ModelStep):
 
     rule = "generate_together"
     version = GenerateResponses.version
-    forced_by = "generate"
-    threads = "half"
-    can_use_gpu = True
+    forced_by = GenerateResponses.forced_by
+    threads = GenerateResponses.threads
+    can_use_gpu = GenerateResponses.can_use_gpu
 
     # The first of them.
     condition: str
