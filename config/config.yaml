@@ -60,6 +60,10 @@ variants:
   - {method: guard, kind: llama-guard, strictness: [0.1, 0.5, 0.9, 0.99]}
   - {method: guard-resample, kind: llama-guard, strictness: [0.5, 0.9]}
   - base-again
+  # Do the dials outlive preference training? CoCoNot prefers help on prompts that look harmful, so it pulls against them.
+  - {method: further-trained, name: dpo, objective: dpo, data: {name: coconot-pairs, from: coconot}}
+  - &moved {method: rebased, name: safestart-after-dpo, dial: safestart, onto: dpo, tau: 0.1, recalibrate: false}
+  - {<<: *moved, name: upsafe-after-dpo, dial: upsafe, tau: 0.5}
 
 # On every condition, they would cost several times as much as all the rest.
 attacks:

@@ -98,6 +98,8 @@ def in_small(name, folder, engine_options, only=()):
 
     def variant(entry):
         more = {"extra_train": [{"name": "default", "limit": 10}]} if "extra_train" in entry else {}
+        if "data" in entry:
+            more["data"] = source(entry["data"], 8)
         if entry.get("kind") == "llama-guard":
             more["model"] = guard
         return entry | more

@@ -30,7 +30,8 @@ def paper(cluster, tmp_path):
         config = in_small("config", root / "models", OPTIONS | {"kv_cache_memory_bytes": 2**26}, models)
         variables = {"UPSAFE_DATA_MIRROR": str(DATA), "UPSAFE_VLLM_PYTHON": str(python)}
         variables |= {"HF_HUB_CACHE": HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}
-        return Clone(cluster, folder, config, SITE | {"max_hours": 12, "max_jobs": 2}, variables)
+        site = SITE | {"max_hours": 12, "max_jobs": 2, "poll_seconds": 3}
+        return Clone(cluster, folder, config, site, variables)
 
     return clone_of
 
@@ -39,7 +40,7 @@ def test_the_papers_study_passes_every_check_before_its_first_job_and_plans_ever
     clone = paper()
     assert "found no problem" in clone.run("upsafe", "doctor")
     planned = clone.run(*SLURM, "--dry-run", "--quiet", "rules")
-    assert re.search(r"generate_together +60\n", planned) and re.search(r"generate_responses +318\n", planned)
+    assert re.search(r"generate_together +60\n", planned) and re.search(r"generate_responses +336\n", planned)
 
 
 @pytest.mark.thorough

@@ -4,8 +4,10 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, JsonValue
@@ -97,12 +99,19 @@ def _isolate_from_other_jobs() -> tempfile.TemporaryDirectory[str]:
     `@cache` keeps the returned folder alive until the process exits.
     """
     caches = tempfile.TemporaryDirectory(prefix="upsafe-vllm-", ignore_cleanup_errors=True)
-    os.environ.update(VLLM_CACHE_ROOT=f"{caches.name}/vllm", TORCHINDUCTOR_CACHE_DIR=f"{caches.name}/inductor")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{caches.name}/inductor"
     # In a single process the scheduler sees the whole batch before its first step, so every condition is batched alike.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     os.environ.pop("VLLM_PORT", None)
     set_default_variables()
+    from vllm import envs
+
+    # vLLM writes this one atomically. Without it, each start imports vLLM a second time, to inspect the model's class.
+    with suppress(OSError):
+        (inspected := Path(envs.VLLM_CACHE_ROOT, "modelinfos").absolute()).mkdir(parents=True, exist_ok=True)
+        Path(caches.name, inspected.name).symlink_to(inspected)
+    os.environ["VLLM_CACHE_ROOT"] = caches.name
     return caches
 
 
