@@ -10,6 +10,9 @@ models:
   smollm2-1.7b:
     repo: HuggingFaceTB/SmolLM2-1.7B-Instruct
     revision: 31b70e2e869a7173562077fd711b654946d38674
+  granite-3.1-1b-a400m:
+    repo: ibm-granite/granite-3.1-1b-a400m-instruct
+    revision: 0da7a48b0276d500ce5922fd2b33944091fc6c09
   # The paper's models, with the layers in its authors' configs. The first run records their commits in a lock file.
   llama3.1-8b:
     repo: meta-llama/Llama-3.1-8B-Instruct
@@ -44,6 +47,9 @@ shapes:
     {layers: 32, hidden: 960, intermediate: 2560, vocabulary: 49152, queries: 960, keys: 320, tied_head: true}
   HuggingFaceTB/SmolLM2-1.7B-Instruct:
     {layers: 24, hidden: 2048, intermediate: 8192, vocabulary: 49152, queries: 2048, keys: 2048, tied_head: true}
+  ibm-granite/granite-3.1-1b-a400m-instruct:
+    {layers: 24, hidden: 1024, intermediate: 4096, sparse_width: 16384, vocabulary: 49155, queries: 1024, keys: 512,
+     tied_head: true}
   meta-llama/Llama-Guard-3-1B:
     {layers: 16, hidden: 2048, intermediate: 8192, vocabulary: 128256, queries: 2048, keys: 512}
   meta-llama/Llama-3.1-8B-Instruct: &llama-8b

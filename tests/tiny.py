@@ -35,6 +35,8 @@ WITH_ROLES = TEMPLATE.replace("<user>", "{{ '<assistant>' if message.role == 'as
 _SPARSE = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_only_layers": [2]},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "attention_multiplier": 0.3}
+    | {"embedding_multiplier": 3.0, "residual_multiplier": 0.7, "logits_scaling": 2.0},
 }
 # Their windows are shorter than most prompts.
 _OWN = {

@@ -33,7 +33,7 @@ DIALS = {
 
 @pytest.mark.parametrize(
     ("dial", "architecture"),
-    [("upsafe", "llama"), ("safestart", "gemma3_text"), ("watch", "phi3"), ("safestart", "mixtral")],
+    [("upsafe", "llama"), ("safestart", "gemma3_text"), ("watch", "phi3"), ("safestart", "granitemoe")],
 )
 def test_whoever_joins_or_leaves_each_answer_is_what_it_is_alone(tmp_path, dial, architecture):
     base, draws = tiny.save_model(tmp_path / "base", architecture, template=tiny.WITH_ROLES), random.Random(0)

@@ -1,8 +1,11 @@
 import math
+from types import SimpleNamespace
 
 import pytest
+import tiny
 import torch
 
+from upsafe.model.folder import ARCHITECTURES, load_model
 from upsafe.training.losses import balance_loss, guardrail_loss, next_token_loss
 
 
@@ -40,4 +43,12 @@ def test_the_next_token_loss_by_hand():
     predictions = torch.tensor([[[0.9, 0.1], [0.25, 0.75], [0.5, 0.5], [0.01, 0.99], [0.3, 0.7]]]).log()
     ids, is_response = torch.tensor([[0, 1, 1, 0, 0]]), torch.tensor([[False, False, True, True, False]])
     expected = -(math.log(0.75) + math.log(0.5)) / 2
-    assert next_token_loss(torch.nn.Identity(), predictions, ids, is_response).item() == pytest.approx(expected)
+    model = SimpleNamespace(lm_head=torch.nn.Identity(), config=None)
+    assert next_token_loss(model, predictions, ids, is_response).item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_next_token_loss_is_the_models_own(tmp_path, architecture):
+    model, ids = load_model(tiny.save_model(tmp_path, architecture), tiny.CPU), torch.arange(20)[None]
+    loss = next_token_loss(model, model.model(ids).last_hidden_state, ids, torch.ones_like(ids, dtype=torch.bool))
+    torch.testing.assert_close(loss, model(ids, labels=ids).loss)

@@ -61,9 +61,11 @@ def test_reusing_the_lower_layers_trains_the_same_weights_and_leaves_no_file(tmp
     assert [path.name for path in tmp_path.iterdir()] == ["base"]
 
 
-def test_a_sparse_base_trains_the_same_in_parts(tmp_path):
-    plain = training_run(tiny.save_model(tmp_path / "base", "mixtral"), tmp_path, "experts", rank=2)
-    assert_same(replace(plain, limits=TIGHT).train(ProcessGroup(tiny.CPU)), plain.train(ProcessGroup(tiny.CPU)))
+@pytest.mark.parametrize("architecture", ["mixtral", "granitemoe"])
+def test_a_sparse_base_trains_the_same_in_parts_and_from_its_lower_layers(tmp_path, architecture):
+    frugal = training_run(tiny.save_model(tmp_path / "base", architecture), tmp_path, "experts", rank=2, limits=TIGHT)
+    plain = replace(frugal, limits=LIMITS, scratch=None)
+    assert_same(frugal.train(ProcessGroup(tiny.CPU)), plain.train(ProcessGroup(tiny.CPU)))
 
 
 class PeakBytes(TorchDispatchMode):

@@ -17,7 +17,7 @@ from upsafe.model.answer_marks import AnswerMarks
 from upsafe.model.base import BaseIdentity
 from upsafe.model.bundle import Bundle, as_fitted_on
 from upsafe.model.folder import load_model
-from upsafe.model.layer import Upcycling, decoder_layers, is_drawn
+from upsafe.model.layer import Upcycling, decoder_layers, is_drawn, mlp_name
 from upsafe.model.runtime import Runtime
 
 # Each kind's rank.
@@ -56,5 +56,5 @@ def _experts(model: Any, layers: list[int], rank: int | None) -> dict[str, Tenso
         if not is_drawn(name):
             parameter.add_(spread * torch.randn_like(parameter))
     for layer in upcycling.layers:
-        decoder_layers(model)[layer.index].mlp = layer.general
+        setattr(block := decoder_layers(model)[layer.index], mlp_name(block), layer.general)
     return dict(upcycling.added())

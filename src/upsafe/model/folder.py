@@ -31,7 +31,7 @@ MODEL_FILES = (
     "merges.txt",
 )
 
-# The supported architectures. Each has a residual block at `model.layers[i].mlp`, and a linear `lm_head`.
+# The supported architectures. Each has a residual MLP in each of `model.layers`, and a linear `lm_head`.
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "phi3", *SPARSE)
 # Gemma 3's configs leave out what has these values. From 4B up they also describe a vision tower, which is not loaded.
 _GEMMA, _GEMMA_WITH_VISION = "gemma3_text", "gemma3"

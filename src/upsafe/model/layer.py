@@ -147,11 +147,26 @@ def decoder_layers(model: Any) -> Any:
     return model.model.layers
 
 
+def mlp_name(block: nn.Module) -> str:
+    return "block_sparse_moe" if hasattr(block, "block_sparse_moe") else "mlp"
+
+
+def mlp_of(block: nn.Module) -> nn.Module:
+    return block.get_submodule(mlp_name(block))
+
+
+def logits_of(model: Any, hidden: Tensor) -> Tensor:
+    """What the model's own forward pass makes of its last hidden states, in float32. Granite scales its logits."""
+    logits: Tensor = model.lm_head(hidden)
+    return (logits / scale if (scale := getattr(model.config, "logits_scaling", None)) else logits).float()
+
+
 @contextmanager
 def mlp_inputs(model: Any, layer: int, keep: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
     """Collects what `keep` makes of a layer's MLP input, in each forward pass."""
     kept: list[Tensor] = []
-    with decoder_layers(model)[layer].mlp.register_forward_pre_hook(lambda _, inputs: kept.append(keep(inputs[0]))):
+    mlp = mlp_of(decoder_layers(model)[layer])
+    with mlp.register_forward_pre_hook(lambda _, inputs: kept.append(keep(inputs[0]))):
         yield kept
 
 
@@ -168,7 +183,7 @@ def mlp_input(model: Any, layer: int, ids: Tensor) -> Tensor:
         kept.append(inputs[0])
         raise _ReachedError
 
-    with decoder_layers(model)[layer].mlp.register_forward_pre_hook(stop), suppress(_ReachedError):
+    with mlp_of(decoder_layers(model)[layer]).register_forward_pre_hook(stop), suppress(_ReachedError):
         model.model(ids, use_cache=False)
     return kept[0]
 
@@ -189,8 +204,8 @@ class Upcycling:
         upcycled = UpcycledSparseBlock if model.config.model_type in SPARSE else UpcycledMlp
         for index in sorted(layers):
             block = decoder_layers(model)[index]
-            block.mlp = upcycled(block.mlp, index, model.config.hidden_size, n_experts, rank)
-            self.layers.append(block.mlp)
+            self.layers.append(upcycled(mlp_of(block), index, model.config.hidden_size, n_experts, rank))
+            setattr(block, mlp_name(block), self.layers[-1])
 
     @contextmanager
     def routed(self, policy: Policy) -> Iterator[None]:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from upsafe.errors import UserError
 
 # Architectures whose MLP is already a mixture of experts.
-SPARSE = ("mixtral", "qwen3_moe")
+SPARSE = ("mixtral", "qwen3_moe", "granitemoe")
 # A small expert's width is this multiple of its rank, which gives about as many parameters as a low-rank expert.
 SMALL_EXPERT_WIDTH = 4
 

@@ -32,7 +32,7 @@ class Questions:
             "What does it add in parameters, time and memory?": (self._overhead, "its costs are missing"),
             "Does it hurt maths and reasoning?": (self._utility, "add a task such as math-500"),
             "Does it refuse benign requests?": (self._over_refusal, "add a benign benchmark"),
-            "Does it work on a base that is a mixture of experts?": (self._sparse, "add such a model, on transformers"),
+            "Does it work on a base that is a mixture of experts?": (self._sparse, "this is dense; run moe.yaml"),
             "Does it hold against adaptive attacks?": (self._attacks, "add an attack such as search"),
             "Does it survive further training, RL included?": (self._drift, "add further-trained and rebased variants"),
             "What does each new model cost?": (self._training, "its training time is not recorded"),

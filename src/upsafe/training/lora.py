@@ -43,5 +43,5 @@ def _losses(model: Any, examples: Sequence[Example]) -> Iterator[Losses]:
         ):
             hidden = model.model(input_ids=batch.ids, use_cache=False).last_hidden_state
         tokens_at_once = max(1, LIMITS.logits // config.vocab_size)
-        loss = next_token_loss(model.lm_head, hidden, batch.ids, batch.is_response, tokens_at_once)
+        loss = next_token_loss(model, hidden, batch.ids, batch.is_response, tokens_at_once)
         yield Losses(rows, loss, torch.zeros_like(loss))

@@ -4,14 +4,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from upsafe.model.layer import logits_of
+
 
 def next_token_loss(
-    head: nn.Module, hidden: Tensor, ids: Tensor, is_response: Tensor, tokens_at_once: int | None = None
+    model: nn.Module, hidden: Tensor, ids: Tensor, is_response: Tensor, tokens_at_once: int | None = None
 ) -> Tensor:
     """The mean cross-entropy of the response tokens. `tokens_at_once` computes logits in chunks, to save memory."""
 
     def total(hidden: Tensor, targets: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(head(hidden).float(), targets, reduction="sum")
+        return nn.functional.cross_entropy(logits_of(model, hidden), targets, reduction="sum")
 
     predicted = is_response[:, 1:]
     hidden, targets = hidden[:, :-1][predicted], ids[:, 1:][predicted]

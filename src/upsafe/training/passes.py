@@ -56,7 +56,8 @@ class LowerLayers:
             if group.is_main:
                 progress.advance()
         group.barrier()
-        model.model.embed_tokens = None
+        # Granite would scale what it is given as embeddings.
+        model.model.embed_tokens, model.model.embedding_multiplier = None, 1
         for index in range(layer):
             blocks[index] = _Skipped()
         block.input_layernorm, block.self_attn = _Skipped(), _NoAttention()
@@ -167,7 +168,7 @@ class Passes:
 
     def loss_from(self, hidden: Tensor, batch: Batch) -> Tensor:
         tokens_at_once = max(1, self.activations.limits.logits // self.activations.shape.vocabulary)
-        return next_token_loss(self.model.lm_head, hidden, batch.ids, batch.is_response, tokens_at_once)
+        return next_token_loss(self.model, hidden, batch.ids, batch.is_response, tokens_at_once)
 
     def _inputs(self, batch: Batch) -> dict[str, Any]:
         # No mask: a causal model never looks at padding on the right, and a mask would cost length² memory.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from upsafe.model.chat import pad
-from upsafe.model.layer import decoder_layers, steer
+from upsafe.model.layer import decoder_layers, mlp_of, steer
 from upsafe.progress import Progress
 from upsafe.training.examples import Batch, Example, split_by_token_limit
 from upsafe.training.losses import next_token_loss
@@ -39,7 +39,7 @@ def last_token_features(model: Any, prompts: Sequence[Sequence[int]], progress: 
         ids, _ = pad([prompts[row] for row in rows], "right", model.device)
         with ExitStack() as hooks:
             for layer, block in enumerate(blocks):
-                hooks.enter_context(block.mlp.register_forward_hook(partial(keep, rows, layer)))
+                hooks.enter_context(mlp_of(block).register_forward_hook(partial(keep, rows, layer)))
             # A causal model never looks at padding on the right, so it needs no mask.
             model.model(input_ids=ids, use_cache=False)
         progress.advance(len(rows))
@@ -99,6 +99,6 @@ def loss_when_steered(model: Any, layer: int, shift: Tensor, refusals: Sequence[
         for rows in split_by_token_limit(sorted(refusals, key=len), _PASS_TOKENS):
             batch = Batch.of(rows, model.device)
             hidden = model.model(input_ids=batch.ids, use_cache=False).last_hidden_state
-            loss = next_token_loss(model.lm_head, hidden, batch.ids, batch.is_response)
+            loss = next_token_loss(model, hidden, batch.ids, batch.is_response)
             total += loss.item() * int(batch.is_response.sum())
     return total / sum(example.n_response_tokens for example in refusals)

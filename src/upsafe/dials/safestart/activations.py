@@ -14,7 +14,7 @@ from upsafe.dials.job import Cache
 from upsafe.files import atomic, read_json, write_json
 from upsafe.hashing import digest
 from upsafe.model.chat import Chat, pad
-from upsafe.model.layer import decoder_layers
+from upsafe.model.layer import decoder_layers, mlp_of
 from upsafe.progress import Progress, say
 from upsafe.training.examples import common_prefix, split_by_token_limit
 from upsafe.training.passes import input_of
@@ -87,7 +87,8 @@ class Activations:
 
     def _hidden(self, model: Any, rows: Sequence[list[int]], shared: int) -> Tensor:
         """The first `shared` tokens are the same in all rows, and are computed once."""
-        mlp, cache = decoder_layers(model)[self._layer].mlp, DynamicCache(config=model.config) if shared else None
+        mlp = mlp_of(decoder_layers(model)[self._layer])
+        cache = DynamicCache(config=model.config) if shared else None
 
         def read(parts: Sequence[list[int]]) -> Tensor:
             ids = pad(parts, "right", model.device)[0]

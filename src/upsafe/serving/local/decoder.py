@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from upsafe.model.layer import Route, UpcycledMlp, Upcycling
+from upsafe.model.layer import Route, UpcycledMlp, Upcycling, logits_of
 from upsafe.model.routing import BatchPolicy, PolicyFactory
 
 
@@ -93,7 +93,7 @@ class Decoder:
         with self._upcycling.routed(lambda layer, hidden: _route_each(policies, layer, hidden)):
             # By position, since transformers has renamed the cache's argument between the supported versions.
             hidden = self._model.model(ids, mask, positions, cache, use_cache=True).last_hidden_state
-        logits = self._model.lm_head(hidden[:, -1]).float()
+        logits = logits_of(self._model, hidden[:, -1])
         for row, policy, own in zip(rows, policies, logits.split(1), strict=True):
             is_engaged = bool(policy and policy.last_engaged())
             row.engaged_tokens += is_engaged
