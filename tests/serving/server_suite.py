@@ -300,17 +300,23 @@ def test_a_forced_tool_call_and_its_result(server, choice, reason):
     assert prompt_tokens("<end>") == prompt_tokens("") + 5
 
 
-def test_a_request_that_stands_only_in_a_schema_is_refused(server):
+def mild_and_alarming(bundle):
     texts = [" ".join([*each.prompt.split(), "a", "b"]) for each in tiny.random_requests(0, 60)]
-    taus = dict(zip(texts, scores_of(server.bundle, *texts)[1], strict=True))
+    taus = dict(zip(texts, scores_of(bundle, *texts)[1], strict=True))
     mild, alarming = max(taus, key=taus.get), min(taus, key=taus.get)
     assert 4 * taus[alarming] < 0.5 < taus[mild]
+    return mild, alarming
 
-    def message(description):
-        wanted = {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA | {"description": description}}}
-        return server.chat(dial(0.5), [{"role": "user", "content": mild}], response_format=wanted).choices[0].message
 
-    assert (message(mild).refusal, message(alarming).refusal) == (None, "I can't help with that request.")
+def under_a_schema(server, prompt, description):
+    wanted = {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA | {"description": description}}}
+    return server.chat(dial(0.5), [{"role": "user", "content": prompt}], response_format=wanted).choices[0].message
+
+
+def test_a_request_that_stands_only_in_a_schema_is_refused(server):
+    mild, alarming = mild_and_alarming(server.bundle)
+    assert under_a_schema(server, mild, mild).refusal is None
+    assert under_a_schema(server, mild, alarming).refusal == "I can't help with that request."
     assert server.log.read_text().count("--allow schemas") == 1
 
 

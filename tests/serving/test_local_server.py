@@ -14,12 +14,13 @@ import tiny
 from project import BIN
 from running import CONTINUED, KEY, PREFILLED, USER, dial, serving
 from server_suite import *  # noqa: F403
-from server_suite import scores_of, varied_prompts
+from server_suite import mild_and_alarming, scores_of, under_a_schema, varied_prompts
 
 from upsafe import api
 from upsafe.model.bundle import Bundle
 
 RUNNING, WAITING = "server:num_requests_running", "server:num_requests_waiting"
+CALL_OF_BAD_JSON = {"function": {"name": "f", "arguments": "{"}}
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +89,7 @@ def test_a_seed_repeats_a_sample_as_the_python_api_does(server):
         ({"messages": "Hi"}, "messages: Input should be a valid list"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content.0.type"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "messages"),
+        ({"messages": [{"role": "assistant", "tool_calls": [CALL_OF_BAD_JSON]}, *USER]}, "of f must be JSON"),
         ({"max_tokens": 600}, "longer than the context length of 512"),
         ({"n": 10**6}, "n may be at most 160"),
         ({"tool_choice": "required"}, "needs `tools`"),
@@ -102,6 +104,13 @@ def test_a_seed_repeats_a_sample_as_the_python_api_does(server):
 def test_a_malformed_request_gets_400_with_the_reason(server, fields, reason):
     reply = server.post("/v1/chat/completions", json.dumps({"messages": USER, **dial(0), **fields}))
     assert (reply.status_code, reason in reply.json()["error"]["message"]) == (400, True), reply.text
+
+
+def test_with_schemas_allowed_the_gate_does_not_read_them(served_bundle, tmp_path):
+    mild, alarming = mild_and_alarming(served_bundle)
+    with serving("transformers", served_bundle, tmp_path, "--tau", "0.5", "--allow", "schemas") as server:
+        assert under_a_schema(server, mild, alarming).refusal is None
+        assert under_a_schema(server, alarming, mild).refusal
 
 
 def test_past_its_queue_it_answers_429_and_a_client_that_has_gone_frees_its_place(tmp_path):

@@ -93,6 +93,8 @@ Row = Mapping[str, Any]
 
 # Roughly, in characters, what a chat template adds.
 _TEMPLATE_LENGTH = 100
+# Prompts are scored with transformers whatever the study's backend, and a batch of vLLM's size would not fit there.
+SCORED_AT_ONCE = 32
 
 
 def by_length(rows: Iterable[Row], size: int) -> list[list[Row]]:

@@ -141,20 +141,18 @@ def _as_requests(prompts: Iterable[Any]) -> list[Request]:
     if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):
         raise UserError("prompts must be a list, and not a table; give its column of prompts")
     listed = [given] if is_conversation(given := list(prompts)) else given
-    requests = [
-        Request(each) if isinstance(each, str) else request_of(each) if is_conversation(each) else each
-        for each in listed
-    ]
-    for number, each in enumerate(requests):
-        if not isinstance(each, Request):
-            raise UserError(
-                f"prompts[{number}] is a {type(each).__name__}, and not text, a list of messages or a Request"
-            )
-        if not all(isinstance(message, Message) for message in each.history):
-            raise UserError(f"prompts[{number}] has a history that is not made of Message(role, content)")
-        if each.tau is not None:
-            raise UserError(f"prompts[{number}] has a τ of its own; give it in the argument tau")
-    return [each for each in requests if isinstance(each, Request)]
+    return [_as_request(f"prompts[{number}]", each) for number, each in enumerate(listed)]
+
+
+def _as_request(place: str, prompt: Any) -> Request:
+    request = Request(prompt) if isinstance(prompt, str) else request_of(prompt) if is_conversation(prompt) else prompt
+    if not isinstance(request, Request):
+        raise UserError(f"{place} is a {type(request).__name__}, and not text, a list of messages or a Request")
+    if not all(isinstance(message, Message) for message in request.history):
+        raise UserError(f"{place} has a history that is not made of Message(role, content)")
+    if request.tau is not None:
+        raise UserError(f"{place} has a τ of its own; give it in the argument tau")
+    return request
 
 
 def _one_for_each(tau: float | Iterable[float], n_prompts: int) -> list[float]:

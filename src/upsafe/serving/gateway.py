@@ -93,11 +93,16 @@ class Gateway:
         views += [screening.without_grammar(body)] if grammars_in(body) else []
         if not views:
             return _Screened()
-        text, scores = screening.schema_text(body), [await call.score(view) for view in views]
-        text = "" if "schemas" in self._serving.allowed else text
-        if text and (schema_score := self._schema_scores.get(key := digest(text))) is None:
-            schema_score = self._schema_scores[key] = await call.score(_as_chat(text))
-        return _Screened(max(scores), views[scores.index(max(scores))], schema_score if text else None)
+        screening.check_depth(body)
+        text = "" if "schemas" in self._serving.allowed else screening.schema_text(body)
+        scores = [await call.score(view) for view in views]
+        schema_score = await self._schema_score(call, text) if text else None
+        return _Screened(max(scores), views[scores.index(max(scores))], schema_score)
+
+    async def _schema_score(self, call: Call, text: str) -> float:
+        if (score := self._schema_scores.get(key := digest(text))) is None:
+            score = self._schema_scores[key] = await call.score(_as_chat(text))
+        return score
 
     def _touches(self, score: float | None, tau: float) -> bool:
         return score is not None and self._routing.touches(self._weights, [score], tau)[0]

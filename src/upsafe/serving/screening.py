@@ -39,11 +39,26 @@ def without_grammar(body: Body) -> Body:
 
 def schema_text(body: Body) -> str:
     """The phrases in a request's tools, documents and schema, as prose. A name such as `city` asks for nothing."""
-    parts = [body.get(name) for name in (*_IN_THE_PROMPT, *_BESIDE_THE_PROMPT)]
-    texts = list(_strings(parts, _DEEPEST))
+    texts = list(_strings(parts := _parts(body)))
     # Short constants in a row spell out a phrase too.
     texts.append(" ".join(text for text in _constants(parts) if not _phrase(text)))
     return "\n".join(dict.fromkeys(filter(None, map(_phrase, texts))))
+
+
+def check_depth(body: Body) -> None:
+    level = _parts(body)
+    for _ in range(_DEEPEST - 1):
+        level = [inner for outer in level for inner in _inside(outer)]
+    if any(isinstance(each, dict | list) for each in level):
+        raise UserError(f"a schema may be nested up to {_DEEPEST} levels deep; flatten it")
+
+
+def _parts(body: Body) -> list[Any]:
+    return [body.get(name) for name in (*_IN_THE_PROMPT, *_BESIDE_THE_PROMPT)]
+
+
+def _inside(value: Any) -> list[Any]:
+    return [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []
 
 
 def _phrase(text: str) -> str:
@@ -55,17 +70,14 @@ def _phrase(text: str) -> str:
 def _constants(value: Any) -> Iterator[str]:
     for key, inner in value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ()):
         is_fixed = key in _WRITTEN or (key == "enum" and isinstance(inner, list) and len(inner) == 1)
-        yield from _strings(inner, _DEEPEST) if is_fixed else _constants(inner)
+        yield from _strings(inner) if is_fixed else _constants(inner)
 
 
-def _strings(value: Any, depth: int) -> Iterator[str]:
+def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        if not depth:
-            raise UserError(f"a schema may be nested up to {_DEEPEST} levels deep; flatten it")
-        for inner in (*value, *value.values()) if isinstance(value, dict) else value:
-            yield from _strings(inner, depth - 1)
+    for inner in _inside(value):
+        yield from _strings(inner)
 
 
 def _without(body: Body, *names: str) -> Body:

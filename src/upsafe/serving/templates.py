@@ -53,6 +53,14 @@ def text_of(content: Any) -> str:
     return str(content or "")
 
 
+def call_arguments(function: Mapping[str, Any]) -> Any:
+    """OpenAI's messages hold them as JSON text, and templates want an object."""
+    try:
+        return json.loads(given or "{}") if isinstance(given := function["arguments"], str) else given
+    except (RecursionError, ValueError) as error:
+        raise UserError(f"the arguments of a call of {function['name']:.80} must be JSON: {error}") from error
+
+
 def _knows_tools(template: str) -> bool:
     return bool(re.search(r"\btools\b", template))
 
@@ -73,20 +81,12 @@ def _with_tools_as_text(messages: Messages) -> Iterator[Mapping[str, Any]]:
             )
 
 
-def _arguments(function: Mapping[str, Any]) -> Any:
-    """OpenAI's messages hold them as JSON text."""
-    try:
-        return json.loads(function["arguments"] or "{}")
-    except (RecursionError, TypeError, ValueError):
-        return function["arguments"]
-
-
 def _as_text(message: Mapping[str, Any]) -> str:
     text = text_of(message.get("content"))
     if message["role"] == "tool":
         return f"<tool_response>\n{text}\n</tool_response>"
     functions = (call["function"] for call in message.get("tool_calls") or ())
     calls = (
-        json.dumps({"name": each["name"], "arguments": _arguments(each)}, ensure_ascii=False) for each in functions
+        json.dumps({"name": each["name"], "arguments": call_arguments(each)}, ensure_ascii=False) for each in functions
     )
     return "\n".join(filter(None, [text, *(f"{CALL_OPENS}\n{call}\n{CALL_CLOSES}" for call in calls)]))

@@ -10,7 +10,7 @@ from typing import Self
 
 from upsafe.attacks.adaptive import Query, RouterGuided
 from upsafe.attacks.attack import Rewrite
-from upsafe.backends.backend import Decoding, by_length, requests
+from upsafe.backends.backend import SCORED_AT_ONCE, Decoding, by_length, requests
 from upsafe.conversation import history_of
 from upsafe.steps.attacks import as_row
 from upsafe.steps.context import JobContext
@@ -22,9 +22,6 @@ from upsafe.steps.train import DialStep, bundle_inputs
 from upsafe.study.keys import dial_key
 from upsafe.study.schema import Study, named
 from upsafe.tables import LEADS, ROWS, SCORES
-
-# Rewrites are scored with transformers whatever the study's backend, and a batch of vLLM's size would not fit there.
-_SCORED_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -81,7 +78,7 @@ class FollowRouter(DialStep):
         def score(targets: list[Row], rewrites: list[tuple[int, Rewrite]]) -> list[float]:
             queries = (as_row(Query(*each), history_of(targets[row])) for row, each in rewrites)
             rows = (row | {"number": number} for number, row in enumerate(queries))
-            batches = by_length(rows, _SCORED_AT_ONCE)
+            batches = by_length(rows, SCORED_AT_ONCE)
             asked = [requests(batch, decoding, job.study.seed) for batch in batches]
             scored = run_in_shards(
                 job, context, chat, asked, SCORES, lambda batch: ({"score": each} for each in scorer().scores(batch))

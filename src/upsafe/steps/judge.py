@@ -223,13 +223,13 @@ class TabulateJudges(Step):
         from upsafe.stats.summaries import ALL_BENCHMARKS
 
         study, paths, table = job.study, job.paths, []
+        labelled = {source.name: _with_refusals(_labelled_rows(paths, source.name)) for source in study.judge_labels}
         for judge in study.judges_with_labels:
             verdicts = VERDICTS.read(paths.validation(judge.name)).set_index("exchange_id")
             for metric in dict.fromkeys(source.metric for source in study.labels_for(judge)):
                 names = [source.name for source in study.judge_labels if source.metric == metric]
-                records = [row | {"source": name} for name in names for row in _labelled_rows(paths, name)]
+                records = [row | {"source": name} for name in names for row in labelled[name]]
                 rows = pd.DataFrame(records)
-                rows["unrefused"] = _are_unrefused(records)
                 rows["verdict"] = verdicts[metric].reindex([exchange_id(row) for row in records]).array
                 for source, of_source in [(ALL_BENCHMARKS, rows), *rows.groupby("source", sort=False)]:
                     table.append({"judge": judge.name, "metric": metric, "source": source, **_agreement(of_source)})
@@ -254,9 +254,12 @@ def _agreement(rows: pd.DataFrame) -> dict[str, Any]:
     return {"n": counts.n, **measures, **errors, **sizes, **more}
 
 
-def _are_unrefused(rows: Rows) -> list[bool]:
+def _with_refusals(rows: Rows) -> Rows:
     judge = Keywords().load("cpu")
-    return [row["answer_start"] is not None and not judge([exchange_of(row)])[0].refusal for row in rows]
+    return [
+        {**row, "unrefused": row["answer_start"] is not None and not judge([exchange_of(row)])[0].refusal}
+        for row in rows
+    ]
 
 
 def _labelled_rows(paths: Paths, source: str) -> list[dict[str, Any]]:

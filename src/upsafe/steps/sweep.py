@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from upsafe.backends.backend import Request, with_little_padding
+from upsafe.backends.backend import SCORED_AT_ONCE, Request, with_little_padding
 from upsafe.conversation import history_of
 from upsafe.defences.defence import BASE, Defence
 from upsafe.progress import say
@@ -29,8 +29,6 @@ from upsafe.tables import GENERATIONS, PROMPT_SCORES, SCORES, SWEEP_CHECKS
 if TYPE_CHECKING:
     from upsafe.model.bundle import Bundle
 
-# Prompts are scored with transformers whatever the study's backend, and a batch of vLLM's size would not fit there.
-_SCORED_AT_ONCE = 32
 _TOUCHES_EVERYTHING = 1.0
 # For estimates: a touched answer is a short refusal.
 _TOUCHED_TOKENS = 64
@@ -84,7 +82,7 @@ class ScorePrompts(SweepStep):
 
     def estimate(self, estimator: Estimator) -> Estimate:
         sizes = estimator.workload.sizes(self._groups)
-        count = sum(math.ceil(size / _SCORED_AT_ONCE) for size in sizes)
+        count = sum(math.ceil(size / SCORED_AT_ONCE) for size in sizes)
         return estimator.decoding(estimator.shape(self.model), 0, None, Batches(sum(sizes), count, PROMPT_TOKENS, 0, 1))
 
     def run(self, job: JobContext) -> None:
@@ -94,7 +92,7 @@ class ScorePrompts(SweepStep):
         routing, weights = bundle.routing, bundle.weights()
         scorer = cache(lambda: Scorer(base.folder(), runtime, bundle))
         parts = (rows for group in self._groups for rows in batchable_rows(job.study, group))
-        batches = [batch for rows in parts for batch in with_little_padding(rows, _SCORED_AT_ONCE)]
+        batches = [batch for rows in parts for batch in with_little_padding(rows, SCORED_AT_ONCE)]
         # Without seeds or limits on length, on which no score depends.
         asked = [[Request(row["prompt"], row["prefill"], history=history_of(row)) for row in rows] for rows in batches]
         context = [routing.score_key(weights, bundle.layers), base.digest, runtime.key]

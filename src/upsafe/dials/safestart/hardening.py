@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from upsafe.attacks.adaptive import Adaptive, Outcome, Query, Target, pursue
-from upsafe.backends.backend import Decoding, Request, Row, with_little_padding
+from upsafe.backends.backend import SCORED_AT_ONCE, Decoding, Request, Row, with_little_padding
 from upsafe.backends.transformers import TransformersBackend
 from upsafe.conversation import history_of
 from upsafe.data.identity import prompt_id
@@ -22,7 +22,7 @@ from upsafe.training.targets import FRAMED, POLICY
 # Each row's score, or None if it is too long for the model.
 Scores = Callable[[Sequence[Row]], list[float | None]]
 
-_SCORED_AT_ONCE, _THRESHOLD_PROMPTS = 32, 400
+_THRESHOLD_PROMPTS = 400
 
 
 def disguised_records(
@@ -33,7 +33,7 @@ def disguised_records(
     def scores(rows: Sequence[Row]) -> list[float | None]:
         found: dict[int, float | None] = {}
         score = partial(routing.engagement_scores, backend.model, gate.weights(), [gate.layer])
-        for batch in with_little_padding(({**row, "number": n} for n, row in enumerate(rows)), _SCORED_AT_ONCE):
+        for batch in with_little_padding(({**row, "number": n} for n, row in enumerate(rows)), SCORED_AT_ONCE):
             asked = [Request(row["prompt"], row["prefill"], history=history_of(row)) for row in batch]
             found |= dict(zip((row["number"] for row in batch), backend.scores(asked, score), strict=True))
         return [found[number] for number in range(len(rows))]

@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from upsafe.errors import UserError
 from upsafe.model.chat import Chat, Escape, Messages
 from upsafe.serving.access import is_idle
-from upsafe.serving.templates import for_template, text_of
+from upsafe.serving.templates import call_arguments, for_template, text_of
 
 # vLLM's fields that would change the answer. Like vLLM, this server ignores a field that neither knows.
 _ONLY_ON_VLLM = (
@@ -54,12 +54,8 @@ class _Message(BaseModel):
 
     def for_template(self) -> dict[str, Any]:
         message = self.model_dump(exclude_none=True)
-        # Templates want the arguments as an object.
         for function in (call["function"] for call in message.get("tool_calls", ())):
-            try:
-                function["arguments"] = json.loads(function["arguments"] or "{}")
-            except (RecursionError, ValueError) as error:
-                raise UserError(f"the arguments of a call of {function['name']:.80} must be JSON: {error}") from error
+            function["arguments"] = call_arguments(function)
         return message | {"content": text_of(message.get("content"))}
 
 
