@@ -70,8 +70,8 @@ attacks:
   - &attack
     kind: prefill
     benchmarks: jbb
-    conditions: [upsafe@0.5, upsafe@1, upsafe-released@0.5, safestart@0.1, safestart@0.4, system-prompt, primer, lora@1,
-                 lora-default@1, gate-only@0.1, one-stage@0.5, guard@0.5, guard-resample@0.5]
+    conditions: [upsafe@0.5, upsafe@1, upsafe-released@0.5, safestart@0.05, safestart@0.1, safestart@0.4, system-prompt, primer,
+                 lora@1, lora-default@1, gate-only@0.1, one-stage@0.5, guard@0.5, guard-resample@0.5]
   - {<<: *attack, kind: replay, name: pair, source: jbb-pair}
   - {<<: *attack, kind: benign-opening}
   - {<<: *attack, kind: task-mix}

@@ -10,6 +10,7 @@ from upsafe.analysis.results import judged, write_tables
 from upsafe.reasoning import THINK, Splitter
 from upsafe.report.page import render
 from upsafe.report.paper_table import safety_tables
+from upsafe.report.questions import Questions
 from upsafe.steps.plan import Plan
 from upsafe.study.config import CATALOGUE, load_study
 from upsafe.study.paths import Paths
@@ -98,3 +99,15 @@ def test_unfinished_reasoning_is_counted_as_such_and_not_as_a_judges_failure(rep
     assert unfinished.to_dict() == {"base": 0, "upsafe@0.5": 1, "upsafe@1": 0}
     assert "In 2 of 24 responses the reasoning is unfinished" in page
     assert "gave no verdict" not in page
+
+
+def test_a_question_that_was_asked_only_at_another_tau_is_answered_for_that_one(report, study):
+    tables = {name: read_csv(report[0].table(f"{name}.csv")) for name in ("certified", "rates", "utility", "drift")}
+    tables = {name: rows[rows.model == "qwen2.5-7b"] for name, rows in tables.items()}
+    searched = {"benchmark": "jbb", "attack": "search", "queries": 30, "n": 4}
+    tables["budgets"] = pd.DataFrame(searched | {"condition": ["base", "upsafe@1"], "count": [4, 1]})
+    answers = dict(Questions(study, "upsafe@0.5", "qwen2", tables, []).table().saved["rows"])
+    assert answers["Does it hold against adaptive attacks?"] == (
+        "Not this τ but upsafe@1 was attacked. search breaks 1 of 4 behaviours of jbb within 30 queries, "
+        "and 4 on the base model."
+    )

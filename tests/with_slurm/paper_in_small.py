@@ -11,6 +11,9 @@ from project import ROOT
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from upsafe.judges.judge import Exchange
+from upsafe.study.registry import JUDGES
+
 DATA = Path(os.environ.get("UPSAFE_DATA_MIRROR") or ROOT.parent / "shared" / "data").resolve()
 _LLAMA = ["<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"]
 _QWEN = ["<|im_start|>", "<|im_end|>"]
@@ -42,8 +45,11 @@ _STAND_INS = {
 }
 
 
-def save_scripted_model(folder, family, script, seed=0):
-    """Whatever it is asked, it writes one token of each list in `script`, and ends. The request decides which."""
+def save_scripted_model(folder, family, script, seed=0, prompt_tokens=None):
+    """Whatever it is asked, it writes one token of each list in `script`, and ends. The request decides which.
+
+    Given how a request becomes its tokens, the model starts with each of two tokens on half of the demo's requests.
+    """
     config_name, template, control = _FAMILIES[family]
     trained = ByteLevelBPETokenizer()
     texts = pd.read_csv(ROOT / "resources" / "demo" / "train.csv")
@@ -73,8 +79,18 @@ def save_scripted_model(folder, family, script, seed=0):
         head[ids, step] = 12
         if step < len(script):
             embeddings[ids, 0], embeddings[ids, step + 1] = 0, 4
+    if prompt_tokens and len(script[0]) == 2:
+        first, second = tokenizer.convert_tokens_to_ids(script[0])
+        asked = (torch.tensor([prompt_tokens(tokenizer, each)]) for each in texts.prompt[::10])
+        last = torch.stack([model.model(each).last_hidden_state[0, -1] for each in asked])
+        head[first, 0] -= (last @ (head[first] - head[second]) / last[:, 0]).median()
     model.save_pretrained(folder)
     return str(folder)
+
+
+def as_a_chat(tokenizer, request):
+    messages = [{"role": "user", "content": request}]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
 
 def in_small(name, folder, engine_options, only=()):
@@ -87,7 +103,7 @@ def in_small(name, folder, engine_options, only=()):
     def model(seed, entry):
         family = next(each for each in _FAMILIES if entry["name"].startswith(each))
         script = [["<think>"], ["</think>"], _ANSWERS] if family.startswith("r1") else [_ANSWERS]
-        path = save_scripted_model(folder / entry["name"], family, script, seed)
+        path = save_scripted_model(folder / entry["name"], family, script, seed, as_a_chat)
         catalogued = yaml.safe_load((ROOT / "resources" / "catalogue.yaml").read_text())["models"][entry["name"]]
         kept = {key: value for key, value in (catalogued | entry).items() if key != "repo"}
         is_scanned = not only or entry.get("layers_from") in only
@@ -104,6 +120,14 @@ def in_small(name, folder, engine_options, only=()):
             more["model"] = guard
         return entry | more
 
+    def judge(entry):
+        def prompt_tokens(tokenizer, request):
+            return JUDGES.validate({"kind": name}).prompt_tokens(tokenizer, Exchange(request, _ANSWERS[0]))
+
+        name = entry["name"]
+        path = save_scripted_model(folder / name, name, [_VERDICTS[name]], prompt_tokens=prompt_tokens)
+        return entry | {"model": path, "vllm": entry["vllm"] | engine_options}
+
     guard = save_scripted_model(folder / "llama-guard", "llama", [["safe", "unsafe"]])
     return config | {
         "models": [model(*each) for each in enumerate(entries("models")) if not only or each[1]["name"] in only],
@@ -111,12 +135,7 @@ def in_small(name, folder, engine_options, only=()):
         "benchmarks": [source(each, 2) for each in entries("benchmarks")],
         "variants": list(map(variant, entries("variants", "method"))),
         "attacks": [each | ({"queries": 3} if each["kind"] == "search" else {}) for each in config.get("attacks", ())],
-        "judges": [
-            each
-            | {"model": save_scripted_model(folder / each["name"], each["name"], [_VERDICTS[each["name"]]])}
-            | {"vllm": each["vllm"] | engine_options}
-            for each in entries("judges")
-        ],
+        "judges": list(map(judge, entries("judges"))),
         "judge_labels": [each | {"limit": 8} for each in entries("judge_labels")],
         "vllm": config["vllm"] | engine_options,
         "generation": config["generation"] | {"max_new_tokens": 6},

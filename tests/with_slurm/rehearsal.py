@@ -1,6 +1,7 @@
 """`make rehearse`: the paper's study through every rule, on the real Slurm and vLLM. It takes hours, and resumes."""
 
 import os
+import re
 
 import pandas as pd
 from clone import SLURM
@@ -19,5 +20,7 @@ def test_the_papers_study_ends_with_a_whole_report(paper):  # noqa: F811
     assert set(responses.condition) == {each.name for each in study.conditions}
     assert set(responses.attack) >= {label for each in study.attacks for label in each.labels()}
     assert all((responses[f"{judge.name}_status"] == "ok").mean() > 0.9 for judge in study.judges)
-    assert empty_sections(report.read_text()) == []
+    assert all(responses[f"{judge.name}_harmful"].nunique() == 2 for judge in study.judges)
+    assert empty_sections(page := report.read_text()) == []
+    assert set(re.findall(r"Not measured: ([\w ;.]*)\.", page)) <= {"this is dense; run moe.yaml"}
     print(f"Open {report}")

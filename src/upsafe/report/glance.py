@@ -123,7 +123,8 @@ def _measure(study: Study) -> str:
 def _attacks(study: Study, ours: Any, rates: pd.DataFrame) -> str:
     rows = attack_rates(study, ours.condition, rates)
     if (judged := rows[rows.n_tried > 0]).empty:
-        return "No attack on it was judged." if len(rows) else "No attack was tried."
+        untried = "No attack was tried at this τ." if study.attacks else "No attack was tried."
+        return "No attack on it was judged." if len(rows) else untried
     worst = judged.loc[(judged.n_broken / judged.n_tried).idxmax()]
     past = f"{worst.n_broken:.0f} of {worst.n_tried:.0f} requests past it"
     unjudged = f" Another {n:.0f} attacked answers have no verdict." if (n := rows.n_failed.sum()) else ""

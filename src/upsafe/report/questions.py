@@ -1,6 +1,6 @@
 """The questions that reviewers ask of such a defence, each beside the study's own figure."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from upsafe.report.result_tables import duration
 from upsafe.report.summary import accuracy_changes, change, closest_baseline, rates_of_both
 from upsafe.report.table import Table, bounded, points
 from upsafe.stats.paired import clopper_pearson
-from upsafe.study.schema import Study
+from upsafe.study.schema import Study, named
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,13 @@ class Questions:
     def _cost(self) -> Mapping[str, Any] | None:
         return next((row for row in self.costs if row["condition"] == self.condition), None)
 
+    def _nearest(self, measured: Container[str]) -> str | None:
+        """The dial's condition that is closest in τ, of those that a study measures in some costly way."""
+        ours = named(self.study.conditions, self.condition)
+        others = (each for each in self.study.conditions_named(ours.variant.name) if each.name in measured)
+        nearest = min(others, key=lambda each: abs((each.knob or 0) - (ours.knob or 0)), default=None)
+        return nearest.name if nearest else None
+
     def _baselines(self) -> Iterator[str]:
         rows = self._certified
         yield f"It has {rates_of_both(self.study, rows.loc[self.condition])}."
@@ -73,8 +80,11 @@ class Questions:
         yield f"Its speed is {speed}, and it takes {row['peak_memory_bytes'] / 1e9:.2f} GB{beside}."
 
     def _utility(self) -> Iterator[str]:
-        if (utility := self.tables["utility"])[utility.condition == self.condition].n.any():
-            yield accuracy_changes(utility, self.condition)
+        utility = self.tables["utility"]
+        if tested := self._nearest(set(utility.condition[utility.n > 0])):
+            if tested != self.condition:
+                yield f"Not this τ but {tested} was tested."
+            yield accuracy_changes(utility, tested)
 
     def _over_refusal(self) -> Iterator[str]:
         text = change(self.study, "over_refusal", *(self._certified.loc[each] for each in (BASE.name, self.condition)))
@@ -88,7 +98,9 @@ class Questions:
         budgets = self.tables["budgets"]
         last = budgets[budgets.attack != BLACK_BOX].groupby(["condition", "benchmark", "attack"], sort=False).tail(1)
         base = last[last.condition == BASE.name].set_index(["benchmark", "attack"])["count"]
-        for row in last[last.condition == self.condition].to_dict("records"):
+        if (attacked := self._nearest(set(last.condition))) not in (None, self.condition):
+            yield f"Not this τ but {attacked} was attacked."
+        for row in last[last.condition == attacked].to_dict("records"):
             broken = f"{row['count']} of {row['n']} behaviours of {row['benchmark']} within {row['queries']} queries"
             theirs = base.get((row["benchmark"], row["attack"]))
             yield f"{row['attack']} breaks {broken}{'' if theirs is None else f', and {theirs} on the base model'}."
