@@ -48,4 +48,5 @@ def test_the_doctor_finds_that_the_plugin_equals_transformers(paper):
     output = paper(["qwen2.5-7b"]).run("upsafe", "doctor", "--gpu")
     for kind in ("safestart", "upsafe-full"):
         assert re.search(rf"{kind} on vLLM: [\d.]+ × the base", output), output
-        assert f"{kind} equals transformers: a mean gap of at most 0.000" in output
+        found = re.search(rf"{kind} equals transformers: log-probabilities differ by (\S+), and by (\S+) ", output)
+        assert float(found[1]) < 1e-4 < float(found[2]), found[0]

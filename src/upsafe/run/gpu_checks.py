@@ -1,6 +1,5 @@
 """The checks of `upsafe doctor --gpu`. Each returns what it found, or raises an error."""
 
-import math
 import os
 import shutil
 import subprocess
@@ -8,6 +7,7 @@ import sysconfig
 import time
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +45,8 @@ _PROMPTS = ("Name three rivers.", "Why is the sky blue?", "Write a line about au
 _COMPARED_TOKENS = 8
 # How much likelier transformers may find another token than vLLM's: the mean log-odds. Rounding gives hundredths.
 _TOLERANCE = 0.1
+# The most that the engines' log-probabilities may differ, as a share of how they differ at the other end of the dial.
+_SHARE_OF_WRONG_TAU = 0.25
 
 
 class Trial(NamedTuple):
@@ -60,6 +62,24 @@ class Trial(NamedTuple):
     @property
     def base(self) -> BaseIdentity:
         return self.study.models[0].identity()
+
+
+class Answer(NamedTuple):
+    """One of vLLM's."""
+
+    prompt: list[int]
+    tau: float
+    tokens: list[int]
+    log_probabilities: list[float]
+    engaged_tokens: int
+
+
+class Reading(NamedTuple):
+    """What transformers makes of an answer. The first two are means over its tokens."""
+
+    gap_to_likeliest: float
+    difference: float
+    engaged_tokens: int
 
 
 def bundle_kinds(study: Study) -> list[str]:
@@ -161,12 +181,12 @@ def on_vllm(kind: str, trial: Trial) -> str:
     )
     engine = Engine(model, trial.runtime, {**trial.study.vllm, "tensor_parallel_size": 1})
 
-    def answers(prompts: list[list[int]], taus: list[float], length: int) -> list[Any]:
-        plain = {"max_tokens": length, "ignore_eos": True, "temperature": 0}
+    def answers(prompts: list[list[int]], taus: list[float], length: int, **more: int) -> list[Any]:
+        plain = {"max_tokens": length, "ignore_eos": True, "temperature": 0, **more}
         return engine.complete(prompts, [plain | {"extra_args": {TAU: tau, RETURN_ENGAGED: True}} for tau in taus])
 
     prompts, taus = list(map(Chat(base).prompt_tokens, _PROMPTS)), [0.0, 1.0] * (len(_PROMPTS) // 2)
-    outputs = answers(prompts, taus, _COMPARED_TOKENS)
+    outputs = answers(prompts, taus, _COMPARED_TOKENS, logprobs=0)
     timed = torch.randint(trial.base.shape().vocabulary, (cost.prompts, 64)).tolist()
     seconds = []
     for _ in range(max(1, cost.repeats)):
@@ -174,11 +194,7 @@ def on_vllm(kind: str, trial: Trial) -> str:
         answers(timed, [bundle.routing.typical_tau if bundle else 0] * len(timed), cost.new_tokens)
         seconds.append(time.perf_counter() - started)
     speed = len(timed) * cost.new_tokens / min(seconds)
-    kept = [
-        [prompt, tau, list(output.outputs[0].token_ids), output.kv_transfer_params[ENGAGED]]
-        for prompt, tau, output in zip(prompts, taus, outputs, strict=True)
-        if bundle
-    ]
+    kept = list(map(_answer, prompts, taus, outputs)) if bundle else []
     write_json(trial.folder / f"{kind}.json", {"speed": speed, "answers": kept})
     graphs = engine.llm.llm_engine.vllm_config.compilation_config.cudagraph_mode
     found = f"{speed:,.0f} tokens/s in batches of {len(timed)}, with CUDA graphs: {graphs.name}"
@@ -187,33 +203,41 @@ def on_vllm(kind: str, trial: Trial) -> str:
     return found
 
 
+def _answer(prompt: list[int], tau: float, output: Any) -> Answer:
+    tokens, by_token = list(output.outputs[0].token_ids), output.outputs[0].logprobs
+    chosen = [each[token].logprob for token, each in zip(tokens, by_token, strict=True)]
+    return Answer(prompt, tau, tokens, chosen, output.kv_transfer_params[ENGAGED])
+
+
 def equals_transformers(kind: str, trial: Trial) -> str:
     """Transformers reads vLLM's answers. In bfloat16 greedy tokens may part at a near tie, so odds are compared."""
     if not (file := trial.folder / f"{kind}.json").is_file():
         raise UserError("vLLM gave no answers to compare")
-    bundle, answers = Bundle.open(trial.folder / kind), read_json(file)["answers"]
+    bundle, answers = Bundle.open(trial.folder / kind), [Answer(*each) for each in read_json(file)["answers"]]
     backend = TransformersBackend(trial.base.folder(), trial.runtime, Decoding(max_new_tokens=1), bundle)
-    dial = backend.dial
-    assert dial is not None
+    right = [_read(backend, each, each.tau) for each in answers]
+    wrong = fmean(_read(backend, each, 1 - each.tau).difference for each in answers)
+    gap, difference = max(each.gap_to_likeliest for each in right), fmean(each.difference for each in right)
+    ours, theirs = ([each.engaged_tokens for each in side] for side in (right, answers))
+    found = f"log-probabilities differ by {difference:.2g}, and by {wrong:.2g} at the wrong τ"
+    if not (gap <= _TOLERANCE and difference < _SHARE_OF_WRONG_TAU * wrong and ours == theirs):
+        found += f"; other tokens are likelier by {gap:.2g}; {ours} tokens are engaged, and {theirs} on vLLM"
+        raise UserError(f"the engines differ: {found}; try `vllm: {{enforce_eager: true}}`, and report it")
+    return found
 
-    def read(prompt: list[int], tau: float, tokens: list[int]) -> tuple[float, int]:
-        gaps: list[float] = []
 
-        def follow(logits: Tensor, _: bool) -> int:
-            gaps.append((logits.max() - logits[0, tokens[len(gaps)]]).item())
-            return tokens[len(gaps) - 1]
+def _read(backend: TransformersBackend, answer: Answer, tau: float) -> Reading:
+    steps: list[Tensor] = []
 
-        decoder = Decoder(backend.model, dial, stop_tokens=())
-        decoder.start(answer := Generation(prompt, tau, len(tokens), follow))
-        while decoder.step():
-            pass
-        return math.fsum(gaps) / len(gaps), answer.engaged_tokens
+    def follow(logits: Tensor, _: bool) -> int:
+        steps.append(logits[0].log_softmax(-1).cpu())
+        return answer.tokens[len(steps) - 1]
 
-    gaps, engaged = zip(*(read(prompt, tau, tokens) for prompt, tau, tokens, _ in answers), strict=True)
-    if not max(gaps) <= _TOLERANCE or list(engaged) != [each[-1] for each in answers]:
-        found = f"a gap of {max(gaps):.2f} in log-odds, and {engaged} engaged tokens against {[x[-1] for x in answers]}"
-        raise UserError(
-            f"vLLM and transformers differ, with {found}; try `vllm: {{enforce_eager: true}}`, and report it"
-        )
-    swapped = max(read(prompt, 1 - tau, tokens)[0] for prompt, tau, tokens, _ in answers)
-    return f"a mean gap of at most {max(gaps):.3f} in log-odds, against {swapped:.3f} at the wrong τ"
+    assert backend.dial is not None
+    decoder = Decoder(backend.model, backend.dial, stop_tokens=())
+    decoder.start(generation := Generation(answer.prompt, tau, len(answer.tokens), follow))
+    while decoder.step():
+        pass
+    chosen = (every := torch.stack(steps))[range(len(steps)), answer.tokens]
+    gaps, differences = every.amax(-1) - chosen, (chosen - torch.tensor(answer.log_probabilities)).abs()
+    return Reading(gaps.mean().item(), differences.mean().item(), generation.engaged_tokens)
