@@ -54,6 +54,7 @@ def public_data():
 
 # What `make test-unit` leaves out, besides the tests that need a download.
 SLOW = (
+    "test_bare_machine",
     "workflow/",
     "kernels/",
     "cli/",
