@@ -5,7 +5,7 @@ import re
 import pytest
 from clone import SITE, SLURM, Clone
 from huggingface_hub.constants import HF_HUB_CACHE
-from on_cpu import ENVIRONMENT, OPTIONS
+from on_cpu import ENVIRONMENT, LARGE_TILES, OPTIONS
 from paper_in_small import DATA, in_small
 from project import ROOT
 
@@ -20,7 +20,8 @@ def paper(cluster, tmp_path):
         pytest.skip("needs `make install-vllm`, and the public data sets in UPSAFE_DATA_MIRROR")
     # The node has no network, and `search` stops by this judge.
     Harm().folder()
-    exports = "".join(f'export {name}="{value}"\n' for name, value in ENVIRONMENT.items() if name != "PYTHONPATH")
+    on_cpu = ENVIRONMENT | {LARGE_TILES: "1"}
+    exports = "".join(f'export {name}="{value}"\n' for name, value in on_cpu.items() if name != "PYTHONPATH")
     python = tmp_path / "python"
     python.write_text(f'#!/bin/sh\n{exports}PYTHONPATH="$PYTHONPATH:{ENVIRONMENT["PYTHONPATH"]}" exec {VLLM} "$@"\n')
     python.chmod(0o755)

@@ -3,7 +3,10 @@
 The runner, scheduler and prefix cache are the ones that a GPU uses.
 """
 
+import os
+
 import torch
+from on_cpu import LARGE_TILES
 from vllm import _cpu_ops
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -39,3 +42,12 @@ _cpu_ops.cpu_attention_with_kv_cache = attend
 topk_topp_sampler.apply_top_k_top_p_triton = lambda logits, k, p, *_, **__: topk_topp_sampler.apply_top_k_top_p_pytorch(
     logits, k, p
 )
+
+if os.environ.get(LARGE_TILES):
+    from upsafe.kernels import full, low_rank, narrow, router, tiles
+
+    # The interpreter's time goes by the number of programs, and hardly by their size.
+    router._TOKENS = narrow.TOKENS = full._COMBINED_TOKENS = low_rank._SUMMED["TOKENS"] = 256
+    router._DEPTH = full._COMBINED_COLUMNS = 64
+    low_rank._SUMMED |= {"CHUNK": 64, "PARTS": 2}
+    tiles._chosen_once = lambda _: {"few": tiles.Tiles(32, 128, 64, 4, 2), "many": tiles.Tiles(256, 128, 64, 4, 2)}

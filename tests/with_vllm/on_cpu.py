@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 
 BLOCK_SIZE = 32
+# Set this variable where the kernels are not what is tested.
+LARGE_TILES = "UPSAFE_TEST_LARGE_TILES"
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
     # Set and empty: vLLM then keeps Triton on, which runs its kernels and ours in the interpreter.

@@ -96,3 +96,9 @@ def test_the_slurm_profile_lists_the_whole_paper_study_on_a_machine_without_slur
     assert re.search(rf"generate_responses +{len(study.models) * len(study.conditions)}\n", run.stdout)
     assert set(re.findall(r"gres=gpu:a6000:(\d)", run.stdout)) <= set("1234")
     assert run.stdout.count("gres=gpu:a6000:") == sum(step.needs_gpu for step in steps) > 250
+
+
+def test_the_driver_chooses_jobs_only_when_one_has_ended_unless_a_rate_is_asked_for(fresh):
+    run = fresh.snakemake("hash", "--verbose")
+    assert 0 < run.output.count("Resources before job selection") <= len(run.jobs) + 2
+    assert "rate limit reached" in fresh.snakemake("hash", "--forceall", "--max-jobs-per-timespan", "1/1s").output

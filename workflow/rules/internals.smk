@@ -129,8 +129,18 @@ def before_first_job():
         start(plan, lock, site, run)
     # Jobs read the snapshot, so a config that is moved or half edited must not stop them.
     workflow.config_settings.configfiles = []
+    drop_default_rate_limit(workflow.scheduler)
     if site and hasattr(workflow.scheduler._executor, "slurm_logdir"):
         adapt_slurm_plugin(workflow.scheduler._executor)
+
+
+def drop_default_rate_limit(scheduler):
+    """Under a limit, each finished job adds a timer that makes the driver choose jobs again every second.
+
+    A long study's driver would then fill a core of the login node. `jobs` or `cores` bounds the rate anyway.
+    """
+    if (limiter := scheduler.job_rate_limiter) and (limiter.max_jobs, limiter.timespan) == (100, 1):
+        scheduler.job_rate_limiter = None
 
 
 def files_to_record(job):
