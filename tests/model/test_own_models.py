@@ -19,7 +19,7 @@ from upsafe.errors import UserError
 from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat
-from upsafe.model.folder import AdapterIdentity, load_model, read_config
+from upsafe.model.folder import AdapterIdentity, load_model, load_tokenizer, read_config
 from upsafe.model.layer import Upcycling
 from upsafe.model.shape import SPARSE, Shape
 from upsafe.serving.engine import Serving
@@ -80,6 +80,15 @@ def test_lora_and_further_training_change_a_sparse_base(tmp_path, sparse):
     trainer.train("further", "sft", RECORDS, tmp_path / "checkpoints", tmp_path / "further")
     before, after = (load_model(each, tiny.CPU)(IDS).logits for each in (sparse, tmp_path / "further"))
     assert not torch.allclose(before, after, atol=0.01)
+
+
+def test_further_training_needs_no_embedding_for_the_pad_token(tmp_path):
+    tokenizer = load_tokenizer(base := tiny.save_model(tmp_path / "base"))
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    tokenizer.save_pretrained(base)
+    trainer = Trainer(base, tiny.CPU, 2, FurtherStage(batch_size=8), 0)
+    assert trainer.train("further", "sft", RECORDS, tmp_path / "checkpoints", tmp_path / "further")["steps"]
+    assert load_tokenizer(tmp_path / "further").pad_token == "<pad>"
 
 
 def test_an_adapter_of_a_sparse_blocks_experts_is_merged(tmp_path, sparse, own_cache):

@@ -38,6 +38,8 @@ class Trainer:
         """Train, resuming from any checkpoint in `scratch`, and save the full model to `target`."""
         datasets.disable_progress_bars()
         runtime, tokenizer = self._runtime, _with_control_tokens_escaped(load_tokenizer(self._base))
+        # Padding is masked, so any token will do, and a tokenizer's own may lie outside the model's embeddings.
+        tokenizer.pad_token = tokenizer.eos_token
         # Small updates would be rounded away in bfloat16 weights.
         model = load_model(self._base, runtime if self._rank else Runtime(runtime.device, torch.float32))
         configs = model.config.to_dict(), model.generation_config.to_dict()
