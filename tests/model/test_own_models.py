@@ -20,7 +20,7 @@ from upsafe.model.base import identify_folder
 from upsafe.model.bundle import Bundle
 from upsafe.model.chat import Chat
 from upsafe.model.folder import AdapterIdentity, load_model, load_tokenizer, read_config
-from upsafe.model.layer import Upcycling
+from upsafe.model.layer import Upcycling, mlp_of
 from upsafe.model.shape import SPARSE, Shape
 from upsafe.serving.engine import Serving
 from upsafe.study.model import Model
@@ -47,7 +47,9 @@ def adapted(tmp_path, tiny_model, own_cache):
 
 def test_small_experts_start_as_nothing_and_leave_the_sparse_block_as_it_was(sparse):
     model, seen = load_model(sparse, tiny.CPU), []
-    model.model.layers[1].mlp.experts.register_forward_hook(lambda _, inputs, output: seen.append((*inputs, output)))
+    mlp_of(model.model.layers[1]).experts.register_forward_hook(
+        lambda _, inputs, output: seen.append((*inputs, output))
+    )
     expected = model(IDS).logits
     upcycling = Upcycling(model, [1, 2], 4, 2)
     upcycling.initialise(0)
