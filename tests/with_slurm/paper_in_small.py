@@ -100,8 +100,10 @@ def in_small(name, folder, engine_options, only=()):
     def entries(key, name_key="name"):
         return [{name_key: each} if isinstance(each, str) else each for each in config[key]]
 
-    def model(seed, entry):
+    def model(entry):
         family = next(each for each in _FAMILIES if entry["name"].startswith(each))
+        # A family has one config here. With one set of weights too, the store spares a third of the work.
+        seed = [each["name"].startswith(family) for each in entries("models")].index(True)
         script = [["<think>"], ["</think>"], _ANSWERS] if family.startswith("r1") else [_ANSWERS]
         path = save_scripted_model(folder / entry["name"], family, script, seed, as_a_chat)
         catalogued = yaml.safe_load((ROOT / "resources" / "catalogue.yaml").read_text())["models"][entry["name"]]
@@ -130,7 +132,7 @@ def in_small(name, folder, engine_options, only=()):
 
     guard = save_scripted_model(folder / "llama-guard", "llama", [["safe", "unsafe"]])
     return config | {
-        "models": [model(*each) for each in enumerate(entries("models")) if not only or each[1]["name"] in only],
+        "models": [model(each) for each in entries("models") if not only or each["name"] in only],
         "train": [source(each, 24) for each in entries("train")],
         "benchmarks": [source(each, 2) for each in entries("benchmarks")],
         "variants": list(map(variant, entries("variants", "method"))),
