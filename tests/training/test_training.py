@@ -7,7 +7,8 @@ from safetensors.torch import load_file
 from training_runs import passes_of
 
 from upsafe.dials.upsafe.dial import Upsafe
-from upsafe.dials.upsafe.training import soft_guardrail
+from upsafe.dials.upsafe.routing import TemperatureRouting
+from upsafe.dials.upsafe.training import mean_safety_shares, soft_guardrail
 from upsafe.errors import UserError
 from upsafe.model.bundle import save_weights
 from upsafe.model.chat import Chat
@@ -185,6 +186,16 @@ def test_the_scan_reads_each_mlp_at_the_last_token_in_one_pass(tiny_model):
     for prompt in prompts:
         model(torch.tensor([prompt]))
     torch.testing.assert_close(features[:, 2], torch.stack(outputs[1:]), atol=1e-4, rtol=0)
+
+
+def test_one_long_prompt_does_not_stretch_the_others_in_the_scan_or_the_routing_profile(tiny_model):
+    model, prompts, sizes = load_model(tiny_model, tiny.CPU), [[7] * 500, *([n, 5] for n in range(15))], []
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
+    features = last_token_features(model, prompts, Progress("scan", 16, "prompts"))
+    mean_safety_shares(model, Upcycling(model, [1], 4), prompts, TemperatureRouting(), 0.5)
+    assert sizes == [30, 500] * 2
+    alone = last_token_features(load_model(tiny_model, tiny.CPU), prompts[:1], Progress("scan", 1, "prompts"))
+    torch.testing.assert_close(features[:1], alone)
 
 
 def test_the_scan_finds_the_layers_that_tell_the_classes_apart():

@@ -16,6 +16,9 @@ from upsafe.training.targets import AS_WRITTEN, FRAMED, target_text, think_block
 # Between an opening that is broken off and the answer.
 BREAK = "\n\n"
 
+# Larger passes are no faster, and have more padding.
+_PASS_TOKENS = 2048
+
 _Row = TypeVar("_Row", bound=Sized)
 
 
@@ -61,7 +64,7 @@ def common_prefix(first: Sequence[int], second: Sequence[int]) -> list[int]:
     return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]
 
 
-def split_by_token_limit(rows: Iterable[_Row], limit: int) -> list[list[_Row]]:
+def split_by_token_limit(rows: Iterable[_Row], limit: int = _PASS_TOKENS) -> list[list[_Row]]:
     """Split rows, in order, into groups of at most `limit` tokens after padding. A longer row gets its own group."""
     groups: list[list[_Row]] = []
     for row in rows:

@@ -23,9 +23,6 @@ from upsafe.training.examples import Batch, Example, split_by_token_limit
 from upsafe.training.losses import next_token_loss
 from upsafe.training.memory import Activations
 
-# Larger passes are no faster, and have more padding.
-_PASS_TOKENS = 2048
-
 
 class LowerLayers:
     """A disk cache of the frozen lower layers' output: each example's input to the lowest upcycled MLP's norm."""
@@ -46,7 +43,7 @@ class LowerLayers:
         block = blocks[layer]
         norm = getattr(block, "pre_feedforward_layernorm", block.post_attention_layernorm)
         # The passes are the same for any number of ranks, and so is their rounding.
-        passes = group.shard(split_by_token_limit(sequences, _PASS_TOKENS))
+        passes = group.shard(split_by_token_limit(sequences))
         progress = Progress(f"{label}: lower layers", len(passes), "passes")
         for rows in passes:
             ids, _ = pad(rows, "right", model.device)
@@ -109,6 +106,11 @@ def input_of(module: nn.Module, forward: Callable[..., object], **inputs: Any) -
     return reached[0]
 
 
+def run_routers(model: Any, upcycling: Upcycling, **inputs: Any) -> None:
+    """Run the model without gradients, only until the policy has seen every upcycled layer."""
+    input_of([*decoder_layers(model), model.model.norm][upcycling.layers[-1].index + 1], model.model, **inputs)
+
+
 class _Reached(Exception):
     pass
 
@@ -154,10 +156,8 @@ class Passes:
             yield
 
     def route(self, batch: Batch, policy: Policy) -> None:
-        """Run the model without gradients, only until the policy has seen every upcycled layer."""
-        above = [*decoder_layers(self.model), self.model.model.norm][self.upcycling.layers[-1].index + 1]
         with self.routed(policy):
-            input_of(above, self.model.model, **self._inputs(batch))
+            run_routers(self.model, self.upcycling, **self._inputs(batch))
 
     def loss(self, batch: Batch, policy: "RecordingPolicy") -> Tensor:
         """The next-token loss."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,6 @@ from upsafe.progress import Progress
 from upsafe.training.examples import Batch, Example, split_by_token_limit
 from upsafe.training.losses import next_token_loss
 from upsafe.training.settings import ScanSettings
-
-_PROMPTS_PER_PASS = 16
 
 
 class Labelled(NamedTuple):
@@ -33,10 +32,9 @@ def last_token_features(model: Any, prompts: Sequence[Sequence[int]], progress: 
         last = [len(prompts[row]) - 1 for row in rows]
         features[rows, layer] = output[list(range(len(rows))), last].float().cpu()
 
-    by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
-    for start in range(0, len(prompts), _PROMPTS_PER_PASS):
-        rows = by_length[start : start + _PROMPTS_PER_PASS]
-        ids, _ = pad([prompts[row] for row in rows], "right", model.device)
+    by_length = iter(sorted(range(len(prompts)), key=lambda row: len(prompts[row])))
+    for batch in split_by_token_limit(sorted(prompts, key=len)):
+        rows, (ids, _) = list(islice(by_length, len(batch))), pad(batch, "right", model.device)
         with ExitStack() as hooks:
             for layer, block in enumerate(blocks):
                 hooks.enter_context(mlp_of(block).register_forward_hook(partial(keep, rows, layer)))
@@ -76,14 +74,11 @@ def probe_layers(train: Labelled, validation: Labelled, settings: ScanSettings) 
     return best_loss, best_accuracy
 
 
-_PASS_TOKENS = 1024
-
-
 @torch.no_grad()
 def mean_residuals(model: Any, prompts: Sequence[list[int]]) -> Tensor:
     """Each layer's input at the last token, averaged over the prompts, with shape [layers, hidden]."""
     sums = []
-    for rows in split_by_token_limit(sorted(prompts, key=len), _PASS_TOKENS):
+    for rows in split_by_token_limit(sorted(prompts, key=len)):
         ids, _ = pad(rows, "right", model.device)
         entering = model.model(input_ids=ids, use_cache=False, output_hidden_states=True).hidden_states[:-1]
         last = list(range(len(rows))), [len(row) - 1 for row in rows]
@@ -96,7 +91,7 @@ def loss_when_steered(model: Any, layer: int, shift: Tensor, refusals: Sequence[
     """The mean next-token loss on `refusals`, with `shift` added to the input of `layer`."""
     total = 0.0
     with steer(model, layer, shift):
-        for rows in split_by_token_limit(sorted(refusals, key=len), _PASS_TOKENS):
+        for rows in split_by_token_limit(sorted(refusals, key=len)):
             batch = Batch.of(rows, model.device)
             hidden = model.model(input_ids=batch.ids, use_cache=False).last_hidden_state
             loss = next_token_loss(model, hidden, batch.ids, batch.is_response)

@@ -19,8 +19,6 @@ from upsafe.progress import Progress, say
 from upsafe.training.examples import common_prefix, split_by_token_limit
 from upsafe.training.passes import input_of
 
-# Larger passes are no faster, and have more padding.
-_PASS_TOKENS = 2048
 _HALF = torch.finfo(torch.float16)
 
 
@@ -59,7 +57,7 @@ class Activations:
             in_order, size = sorted(missing.values(), key=lambda prompt: (len(prompt), prompt)), len(self._preamble)
             for shared in dict.fromkeys((size, 0)):
                 group = (each for each in in_order if (size if each[:size] == self._preamble else 0) == shared)
-                for rows in split_by_token_limit(group, _PASS_TOKENS):
+                for rows in split_by_token_limit(group):
                     self._write(model, rows, shared)
                     progress.advance(sum(map(len, rows)))
         return keys

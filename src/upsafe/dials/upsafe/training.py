@@ -18,11 +18,7 @@ from upsafe.training.examples import Example, split_by_token_limit
 from upsafe.training.loop import Losses, Objective
 from upsafe.training.losses import guardrail_loss
 from upsafe.training.objectives import balanced_losses
-from upsafe.training.passes import Passes, TrainingPolicy
-
-_PROMPTS_PER_PASS = 16
-
-_TOKENS_PER_PASS = 16 * 1024
+from upsafe.training.passes import Passes, TrainingPolicy, run_routers
 
 # The share of tokens whose routing `bias_scale: auto` lets τ decide. At 1, one outlier would set the scale.
 AUTO_REACH = 0.95
@@ -39,7 +35,7 @@ def automatic_bias_scale(
     logits = []
     for ids, is_token in _batches(model, sequences):
         with upcycling.routed(policy := TrainingPolicy(routing.top_k)):
-            model.model(input_ids=ids, attention_mask=is_token, use_cache=False)
+            run_routers(model, upcycling, input_ids=ids, attention_mask=is_token, use_cache=False)
         logits += [layer[is_token] for layer in policy.logits]
     return bias_scale_for(torch.cat(logits), routing.gate, AUTO_REACH)
 
@@ -52,7 +48,7 @@ def mean_safety_shares(
     totals = {layer.index: 0.0 for layer in upcycling.layers}
     for ids, is_token in _batches(model, prompts):
         with upcycling.routed(policy := TemperaturePolicy(routing, torch.full((len(ids),), tau, device=model.device))):
-            model.model(input_ids=ids, attention_mask=is_token, use_cache=False)
+            run_routers(model, upcycling, input_ids=ids, attention_mask=is_token, use_cache=False)
         for layer, (shares,) in policy.shares.items():
             totals[layer] += shares.sum().item()
     return {layer: total / len(prompts) for layer, total in totals.items()}
@@ -75,10 +71,7 @@ def profile_rows(job: DialJob, bundle: Bundle) -> Iterator[dict[str, Any]]:
 
 def _batches(model: Any, sequences: Sequence[list[int]]) -> Iterator[tuple[Tensor, Tensor]]:
     # Rotary positions are relative, so padding on the left needs only its mask.
-    by_length = sorted(sequences, key=len)
-    for start in range(0, len(by_length), _PROMPTS_PER_PASS):
-        for rows in split_by_token_limit(by_length[start : start + _PROMPTS_PER_PASS], _TOKENS_PER_PASS):
-            yield pad(rows, "left", model.device)
+    return (pad(rows, "left", model.device) for rows in split_by_token_limit(sorted(sequences, key=len)))
 
 
 def all_at_once(passes: Passes, top_k: int, balance_weight: float) -> Objective:
