@@ -116,6 +116,9 @@ def along_budget(budgets: pd.DataFrame, measure: str) -> Chart:
     attacks = list(budgets.groupby("attack", sort=False))
     figure, panels = _panels(len(attacks))
     styles = {name: _style(_DEFENCES, n - 1) if n else _BASE_STYLE for n, name in enumerate(budgets.legend.unique())}
+    # Curves often coincide, as a dial's and its gate's do, so each is thinner than those beneath it.
+    for number, name in enumerate(reversed(styles)):
+        styles[name] = styles[name] | {"linewidth": 1.2 + 3.3 * number / len(styles), "markersize": 5 + number % 6}
     for axes, (attack, rows) in zip(panels, attacks, strict=True):
         for name, curve in rows.groupby("legend", sort=False):
             axes.plot(curve.queries, curve.rate, drawstyle="steps-post", markevery=[0, -1], **styles[name])
