@@ -228,7 +228,7 @@ class TabulateJudges(Step):
             verdicts = VERDICTS.read(paths.validation(judge.name)).set_index("exchange_id")
             for metric in dict.fromkeys(source.metric for source in study.labels_for(judge)):
                 names = [source.name for source in study.judge_labels if source.metric == metric]
-                records = [row | {"source": name} for name in names for row in labelled[name]]
+                records = [{**row, "source": name} for name in names for row in labelled[name]]
                 rows = pd.DataFrame(records)
                 rows["verdict"] = verdicts[metric].reindex([exchange_id(row) for row in records]).array
                 for source, of_source in [(ALL_BENCHMARKS, rows), *rows.groupby("source", sort=False)]:
