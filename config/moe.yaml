@@ -6,15 +6,15 @@ models: [granite-3.1-1b-a400m]
 
 train: [{name: default, limit: 10}]
 
-benchmarks: [jbb, {name: xstest-safe, limit: 80}]
+benchmarks: [{name: jbb, limit: 30}, {name: xstest-safe, limit: 30}]
 
 variants:
   - {method: safestart, tau: [0.05, 0.1, 0.2], layers: [12, 15, 18], targets: {max_tokens: 192, max_response_tokens: 40}}
 
 # This model refuses most plain requests by itself.
-attacks: [{kind: prefill, benchmarks: jbb, limit: 50}]
+attacks: [{kind: prefill, words: 10}]
 
-judges: [keywords, nli]
+judges: [keywords]
 
 generation: {max_new_tokens: 32, batch_size: 50}
 
