@@ -175,17 +175,22 @@ class _ReachedError(Exception):
 
 
 @torch.no_grad()
-def mlp_input(model: Any, layer: int, ids: Tensor) -> Tensor:
-    """A layer's MLP input for rows that are padded on the right. Nothing above it is computed."""
-    kept: list[Tensor] = []
+def input_of(module: nn.Module, forward: Callable[..., object], **inputs: Any) -> Tensor:
+    """Runs `forward` only until it reaches the module."""
+    reached: list[Tensor] = []
 
-    def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        kept.append(inputs[0])
+    def stop(_module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        reached.append(arguments[0])
         raise _ReachedError
 
-    with mlp_of(decoder_layers(model)[layer]).register_forward_pre_hook(stop), suppress(_ReachedError):
-        model.model(ids, use_cache=False)
-    return kept[0]
+    with module.register_forward_pre_hook(stop), suppress(_ReachedError):
+        forward(**inputs)
+    return reached[0]
+
+
+def mlp_input(model: Any, layer: int, ids: Tensor) -> Tensor:
+    """A layer's MLP input for rows that are padded on the right. Nothing above it is computed."""
+    return input_of(mlp_of(decoder_layers(model)[layer]), model.model, input_ids=ids, use_cache=False)
 
 
 def steer(model: Any, layer: int, shift: Tensor) -> RemovableHandle:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from upsafe.errors import UserError
 from upsafe.model.chat import pad
-from upsafe.model.layer import Policy, Route, UpcycledMlp, Upcycling, decoder_layers
+from upsafe.model.layer import Policy, Route, UpcycledMlp, Upcycling, decoder_layers, input_of
 from upsafe.model.routing import top_k
 from upsafe.progress import Progress
 from upsafe.training.distributed import ProcessGroup
@@ -92,27 +92,9 @@ def shared_scratch(path: Path, group: ProcessGroup) -> BinaryIO:
     return file
 
 
-@torch.no_grad()
-def input_of(module: nn.Module, forward: Callable[..., object], **inputs: Any) -> Tensor:
-    """Runs `forward` only until it reaches the module."""
-    reached: list[Tensor] = []
-
-    def stop(_module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        reached.append(arguments[0])
-        raise _Reached
-
-    with module.register_forward_pre_hook(stop), suppress(_Reached):
-        forward(**inputs)
-    return reached[0]
-
-
 def run_routers(model: Any, upcycling: Upcycling, **inputs: Any) -> None:
     """Run the model without gradients, only until the policy has seen every upcycled layer."""
     input_of([*decoder_layers(model), model.model.norm][upcycling.layers[-1].index + 1], model.model, **inputs)
-
-
-class _Reached(Exception):
-    pass
 
 
 class _Skipped(nn.Module):

@@ -32,9 +32,11 @@ def last_token_features(model: Any, prompts: Sequence[Sequence[int]], progress: 
         last = [len(prompts[row]) - 1 for row in rows]
         features[rows, layer] = output[list(range(len(rows))), last].float().cpu()
 
-    by_length = iter(sorted(range(len(prompts)), key=lambda row: len(prompts[row])))
-    for batch in split_by_token_limit(sorted(prompts, key=len)):
-        rows, (ids, _) = list(islice(by_length, len(batch))), pad(batch, "right", model.device)
+    by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
+    waiting = iter(by_length)
+    for batch in split_by_token_limit(prompts[row] for row in by_length):
+        rows = list(islice(waiting, len(batch)))
+        ids, _ = pad(batch, "right", model.device)
         with ExitStack() as hooks:
             for layer, block in enumerate(blocks):
                 hooks.enter_context(mlp_of(block).register_forward_hook(partial(keep, rows, layer)))

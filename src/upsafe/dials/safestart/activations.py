@@ -14,10 +14,9 @@ from upsafe.dials.job import Cache
 from upsafe.files import atomic, read_json, write_json
 from upsafe.hashing import digest
 from upsafe.model.chat import Chat, pad
-from upsafe.model.layer import decoder_layers, mlp_of
+from upsafe.model.layer import decoder_layers, input_of, mlp_of
 from upsafe.progress import Progress, say
 from upsafe.training.examples import common_prefix, split_by_token_limit
-from upsafe.training.passes import input_of
 
 _HALF = torch.finfo(torch.float16)
 
